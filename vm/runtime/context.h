@@ -1,0 +1,65 @@
+/* Everything that one interpreter knows about its devices and its fellow ranks. The library has no other state. */
+#ifndef MS_CONTEXT_H
+#define MS_CONTEXT_H
+
+#include "vm/runtime/transport.h"
+
+#include <stdatomic.h>
+
+typedef struct ms_registry ms_registry;
+typedef struct ms_network ms_network;   /* makes host communicators and carries control messages: network.h */
+typedef struct ms_lockstep ms_lockstep; /* lockstep.c's own */
+
+/* Ranks that communicate together. A group of one has communicators too, which only copy. */
+typedef struct ms_group {
+    int id; /* its ring_id */
+    int rank, size;
+    int *ranks;      /* the members' world ranks */
+    ms_comm *host;   /* for host memory */
+    ms_comm *device; /* for the compute device's; the same one on a CPU */
+    struct ms_group *next;
+} ms_group;
+
+/* Ring 0 is all ranks. The mesh's groups have negative ids, leaving the positive ones to users. */
+enum { MS_RING_WORLD = 0, MS_RING_TP = -1, MS_RING_DP = -2, MS_RING_PP = -3, MS_RING_MODEL = -4 /* tp x pp */ };
+
+typedef enum ms_channel { MS_OUTPUT, MS_NOTICE } ms_channel;
+
+typedef struct ms_context {
+    const ms_registry *ops;
+    ms_device *host;   /* the CPU, where eager tensors live */
+    ms_device *device; /* where programs run; `host` unless ms_context_use_device chose another */
+    int rank, size;
+    int local_rank, local_size; /* on this host */
+    ms_network *network;        /* NULL on one rank */
+    ms_lockstep *lockstep;
+    ms_group *groups;
+    uint64_t mesh_epoch; /* grows at each teardown; what was compiled for an earlier mesh refuses to run */
+    uint64_t seed;
+    double deadline;       /* seconds that any wait for another rank may take */
+    atomic_bool interrupt; /* set from any thread or a signal handler; cleared by the run that honours it */
+    void (*write)(void *user, ms_channel channel, const char *text, size_t length);
+    void *write_user;
+} ms_context;
+
+/* Takes over `host` and `network`, also on failure. Makes ring 0 and a mesh with every rank in dp. */
+ms_status ms_context_new(const ms_registry *ops, ms_device *host, ms_network *network, ms_context **out, ms_error *err);
+void ms_context_free(ms_context *ctx); /* after every tensor of its devices; never communicates; accepts NULL */
+
+/* Takes over `device` (or goes back to ctx->host) and tears the mesh down. A device that it replaces stays open until
+ * the context is freed, since tensors may still be on it. Collective. */
+ms_status ms_context_use_device(ms_context *ctx, ms_device *device, ms_error *err);
+
+/* Replaces the mesh and forgets users' rings. Megatron's order: rank = (p * dp + d) * tp + t. Collective. */
+ms_status ms_mesh_init(ms_context *ctx, int tp, int pp, ms_error *err);
+
+/* Borrowed until the next teardown. The error lists the rings that exist. */
+ms_status ms_find_group(ms_context *ctx, int ring_id, ms_group **out, ms_error *err);
+
+/* Collective over `ranks` only, which include the caller. Making a ring again with the same members does nothing. */
+ms_status ms_make_group(ms_context *ctx, int ring_id, const int *ranks, int size, ms_group **out, ms_error *err);
+
+/* One line on the notice channel, from rank 0 only. */
+void ms_notice(ms_context *ctx, const char *format, ...) MS_PRINTF(2, 3);
+
+#endif

@@ -1,0 +1,74 @@
+/* A place that holds tensors and runs kernels: the CPU or one GPU.
+ *
+ * A device has one queue. Kernels and copies take effect in the order issued, but may return before they have run, and
+ * the host never touches the memory of a device that is not `is_host`. One thread uses a device at a time. */
+#ifndef MS_DEVICE_H
+#define MS_DEVICE_H
+
+#include "vm/base/desc.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct ms_device ms_device;
+typedef struct ms_kernels ms_kernels;
+typedef struct ms_comm ms_comm;
+
+enum { MS_ALIGNMENT = 256 }; /* bytes; of every allocation and of every value in an arena */
+
+typedef struct ms_device_ops {
+    /* Uninitialised memory; never NULL, even for 0 bytes. The error gives the sizes asked for and free. */
+    ms_status (*alloc)(ms_device *d, size_t bytes, void **out, ms_error *err);
+    void (*free)(ms_device *d, void *memory); /* safe while queued work still uses it; accepts NULL */
+    size_t (*free_bytes)(ms_device *d);
+
+    /* Host memory that upload and download can use without waiting. */
+    ms_status (*alloc_staging)(ms_device *d, size_t bytes, void **out, ms_error *err);
+    void (*free_staging)(ms_device *d, void *memory);
+
+    /* Queued like kernels: `host` stays valid, and is neither changed nor read, until the next sync. */
+    ms_status (*upload)(ms_device *d, void *to, const void *host, size_t bytes, ms_error *err);
+    ms_status (*download)(ms_device *d, void *host, const void *from, size_t bytes, ms_error *err);
+    ms_status (*copy)(ms_device *d, void *to, const void *from, size_t bytes, ms_error *err);
+    ms_status (*zero)(ms_device *d, void *memory, size_t bytes, ms_error *err);
+
+    /* Waits for everything queued; MS_ECOMM once `deadline` seconds have passed. */
+    ms_status (*sync)(ms_device *d, ms_error *err);
+
+    /* A communicator for this device's memory, with the members of `host`, which outlives it. Collective.
+     * NULL on a host device, which uses `host` itself. */
+    ms_status (*connect)(ms_device *d, ms_comm *host, ms_comm **out, ms_error *err);
+
+    void (*close)(ms_device *d);
+} ms_device_ops;
+
+/* A back end puts this first in its own struct. */
+struct ms_device {
+    const ms_device_ops *ops;
+    const ms_kernels *kernels;
+    bool is_host;
+    double deadline;       /* seconds; the context keeps it current */
+    char name[16];         /* "cpu", "cuda" */
+    char description[160]; /* "NVIDIA H100 80GB HBM3", "AVX2, 2 threads" */
+};
+
+typedef enum ms_attention_path {
+    MS_ATTENTION_AUTO,  /* a vendor's fused kernel wherever it gives the same dropout masks as the CPU */
+    MS_ATTENTION_PLAIN, /* never */
+    MS_ATTENTION_FUSED  /* also with the vendor's own masks, which depend on the layout */
+} ms_attention_path;
+
+typedef struct ms_device_options {
+    int threads;    /* CPU; 0 is OpenMP's default */
+    int local_rank; /* among the ranks on this host; picks the GPU */
+    bool tf32;      /* lets fp32 products on a GPU round their inputs to 10 bits */
+    ms_attention_path attention;
+} ms_device_options;
+
+typedef ms_status ms_device_opener(const ms_device_options *options, ms_device **out, ms_error *err);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
