@@ -24,8 +24,7 @@ typedef struct ms_desc {
     int64_t dims[MS_MAX_DIMS];
 } ms_desc;
 
-#define MS_DESC(dtype, ...)                                                                                            \
-    ((ms_desc){dtype, (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), {__VA_ARGS__}})
+#define MS_DESC(dtype, ...) ((ms_desc){dtype, (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), {__VA_ARGS__}})
 
 static inline size_t ms_dtype_size(ms_dtype t) {
     return t == MS_I64 ? 8 : t == MS_F32 || t == MS_I32 ? 4 : t == MS_BOOL ? 1 : 2;

@@ -1,0 +1,27 @@
+/* How a logical tensor is laid out over the ranks of one mesh axis. */
+#ifndef MS_PLACEMENT_H
+#define MS_PLACEMENT_H
+
+#include "vm/base/desc.h"
+
+/* The dp axis also stands for the microbatches: a value split over it is cut by rank, then by microbatch. */
+typedef enum ms_axis { MS_TP, MS_DP, MS_AXES } ms_axis;
+
+typedef enum ms_placement_kind { MS_REPLICATED, MS_SPLIT, MS_PARTIAL } ms_placement_kind;
+
+typedef enum ms_combine { MS_COMBINE_SUM, MS_COMBINE_MAX, MS_COMBINE_MIN, MS_COMBINE_LOGSUMEXP } ms_combine;
+
+/* Zeroed, it is replicated. */
+typedef struct ms_placement {
+    ms_placement_kind kind;
+    int dim;            /* split: the dimension, from 0 */
+    int64_t parts;      /* split: it is cut into this many equal units (heads, rows), and ranks hold whole units */
+    ms_combine combine; /* partial: how the ranks' values make the logical one */
+} ms_placement;
+
+/* Rank r of `size` holds units [first(r), first(r + 1)). The first ranks take one more when they do not divide. */
+static inline int64_t ms_first_unit(int64_t parts, int size, int r) {
+    return parts / size * r + (r < parts % size ? r : parts % size);
+}
+
+#endif

@@ -1,0 +1,167 @@
+/* What an op is: a schema, a shape rule, a placement rule, a gradient, a cost and a launch. */
+#ifndef MS_OP_H
+#define MS_OP_H
+
+#include "vm/base/placement.h"
+#include "vm/graph/attr.h"
+#include "vm/runtime/context.h"
+
+typedef struct ms_op ms_op;
+typedef struct ms_value ms_value;
+typedef struct ms_builder ms_builder;
+typedef struct ms_scope ms_scope;
+typedef struct ms_optimizer ms_optimizer;
+
+enum { MS_MAX_SLOTS = 24, MS_MAX_ATTRS = 24 };
+
+/* An op's inputs are one array, in slot order, and so are its outputs. A plain slot takes one place, even when it is
+ * optional and absent (NULL); a list takes as many as it was given. So lists come last, and several lists in one op
+ * have equal lengths. An absent optional output is one that nobody wants: the launch skips it. */
+typedef struct ms_slot {
+    const char *name;
+    bool optional, list;
+} ms_slot;
+
+/* The shape rule. It checks dtypes, shapes and attributes, so that a launch has nothing left to refuse. Its caller
+ * puts the script's line and the op's name before the message. */
+typedef struct ms_infer {
+    const ms_desc *const *in;
+    int n_in, n_out;
+    const ms_attr *attrs;           /* in schema order, defaults filled in */
+    const ms_desc *const *declared; /* per output: what its variable was created with, or NULL; ndim -1 is unknown */
+    ms_desc *out;                   /* to fill, absent outputs too */
+    ms_context *context;            /* for the sizes of rings; may be NULL */
+} ms_infer;
+
+/* The placement rule, asked once per mesh axis. It names the dimensions as einsum does: those with the same label are
+ * split together. Label 0, the default, is a dimension that every rank needs whole (a broadcast one too).
+ *
+ * The pass picks the label to split, converts the inputs, and derives the outputs:
+ * - an input without the label is replicated;
+ * - an output without it is partial, by `combine`;
+ * - a label that only outputs have means that each rank can make its own slice alone (fill, random, expand), which
+ *   the pass uses when a reader wants the result split.
+ * Dimensions with one label may differ in size (heads * size and heads): the pass only splits into a number of units
+ * that divides them all. The launch sees local shapes, so it takes sizes from its arguments and not from attributes. */
+enum { MS_MAX_LABELS = 2 * MS_MAX_DIMS + 1 };
+typedef int8_t ms_labels[MS_MAX_DIMS];
+
+typedef struct ms_rule {
+    const ms_op *op;          /* logical shapes and attributes */
+    const ms_placement *have; /* of each input on this axis; only a rule such as reshape's needs it */
+    ms_labels *in, *out;
+    int64_t grain[MS_MAX_LABELS]; /* if set, the number of units must also divide this (heads) */
+    ms_combine combine[MS_MAX_SLOTS];
+    /* Partial sums pass through linear ops. The masks have a bit per input; MS_ALL_INPUTS covers any number. */
+    uint32_t linear;   /* every output is linear in each of these alone (mul, matmul, any gradient op in dy) */
+    uint32_t additive; /* every output is linear in these taken together (add, concat) */
+} ms_rule;
+
+#define MS_BIT(index) ((uint32_t)1 << (index))
+#define MS_ALL_INPUTS UINT32_MAX
+
+/* The gradient: more graph, emitted with ms_emit. Set din[i] wherever wanted[i] (leave it NULL for zero), with the
+ * input's shape and any float dtype. Ops that nothing reads are dropped, and input and weight gradients are separate
+ * ops. Read no forward value that the formula does not need: it would be kept in memory, and a sum over the batch is
+ * not known until the last microbatch. */
+typedef struct ms_grad {
+    ms_builder *b;
+    const ms_op *op;
+    ms_value *const *in, *const *out;
+    ms_value *const *dout; /* NULL where zero; at least one is not */
+    const bool *wanted;
+    ms_value **din;
+} ms_grad;
+
+/* A tensor as a launch sees it: this rank's slice, for this microbatch. */
+typedef struct ms_arg {
+    void *data; /* NULL when an optional slot is absent */
+    ms_desc desc;
+    int64_t offset[MS_MAX_DIMS], whole[MS_MAX_DIMS]; /* its place in the logical tensor, and that one's shape */
+    int64_t pitch;      /* between rows of the last dimension; larger than it only if the op is `pitched` here */
+    const void *addend; /* outputs in `sinks`: see ms_sink */
+} ms_arg;
+
+typedef struct ms_launch {
+    const ms_arg *in, *out;
+    int n_in, n_out;
+    const ms_attr *attrs;
+    ms_device *device;
+    const ms_kernels *kernels;
+    void *workspace; /* device memory of the size that the op asked for */
+    ms_guard guard;
+    uint64_t seed, step;
+    bool first_microbatch, last_microbatch;
+    ms_context *context;
+    ms_scope *scope;         /* NULL in an eager call */
+    ms_optimizer *optimizer; /* in a training step */
+    const ms_op *op;
+} ms_launch;
+
+typedef struct ms_cost {
+    double flops, bytes;
+} ms_cost;
+
+typedef enum ms_op_flags {
+    MS_OP_VIEW = 1,         /* output 0 is input 0's memory under another shape; there is no launch */
+    MS_OP_EFFECT = 2,       /* acts beyond its outputs: never dropped, moved or skipped when empty */
+    MS_OP_COMMUNICATES = 4, /* over the ring in its ring_id attribute; implies MS_OP_EFFECT */
+    MS_OP_FAULTS = 8,       /* may raise a fault through its guard */
+    MS_OP_CONSTANT = 16,    /* its gradient is zero by nature (sign, floor, detach), rather than unknown */
+    MS_OP_RANDOM = 32,      /* has a string attribute `name` that keys its stream; the program fills it in if absent */
+    MS_OP_INTERNAL = 64     /* emitted by gradients and passes; left out of suggestions */
+} ms_op_flags;
+
+typedef struct ms_op_def {
+    const char *name;
+    ms_slot inputs[MS_MAX_SLOTS], outputs[MS_MAX_SLOTS]; /* each ends at a NULL name */
+    const ms_attr_def *attrs;                            /* likewise; may be NULL */
+    unsigned flags;
+    int variant; /* for a family that shares its functions, such as the ms_function */
+
+    ms_status (*infer)(const struct ms_op_def *def, ms_infer *c, ms_error *err);
+    void (*place)(ms_rule *r); /* NULL: inputs are gathered, with a warning */
+    /* Called instead when an input is split along a dimension with label 0: emits logical ops that give the same
+     * outputs (a softmax from max, exp and sum). Returns false, having emitted nothing, to have the input gathered. */
+    bool (*expand)(ms_builder *b, const ms_op *op, ms_value *const *in, ms_value **out);
+    void (*grad)(ms_grad *g);             /* NULL: differentiating through it is an error, unless MS_OP_CONSTANT */
+    double (*flops)(const ms_op *op);     /* NULL: one per output element */
+    size_t (*workspace)(const ms_op *op); /* from local shapes; may be NULL */
+    ms_status (*launch)(const ms_launch *c, ms_error *err);
+
+    /* What the launch can do for the fusion and memory passes, as bit masks of slots. */
+    uint32_t overwrites;     /* inputs that output 0 may be written over, given equal shape, element size and pitch */
+    uint32_t sinks;          /* outputs that honour `addend` */
+    uint32_t wide_sinks;     /* those of them that may also be fp32 when the inputs are 16-bit */
+    uint32_t pitched_inputs; /* these honour `pitch` */
+    uint32_t pitched_outputs;
+    const char *fault; /* with MS_OP_FAULTS: what the value is and a way out, as "id|raise the vocabulary size" */
+} ms_op_def;
+
+/* A table of ops. `parent` is searched next, so that a host can add its own. */
+struct ms_registry {
+    const ms_op_def *const *defs;
+    int count;
+    const ms_registry *parent;
+};
+
+/* The errors suggest the nearest name. Slots match without regard to case and underscores, as Paddle's X and Out do. */
+ms_status ms_find_op(const ms_registry *registry, const char *name, const ms_op_def **out, ms_error *err);
+ms_status ms_find_slot(const ms_op_def *def, bool output, const char *name, int *out, ms_error *err);
+ms_status ms_find_attr(const ms_op_def *def, const char *name, int *out, ms_error *err);
+int ms_slot_count(const ms_slot *slots);
+int ms_attr_count(const ms_op_def *def);
+
+/* Conveniences for launches. */
+ms_strided ms_strided_of(const ms_arg *x); /* dense */
+ms_window ms_window_of(const ms_arg *x);
+
+static inline ms_sink ms_sink_of(const ms_arg *x) {
+    return (ms_sink){x->data, x->addend, x->desc.dtype};
+}
+
+/* The stream of an MS_OP_RANDOM op: keyed by its `name`, and by the run's seed and step; if the op has an int attribute
+ * `seed` that was given, by that alone. A gradient op that copies those attributes gets the same stream. */
+ms_random_key ms_random_key_of(const ms_launch *c);
+
+#endif

@@ -1,0 +1,125 @@
+/* A program: named variables, and a list of ops over their versions. It holds no tensor data but constants. */
+#ifndef MS_PROGRAM_H
+#define MS_PROGRAM_H
+
+#include "vm/graph/op.h"
+
+typedef struct ms_program ms_program; /* owns its variables, values and ops, which never move */
+
+/* A name. Each op that writes it makes a new value. */
+typedef struct ms_var {
+    const char *name;
+    ms_desc desc;   /* as declared or last written; ndim -1 until known */
+    bool has_dtype; /* false until declared or written */
+    bool declared_shape, declared_dtype;
+    bool persistable; /* lives in the scope, under its name */
+    bool parameter, trainable;
+    bool stop_gradient; /* may be set at any time before backward */
+    bool batched;       /* logical programs: a feed whose first dimension is the batch */
+    ms_placement tp;    /* logical programs: how a persistable variable is stored */
+    ms_value *initial;  /* what it holds before any op writes it: a feed, or the scope's tensor. Made on first read */
+    ms_value *current;  /* the latest version; NULL until read or written */
+    const char *origin;
+    int id; /* index in the program's variables */
+} ms_var;
+
+/* What a value depends on. */
+enum { MS_FROM_PARAMETER = 1, MS_FROM_BATCH = 2 };
+
+/* One version of a variable, or a nameless intermediate. Written once. */
+struct ms_value {
+    int id; /* index in the program's values */
+    ms_desc desc;
+    ms_op *producer; /* NULL for a variable's initial value */
+    ms_var *var;     /* may be NULL */
+    unsigned from;
+
+    /* The rest belongs to the passes. */
+    const ms_value *like; /* the forward value that this is a gradient of, or a part of one */
+    bool settles;         /* it is the whole gradient, and is brought to that value's placement */
+    ms_placement placement[MS_AXES];
+    int64_t offset[MS_MAX_DIMS], whole[MS_MAX_DIMS]; /* per-rank programs: its place in the logical tensor */
+    int batch_dim;                                   /* the dimension cut into microbatches, or -1 */
+    int64_t batch_unit;                              /* its elements per row of the batch */
+};
+
+typedef enum ms_role { MS_FORWARD = 0, MS_BACKWARD = 1, MS_OPTIMIZE = 2, MS_LR_SCHEDULE = 16, MS_LOSS = 256 } ms_role;
+
+/* When an op of a per-rank program runs. The ops of one phase are adjacent. */
+typedef enum ms_phase { MS_BEFORE, MS_EACH_MICROBATCH, MS_AFTER } ms_phase;
+
+/* Where an op came from. The ops that gradients and passes emit inherit it. */
+typedef struct ms_source {
+    const char *origin; /* the script's line, "train.lua:14"; may be NULL */
+    const char *scope;  /* the name scope, "block1.attn"; may be NULL */
+    int layer;          /* the ms.layer mark that it lies in or after, from 1; 0 before the first */
+    unsigned role;
+} ms_source;
+
+struct ms_op {
+    const ms_op_def *def;
+    ms_value **in, **out;
+    int n_in, n_out;
+    ms_attr *attrs; /* in schema order */
+    ms_source source;
+    ms_phase phase;
+    ms_value **addend; /* set by fusion: per output, what is added to it; the array may be NULL */
+};
+
+struct ms_program {
+    const ms_registry *registry;
+    ms_context *context; /* may be NULL */
+    ms_op **ops;
+    ms_value **values;
+    ms_var **vars;
+    int n_ops, n_values, n_vars;
+    uint64_t revision; /* grows with every change made through this header; add 1 after setting a variable's fields */
+
+    ms_pool pool;
+    struct ms_names *names, *ordinals;
+    ms_tensor **constants;
+    int n_constants;
+};
+
+/* The caller owns *out. `context` gives the sizes of rings and is otherwise unused. */
+ms_status ms_program_new(const ms_registry *registry, ms_context *context, ms_program **out, ms_error *err);
+void ms_program_free(ms_program *p); /* accepts NULL */
+
+/* Copies descriptions, never values. `for_test` drops backward and optimizer ops, and sets every `is_test` attribute.
+ */
+ms_status ms_program_clone(const ms_program *p, bool for_test, ms_program **out, ms_error *err);
+
+ms_var *ms_find_var(const ms_program *p, const char *name); /* NULL if absent */
+
+/* `desc` may have ndim -1, or be NULL when the dtype is unknown too. As in Paddle, a name that exists is reused unless
+ * its shape, dtype or persistability conflict. Set the other fields on the result. */
+ms_status ms_create_var(ms_program *p, const char *name, const ms_desc *desc, bool persistable, const char *origin,
+                        ms_var **out, ms_error *err);
+
+/* The variable's latest version. Fails if nothing has written it and its shape is unknown. */
+ms_status ms_read_var(ms_program *p, ms_var *var, ms_value **out, ms_error *err);
+
+/* Checks and records an op; on failure the program is as it was. `in` and `out` are laid out as ms_slot says; a NULL
+ * output is absent if optional. `attrs` may be NULL, and everything is copied. An output's declared shape and dtype
+ * must match what the op makes. The message starts with the op's name but has no script line: the binding adds it. */
+ms_status ms_append_op(ms_program *p, const ms_op_def *def, ms_var *const *in, int n_in, ms_var *const *out, int n_out,
+                       const ms_attr *attrs, const ms_source *source, ms_op **op, ms_error *err);
+
+/* Paddle's append_backward, for a per-rank program and a loss of one element. gradients[i] is the variable
+ * "<name>@GRAD" of wrt[i], or NULL if that does not reach the loss. No gradient passes through `frozen`. */
+ms_status ms_append_backward(ms_program *p, ms_var *loss, ms_var *const *wrt, int n_wrt, ms_var *const *frozen,
+                             int n_frozen, ms_var **gradients, ms_error *err);
+
+/* reaches[i]: whether a gradient flows from `loss` to wrt[i]. */
+ms_status ms_reaches_loss(ms_program *p, ms_var *loss, ms_var *const *wrt, int n_wrt, bool *reaches, ms_error *err);
+
+/* Of ops, shapes, attributes and persistable names, but not of script lines or temporaries' names. */
+uint64_t ms_program_hash(const ms_program *p);
+
+/* A readable listing, which the caller frees. */
+ms_status ms_program_listing(const ms_program *p, char **out, ms_error *err);
+
+const ms_attr *ms_op_attr(const ms_op *op, const char *name); /* NULL if its schema has none of that name */
+ms_cost ms_op_cost(const ms_op *op);
+
+#endif

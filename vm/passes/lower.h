@@ -1,0 +1,66 @@
+/* From what the user built to what one rank runs. Pure: the layout is data, so any of them compiles without its ranks.
+ */
+#ifndef MS_LOWER_H
+#define MS_LOWER_H
+
+#include "vm/graph/program.h"
+
+typedef struct ms_layout {
+    int size[MS_AXES], rank[MS_AXES];
+    const int64_t *first_row; /* size[MS_DP] + 1 entries: dp rank d owns rows [first_row[d], first_row[d + 1]) of every
+                                 batched feed. NULL if there is none */
+    int64_t micro_batch_size; /* 0 takes all of a rank's rows at once */
+} ms_layout;
+
+typedef struct ms_request {
+    /* NULL for a per-rank program, every op of which runs as written. Otherwise the program is logical, and only what
+     * leads to the results, or to a persistable variable, runs. */
+    const ms_layout *layout;
+    ms_var *const *feeds;
+    int n_feeds;
+    ms_var *const *fetches; /* logical: each is whole on every rank */
+    int n_fetches;
+    bool fetch_own_rows; /* logical: but one that is split like the batch keeps only this dp rank's rows */
+
+    /* A training step, for a logical program: gradients of `loss` go to an optimizer. */
+    ms_var *loss;
+    ms_var *const *trainable;
+    int n_trainable;
+    ms_var *scored;  /* may be NULL: a float32 scalar, the count of scored items. If it is 0 there is no update */
+    bool scale_loss; /* by the optimizer's loss scale */
+} ms_request;
+
+/* Memory that a per-rank program uses but does not own. */
+typedef enum ms_port_kind {
+    MS_PORT_FEED,
+    MS_PORT_FETCH,
+    MS_PORT_LOAD,     /* a persistable variable's value before the run */
+    MS_PORT_STORE,    /* and after it */
+    MS_PORT_GRADIENT, /* the optimizer's accumulator */
+    MS_PORT_LOSS_SCALE,
+    MS_PORT_SCORED
+} ms_port_kind;
+
+typedef struct ms_port {
+    ms_port_kind kind;
+    int index;        /* in the request's feeds, fetches or trainable */
+    const char *name; /* of the variable */
+    ms_value *value;
+    bool overwrites; /* a gradient's first part, which replaces the accumulator in the first microbatch */
+} ms_port;
+
+typedef struct ms_lowered {
+    ms_program *program;
+    ms_port *ports;
+    int n_ports;
+    int microbatches;         /* that this rank runs; at least 1 */
+    int64_t rows, micro_rows; /* this rank's, and those of a full microbatch */
+    bool sum_over_tp;         /* gradients of parameters that tp replicates are partial sums, not copies */
+    const char **warnings;    /* ops that forced a gather, each with its line */
+    int n_warnings;
+} ms_lowered;
+
+/* On success the caller frees out->program, which owns the rest. */
+ms_status ms_lower(ms_program *p, const ms_request *request, ms_lowered *out, ms_error *err);
+
+#endif

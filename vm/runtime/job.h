@@ -1,0 +1,49 @@
+/* A program compiled for this rank, ready to run any number of times. It keeps nothing of the program it came from. */
+#ifndef MS_JOB_H
+#define MS_JOB_H
+
+#include "vm/passes/lower.h"
+#include "vm/runtime/scope.h"
+
+typedef struct ms_job ms_job;
+typedef struct ms_hyper ms_hyper;                 /* optimizer.h */
+typedef struct ms_update_result ms_update_result; /* likewise */
+
+/* Lowers `p` (which is left unchanged) and plans its memory. Allocates no tensor and does not communicate. Errors start
+ * with the line of the op at fault, where there is one. The context outlives the job. */
+ms_status ms_job_new(ms_context *ctx, ms_program *p, const ms_request *request, ms_job **out, ms_error *err);
+void ms_job_free(ms_job *job); /* accepts NULL */
+
+const ms_lowered *ms_job_lowered(const ms_job *job); /* to list the per-rank program, or count its collectives */
+size_t ms_job_arena_bytes(const ms_job *job);
+
+/* Jobs that never run at the same time can share one of these, so that a new batch size costs no more memory. Zeroed,
+ * it is empty. It grows when a run needs more. */
+typedef struct ms_arena {
+    ms_tensor *memory;
+} ms_arena;
+
+void ms_arena_free(ms_arena *arena);
+
+typedef struct ms_run {
+    ms_scope *scope; /* persistable variables are read here, and created here when first written */
+    ms_arena *arena;
+    ms_tensor *const
+        *feeds;           /* host tensors of the variables' dtypes, in the request's order. Unread ones may be NULL */
+    const bool *own_rows; /* per feed: it holds only this dp rank's rows, not the global batch. May be NULL */
+    ms_tensor **fetched;  /* gets a new host tensor for each fetch; on failure, none */
+    uint64_t step;        /* keys random streams */
+    const char *origin;   /* the script's line, for other ranks' messages */
+
+    /* For a request with trainable parameters: an optimizer over the same ones, in the same order. */
+    ms_optimizer *optimizer;
+    const ms_hyper *hyper;
+    ms_update_result *result;
+} ms_run;
+
+/* Shakes hands if the job communicates, runs, and waits for the device once. A fault (MS_EDATA) or an interrupt on any
+ * rank leaves the parameters as they were and is returned on all of them. A logical job's first run also checks that
+ * ranks were given equal feeds. */
+ms_status ms_job_run(ms_job *job, const ms_run *run, ms_error *err);
+
+#endif

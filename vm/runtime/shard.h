@@ -1,0 +1,19 @@
+/* Between a whole logical tensor and a rank's slice of it on the tp axis. */
+#ifndef MS_SHARD_H
+#define MS_SHARD_H
+
+#include "vm/base/placement.h"
+#include "vm/runtime/context.h"
+#include "vm/runtime/tensor.h"
+
+/* The shape of rank `rank`'s slice; *offset (may be NULL) is where it starts along the split dimension. */
+ms_desc ms_shard_desc(const ms_desc *whole, ms_placement tp, int size, int rank, int64_t *offset);
+
+/* A new host tensor with the shape of `whole` and the dtype of `slice`. Collective over tp if it is split. */
+ms_status ms_shard_gather(ms_context *ctx, const ms_tensor *slice, const ms_desc *whole, ms_placement tp,
+                          ms_tensor **out, ms_error *err);
+
+/* Fills `slice`, on any device and in its own dtype, from the host tensor `whole`. */
+ms_status ms_shard_fill(ms_context *ctx, ms_tensor *slice, const ms_tensor *whole, ms_placement tp, ms_error *err);
+
+#endif
