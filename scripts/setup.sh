@@ -1,0 +1,49 @@
+#!/bin/sh
+# Finds what is missing for a goal, and names it or installs it with apt.
+#   scripts/setup.sh check|install build|test|lint
+# MPI and BLAS in the environment are the pkg-config names that the build uses.
+set -eu
+
+action=$1 goal=$2
+packages=''
+
+need_program() { command -v "$1" >/dev/null || packages="$packages $2"; }
+need_library() { pkg-config --exists "$1" 2>/dev/null || packages="$packages $2"; }
+
+need_program "${CC:-cc}" build-essential
+need_program pkg-config pkg-config
+need_program lua5.4 lua5.4
+need_library lua5.4 liblua5.4-dev
+need_library libedit libedit-dev
+need_library libxxhash libxxhash-dev
+lua5.4 -e 'require "argparse"' 2>/dev/null || packages="$packages lua-argparse"
+case ${MPI:-ompi-c} in
+ompi-c) need_library ompi-c 'libopenmpi-dev openmpi-bin' ;;
+mpich) need_library mpich 'libmpich-dev mpich' ;;
+esac
+case ${BLAS:-openblas} in
+openblas) need_library openblas libopenblas-openmp-dev ;;
+esac
+if [ "$goal" != build ]; then
+    need_library criterion libcriterion-dev
+fi
+if [ "$goal" = lint ]; then
+    need_program clang-format clang-format
+    need_program clang-tidy 'clang-tidy libomp-dev'
+    need_program luacheck lua-check
+    need_program shellcheck shellcheck
+fi
+
+[ -n "$packages" ] || exit 0
+if [ "$action" = check ] || ! command -v apt-get >/dev/null; then
+    echo "Missing packages, by their Debian and Ubuntu names:$packages" >&2
+    echo "Install them, or let 'make run' or 'make test' do it with apt." >&2
+    exit 1
+fi
+
+sudo=''
+[ "$(id -u)" = 0 ] || sudo=sudo
+echo "Installing with ${sudo:+sudo }apt-get:$packages"
+$sudo apt-get update -qq
+# shellcheck disable=SC2086 # a list of words
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $packages
