@@ -1,0 +1,66 @@
+/* What the files of the native module, "moonshard.core", share. Anything here may raise unless it says otherwise, so
+ * make the userdata first and the resource second. */
+#ifndef MS_LUA_BINDING_H
+#define MS_LUA_BINDING_H
+
+#include "vm/runtime/context.h"
+#include "vm/runtime/scope.h"
+
+#include <lauxlib.h>
+
+/* The chunk names of the standard library start with this. Errors skip its lines. */
+#define MS_LUA_CHUNK_PREFIX "=moonshard:"
+
+ms_context *ms_lua_context(lua_State *L);
+
+/* "train.lua:14": the innermost line outside the standard library, or "" if there is none. Never raises. */
+ms_text ms_lua_origin(lua_State *L);
+
+/* These put that line before the message, unless it starts with a line already. */
+_Noreturn void ms_lua_raise(lua_State *L, const ms_error *err);
+_Noreturn void ms_lua_error(lua_State *L, const char *format, ...) MS_PRINTF(2, 3);
+
+static inline void ms_lua_try(lua_State *L, ms_status status, const ms_error *err) {
+    if (status != MS_OK)
+        ms_lua_raise(L, err);
+}
+
+/* Registers a metatable. `methods` (may be NULL) become its __index; `release` serves as __gc and __close. */
+void ms_lua_define(lua_State *L, const char *type, const luaL_Reg *methods, lua_CFunction release);
+
+/* Pushes a zeroed userdata of such a type, with one user value. */
+void *ms_lua_new(lua_State *L, const char *type, size_t bytes);
+
+/* Zeroed memory that lives while the userdata that this pushes does. */
+void *ms_lua_scratch(lua_State *L, size_t count, size_t item_bytes);
+
+/* Checked values. `what` names the thing in the message, as in "the shape of 'x'". */
+ms_text ms_lua_describe(lua_State *L, int index); /* "the string 'abc'", "a table" */
+int64_t ms_lua_check_integer(lua_State *L, int index, const char *what);
+double ms_lua_check_number(lua_State *L, int index, const char *what);
+const char *ms_lua_check_string(lua_State *L, int index, const char *what);
+ms_dtype ms_lua_check_dtype(lua_State *L, int index, const char *what);
+ms_desc ms_lua_check_shape(lua_State *L, int index, ms_dtype dtype, const char *what);
+void ms_lua_push_shape(lua_State *L, const ms_desc *desc);
+
+/* Tensors. A userdata owns one reference. */
+ms_tensor *ms_lua_test_tensor(lua_State *L, int index);            /* NULL if it is something else */
+ms_tensor *ms_lua_check_tensor(lua_State *L, int index);           /* borrowed while the value is on the stack */
+ms_tensor **ms_lua_new_tensor(lua_State *L);                       /* pushes an empty one, for a call to fill */
+void ms_lua_count_tensor(lua_State *L, const ms_tensor *filled);   /* tells the collector how much it now holds */
+ms_tensor *ms_lua_alloc_tensor(lua_State *L, const ms_desc *desc); /* those three steps, on the host; uninitialised */
+
+/* Scopes. Borrowed: retain it to keep it. Raises if it is closed. */
+ms_scope *ms_lua_check_scope(lua_State *L, int index);
+
+/* Each of these adds its functions to the module's table, which is on top of the stack. */
+void ms_lua_open_errors(lua_State *L);
+void ms_lua_open_tensor(lua_State *L);
+void ms_lua_open_scope(lua_State *L);
+void ms_lua_open_program(lua_State *L);
+void ms_lua_open_ops(lua_State *L);
+void ms_lua_open_job(lua_State *L);
+void ms_lua_open_mesh(lua_State *L);
+void ms_lua_open_optimizer(lua_State *L);
+
+#endif

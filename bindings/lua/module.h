@@ -1,0 +1,16 @@
+/* Puts Moonshard into a Lua state. */
+#ifndef MS_LUA_MODULE_H
+#define MS_LUA_MODULE_H
+
+#include "vm/runtime/context.h"
+
+#include <lua.h>
+
+/* After this, `require "moonshard"` works. The state has its standard libraries, and `ctx` outlives it. May raise. */
+void ms_lua_install(lua_State *L, ms_context *ctx);
+
+/* The status behind the error value at `index`: MS_ELUA unless it is, or contains, the last message that the library
+ * raised. Never raises. */
+ms_status ms_lua_error_status(lua_State *L, int index);
+
+#endif
