@@ -1,0 +1,65 @@
+/* The CUDA device, as the host code of its back end sees it. C and C++; kernels also include kernel.cuh. */
+#ifndef MS_CUDA_DEVICE_H
+#define MS_CUDA_DEVICE_H
+
+#include "vm/runtime/kernels.h"
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Asked again and again while the host waits, so that a failed communicator ends the wait before the deadline. */
+typedef struct ms_cuda_watcher {
+    ms_status (*poll)(struct ms_cuda_watcher *self, ms_error *err);
+    struct ms_cuda_watcher *next;
+} ms_cuda_watcher;
+
+typedef struct ms_cuda {
+    ms_device base;
+    ms_device_options options;
+    int ordinal, multiprocessors;
+    int capability;      /* 90 for 9.0 */
+    size_t shared_limit; /* the most dynamic shared memory that a block can be given */
+    cudaStream_t stream; /* the device's one queue; non-blocking */
+    void *scratch;
+    size_t scratch_bytes;
+    ms_cuda_watcher *watchers;         /* a list; whoever adds one removes it before freeing it */
+    struct ms_cuda_products *products; /* cuBLASLt's handle and plans; NULL until first used */
+    struct ms_cuda_fused *fused;       /* cuDNN's, likewise */
+} ms_cuda;
+
+static inline ms_cuda *ms_cuda_of(ms_device *d) {
+    return (ms_cuda *)d;
+}
+
+/* MS_ENOMEM or MS_EDEVICE, naming `what` and the runtime's reason. */
+ms_status ms_cuda_fail(cudaError_t code, const char *what, ms_error *err);
+
+#define MS_CUDA_TRY(call, err)                                                                                         \
+    do {                                                                                                               \
+        cudaError_t code_ = (call);                                                                                    \
+        if (code_ != cudaSuccess)                                                                                      \
+            return ms_cuda_fail(code_, #call, err);                                                                    \
+    } while (0)
+
+/* Makes this GPU the calling thread's current one: threads take turns with a device, and a host may use other GPUs. */
+ms_status ms_cuda_enter(ms_cuda *d, ms_error *err);
+
+/* Device memory for work on d->stream, aligned to MS_ALIGNMENT. The next call may move or overwrite it. */
+ms_status ms_cuda_scratch(ms_cuda *d, size_t bytes, void **out, ms_error *err);
+
+/* Waits for `stream`, polling the watchers; MS_ECOMM once the device's deadline has passed. */
+ms_status ms_cuda_wait(ms_cuda *d, cudaStream_t stream, ms_error *err);
+
+/* The only symbol that the shared object exports. */
+__attribute__((visibility("default"))) ms_device_opener ms_cuda_open;
+
+__attribute__((weak)) ms_status ms_cuda_connect(ms_device *d, ms_comm *host, ms_comm **out, ms_error *err);
+__attribute__((weak)) extern const ms_update_kernels ms_cuda_update_kernels;
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,32 @@
+/* The entries of the CUDA device's kernel table, and what they share. */
+#ifndef MS_CUDA_KERNELS_H
+#define MS_CUDA_KERNELS_H
+
+#include "kernels/cuda/cuda_device.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+ms_status ms_cuda_map(ms_device *device, const ms_map_args *a, ms_error *err);
+ms_status ms_cuda_reduce(ms_device *device, const ms_reduce_args *a, ms_error *err);
+ms_status ms_cuda_matmul(ms_device *device, const ms_matmul_args *a, ms_error *err);
+ms_status ms_cuda_random(ms_device *device, const ms_random_args *a, ms_error *err);
+ms_status ms_cuda_dropout(ms_device *device, const ms_dropout_args *a, ms_error *err);
+ms_status ms_cuda_softmax(ms_device *device, const ms_softmax_args *a, ms_error *err);
+ms_status ms_cuda_softmax_grad(ms_device *device, const ms_softmax_args *a, ms_error *err);
+ms_status ms_cuda_layer_norm(ms_device *device, const ms_layer_norm_args *a, ms_error *err);
+ms_status ms_cuda_layer_norm_grad(ms_device *device, const ms_layer_norm_args *a, ms_error *err);
+ms_status ms_cuda_embedding(ms_device *device, const ms_embedding_args *a, ms_error *err);
+ms_status ms_cuda_embedding_grad(ms_device *device, const ms_embedding_args *a, ms_error *err);
+ms_status ms_cuda_attention(ms_device *device, const ms_attention_args *a, ms_error *err);
+ms_status ms_cuda_attention_grad(ms_device *device, const ms_attention_args *a, ms_error *err);
+ms_status ms_cuda_cross_entropy(ms_device *device, const ms_cross_entropy_args *a, ms_error *err);
+
+void ms_cuda_close_products(ms_cuda *d);
+void ms_cuda_close_fused(ms_cuda *d);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
