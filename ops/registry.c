@@ -1,0 +1,112 @@
+#include "ops/registry.h"
+
+/* X(name) registers ms_op_<name>. */
+/* clang-format off */
+#define BUILTIN_OPS(X) \
+    X(fill_constant) \
+    X(constant) \
+    X(arange) \
+    X(random_uniform) \
+    X(random_normal) \
+    X(random_integers) \
+    X(assign) \
+    X(detach) \
+    X(cast) \
+    X(add) \
+    X(sub) \
+    X(mul) \
+    X(div) \
+    X(pow) \
+    X(floor_div) \
+    X(mod) \
+    X(maximum) \
+    X(minimum) \
+    X(eq) \
+    X(ne) \
+    X(lt) \
+    X(le) \
+    X(gt) \
+    X(ge) \
+    X(logical_and) \
+    X(logical_or) \
+    X(logical_not) \
+    X(where) \
+    X(scale) \
+    X(clamp) \
+    X(abs) \
+    X(sign) \
+    X(floor) \
+    X(exp) \
+    X(log) \
+    X(sqrt) \
+    X(rsqrt) \
+    X(sin) \
+    X(cos) \
+    X(erf) \
+    X(softplus) \
+    X(relu) \
+    X(relu_grad) \
+    X(gelu) \
+    X(gelu_grad) \
+    X(silu) \
+    X(silu_grad) \
+    X(tanh) \
+    X(tanh_grad) \
+    X(sigmoid) \
+    X(sigmoid_grad) \
+    X(matmul) \
+    X(matmul_weight_grad) \
+    X(reduce_sum) \
+    X(reduce_mean) \
+    X(reduce_max) \
+    X(reduce_min) \
+    X(reduce_product) \
+    X(argmax) \
+    X(argmin) \
+    X(reshape) \
+    X(expand) \
+    X(transpose) \
+    X(slice) \
+    X(slice_grad) \
+    X(concat) \
+    X(gather) \
+    X(gather_grad) \
+    X(softmax) \
+    X(softmax_grad) \
+    X(log_softmax) \
+    X(log_softmax_grad) \
+    X(embedding) \
+    X(embedding_grad) \
+    X(layer_norm) \
+    X(layer_norm_grad) \
+    X(dropout) \
+    X(attention) \
+    X(attention_grad) \
+    X(cross_entropy) \
+    X(cross_entropy_parts) \
+    X(cross_entropy_grad) \
+    X(cross_entropy_with_grad) \
+    X(all_reduce) \
+    X(reduce_scatter) \
+    X(all_gather) \
+    X(broadcast) \
+    X(all_to_all) \
+    X(send) \
+    X(recv) \
+    X(barrier) \
+    X(place) \
+    X(take) \
+    X(put) \
+    X(keep_first) \
+    X(accumulate) \
+    X(gradient_ready)
+/* clang-format on */
+
+#define DECLARE(name) extern const ms_op_def ms_op_##name;
+#define ADDRESS(name) &ms_op_##name,
+
+BUILTIN_OPS(DECLARE)
+
+static const ms_op_def *const defs[] = {BUILTIN_OPS(ADDRESS)};
+
+const ms_registry ms_builtin_ops = {defs, MS_COUNT(defs), NULL};
