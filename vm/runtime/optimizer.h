@@ -4,20 +4,63 @@
 
 #include "vm/runtime/context.h"
 #include "vm/runtime/scope.h"
+#include "vm/runtime/update_kernels.h"
 
 typedef struct ms_optimizer ms_optimizer;
 
 /* What may change from step to step. */
 typedef struct ms_hyper {
     double lr, weight_decay;
-    bool update; /* false: reduce and measure the gradients, and change nothing */
+    bool update;            /* false: reduce and measure the gradients, and change nothing */
+    const float *device_lr; /* device memory that stands for lr; may be NULL */
+    float *loss_scale;      /* device memory that stands for the optimizer's own scale; may be NULL */
 } ms_hyper;
 
 typedef struct ms_update_result {
     double grad_norm;
     bool skipped;
     bool faulted; /* some rank's fault was raised, so the update was skipped */
+    bool empty;   /* nothing was scored, likewise */
+    bool found_inf;
+    const char *culprit;   /* with found_inf: a parameter whose gradient is not finite. Lives as long as the scope */
+    double lr, loss_scale; /* that this step used */
+    int64_t updates;       /* applied so far */
 } ms_update_result;
+
+typedef struct ms_parameter {
+    const char *name;
+    double lr_mult, decay_mult;
+} ms_parameter;
+
+/* Who works together, by ring id. A group that is not wanted is MS_RING_NONE. */
+enum { MS_RING_NONE = INT32_MIN };
+
+typedef struct ms_optimizer_rings {
+    int data;   /* sums the gradients */
+    int shard;  /* shares one copy of the state: `data`, or this rank's block of consecutive members of it */
+    int across; /* the ranks at this one's place in every block; given, it makes the gradient sum hierarchical */
+    int tensor; /* holds the slices and copies of each parameter */
+    int all;    /* `data` x `tensor` */
+} ms_optimizer_rings;
+
+typedef struct ms_optimizer_config {
+    const ms_parameter *parameters;
+    int count;
+    ms_update_rule rule;
+    ms_scaler scaler;
+    double loss_scale; /* at the start */
+    ms_optimizer_rings rings;
+    int64_t alignment;   /* bytes; a power of two */
+    int64_t bucket_size; /* elements that are reduced together; 0 is all */
+    ms_dtype reduce_dtype;
+    bool gathers; /* gradients arrive through ms_optimizer_gather */
+} ms_optimizer_config;
+
+/* The parameters are in `scope`, on the context's device. The optimizer keeps the scope alive, and nothing of `config`.
+ * A sharded one rebinds the parameters to views of one buffer. Does not communicate. */
+ms_status ms_optimizer_new(ms_context *ctx, ms_scope *scope, const ms_optimizer_config *config, ms_optimizer **out,
+                           ms_error *err);
+void ms_optimizer_free(ms_optimizer *o); /* accepts NULL */
 
 /* A training step calls these, in this order. */
 
