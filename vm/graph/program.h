@@ -2,6 +2,7 @@
 #ifndef MS_PROGRAM_H
 #define MS_PROGRAM_H
 
+#include "vm/base/names.h"
 #include "vm/graph/op.h"
 
 typedef struct ms_program ms_program; /* owns its variables, values and ops, which never move */
@@ -15,6 +16,7 @@ typedef struct ms_var {
     bool persistable; /* lives in the scope, under its name */
     bool parameter, trainable;
     bool stop_gradient; /* may be set at any time before backward */
+    bool stop_inferred; /* it was set by an op with no differentiable input, so backward need not heed it */
     bool batched;       /* logical programs: a feed whose first dimension is the batch */
     ms_placement tp;    /* logical programs: how a persistable variable is stored */
     ms_value *initial;  /* what it holds before any op writes it: a feed, or the scope's tensor. Made on first read */
@@ -25,6 +27,14 @@ typedef struct ms_var {
 
 /* What a value depends on. */
 enum { MS_FROM_PARAMETER = 1, MS_FROM_BATCH = 2 };
+
+/* How a value written in each microbatch relates to what the earlier ones left there. */
+typedef enum ms_carry {
+    MS_CARRY_NONE,
+    MS_CARRY_SUM,      /* it is added to that, except in the first microbatch */
+    MS_CARRY_SUM_MORE, /* it is always added: a later part of a parameter's gradient */
+    MS_CARRY_ROWS      /* each microbatch fills its own rows */
+} ms_carry;
 
 /* One version of a variable, or a nameless intermediate. Written once. */
 struct ms_value {
@@ -38,6 +48,7 @@ struct ms_value {
     const ms_value *like; /* the forward value that this is a gradient of, or a part of one */
     bool settles;         /* it is the whole gradient, and is brought to that value's placement */
     ms_placement placement[MS_AXES];
+    ms_carry carry;
     int64_t offset[MS_MAX_DIMS], whole[MS_MAX_DIMS]; /* per-rank programs: its place in the logical tensor */
     int batch_dim;                                   /* the dimension cut into microbatches, or -1 */
     int64_t batch_unit;                              /* its elements per row of the batch */
@@ -76,7 +87,7 @@ struct ms_program {
     uint64_t revision; /* grows with every change made through this header; add 1 after setting a variable's fields */
 
     ms_pool pool;
-    struct ms_names *names, *ordinals;
+    ms_names names, ordinals;
     ms_tensor **constants;
     int n_constants;
 };

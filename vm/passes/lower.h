@@ -35,7 +35,7 @@ typedef enum ms_port_kind {
     MS_PORT_FEED,
     MS_PORT_FETCH,
     MS_PORT_LOAD,     /* a persistable variable's value before the run */
-    MS_PORT_STORE,    /* and after it */
+    MS_PORT_STORE,    /* a version of it that the run writes */
     MS_PORT_GRADIENT, /* the optimizer's accumulator */
     MS_PORT_LOSS_SCALE,
     MS_PORT_SCORED
@@ -43,10 +43,10 @@ typedef enum ms_port_kind {
 
 typedef struct ms_port {
     ms_port_kind kind;
-    int index;        /* in the request's feeds, fetches or trainable */
-    const char *name; /* of the variable */
+    int index; /* in the request's feeds, fetches or trainable */
+    const ms_var *var;
     ms_value *value;
-    bool overwrites; /* a gradient's first part, which replaces the accumulator in the first microbatch */
+    bool last; /* a store: of the variable's last version. A gradient: its last part */
 } ms_port;
 
 typedef struct ms_lowered {

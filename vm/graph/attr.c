@@ -1,0 +1,77 @@
+#include "vm/base/hash.h"
+#include "vm/graph/edit.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+ms_status ms_resolve_axis(int64_t axis, const ms_desc *x, int *out, ms_error *err) {
+    if (axis < -x->ndim || axis >= x->ndim)
+        return ms_fail(err, MS_ESHAPE,
+                       "there is no axis %" PRId64 " in shape %s; axes count from 1, or from -1 at the end",
+                       axis < 0 ? axis : axis + 1, ms_shape_str(x).text);
+    *out = ms_axis_of(axis, x);
+    return MS_OK;
+}
+
+static ms_status resolve_choice(const ms_attr_def *def, ms_attr *attr, ms_error *err) {
+    char known[512] = "";
+    int count = 0;
+    for (size_t used = 0; def->choices[count]; count++) {
+        if (attr->s ? strcmp(attr->s, def->choices[count]) == 0 : attr->i == count) {
+            attr->i = count;
+            attr->s = NULL;
+            return MS_OK;
+        }
+        snprintf(known + used, sizeof known - used, "%s%s", count ? ", " : "", def->choices[count]);
+        used = strlen(known);
+    }
+    if (!attr->s)
+        return ms_fail(err, MS_EINVAL, "%s = %" PRId64 " is not one of %s (0 to %d)", def->name, attr->i, known,
+                       count - 1);
+    return ms_fail(err, MS_EINVAL, "%s = '%s' is not one of %s%s", def->name, attr->s, known,
+                   ms_suggest(attr->s, def->choices, count).text);
+}
+
+ms_status ms_own_attr(ms_program *p, ms_attr *attr, ms_error *err) {
+    if (attr->s) {
+        attr->s = ms_pool_string(&p->pool, attr->s);
+        if (!attr->s)
+            return ms_no_memory(err);
+    }
+    if (attr->ints) {
+        attr->ints = ms_pool_copy(&p->pool, attr->ints, (size_t)attr->count * sizeof *attr->ints);
+        if (!attr->ints)
+            return ms_no_memory(err);
+    }
+    if (attr->tensor) {
+        if (!MS_PUSH(&p->pool, p->constants, p->n_constants, attr->tensor))
+            return ms_no_memory(err);
+        ms_tensor_retain(attr->tensor);
+    }
+    return MS_OK;
+}
+
+ms_status ms_resolve_attrs(ms_program *p, const ms_op_def *def, const ms_attr *list, ms_attr **out, ms_error *err) {
+    int count = ms_attr_count(def);
+    ms_attr *attrs = MS_NEW(&p->pool, ms_attr, count);
+    if (!attrs)
+        return ms_no_memory(err);
+    for (; list && list->name; list++) {
+        int i = 0;
+        MS_TRY(ms_find_attr(def, list->name, &i, err));
+        attrs[i] = *list;
+        attrs[i].given = true;
+        if (def->attrs[i].type == MS_ATTR_CHOICE && resolve_choice(&def->attrs[i], &attrs[i], err) != MS_OK)
+            return ms_wrap(err, "%s", def->name);
+        MS_TRY(ms_own_attr(p, &attrs[i], err));
+    }
+    for (int i = 0; i < count; i++) {
+        if (!attrs[i].given && def->attrs[i].required)
+            return ms_fail(err, MS_EINVAL, "%s: the attribute '%s' is missing", def->name, def->attrs[i].name);
+        if (!attrs[i].given)
+            attrs[i] = def->attrs[i].fallback;
+        attrs[i].name = def->attrs[i].name;
+    }
+    *out = attrs;
+    return MS_OK;
+}

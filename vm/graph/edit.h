@@ -1,0 +1,53 @@
+/* The primitives under program.h and builder.h, for code that rewrites programs. */
+#ifndef MS_EDIT_H
+#define MS_EDIT_H
+
+#include "vm/graph/builder.h"
+
+ms_value *ms_new_value(ms_program *p, const ms_desc *desc); /* NULL when out of memory */
+
+/* Checks an op and makes its outputs, without appending it. `declared` is ms_infer's, and may be NULL. */
+ms_status ms_make_op(ms_program *p, const ms_op_def *def, ms_value *const *in, int n_in, const ms_desc *const *declared,
+                     int n_out, const ms_attr *attrs, const ms_source *source, ms_op **out, ms_error *err);
+
+/* Checks a list of attributes against a schema, and copies it into `p` in schema order. */
+ms_status ms_resolve_attrs(ms_program *p, const ms_op_def *def, const ms_attr *list, ms_attr **out, ms_error *err);
+ms_status ms_own_attr(ms_program *p, ms_attr *attr, ms_error *err); /* makes what it points to p's own */
+
+/* These stop the builder when out of memory. */
+void *ms_builder_alloc(ms_builder *b, size_t bytes); /* zeroed, in the program's pool */
+void ms_push_op(ms_builder *b, ms_op *op);
+ms_op *ms_duplicate_op(ms_builder *b, const ms_op *op); /* the same inputs and new outputs; not yet pushed */
+
+/* Appends an op with one output that is a copy of `like`, skipping the shape rule: for passes that know the result. */
+ms_value *ms_emit_as(ms_builder *b, const char *type, ms_value *const *in, int n_in, const ms_attr *attrs,
+                     const ms_value *like);
+
+#define MS_BUILD_NEW(b, type, count) ((type *)ms_builder_alloc(b, sizeof(type) * (size_t)(count)))
+
+/* A pass takes the list of ops, and pushes those that it keeps back among its new ones. */
+typedef struct ms_op_list {
+    ms_op **at;
+    int count;
+} ms_op_list;
+
+ms_op_list ms_take_ops(ms_program *p);
+
+bool ms_op_is(const ms_op *op, const char *type); /* accepts NULL */
+
+static inline bool ms_has_effect(const ms_op *op) {
+    return op->def->flags & (MS_OP_EFFECT | MS_OP_COMMUNICATES);
+}
+
+/* Whether an op's mask of slots has this one. Bit 31 stands for all later ones. */
+static inline bool ms_in_mask(uint32_t mask, int index) {
+    return mask & MS_BIT(index < 31 ? index : 31);
+}
+
+/* Puts "<line>: <op>" before the message. */
+ms_status ms_blame(const ms_op *op, ms_error *err);
+
+uint64_t ms_hash_desc(uint64_t hash, const ms_desc *desc);
+uint64_t ms_hash_attr(uint64_t hash, const ms_attr *attr);
+
+#endif
