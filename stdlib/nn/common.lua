@@ -1,0 +1,152 @@
+-- What the layers share: their checks, and the bodies that a plain layer has in common with its parallel forms.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+
+local common = {}
+
+common.SIZE = { "integer", min = 1 }
+common.INIT = { "number|tensor|function" }
+common.RATE = { "number", 0, min = 0, below = 1 }
+
+local FLOATS = { float32 = true, bfloat16 = true, float16 = true }
+
+---How messages name a layer: "attention 'block3.attn'".
+---@param kind string
+---@param name string
+---@return string
+function common.title(kind, name)
+  check.argument(kind, "name", name, "string")
+  return ("%s '%s'"):format(kind, ms.scoped_name(name))
+end
+
+---The last dimension of a layer's input, which must hold floats.
+---@param title string
+---@param x ms.Value
+---@return integer
+function common.width(title, x)
+  check.argument(title, "x", x, "value")
+  if x.ndim == 0 then
+    check.fail("%s: x is a scalar; reshape it to [..., features]", title)
+  elseif not FLOATS[x.dtype] then
+    check.fail("%s: x is %s, not a float type; cast it, or look ids up with nn.embedding", title, x.dtype)
+  end
+  return x.shape[x.ndim]
+end
+
+---A placement that splits one axis over tp, in multiples of `unit`.
+---@param title string
+---@param what string the axis, in words
+---@param size integer
+---@param axis integer
+---@param unit integer
+---@return table
+local function split(title, what, size, axis, unit)
+  local ranks = ms.mesh().tp.size
+  if size % unit ~= 0 then
+    check.fail("%s: %d %s are not a multiple of unit = %d; change either", title, size, what, unit)
+  elseif size // unit < ranks then
+    check.fail("%s: %d %s cannot be split over tp = %d; use tp = %d or less", title, size, what, ranks, size // unit)
+  end
+  return { tp = ms.split(axis, unit) }
+end
+
+---The caller's handle if there is one, else a new parameter.
+---@param title string
+---@param name string
+---@param handle ms.Value|boolean|nil
+---@param shape integer[]
+---@param options table for ms.param
+---@return ms.Value
+function common.parameter(title, name, handle, shape, options)
+  if handle == nil or handle == true then
+    return ms.param(name, shape, options)
+  end
+  ---@cast handle ms.Value
+  local given, needed = check.shape_text(handle.shape), check.shape_text(shape)
+  if given ~= needed then
+    check.fail("%s: the given %s is %s, but this layer's is %s; pass one of that shape", title, name, given, needed)
+  end
+  return handle
+end
+
+---@class ms.nn.LinearOptions
+---@field init? number|ms.Tensor|function for the weight; the bias starts at 0
+---@field weight? ms.Value an existing [outputs, inputs] parameter to use
+---@field bias? boolean|ms.Value false for none, or an existing parameter
+---@field dtype? string of the parameters; the trainer's by default
+---@field unit? integer tp splits in multiples of this, such as a head
+
+local LINEAR = {
+  init = common.INIT,
+  weight = { "value" },
+  bias = { "boolean|value", true },
+  dtype = { "dtype" },
+  unit = { "integer", 1, min = 1 },
+}
+
+---x Wᵀ + b.
+---@param kind string
+---@param axis? 1|2 the axis of W that tp splits
+---@param name string
+---@param x ms.Value
+---@param outputs integer
+---@param given? ms.nn.LinearOptions
+---@return ms.Value
+function common.linear(kind, axis, name, x, outputs, given)
+  local title = common.title(kind, name)
+  local options = check.options(title, given, LINEAR)
+  check.argument(title, "outputs", outputs, common.SIZE)
+  local shape = { outputs, common.width(title, x) }
+  local placement = axis and split(title, axis == 1 and "outputs" or "inputs", shape[axis], axis, options.unit)
+
+  local _ <close> = ms.name_scope(name)
+  local weight = common.parameter(title, "weight", options.weight, shape, {
+    init = options.init,
+    dtype = options.dtype,
+    placement = placement,
+  })
+  local y = ms.matmul(ms.cast(x, weight.dtype), weight, { transpose_y = true })
+  if axis == 2 then
+    y = ms.place(y, { tp = "replicated" })
+  end
+  if not options.bias then
+    return y
+  end
+  local bias_options = { init = 0, dtype = weight.dtype, placement = axis == 1 and placement or nil }
+  return y + common.parameter(title, "bias", options.bias, { outputs }, bias_options)
+end
+
+---@class ms.nn.EmbeddingOptions
+---@field init? number|ms.Tensor|function normal with deviation 0.02 by default
+---@field weight? ms.Value an existing [count, width] parameter to use
+---@field dtype? string
+
+local EMBEDDING = { init = common.INIT, weight = { "value" }, dtype = { "dtype" } }
+
+---Rows of a [count, width] table.
+---@param kind string
+---@param parallel boolean whether tp splits the rows
+---@param name string
+---@param ids ms.Value
+---@param count integer
+---@param width integer
+---@param given? ms.nn.EmbeddingOptions
+---@return ms.Value
+function common.embedding(kind, parallel, name, ids, count, width, given)
+  local title = common.title(kind, name)
+  local options = check.options(title, given, EMBEDDING)
+  check.argument(title, "ids", ids, "value")
+  check.argument(title, "count", count, common.SIZE)
+  check.argument(title, "width", width, common.SIZE)
+
+  local _ <close> = ms.name_scope(name)
+  local weight = common.parameter(title, "weight", options.weight, { count, width }, {
+    init = options.init or ms.initializers.normal { std = 0.02 },
+    dtype = options.dtype,
+    placement = parallel and split(title, "rows", count, 1, 1) or nil,
+  })
+  local rows = ms.embedding(weight, ids)
+  return parallel and ms.place(rows, { tp = "replicated" }) or rows
+end
+
+return common

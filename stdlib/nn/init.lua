@@ -1,0 +1,14 @@
+-- Layers. Each is a function of a name, which scopes its parameters, and an input. Gradients and collectives are
+-- derived.
+local check = require "moonshard.check"
+
+return check.entries {
+  attention = require "moonshard.nn.attention",
+  column_linear = require "moonshard.nn.column_linear",
+  embedding = require "moonshard.nn.embedding",
+  layer_norm = require "moonshard.nn.layer_norm",
+  linear = require "moonshard.nn.linear",
+  mlp = require "moonshard.nn.mlp",
+  row_linear = require "moonshard.nn.row_linear",
+  vocab_embedding = require "moonshard.nn.vocab_embedding",
+}
