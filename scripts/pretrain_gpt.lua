@@ -1,0 +1,41 @@
+-- Trains a GPT on the bytes of a file, or on the built-in text, and prints a sample of what it learned.
+--   moonshard run -n 4 pretrain_gpt --tp 2 --data-path input.txt
+local ms = require "moonshard"
+local training = ms.training
+
+local args = training.parse(arg, {
+  description = "Trains a GPT on the bytes of a file.",
+  flags = {
+    { "--sample-length", { "integer", 200, min = 0 }, "Bytes of text to write at the end" },
+    { "--prompt", { "string" }, "What that text follows (the data's first byte)" },
+  },
+})
+if not args then
+  return -- --help
+end
+
+ms.init { tp = args.tp, seed = args.seed, device = args.device }
+
+local corpus = training.corpus(args)
+local datasets = training.datasets(args, corpus)
+
+local model = ms.models.gpt {
+  layers = args.num_layers,
+  heads = args.num_attention_heads,
+  width = args.hidden_size,
+  hidden = args.ffn_hidden_size,
+  context = args.max_position_embeddings,
+  vocabulary = args.vocab_size,
+  dropout = args.hidden_dropout,
+  attention_dropout = args.attention_dropout,
+  init_std = args.init_method_std,
+  epsilon = args.layernorm_epsilon,
+}
+local trainer = training.trainer(args, model)
+training.run(trainer, datasets, training.plan(args))
+
+if args.sample_length > 0 then
+  local prompt = args.prompt or corpus.read(0, 1)
+  local options = { context = args.seq_length, length = args.sample_length, seed = args.seed }
+  ms.print("sample:\n" .. ms.data.printable(prompt .. ms.models.generate(trainer, prompt, options)))
+end
