@@ -1,0 +1,21 @@
+# make bench       a training step beside PyTorch's. SHAPES=tiny picks shapes, and BENCH_FLAGS go to compare.py
+# make bench-gpu   the same for GPT-2 124M in bf16 on a GPU
+#
+# PYTHON names an interpreter that has PyTorch. Without it, PyTorch is installed under build/peer.
+PEER := $(BUILD)/peer
+PYTHON ?= $(PEER)/bin/python
+PEER_NEEDS = $(if $(filter $(PEER)/bin/python,$(PYTHON)),$(PEER)/installed)
+
+.PHONY: bench bench-gpu
+
+$(PEER)/installed: tests/bench/requirements.txt
+	@echo 'Installing PyTorch under $(PEER). To use your own, set PYTHON.'
+	python3 -m venv $(PEER)
+	$(PEER)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+bench-gpu: SHAPES := gpu
+bench bench-gpu: $(PEER_NEEDS)
+	@+$(BUILD_NOW) all
+	TORCHINDUCTOR_CACHE_DIR=$(abspath $(BUILD))/inductor \
+	    $(PYTHON) tests/bench/compare.py --program $(PROGRAM) $(SHAPES) $(BENCH_FLAGS)

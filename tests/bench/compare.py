@@ -1,0 +1,120 @@
+"""Times whole training steps of a GPT in Moonshard and in PyTorch, in alternating runs.
+
+Shapes: tiny, small and 124m (fp32 on the CPU; the default is all three) and gpu (GPT-2 124M in bf16 on one GPU).
+"""
+
+import argparse
+import contextlib
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+SIZES = ("layers", "heads", "width", "context", "batch", "micro_batch", "vocabulary")
+CPU = {"device": "cpu", "dtype": "float32", "sides": "moonshard,eager,compiled", "rounds": 5}
+GPU = {"device": "cuda", "dtype": "bfloat16", "sides": "moonshard,compiled", "rounds": 3}
+
+
+def shape(machine, steps, *sizes):
+    return {**machine, "steps": steps, **dict(zip(SIZES, sizes, strict=True))}
+
+
+SHAPES = {
+    "tiny": shape(CPU, 15, 4, 4, 128, 64, 12, 12, 256),
+    "small": shape(CPU, 3, 6, 6, 384, 256, 4, 4, 256),
+    "124m": shape(CPU, 2, 12, 12, 768, 64, 4, 4, 50257),
+    "gpu": shape(GPU, 4, 12, 12, 768, 1024, 128, 32, 50257),
+}
+WARM_UP_STEPS = 2
+
+
+class Worker:
+    """A process that keeps its model between runs, so that building and compiling happen once."""
+
+    def __init__(self, command, threads):
+        self.command = [str(word) for word in command]
+        environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(self.command, stdin=pipe, stdout=pipe, text=True, env=environment)
+
+    def read(self):
+        line = self.process.stdout.readline()
+        if not line:
+            sys.exit(f"this ended with status {self.process.wait()}: {shlex.join(self.command)}")
+        return line.strip()
+
+    def run(self, side, steps):
+        """Returns the last loss and each step's milliseconds."""
+        print(side, steps, file=self.process.stdin, flush=True)
+        loss, *times = map(float, self.read().split())
+        return loss, times
+
+
+def measure(settings, program, threads, attention):
+    """Returns each side's median step in milliseconds."""
+    sides = settings["sides"].split(",")
+    flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in (*SIZES, "device", "dtype")]
+    commands = {
+        "moonshard": [program, "run", "--threads", threads, HERE / "step.lua", "--attention", attention, *flags],
+        "pytorch": [sys.executable, HERE / "step.py", "--threads", threads, *flags],
+    }
+    owner = {side: "moonshard" if side == "moonshard" else "pytorch" for side in sides}
+    with contextlib.ExitStack() as stack:
+        workers = {name: Worker(commands[name], threads) for name in commands if name in owner.values()}
+        for worker in workers.values():
+            stack.enter_context(worker.process)  # on the way out, closing its input ends it
+        for worker in workers.values():
+            print(f"  {worker.read()}", flush=True)
+        for side in sides:
+            workers[owner[side]].run(side, WARM_UP_STEPS)
+        times = {side: [] for side in sides}
+        for _ in range(settings["rounds"]):
+            for side in sides:
+                loss, run = workers[owner[side]].run(side, settings["steps"])
+                times[side] += run
+                print(f"  {side:<10}{statistics.median(run):10.1f} ms   loss {loss:.3f}", flush=True)
+    return {side: statistics.median(times[side]) for side in sides}
+
+
+def summary(name, settings, medians):
+    tokens = settings["batch"] * settings["context"]
+    cells = [f"{side} {ms:.1f} ms ({1000 * tokens / ms:,.0f} tokens/s)" for side, ms in medians.items()]
+    peers = [ms for side, ms in medians.items() if side != "moonshard"]
+    if peers and "moonshard" in medians:
+        cells.append(f"ratio {min(peers) / medians['moonshard']:.2f}x")
+    return f"{name:<6} " + "   ".join(cells)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", default=["tiny", "small", "124m"], metavar="SHAPE")
+    parser.add_argument("--program", default="build/moonshard")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--attention", choices=("auto", "plain", "fused"), default="auto", help="Moonshard's, on a GPU")
+    overrides = parser.add_argument_group("to override a shape")
+    overrides.add_argument("--sides", help="some of moonshard,eager,compiled")
+    overrides.add_argument("--device", choices=("cpu", "cuda"))
+    overrides.add_argument("--dtype", choices=("float32", "bfloat16"))
+    for key in ("rounds", "steps", *SIZES):
+        overrides.add_argument(f"--{key.replace('_', '-')}", type=int)
+    args = parser.parse_args()
+    if not set(args.shapes) <= set(SHAPES):
+        parser.error(f"the shapes are {', '.join(SHAPES)}")
+    if args.sides and not set(args.sides.split(",")) <= set(CPU["sides"].split(",")):
+        parser.error(f"--sides takes some of {CPU['sides']}")
+
+    lines = []
+    for name in args.shapes:
+        settings = {key: getattr(args, key) or value for key, value in SHAPES[name].items()}
+        sizes = ", ".join(f"{key.replace('_', ' ')} {settings[key]}" for key in SIZES)
+        print(f"{name}: {sizes}, {settings['dtype']}, {args.threads} threads", flush=True)
+        lines.append(summary(name, settings, measure(settings, args.program, args.threads, args.attention)))
+    print("\nMedian training step. The ratio is PyTorch's faster time over Moonshard's: above 1, Moonshard is ahead.")
+    print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()
