@@ -56,7 +56,7 @@ typedef struct ms_optimizer_config {
     bool gathers; /* gradients arrive through ms_optimizer_gather */
 } ms_optimizer_config;
 
-/* The parameters are in `scope`, on the context's device. The optimizer keeps the scope alive, and nothing of `config`.
+/* The parameters are in `scope`, on the context's device. The scope outlives the optimizer; `config` need not.
  * A sharded one rebinds the parameters to views of one buffer. Does not communicate. */
 ms_status ms_optimizer_new(ms_context *ctx, ms_scope *scope, const ms_optimizer_config *config, ms_optimizer **out,
                            ms_error *err);
@@ -81,5 +81,44 @@ ms_status ms_optimizer_progress(ms_optimizer *o,
 ms_status ms_optimizer_update(ms_optimizer *o, const ms_hyper *hyper, const ms_fault *fault, const float *scored,
                               ms_error *err);
 void ms_optimizer_result(ms_optimizer *o, ms_update_result *out); /* after the device's sync */
+
+/* An error that names the tensor, once `limit` steps in a row have overflowed with no lower loss scale to follow. It
+ * is given on all ranks, after the device's sync, and again after each further `limit`. 0 is no limit. */
+ms_status ms_optimizer_check_skips(ms_optimizer *o, int64_t limit, ms_error *err);
+
+/* For a caller whose gradients lie elsewhere, in any float dtype: this takes the place of writing the accumulators. */
+typedef struct ms_gradient {
+    const void *data;
+    ms_dtype dtype;
+} ms_gradient;
+
+ms_status ms_optimizer_gather(ms_optimizer *o, const ms_gradient *gradients, bool add, bool round, ms_error *err);
+void ms_optimizer_tune(ms_optimizer *o, const ms_update_rule *rule, const ms_scaler *scaler); /* of the same method */
+const ms_update_state *ms_optimizer_state(const ms_optimizer *o);                             /* device memory */
+
+/* Between steps. */
+
+int ms_optimizer_count(const ms_optimizer *o);
+int ms_optimizer_find(const ms_optimizer *o, const char *name); /* -1 if absent */
+const ms_entry *ms_optimizer_entry(const ms_optimizer *o, int i);
+int64_t ms_optimizer_owned(const ms_optimizer *o, int i); /* how many of its elements this rank updates */
+const struct ms_flat_layout *ms_optimizer_layout(const ms_optimizer *o); /* optimizer_layout.h */
+
+typedef enum ms_quantity {
+    MS_WEIGHT,   /* a 16-bit parameter's master */
+    MS_GRADIENT, /* of the latest step: reduced and unscaled, before global clipping */
+    MS_MOMENT1,
+    MS_MOMENT2
+} ms_quantity;
+
+/* A new fp32 host tensor: the whole logical one. Collective, with a handshake; `origin` may be NULL. */
+ms_status ms_optimizer_read(ms_optimizer *o, int i, ms_quantity what, const char *origin, ms_tensor **out,
+                            ms_error *err);
+
+/* Sets the parameter and its master from the whole logical tensor, which is on the host and equal on all ranks. */
+ms_status ms_optimizer_write(ms_optimizer *o, int i, const ms_tensor *whole, ms_error *err);
+
+/* One for each parameter, of the latest update; 1 before the first, and for methods that have none. */
+ms_status ms_optimizer_trust_ratios(ms_optimizer *o, float *out, ms_error *err);
 
 #endif

@@ -67,6 +67,7 @@ typedef struct ms_update_state {
     double power1, power2;          /* beta1 and beta2 to the power of `updates` */
     float loss_scale;               /* the optimizer's own */
     int32_t clean_steps, overflows; /* since the last overflow or growth; since the last growth */
+    int32_t futile;                 /* overflows in a row that no lower scale will follow */
 
     /* Of the latest step. */
     int32_t verdict;

@@ -1,0 +1,89 @@
+-- ms.optim: descriptions of optimizers. One holds no state, so several Trainers may be given the same one.
+local State = require "moonshard.optim.state"
+local check = require "moonshard.check"
+local ms = require "moonshard"
+local options = require "moonshard.optim.options"
+
+local optim = {}
+
+---@class ms.Optimizer
+---@field method "lamb"|"adamw"|"sgd"
+---@field options table checked, with defaults
+local Optimizer = {}
+Optimizer.__index = Optimizer
+
+---@param binding ms.Binding
+---@return ms.OptimizerState
+function Optimizer:bind(binding)
+  local settings = setmetatable({
+    method = self.method,
+    beta1 = self.options.momentum,
+    shard_ring = binding.shard and ms.mesh().dp.ring_id or nil,
+  }, { __index = self.options })
+  return State.new(self.method, settings, binding)
+end
+
+---@class ms.OptimizerOptions
+---@field lr? ms.Rate
+---@field weight_decay? ms.Rate
+---@field clip? number the largest global gradient norm; 0 is off
+---@field no_wd_decay_cond? fun(name: string, param: ms.ParamInfo): boolean by default, biases and vectors
+---@field scale_lr_cond? fun(name: string, param: ms.ParamInfo): boolean whose rate is multiplied by lr_mult
+---@field lr_mult? number
+---@field reduce_dtype? "float32"|"bfloat16"|"float16"
+---@field bucket_size? integer elements that are reduced together
+---@field max_skips? integer
+
+---@class ms.AdamOptions: ms.OptimizerOptions
+---@field beta1? number
+---@field beta2? number
+---@field epsilon? number
+
+---@class ms.LambOptions: ms.AdamOptions
+---@field always_adapt? boolean give undecayed tensors a trust ratio too
+
+---@class ms.SgdOptions: ms.OptimizerOptions
+---@field momentum? number
+---@field nesterov? boolean
+
+---@return ms.Optimizer
+local function describe(method, given, rules)
+  rules.lr = options.rate(1e-3)
+  rules.clip = { "number", 0, min = 0 }
+  return setmetatable({ method = method, options = options.check(method, given, rules) }, Optimizer)
+end
+
+---@param given? ms.LambOptions
+---@return ms.Optimizer
+function optim.lamb(given)
+  return describe("lamb", given, {
+    weight_decay = options.rate(0.01),
+    beta1 = options.beta(0.9),
+    beta2 = options.beta(0.999),
+    epsilon = options.epsilon(1e-6),
+    always_adapt = { "boolean", false },
+  })
+end
+
+---@param given? ms.AdamOptions
+---@return ms.Optimizer
+function optim.adamw(given)
+  return describe("adamw", given, {
+    weight_decay = options.rate(0.01),
+    beta1 = options.beta(0.9),
+    beta2 = options.beta(0.999),
+    epsilon = options.epsilon(1e-8),
+  })
+end
+
+---@param given? ms.SgdOptions
+---@return ms.Optimizer
+function optim.sgd(given)
+  return describe("sgd", given, {
+    weight_decay = options.rate(0),
+    momentum = options.beta(0),
+    nesterov = { "boolean", false },
+  })
+end
+
+return check.entries(optim)

@@ -1,0 +1,178 @@
+-- An optimizer bound to a Trainer's parameters: the native buffers, and the clocks that schedules read.
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local ms = require "moonshard"
+local options = require "moonshard.optim.options"
+
+-- 32 MiB of gradients: enough for a collective to reach its bandwidth, and several to a large model's backward.
+local BUCKET_SIZE = 1 << 23
+
+---@class ms.Binding what a Trainer tells its optimizer
+---@field scope any
+---@field params ms.ParamInfo[]
+---@field dtype? string
+---@field shard? boolean
+---@field loss_scale? false|number|"dynamic"|ms.LossScale
+
+---@class ms.OptimizerState
+---@field handle any the native optimizer
+---@field scales_loss boolean
+---@field private what string
+---@field private rates table<string, ms.Rate>
+---@field private names table<string, boolean>
+---@field private max_skips integer
+---@field private updates integer
+---@field private samples integer of the applied updates
+local State = {}
+State.__index = State
+
+---@param name string
+---@param param ms.ParamInfo
+local function is_bias_or_norm(name, param)
+  return #param.shape <= 1 or name == "bias" or name:sub(-5) == ".bias"
+end
+
+---@param binding ms.Binding
+local function has_float16(binding)
+  for _, param in ipairs(binding.params) do
+    if core.parameter_dtype(binding.scope, param.name) == "float16" then
+      return true
+    end
+  end
+  return binding.dtype == "float16"
+end
+
+---@param what string
+---@param settings table the checked options, and `method` and the rings, as the native optimizer names them
+---@param binding ms.Binding
+---@return ms.OptimizerState
+function State.new(what, settings, binding)
+  local undecayed, scaled = settings.no_wd_decay_cond or is_bias_or_norm, settings.scale_lr_cond
+  local parameters, names = {}, {}
+  for i, param in ipairs(binding.params) do
+    names[param.name] = true
+    parameters[i] = {
+      name = param.name,
+      decay_mult = undecayed(param.name, param) and 0 or 1,
+      lr_mult = scaled and scaled(param.name, param) and settings.lr_mult or 1,
+    }
+  end
+  local loss_scale = binding.loss_scale
+  if loss_scale == nil and has_float16(binding) then
+    loss_scale = "dynamic"
+  end
+  local scaler = options.scaler("Trainer", loss_scale)
+  settings.bucket_size = settings.bucket_size or BUCKET_SIZE
+  return setmetatable({
+    handle = core.new_optimizer(binding.scope, parameters, settings, scaler or {}),
+    scales_loss = scaler ~= nil,
+    what = what,
+    rates = { lr = settings.lr, weight_decay = settings.weight_decay },
+    names = names,
+    max_skips = settings.max_skips,
+    updates = 0,
+    samples = 0,
+  }, State)
+end
+
+---@private
+---@param name "lr"|"weight_decay"
+---@return number
+function State:rate(name)
+  local rate = self.rates[name]
+  if type(rate) == "number" then
+    return rate
+  end
+  local value = rate(self.updates + 1, self.samples)
+  if type(value) ~= "number" or not (value >= 0 and value < math.huge) then
+    local message = "%s: the %s schedule gave %s for step %d; it must give a finite number, 0 or more"
+    check.fail(message, self.what, name, check.describe(value), self.updates + 1)
+  end
+  return value
+end
+
+---@param step { step: integer, batch_size: integer?, update: boolean? }
+---@return table hyper for the native step, and then for `after`
+function State:hyper(step)
+  return {
+    lr = self:rate "lr",
+    weight_decay = self:rate "weight_decay",
+    update = step.update ~= false,
+    step = step.step,
+    batch_size = step.batch_size,
+  }
+end
+
+---Advances the clocks and completes the step's result. Raises if overflows persist.
+---@param result table
+---@param hyper table
+function State:after(result, hyper)
+  result.lr, result.weight_decay = hyper.lr, hyper.weight_decay
+  if result.updates > self.updates then
+    self.updates, self.samples = result.updates, self.samples + (hyper.batch_size or 0)
+  elseif result.empty then
+    result.reason = "every item of the batch is masked"
+    if hyper.update then
+      ms.notice(("step %d made no update: %s"):format(hyper.step, result.reason))
+    end
+  elseif result.skipped then
+    result.reason = ("the gradient of '%s' is not finite"):format(result.culprit)
+    self.handle:check_skips(self.max_skips)
+  end
+end
+
+---@param given { lr: ms.Rate?, weight_decay: ms.Rate? }
+function State:set(given)
+  local rates = self.rates
+  self.rates = check.options("set", given, {
+    lr = options.rate(rates.lr),
+    weight_decay = options.rate(rates.weight_decay),
+  })
+end
+
+---@param name string
+---@return boolean
+function State:has(name)
+  return self.names[name] == true
+end
+
+-- These give whole fp32 tensors, so every rank calls them.
+
+---@param name string
+function State:param(name)
+  return self.handle:read(name, "weight")
+end
+
+---@param name string
+function State:grad(name)
+  return self.handle:read(name, "gradient")
+end
+
+---@param name string
+---@param which 1|2 SGD's velocity is the first
+function State:moment(name, which)
+  check.argument("moment", "which", which, { "integer", min = 1, max = 2 })
+  return self.handle:read(name, which == 1 and "moment1" or "moment2")
+end
+
+---@param name string
+---@param value any the whole tensor
+function State:set_param(name, value)
+  self.handle:write(name, value)
+end
+
+---@return table<string, number>
+function State:trust_ratios()
+  return self.handle:trust_ratios()
+end
+
+---@return table layout this rank's: shards, buckets, gradient_bytes, state_bytes, and params by name
+function State:layout()
+  return self.handle:layout()
+end
+
+function State:close()
+  self.handle:close()
+end
+
+return State

@@ -1,0 +1,80 @@
+#include "vm/runtime/optimizer_layout.h"
+
+enum { ALIGNED_FLOATS = MS_ALIGNMENT / sizeof(float) };
+
+static int64_t round_up(int64_t n, int64_t unit) {
+    return (n + unit - 1) / unit * unit;
+}
+
+/* From the last tensor to the first, which is roughly the order in which backward finishes them. */
+static void fill_buckets(ms_flat_layout *l) {
+    struct {
+        ms_bucket *bucket;
+        int64_t count;
+    } open[MS_DTYPE_COUNT][2] = {0};
+    for (int i = l->n_tensors - 1; i >= 0; i--) {
+        ms_flat_tensor *t = &l->tensors[i];
+        __typeof__(&open[0][0]) kind = &open[t->dtype][t->split];
+        if (!kind->bucket || (l->bucket_size > 0 && kind->count + t->mean_count > l->bucket_size)) {
+            kind->bucket = &l->buckets[l->n_buckets++];
+            *kind->bucket = (ms_bucket){.dtype = t->dtype, .split = t->split};
+            kind->count = 0;
+        }
+        kind->count += t->mean_count;
+        kind->bucket->members++;
+        t->bucket = (int)(kind->bucket - l->buckets);
+    }
+}
+
+static int64_t aligned_elements(const ms_flat_layout *l, ms_dtype dtype) {
+    int64_t elements = l->alignment / (int64_t)ms_dtype_size(dtype);
+    return elements > 0 ? elements : 1;
+}
+
+static void place_tensors(ms_flat_layout *l, bool decayed) {
+    for (int i = 0; i < l->n_tensors; i++) {
+        ms_flat_tensor *t = &l->tensors[i];
+        if (t->decayed != decayed)
+            continue;
+        t->offset = l->buckets[t->bucket].count;
+        l->buckets[t->bucket].count += round_up(t->count, aligned_elements(l, t->dtype));
+    }
+}
+
+static int64_t take(int64_t *total, int64_t count, int64_t unit) {
+    int64_t offset = round_up(*total, unit);
+    *total = offset + count;
+    return offset;
+}
+
+ms_status ms_lay_out(ms_flat_layout *l, ms_pool *pool, ms_error *err) {
+    l->buckets = MS_NEW(pool, ms_bucket, l->n_tensors + 1);
+    if (!l->buckets)
+        return ms_no_memory(err);
+    l->n_buckets = 0;
+    l->gradient_count = l->moment_count = l->master_count = l->parameter_bytes = 0;
+    fill_buckets(l);
+    place_tensors(l, true); /* Paddle's order */
+    place_tensors(l, false);
+    for (ms_bucket *b = l->buckets; b < l->buckets + l->n_buckets; b++) {
+        b->count = round_up(b->count, aligned_elements(l, b->dtype) * l->shards);
+        b->piece = b->count / l->shards;
+        b->gradient_offset = take(&l->gradient_count, b->count, ALIGNED_FLOATS);
+        b->moment_offset = take(&l->moment_count, b->piece, ALIGNED_FLOATS);
+        if (b->dtype != MS_F32)
+            b->master_offset = take(&l->master_count, b->piece, ALIGNED_FLOATS);
+        if (l->shards > 1)
+            b->parameter_byte = take(&l->parameter_bytes, b->count * (int64_t)ms_dtype_size(b->dtype), MS_ALIGNMENT);
+    }
+    return MS_OK;
+}
+
+int64_t ms_first_owned(const ms_flat_layout *l, int i, int shard) {
+    const ms_flat_tensor *t = &l->tensors[i];
+    int64_t first = shard * l->buckets[t->bucket].piece - t->offset;
+    return first < 0 ? 0 : first > t->count ? t->count : first;
+}
+
+int ms_moment_count(const ms_update_rule *rule) {
+    return rule->method != MS_SGD ? 2 : rule->beta1 != 0;
+}
