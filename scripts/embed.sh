@@ -16,5 +16,5 @@ for path; do
     *) scripts="$scripts{\"$name\", $rest" ;;
     esac
 done
-echo "const ms_source ms_modules[] = {$modules{0}};"
-echo "const ms_source ms_scripts[] = {$scripts{0}};"
+echo "const ms_lua_source ms_modules[] = {$modules{0}};"
+echo "const ms_lua_source ms_scripts[] = {$scripts{0}};"

@@ -5,18 +5,18 @@
 #include <stddef.h>
 #include <string.h>
 
-typedef struct ms_source {
+typedef struct ms_lua_source {
     const char *name; /* "moonshard.nn.linear", or "pretrain_gpt" */
     const char *path; /* in the repository: "stdlib/nn/linear.lua", or "scripts/pretrain_gpt.lua" */
     const char *text; /* followed by a NUL */
     size_t length;
-} ms_source;
+} ms_lua_source;
 
 /* Each is sorted by path, and ends with an entry whose name is NULL. */
-extern const ms_source ms_modules[]; /* stdlib/ */
-extern const ms_source ms_scripts[]; /* scripts/ */
+extern const ms_lua_source ms_modules[]; /* stdlib/ */
+extern const ms_lua_source ms_scripts[]; /* scripts/ */
 
-static inline const ms_source *ms_find_source(const ms_source *table, const char *name) {
+static inline const ms_lua_source *ms_find_source(const ms_lua_source *table, const char *name) {
     for (; table->name; table++)
         if (strcmp(table->name, name) == 0)
             return table;

@@ -40,11 +40,15 @@ typedef struct ms_context {
     atomic_bool interrupt; /* set from any thread or a signal handler; cleared by the run that honours it */
     void (*write)(void *user, ms_channel channel, const char *text, size_t length);
     void *write_user;
+    ms_device **guests; /* every device that ms_context_use_device took over */
+    int guest_count;
 } ms_context;
 
 /* Takes over `host` and `network`, also on failure. Makes ring 0 and a mesh with every rank in dp. */
 ms_status ms_context_new(const ms_registry *ops, ms_device *host, ms_network *network, ms_context **out, ms_error *err);
 void ms_context_free(ms_context *ctx); /* after every tensor of its devices; never communicates; accepts NULL */
+
+ms_status ms_context_set_deadline(ms_context *ctx, double seconds, ms_error *err); /* also the devices' */
 
 /* Takes over `device` (or goes back to ctx->host) and tears the mesh down. A device that it replaces stays open until
  * the context is freed, since tensors may still be on it. Collective. */
@@ -58,6 +62,10 @@ ms_status ms_find_group(ms_context *ctx, int ring_id, ms_group **out, ms_error *
 
 /* Collective over `ranks` only, which include the caller. Making a ring again with the same members does nothing. */
 ms_status ms_make_group(ms_context *ctx, int ring_id, const int *ranks, int size, ms_group **out, ms_error *err);
+
+/* For context.c: drops every group, then makes ring 0 and an all-dp mesh on ctx->device. */
+ms_status ms_mesh_reset(ms_context *ctx, ms_error *err);
+void ms_mesh_free(ms_context *ctx);
 
 /* One line on the notice channel, from rank 0 only. */
 void ms_notice(ms_context *ctx, const char *format, ...) MS_PRINTF(2, 3);

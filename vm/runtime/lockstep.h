@@ -22,4 +22,17 @@ ms_status ms_handshake_group(ms_context *ctx, const ms_group *group, uint64_t ha
 ms_status ms_agree(ms_context *ctx, const ms_peer *peers, int count, ms_status mine, ms_error *err);
 ms_status ms_agree_group(ms_context *ctx, const ms_group *group, ms_status mine, ms_error *err);
 
+typedef struct ms_ending {
+    int rank;       /* whose error this is; -1 if none failed */
+    bool unanimous; /* every rank failed, with the same message */
+    bool complete;  /* every rank arrived, and they are in step again; otherwise the job cannot go on */
+} ms_ending;
+
+/* Ends a script on all ranks. Ranks that still wait for the caller, or come to, get an error at once. Returns the error
+ * of the lowest rank that failed by itself rather than through another. While none has failed it waits without a
+ * deadline, since one rank may have work left; after that, only for a few seconds. */
+ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms_error *err);
+
+ms_lockstep *ms_lockstep_new(int ranks); /* NULL when out of memory; released with free */
+
 #endif

@@ -1,0 +1,337 @@
+/* A meeting is one or two rounds in which each rank posts a letter to every peer and reads one from each. Every pair of
+ * ranks numbers its meetings, so a rank can leave one early: the letters that it did not read are dropped later.
+ *
+ * A handshake has two rounds, HELLO and VERDICT. Until its verdict a rank may withdraw, and since nobody starts without
+ * every peer's verdict, nobody is left alone inside a collective. */
+#include "vm/runtime/lockstep.h"
+
+#include "vm/runtime/network.h"
+#include "vm/runtime/wait.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { GRACE = 2 }; /* seconds that other ranks get to end, once one has failed */
+
+typedef enum letter_kind { HELLO, VERDICT, OUTCOME, END } letter_kind;
+
+typedef struct letter {
+    uint64_t meeting, hash;
+    letter_kind kind;
+    ms_status status;
+    bool echo;                              /* the failure only follows from another rank's */
+    char text[sizeof(ms_error){0}.message]; /* the failure, or else what the sender is at */
+} letter;
+
+typedef struct contact {
+    uint64_t meeting;
+    bool awaited, ended;
+} contact;
+
+struct ms_lockstep {
+    bool echo;
+
+    /* What the END letters have said so far. */
+    int culprit, equal_failures;
+    bool culprit_echoes;
+    ms_error failure;
+
+    int count; /* of the current meeting's peers, the caller excluded */
+    ms_peer *peers;
+    contact contacts[]; /* by world rank */
+};
+
+_Static_assert(sizeof(letter) <= MS_MAX_LETTER, "a letter must fit the network's limit");
+
+ms_lockstep *ms_lockstep_new(int ranks) {
+    ms_lockstep *s = calloc(1, sizeof *s + (sizeof(contact) + sizeof(ms_peer)) * (size_t)ranks);
+    if (s) {
+        s->peers = (ms_peer *)(s->contacts + ranks);
+        s->culprit = -1;
+    }
+    return s;
+}
+
+static void invite(ms_context *ctx, ms_peer peer) {
+    ms_lockstep *s = ctx->lockstep;
+    if (peer.rank != ctx->rank && !s->contacts[peer.rank].awaited) {
+        s->contacts[peer.rank].awaited = true;
+        s->contacts[peer.rank].meeting++;
+        s->peers[s->count++] = peer;
+    }
+}
+
+/* A meeting with `peers`, or else with the members of `group`, or else with everyone. */
+static void open_meeting(ms_context *ctx, const ms_peer *peers, const ms_group *group, int count, uint64_t hash) {
+    ms_lockstep *s = ctx->lockstep;
+    while (s->count > 0)
+        s->contacts[s->peers[--s->count].rank].awaited = false;
+    for (int i = 0; i < count; i++)
+        invite(ctx, peers ? peers[i] : (ms_peer){group ? group->ranks[i] : i, hash});
+}
+
+static void write_letter(const ms_context *ctx, letter *l, letter_kind kind, ms_status status, const char *text) {
+    memset(l, 0, offsetof(letter, text));
+    l->kind = kind;
+    l->status = status;
+    l->echo = ctx->lockstep->echo;
+    snprintf(l->text, sizeof l->text, "%s", text);
+}
+
+static ms_status post_round(ms_context *ctx, letter *l, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    size_t bytes = offsetof(letter, text) + strlen(l->text) + 1;
+    for (int i = 0; i < s->count; i++) {
+        contact *c = &s->contacts[s->peers[i].rank];
+        c->awaited = true;
+        l->meeting = c->meeting;
+        l->hash = s->peers[i].hash;
+        MS_TRY(ctx->network->ops->post(ctx->network, s->peers[i].rank, l, bytes, err));
+    }
+    return MS_OK;
+}
+
+static void record_end(ms_lockstep *s, int rank, const letter *l) {
+    s->contacts[rank].ended = true;
+    if (l->status == MS_OK)
+        return;
+    bool equal = s->culprit >= 0 && strcmp(s->failure.message, l->text) == 0;
+    s->equal_failures += s->culprit < 0 || equal;
+    if (s->culprit < 0 || (l->echo == s->culprit_echoes ? rank < s->culprit : s->culprit_echoes)) {
+        s->culprit = rank;
+        s->culprit_echoes = l->echo;
+        ms_error_set(&s->failure, l->status, "%s", l->text);
+    }
+}
+
+/* The next letter of the current meeting from `rank`, if it has come. An END is only recorded. */
+static ms_status read_letter(ms_context *ctx, int rank, letter *l, bool *found, ms_error *err) {
+    contact *c = &ctx->lockstep->contacts[rank];
+    union {
+        letter l;
+        char bytes[MS_MAX_LETTER];
+    } in;
+    while (!c->ended) {
+        MS_TRY(ctx->network->ops->poll(ctx->network, rank, &in, found, err));
+        if (!*found)
+            return MS_OK;
+        if (in.l.kind == END) {
+            record_end(ctx->lockstep, rank, &in.l);
+        } else if (in.l.meeting == c->meeting) {
+            memcpy(l, &in.l, offsetof(letter, text) + strlen(in.l.text) + 1);
+            return MS_OK;
+        }
+    }
+    *found = false;
+    return MS_OK;
+}
+
+/* "rank 1", "ranks 1, 3" */
+static ms_text awaited_str(const ms_lockstep *s) {
+    enum { SHOWN = 8 };
+    char list[SHOWN * 16] = "";
+    int count = 0, used = 0;
+    for (int i = 0; i < s->count; i++)
+        if (s->contacts[s->peers[i].rank].awaited && count++ < SHOWN)
+            used += snprintf(list + used, sizeof list - (size_t)used, "%s%d", used ? ", " : "", s->peers[i].rank);
+    ms_text out;
+    snprintf(out.text, sizeof out.text, "rank%s %s%s", count > 1 ? "s" : "", list, count > SHOWN ? ", ..." : "");
+    return out;
+}
+
+static ms_status peer_ended(ms_context *ctx, int rank, const char *what, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    if (s->culprit < 0)
+        return ms_fail(err, MS_EMISMATCH,
+                       "rank %d has ended while rank %d waits for it at %s; every member of a group must make the same "
+                       "calls",
+                       rank, ctx->rank, what);
+    s->echo = true;
+    return ms_fail(err, MS_EMISMATCH, "rank %d has failed: %s", s->culprit, s->failure.message);
+}
+
+/* Worded alike on both sides. */
+static ms_status mismatch(int rank, const char *what, int peer, const char *theirs, const char *hint, ms_error *err) {
+    if (peer < rank)
+        return mismatch(peer, theirs, rank, what, hint, err);
+    const char *gap = hint ? "; " : "";
+    hint = hint ? hint : "";
+    if (strcmp(what, theirs) == 0)
+        return ms_fail(err, MS_EMISMATCH, "ranks %d and %d disagree about %s%s%s", rank, peer, what, gap, hint);
+    return ms_fail(err, MS_EMISMATCH, "rank %d is at %s, but rank %d is at %s%s%s", rank, what, peer, theirs, gap,
+                   hint);
+}
+
+typedef struct round_state {
+    letter_kind kind;
+    const char *what, *hint;
+    double deadline;
+    int failed_rank; /* the lowest whose letter tells of a failure, which is then in `failure`; else -1 */
+    ms_error *failure;
+} round_state;
+
+static ms_status accept_letter(ms_context *ctx, round_state *r, ms_peer peer, const letter *l, ms_error *err) {
+    if (l->kind != r->kind || (r->kind == HELLO && l->hash != peer.hash))
+        return mismatch(ctx->rank, r->what, peer.rank, l->text, r->hint, err);
+    if (l->status != MS_OK && (r->failed_rank < 0 || peer.rank < r->failed_rank)) {
+        r->failed_rank = peer.rank;
+        ctx->lockstep->echo |= l->echo;
+        ms_error_set(r->failure, l->status, "%s", l->text);
+    }
+    return MS_OK;
+}
+
+static ms_status check_interrupt(ms_context *ctx, ms_error *err) {
+    return atomic_exchange(&ctx->interrupt, false) ? ms_fail(err, MS_EINTERRUPT, "interrupted") : MS_OK;
+}
+
+static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    ms_wait wait = {0};
+    for (int missing = s->count;;) {
+        if (r->kind == HELLO)
+            MS_TRY(check_interrupt(ctx, err));
+        for (int i = 0; i < s->count; i++) {
+            contact *c = &s->contacts[s->peers[i].rank];
+            if (!c->awaited)
+                continue;
+            letter l;
+            bool found = false;
+            MS_TRY(read_letter(ctx, s->peers[i].rank, &l, &found, err));
+            if (c->ended)
+                return peer_ended(ctx, s->peers[i].rank, r->what, err);
+            if (found) {
+                c->awaited = false;
+                missing--;
+                MS_TRY(accept_letter(ctx, r, s->peers[i], &l, err));
+            }
+        }
+        if (missing == 0)
+            return r->failed_rank < 0 ? MS_OK : r->failure->code;
+        if (ms_pause(&wait) > r->deadline) {
+            ctx->network->broken = true;
+            return ms_fail(err, MS_ECOMM, MS_DEADLINE_FORMAT("%s at %s"), ctx->rank, r->deadline, awaited_str(s).text,
+                           r->what);
+        }
+    }
+}
+
+static ms_status handshake(ms_context *ctx, const char *what, const char *hint, double deadline, ms_error *err) {
+    if (ctx->lockstep->count == 0)
+        return check_interrupt(ctx, err);
+    MS_TRY(ms_network_check(ctx->network, err));
+    letter l;
+    round_state r = {HELLO, what, hint, deadline, -1, err};
+    write_letter(ctx, &l, HELLO, MS_OK, what);
+    MS_TRY(post_round(ctx, &l, err));
+    ms_status status = read_round(ctx, &r, err);
+
+    write_letter(ctx, &l, VERDICT, status, status == MS_OK ? "" : err->message);
+    MS_TRY(post_round(ctx, &l, err));
+    MS_TRY(status);
+    r.kind = VERDICT;
+    status = read_round(ctx, &r, err);
+    if (status == MS_EINTERRUPT) /* one signal often reaches every rank, and should stop them once */
+        atomic_store(&ctx->interrupt, false);
+    return status;
+}
+
+ms_status ms_handshake(ms_context *ctx, const ms_peer *peers, int count, const char *what, const char *hint,
+                       ms_error *err) {
+    open_meeting(ctx, peers, NULL, count, 0);
+    return handshake(ctx, what, hint, ctx->deadline, err);
+}
+
+ms_status ms_handshake_group(ms_context *ctx, const ms_group *group, uint64_t hash, const char *what, const char *hint,
+                             ms_error *err) {
+    open_meeting(ctx, NULL, group, group->size, hash);
+    return handshake(ctx, what, hint, ctx->deadline, err);
+}
+
+static ms_status agree(ms_context *ctx, ms_status mine, ms_error *err) {
+    if (ctx->lockstep->count == 0)
+        return mine;
+    letter l;
+    round_state r = {OUTCOME, "the end of a run", NULL, ctx->deadline, mine == MS_OK ? -1 : ctx->rank, err};
+    write_letter(ctx, &l, OUTCOME, mine, mine == MS_OK ? r.what : err->message);
+    MS_TRY(post_round(ctx, &l, err));
+    if (mine == MS_ECOMM) /* some peer will not answer */
+        return mine;
+    err->code = mine;
+    return read_round(ctx, &r, err);
+}
+
+ms_status ms_agree(ms_context *ctx, const ms_peer *peers, int count, ms_status mine, ms_error *err) {
+    open_meeting(ctx, peers, NULL, count, 0);
+    return agree(ctx, mine, err);
+}
+
+ms_status ms_agree_group(ms_context *ctx, const ms_group *group, ms_status mine, ms_error *err) {
+    open_meeting(ctx, NULL, group, group->size, 0);
+    return agree(ctx, mine, err);
+}
+
+/* Drops every letter up to each peer's END. */
+static ms_status read_ends(ms_context *ctx, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    ms_wait wait = {0};
+    for (double deadline = INFINITY;;) {
+        int missing = 0;
+        for (int i = 0; i < s->count; i++) {
+            letter l;
+            for (bool found = true; found;)
+                MS_TRY(read_letter(ctx, s->peers[i].rank, &l, &found, err));
+            contact *c = &s->contacts[s->peers[i].rank];
+            c->awaited = !c->ended;
+            missing += c->awaited;
+        }
+        if (missing == 0)
+            return MS_OK;
+        double waited = ms_pause(&wait);
+        if (s->culprit >= 0 || ctx->network->broken || atomic_load(&ctx->interrupt))
+            deadline = fmin(deadline, waited + GRACE);
+        if (waited > deadline)
+            return ms_fail(err, MS_ECOMM, "no answer from %s", awaited_str(s).text);
+    }
+}
+
+static ms_status end(ms_context *ctx, letter *l, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    open_meeting(ctx, NULL, NULL, ctx->size, 0);
+    MS_TRY(post_round(ctx, l, err));
+    MS_TRY(read_ends(ctx, err));
+    for (int rank = 0; rank < ctx->size; rank++)
+        s->contacts[rank] = (contact){0};
+
+    /* A rank that has given up on the others posts nothing more, so all of them find the ending incomplete. */
+    if (s->count > 0)
+        MS_TRY(ms_network_check(ctx->network, err));
+    open_meeting(ctx, NULL, NULL, ctx->size, 0);
+    write_letter(ctx, l, OUTCOME, MS_OK, "the end of the script");
+    MS_TRY(post_round(ctx, l, err));
+    return read_round(ctx, &(round_state){OUTCOME, l->text, NULL, 5 * GRACE, -1, err}, err);
+}
+
+ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    letter l;
+    write_letter(ctx, &l, END, mine, mine == MS_OK ? "" : err->message);
+    record_end(s, ctx->rank, &l);
+    ms_status status = end(ctx, &l, err);
+
+    *ending = (ms_ending){s->culprit, s->equal_failures == ctx->size, status == MS_OK};
+    if (!ending->complete)
+        ctx->network->broken = true;
+    if (s->culprit >= 0) {
+        *err = s->failure;
+        status = err->code;
+    } else if (status != MS_OK) {
+        ending->rank = ctx->rank;
+    }
+    s->culprit = -1;
+    s->equal_failures = 0;
+    s->echo = false;
+    return status;
+}
