@@ -1,0 +1,277 @@
+/* Attention, a head at a time. A block of queries meets the keys that it may see, a block at a time, and only that
+ * block of scores exists. The gradient makes the scores again from the saved log-sums. */
+#include "kernels/cpu/product.h"
+#include "kernels/cpu/random.h"
+#include "kernels/cpu/table.h"
+#include "kernels/formulas/random.h"
+
+enum { QUERIES = 32, KEYS = 256, SCORE_PITCH = KEYS + MS_PANEL /* so that rows do not share cache sets */ };
+
+/* One thread's fp32 copies of a head. Rows are `size` long: the head's size, padded with zeros to whole panels. */
+typedef struct head {
+    const ms_attention_args *args;
+    int64_t size, row, index;  /* the batch row and the query head */
+    int64_t first, queries;    /* the block of queries */
+    float *k_panels;           /* k', packed */
+    float *k, *v;              /* [k_length, size]; k for the gradient, v forward */
+    float *v_panels, *dk, *dv; /* the gradient's */
+    float *q, *y, *dy, *dq;    /* [QUERIES, size]; q is scaled */
+    float *scores, *dscores;   /* [QUERIES, SCORE_PITCH] */
+} head;
+
+static int64_t padded_size(const ms_attention_args *a) {
+    return ms_round_up(a->head_size, MS_PANEL);
+}
+
+static int64_t keys_floats(const ms_attention_args *a) {
+    return ms_round_up(a->k_length, MS_PANEL) * padded_size(a);
+}
+
+static int64_t head_floats(const ms_attention_args *a, bool gradient) {
+    return (2 * (int64_t)SCORE_PITCH + 4 * padded_size(a)) * QUERIES + (gradient ? 5 : 2) * keys_floats(a);
+}
+
+static float *take(float **scratch, int64_t floats) {
+    *scratch += floats;
+    return *scratch - floats;
+}
+
+static head lay_out(const ms_attention_args *a, bool gradient, float *scratch) {
+    head h = {.args = a, .size = padded_size(a)};
+    h.scores = take(&scratch, (int64_t)QUERIES * SCORE_PITCH);
+    h.dscores = take(&scratch, (int64_t)QUERIES * SCORE_PITCH);
+    h.q = take(&scratch, QUERIES * h.size);
+    h.y = take(&scratch, QUERIES * h.size);
+    h.dy = take(&scratch, QUERIES * h.size);
+    h.dq = take(&scratch, QUERIES * h.size);
+    h.k_panels = take(&scratch, keys_floats(a));
+    h.k = h.v = take(&scratch, keys_floats(a));
+    if (gradient) {
+        h.v_panels = take(&scratch, keys_floats(a));
+        h.dk = take(&scratch, keys_floats(a));
+        h.dv = take(&scratch, keys_floats(a));
+    }
+    return h;
+}
+
+static int64_t kv_offset(const head *h) {
+    const ms_attention_args *a = h->args;
+    return h->row * a->k_length * a->kv_pitch + h->index / (a->heads / a->kv_heads) * a->head_size;
+}
+
+static int64_t query_offset(const head *h, int64_t pitch) {
+    return (h->row * h->args->q_length + h->first) * pitch + h->index * h->args->head_size;
+}
+
+static float *block_lse(const head *h) {
+    return h->args->lse + (h->row * h->args->heads + h->index) * h->args->q_length + h->first;
+}
+
+static void read_rows(const head *h, const void *data, int64_t offset, int64_t pitch, int64_t count, float *to) {
+    int64_t size = h->args->head_size;
+    for (int64_t i = 0; i < count; i++, to += h->size) {
+        ms_cpu_widen(data, h->args->dtype, offset + i * pitch, size, to);
+        ms_fill_row(0, h->size - size, to + size);
+    }
+}
+
+static void write_rows(const head *h, void *data, int64_t offset, int64_t pitch, int64_t count, const float *from) {
+    for (int64_t i = 0; i < count; i++)
+        ms_cpu_narrow(data, h->args->dtype, offset + i * pitch, h->args->head_size, from + i * h->size);
+}
+
+static void pack_keys(const head *h, const void *data, float *panels) {
+    const ms_attention_args *a = h->args;
+    ms_matrix transpose = {.data = data, .transposed = true, .pitch = a->kv_pitch};
+    ms_cpu_pack(&transpose, a->dtype, kv_offset(h), a->head_size, a->k_length, panels);
+}
+
+static void start_queries(head *h, int64_t first) {
+    const ms_attention_args *a = h->args;
+    h->first = first;
+    h->queries = ms_lesser(QUERIES, a->q_length - first);
+    read_rows(h, a->q, query_offset(h, a->q_pitch), a->q_pitch, h->queries, h->q);
+    ms_scale_row(h->q, a->scale, h->queries * h->size, h->q);
+}
+
+/* How many keys of the block that starts at `key` the block's query i sees. */
+static int64_t visible(const head *h, int64_t i, int64_t key) {
+    const ms_attention_args *a = h->args;
+    int64_t end = a->causal ? h->first + i + 1 + a->k_length - a->q_length : a->k_length;
+    return ms_greater(0, ms_lesser(KEYS, end - key));
+}
+
+/* scores [queries, keys] = rows . panels, for the block that starts at `key` */
+static void score(const head *h, const float *rows, const float *panels, int64_t key, int64_t keys, float *scores) {
+    int64_t depth = h->args->head_size;
+    ms_cpu_multiply(&(ms_product){.rows = h->queries,
+                                  .columns = ms_round_up(keys, MS_PANEL),
+                                  .depth = depth,
+                                  .left = rows,
+                                  .left_row = h->size,
+                                  .left_step = 1,
+                                  .right = panels + key * depth,
+                                  .right_panel = depth * MS_PANEL,
+                                  .right_step = MS_PANEL,
+                                  .out = scores,
+                                  .pitch = SCORE_PITCH});
+}
+
+/* sums [queries, size] += scores . rows [keys, size], or sums [keys, size] += scores' . rows [queries, size] */
+static void mix(const head *h, const float *scores, bool transposed, int64_t keys, const float *rows, float *sums) {
+    ms_cpu_multiply(&(ms_product){.rows = transposed ? keys : h->queries,
+                                  .columns = h->size,
+                                  .depth = transposed ? h->queries : keys,
+                                  .left = scores,
+                                  .left_row = transposed ? 1 : SCORE_PITCH,
+                                  .left_step = transposed ? SCORE_PITCH : 1,
+                                  .right = rows,
+                                  .right_panel = MS_PANEL,
+                                  .right_step = h->size,
+                                  .out = sums,
+                                  .addend = sums,
+                                  .pitch = h->size});
+}
+
+/* Sets a row from `seen` on, up to whole panels. */
+static int64_t mask_row(float *row, int64_t seen, int64_t keys, float value) {
+    int64_t padded = ms_round_up(keys, MS_PANEL);
+    ms_fill_row(value, padded - seen, row + seen);
+    return padded;
+}
+
+static void drop_row(const head *h, int64_t i, int64_t key, int64_t count, float *row) {
+    const ms_attention_args *a = h->args;
+    ms_cpu_drop(a->key, a->dropout, ms_attention_mask_index(a, h->row, h->index, h->first + i) + key, count, row, row);
+}
+
+/* Each query keeps the largest score so far, and its sums are relative to that. */
+static void attend(head *h) {
+    const ms_attention_args *a = h->args;
+    float largest[QUERIES], total[QUERIES] = {0};
+    ms_fill_row(-INFINITY, QUERIES, largest);
+    ms_fill_row(0, h->queries * h->size, h->y);
+    for (int64_t key = 0, keys; (keys = visible(h, h->queries - 1, key)) > 0; key += KEYS) {
+        score(h, h->q, h->k_panels, key, keys, h->scores);
+        for (int64_t i = 0; i < h->queries; i++) {
+            float *row = h->scores + i * SCORE_PITCH, before = largest[i];
+            int64_t padded = mask_row(row, visible(h, i, key), keys, -INFINITY);
+            largest[i] = ms_at_least(before, ms_largest(row, padded));
+            if (key > 0) {
+                float shrink = ms_exp(before - ms_exp_shift(largest[i]));
+                total[i] *= shrink;
+                ms_scale_row(h->y + i * h->size, shrink, h->size, h->y + i * h->size);
+            }
+        }
+        for (int64_t i = 0, padded = ms_round_up(keys, MS_PANEL); i < h->queries; i++) {
+            float *row = h->scores + i * SCORE_PITCH;
+            ms_exp_row(row, ms_exp_shift(largest[i]), padded, row);
+            total[i] += ms_sum_of(row, NULL, 0, padded);
+            if (a->dropout > 0)
+                drop_row(h, i, key, padded, row);
+        }
+        mix(h, h->scores, false, keys, h->v + key * h->size, h->y);
+    }
+    float *lse = block_lse(h);
+    for (int64_t i = 0; i < h->queries; i++) {
+        lse[i] = ms_exp_shift(largest[i]) + logf(total[i]);
+        ms_scale_row(h->y + i * h->size, a->k_length ? 1 / total[i] : 0, h->size, h->y + i * h->size);
+    }
+    write_rows(h, a->y, query_offset(h, a->heads * a->head_size), a->heads * a->head_size, h->queries, h->y);
+}
+
+static void forward(const void *context, ms_cpu_part part) {
+    const ms_attention_args *a = context;
+    head h = lay_out(a, false, part.scratch);
+    h.row = part.begin / a->heads;
+    h.index = part.begin % a->heads;
+    pack_keys(&h, a->k, h.k_panels);
+    read_rows(&h, a->v, kv_offset(&h), a->kv_pitch, a->k_length, h.v);
+    for (int64_t first = 0; first < a->q_length; first += QUERIES) {
+        start_queries(&h, first);
+        attend(&h);
+    }
+}
+
+/* Turns query i's scores into the weights that v met, and the weights' gradient into that of the scores. `mean` is
+ * that gradient's mean under the softmax. */
+static void differentiate_row(const head *h, int64_t i, int64_t key, int64_t keys, float mean) {
+    float *row = h->scores + i * SCORE_PITCH, *drow = h->dscores + i * SCORE_PITCH, lse = block_lse(h)[i];
+    int64_t padded = mask_row(row, visible(h, i, key), keys, -INFINITY);
+    if (h->args->dropout == 0) {
+#pragma omp simd
+        for (int64_t j = 0; j < padded; j++) {
+            row[j] = ms_exp(row[j] - lse);
+            drow[j] = row[j] * (drow[j] - mean);
+        }
+        return;
+    }
+    _Alignas(ms_vector) float weights[KEYS];
+    ms_exp_row(row, lse, padded, weights);
+    memcpy(row, weights, (size_t)padded * sizeof *row);
+    drop_row(h, i, key, padded, row);
+#pragma omp simd
+    for (int64_t j = 0; j < padded; j++)
+        drow[j] = row[j] * drow[j] - weights[j] * mean;
+}
+
+static void differentiate(head *h) {
+    const ms_attention_args *a = h->args;
+    int64_t pitch = a->heads * a->head_size;
+    read_rows(h, a->y, query_offset(h, pitch), pitch, h->queries, h->y);
+    read_rows(h, a->dy, query_offset(h, pitch), pitch, h->queries, h->dy);
+    float means[QUERIES];
+    for (int64_t i = 0; i < h->queries; i++)
+        means[i] = ms_dot(h->y + i * h->size, h->dy + i * h->size, h->size);
+    ms_fill_row(0, h->queries * h->size, h->dq);
+    for (int64_t key = 0, keys; (keys = visible(h, h->queries - 1, key)) > 0; key += KEYS) {
+        score(h, h->q, h->k_panels, key, keys, h->scores);
+        score(h, h->dy, h->v_panels, key, keys, h->dscores);
+        for (int64_t i = 0; i < h->queries; i++)
+            differentiate_row(h, i, key, keys, means[i]);
+        mix(h, h->scores, true, keys, h->dy, h->dv + key * h->size);
+        mix(h, h->dscores, true, keys, h->q, h->dk + key * h->size);
+        mix(h, h->dscores, false, keys, h->k + key * h->size, h->dq);
+    }
+    ms_scale_row(h->dq, a->scale, h->queries * h->size, h->dq);
+    write_rows(h, a->dq, query_offset(h, a->q_pitch), a->q_pitch, h->queries, h->dq);
+}
+
+/* One head of keys and values, with all the query heads that read it. */
+static void backward(const void *context, ms_cpu_part part) {
+    const ms_attention_args *a = context;
+    int64_t group = a->heads / a->kv_heads;
+    head h = lay_out(a, true, part.scratch);
+    h.row = part.begin / a->kv_heads;
+    h.index = part.begin % a->kv_heads * group;
+    int64_t offset = kv_offset(&h);
+    pack_keys(&h, a->k, h.k_panels);
+    pack_keys(&h, a->v, h.v_panels);
+    read_rows(&h, a->k, offset, a->kv_pitch, a->k_length, h.k);
+    ms_fill_row(0, a->k_length * h.size, h.dk);
+    ms_fill_row(0, a->k_length * h.size, h.dv);
+    for (int64_t end = h.index + group; h.index < end; h.index++)
+        for (int64_t first = 0; first < a->q_length; first += QUERIES) {
+            start_queries(&h, first);
+            differentiate(&h);
+        }
+    write_rows(&h, a->dk, offset, a->kv_pitch, a->k_length, h.dk);
+    write_rows(&h, a->dv, offset, a->kv_pitch, a->k_length, h.dv);
+}
+
+static ms_status for_heads(ms_device *d, const ms_attention_args *a, bool gradient, ms_error *err) {
+    if (a->batch == 0 || a->heads == 0)
+        return MS_OK;
+    MS_TRY(ms_cpu_reserve(d, 0, head_floats(a, gradient), err));
+    int64_t cost = (a->q_length + 8) * keys_floats(a) / MS_LANES;
+    ms_cpu_each(d, a->batch * (gradient ? a->kv_heads : a->heads), cost, gradient ? backward : forward, a);
+    return MS_OK;
+}
+
+ms_status MS_CPU_KERNEL(attention)(ms_device *d, const ms_attention_args *a, ms_error *err) {
+    return for_heads(d, a, false, err);
+}
+
+ms_status MS_CPU_KERNEL(attention_grad)(ms_device *d, const ms_attention_args *a, ms_error *err) {
+    return for_heads(d, a, true, err);
+}

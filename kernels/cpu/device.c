@@ -1,0 +1,275 @@
+/* The CPU device: its memory, its threads, and the choice among the vector builds. */
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/launch.h"
+#include "vm/base/placement.h"
+
+#include <limits.h>
+#include <omp.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum {
+    HUGE_PAGE = 2 << 20,
+    PARALLEL_CYCLES = 16384, /* a few times what it takes to wake a team and wait for it */
+    MAX_THREADS = 1024,      /* OpenMP ends the process when it cannot start a thread */
+};
+
+typedef struct cpu {
+    ms_device device;
+    int threads;
+    char *scratch; /* shared_bytes, then part_bytes for each thread */
+    size_t capacity, shared_bytes, part_bytes;
+} cpu;
+
+/* The number after `label` on the first line that starts with it, or `otherwise`. */
+static size_t read_number(const char *folder, const char *name, const char *label, size_t otherwise) {
+    char path[PATH_MAX + 64], line[256];
+    (void)snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return otherwise;
+    size_t number = otherwise;
+    while (fgets(line, sizeof line, file))
+        if (strncmp(line, label, strlen(label)) == 0) {
+            char *digits = line + strlen(label), *end;
+            size_t value = strtoull(digits, &end, 10);
+            number = end == digits ? otherwise : value;
+            break;
+        }
+    (void)fclose(file);
+    return number;
+}
+
+typedef struct cgroup_version {
+    const char *controller, *root, *limit, *usage, *inactive_cache, *active_cache;
+} cgroup_version;
+
+static const cgroup_version cgroup_versions[] = {
+    {"::", "/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file ", "active_file "},
+    {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file ",
+     "total_active_file "},
+};
+
+/* `room`, or less where the group or one above it has a limit. Cached files give way, so they count as free. */
+static size_t room_in_cgroup(const cgroup_version *v, const char *group, size_t room) {
+    char folder[PATH_MAX];
+    (void)snprintf(folder, sizeof folder, "%s%.*s", v->root, (int)strcspn(group, "\n"), group);
+    for (; strlen(folder) >= strlen(v->root); *strrchr(folder, '/') = '\0') {
+        size_t limit = read_number(folder, v->limit, "", SIZE_MAX);
+        if (limit == SIZE_MAX)
+            continue;
+        size_t used = read_number(folder, v->usage, "", 0);
+        size_t cached = read_number(folder, "memory.stat", v->inactive_cache, 0) +
+                        read_number(folder, "memory.stat", v->active_cache, 0);
+        used = used > cached ? used - cached : 0;
+        size_t left = limit > used ? limit - used : 0;
+        room = left < room ? left : room;
+    }
+    return room;
+}
+
+static size_t free_bytes(ms_device *d) {
+    (void)d;
+    size_t room = read_number("/proc", "meminfo", "MemAvailable:", SIZE_MAX / 1024) * 1024;
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    if (!groups)
+        return room;
+    char line[PATH_MAX / 2];
+    while (fgets(line, sizeof line, groups))
+        for (int i = 0; i < MS_COUNT(cgroup_versions); i++) {
+            const cgroup_version *v = &cgroup_versions[i];
+            const char *found = strstr(line, v->controller);
+            if (found && found == strchr(line, ':'))
+                room = room_in_cgroup(v, found + strlen(v->controller), room);
+        }
+    (void)fclose(groups);
+    return room;
+}
+
+/* Linux lends memory that it does not have and kills the process later, so a large request is checked first. */
+static ms_status allocate(ms_device *d, size_t bytes, void **out, ms_error *err) {
+    bool huge = bytes >= 2 * (size_t)HUGE_PAGE;
+    void *memory;
+    if ((bytes >= 32 * (size_t)HUGE_PAGE && bytes > free_bytes(d)) ||
+        posix_memalign(&memory, huge ? HUGE_PAGE : MS_ALIGNMENT, bytes ? bytes : 1) != 0)
+        return ms_fail(err, MS_ENOMEM, "out of memory on the cpu: asked for %s, with %s free",
+                       ms_bytes_str((double)bytes).text, ms_bytes_str((double)free_bytes(d)).text);
+    if (huge)
+        (void)madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE); /* only advice */
+    *out = memory;
+    return MS_OK;
+}
+
+static void release(ms_device *d, void *memory) {
+    (void)d;
+    free(memory);
+}
+
+ms_status ms_cpu_reserve(ms_device *d, size_t shared_bytes, int64_t floats_per_part, ms_error *err) {
+    cpu *c = (cpu *)d;
+    size_t shared = (size_t)ms_round_up((int64_t)shared_bytes + 1, MS_ALIGNMENT), total;
+    size_t part = (size_t)ms_round_up(floats_per_part * (int64_t)sizeof(float), MS_ALIGNMENT);
+    if (__builtin_mul_overflow(part, (size_t)c->threads, &total) || __builtin_add_overflow(total, shared, &total))
+        return ms_no_memory(err);
+    if (total > c->capacity) {
+        void *larger;
+        MS_TRY(allocate(d, total, &larger, err));
+        free(c->scratch);
+        c->scratch = larger;
+        c->capacity = total;
+    }
+    c->shared_bytes = shared;
+    c->part_bytes = part;
+    return MS_OK;
+}
+
+void *ms_cpu_shared(const ms_device *d) {
+    return ((const cpu *)d)->scratch;
+}
+
+float *ms_cpu_scratch(const ms_device *d, int index) {
+    const cpu *c = (const cpu *)d;
+    return (float *)(c->scratch + c->shared_bytes + c->part_bytes * (size_t)index);
+}
+
+int ms_cpu_parts(const ms_device *d, int64_t count, int64_t cost) {
+    if (count < 2 || (double)count * (double)cost < PARALLEL_CYCLES)
+        return 1;
+    return (int)ms_lesser(count, ((const cpu *)d)->threads);
+}
+
+/* The team always has all the device's threads, because OpenMP ends those that a region leaves out. The parts are a
+ * loop, so the result is the same when it grants fewer. */
+void ms_cpu_for(ms_device *d, int64_t count, int64_t cost, ms_cpu_body *body, const void *context) {
+    int parts = ms_cpu_parts(d, count, cost);
+    if (parts == 1) {
+        body(context, (ms_cpu_part){0, count, 0, ms_cpu_scratch(d, 0)});
+        return;
+    }
+#pragma omp parallel for num_threads(((cpu *)d)->threads) schedule(static, 1)
+    for (int i = 0; i < parts; i++)
+        body(context, (ms_cpu_part){ms_first_unit(count, parts, i), ms_first_unit(count, parts, i + 1), i,
+                                    ms_cpu_scratch(d, i)});
+}
+
+typedef struct queue {
+    ms_cpu_body *body;
+    const void *context;
+    int64_t count;
+    _Atomic int64_t *next;
+} queue;
+
+static void take_items(const void *context, ms_cpu_part part) {
+    const queue *q = context;
+    for (int64_t item = part.index; item < q->count; item = atomic_fetch_add(q->next, 1))
+        q->body(q->context, (ms_cpu_part){item, item + 1, part.index, part.scratch});
+}
+
+void ms_cpu_each(ms_device *d, int64_t count, int64_t cost, ms_cpu_body *body, const void *context) {
+    _Atomic int64_t next = ms_cpu_parts(d, count, cost);
+    ms_cpu_for(d, count, cost, take_items, &(queue){body, context, count, &next});
+}
+
+typedef struct transfer {
+    char *to;
+    const char *from; /* NULL for zeros */
+} transfer;
+
+static void transfer_part(const void *context, ms_cpu_part part) {
+    const transfer *t = context;
+    if (t->from)
+        memcpy(t->to + part.begin, t->from + part.begin, (size_t)(part.end - part.begin));
+    else
+        memset(t->to + part.begin, 0, (size_t)(part.end - part.begin));
+}
+
+static ms_status copy(ms_device *d, void *to, const void *from, size_t bytes, ms_error *err) {
+    (void)err;
+    if (bytes > 0 && to != from)
+        ms_cpu_for(d, (int64_t)bytes, bytes >= 16 * (size_t)PARALLEL_CYCLES, transfer_part, &(transfer){to, from});
+    return MS_OK;
+}
+
+static ms_status zero(ms_device *d, void *memory, size_t bytes, ms_error *err) {
+    return copy(d, memory, NULL, bytes, err);
+}
+
+static ms_status finish(ms_device *d, ms_error *err) {
+    (void)d, (void)err;
+    return MS_OK;
+}
+
+static void close_device(ms_device *d) {
+    free(((cpu *)d)->scratch);
+    free(d);
+}
+
+static const ms_device_ops ops = {
+    .alloc = allocate,
+    .free = release,
+    .free_bytes = free_bytes,
+    .alloc_staging = allocate,
+    .free_staging = release,
+    .upload = copy,
+    .download = copy,
+    .copy = copy,
+    .zero = zero,
+    .sync = finish,
+    .close = close_device,
+};
+
+extern const ms_kernels ms_cpu_kernels_portable, ms_cpu_kernels_avx2, ms_cpu_kernels_avx512;
+
+typedef struct build {
+    const char *name, *title;
+    const ms_kernels *kernels;
+} build;
+
+/* Those that this processor runs, the widest last. */
+static int list_builds(build builds[3]) {
+    int count = 0;
+    builds[count++] = (build){"portable", "portable vectors", &ms_cpu_kernels_portable};
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        builds[count++] = (build){"avx2", "AVX2", &ms_cpu_kernels_avx2};
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq"))
+        builds[count++] = (build){"avx512", "AVX-512", &ms_cpu_kernels_avx512};
+#endif
+    return count;
+}
+
+static ms_status choose_build(build *out, ms_error *err) {
+    build builds[3];
+    int count = list_builds(builds);
+    const char *wanted = getenv("MOONSHARD_CPU");
+    for (int i = count - 1; i >= 0; i--)
+        if (!wanted || !*wanted || strcmp(wanted, builds[i].name) == 0) {
+            *out = builds[i];
+            return MS_OK;
+        }
+    return ms_fail(err, MS_EDEVICE, "MOONSHARD_CPU is '%s', but this processor runs portable%s%s; use one or unset it",
+                   wanted, count > 1 ? ", avx2" : "", count > 2 ? ", avx512" : "");
+}
+
+ms_status ms_cpu_open(const ms_device_options *options, ms_device **out, ms_error *err) {
+    int threads = options && options->threads ? options->threads : omp_get_max_threads();
+    if (threads < 1 || threads > MAX_THREADS)
+        return ms_fail(err, MS_EINVAL, "the cpu cannot use %d threads; ask for 1 to %d", threads, MAX_THREADS);
+    build chosen;
+    MS_TRY(choose_build(&chosen, err));
+    cpu *c = malloc(sizeof *c);
+    if (!c)
+        return ms_no_memory(err);
+    *c = (cpu){.device = {.ops = &ops, .kernels = chosen.kernels, .is_host = true, .name = "cpu"}, .threads = threads};
+    (void)snprintf(c->device.description, sizeof c->device.description, "%s, %d thread%s", chosen.title, threads,
+                   threads == 1 ? "" : "s");
+    ms_status status = ms_cpu_reserve(&c->device, 0, 0, err);
+    if (status == MS_OK)
+        *out = &c->device;
+    else
+        close_device(&c->device);
+    return status;
+}

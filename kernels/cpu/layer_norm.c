@@ -1,0 +1,103 @@
+/* Layer normalisation. */
+#include "kernels/cpu/table.h"
+#include "kernels/cpu/vector.h"
+
+/* The rows of a part's scratch. The sums of the parameters' gradients restart every RUN rows, and the runs are added
+ * up, which keeps rounding small over a long batch. */
+enum { GAIN, BIAS, INPUT, GRADIENT, GAIN_RUN, BIAS_RUN, GAIN_SUM, BIAS_SUM, SCRATCH_ROWS };
+enum { RUN = 128 };
+
+static float *scratch_row(const ms_layer_norm_args *a, float *scratch, int row) {
+    return scratch + row * ms_round_up(a->width, MS_LANES);
+}
+
+static const float *parameter(const ms_layer_norm_args *a, const void *data, float absent, float *buffer) {
+    if (data)
+        return ms_cpu_read(data, a->param_dtype, 0, a->width, buffer);
+    ms_fill_row(absent, a->width, buffer);
+    return buffer;
+}
+
+static void forward(const void *context, ms_cpu_part part) {
+    const ms_layer_norm_args *a = context;
+    int64_t width = a->width;
+    const float *gain = parameter(a, a->gain, 1, scratch_row(a, part.scratch, GAIN));
+    const float *bias = parameter(a, a->bias, 0, scratch_row(a, part.scratch, BIAS));
+    float *buffer = scratch_row(a, part.scratch, INPUT), count = (float)ms_greater(width, 1);
+    for (int64_t row = part.begin; row < part.end; row++) {
+        const float *x = ms_cpu_read(a->x, a->dtype, row * width, width, buffer);
+        float *y = ms_cpu_target(a->y, a->dtype, row * width, buffer);
+        float mean = ms_sum(x, width) / count, rstd = 1 / sqrtf(ms_long_sum_of(x, x, mean, width) / count + a->epsilon);
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++)
+            y[i] = (x[i] - mean) * rstd * gain[i] + bias[i];
+        ms_cpu_write(a->y, a->dtype, row * width, width, y);
+        a->mean[row] = mean;
+        a->rstd[row] = rstd;
+    }
+}
+
+static void backward_row(const ms_layer_norm_args *a, int64_t row, const float *gain, float *scratch) {
+    int64_t width = a->width;
+    float *normal = scratch_row(a, scratch, INPUT), *dnormal = scratch_row(a, scratch, GRADIENT);
+    float *dgain = scratch_row(a, scratch, GAIN_RUN), *dbias = scratch_row(a, scratch, BIAS_RUN);
+    const float *x = ms_cpu_read(a->x, a->dtype, row * width, width, normal);
+    const float *dy = ms_cpu_read(a->dy, a->dtype, row * width, width, dnormal);
+    float mean = a->mean[row], rstd = a->rstd[row];
+#pragma omp simd
+    for (int64_t i = 0; i < width; i++) {
+        float value = (x[i] - mean) * rstd, slope = dy[i];
+        dgain[i] += slope * value;
+        dbias[i] += slope;
+        normal[i] = value;
+        dnormal[i] = slope * gain[i];
+    }
+    float offset = ms_sum(dnormal, width) / (float)width, tilt = ms_dot(dnormal, normal, width) / (float)width;
+#pragma omp simd
+    for (int64_t i = 0; i < width; i++)
+        dnormal[i] = (dnormal[i] - offset - normal[i] * tilt) * rstd;
+    if (a->dx.data)
+        ms_cpu_emit(&a->dx, row * width, width, dnormal);
+}
+
+static void backward(const void *context, ms_cpu_part part) {
+    const ms_layer_norm_args *a = context;
+    const float *gain = parameter(a, a->gain, 1, scratch_row(a, part.scratch, GAIN));
+    float *runs = scratch_row(a, part.scratch, GAIN_RUN), *sums = scratch_row(a, part.scratch, GAIN_SUM);
+    int64_t both = sums - runs;
+    ms_fill_row(0, both, sums);
+    for (int64_t row = part.begin; row < part.end;) {
+        ms_fill_row(0, both, runs);
+        for (int64_t end = ms_lesser(row + RUN, part.end); row < end; row++)
+            backward_row(a, row, gain, part.scratch);
+        ms_add_row(runs, both, sums);
+    }
+}
+
+static void join_parts(ms_device *d, const ms_layer_norm_args *a, int parts, int row, const ms_sink *sink) {
+    if (!sink->data)
+        return;
+    float *sum = scratch_row(a, ms_cpu_scratch(d, 0), row);
+    for (int i = 1; i < parts; i++)
+        ms_add_row(scratch_row(a, ms_cpu_scratch(d, i), row), a->width, sum);
+    ms_cpu_emit(sink, 0, a->width, sum);
+}
+
+static int64_t row_cost(const ms_layer_norm_args *a) {
+    return a->width + 100;
+}
+
+ms_status MS_CPU_KERNEL(layer_norm)(ms_device *d, const ms_layer_norm_args *a, ms_error *err) {
+    MS_TRY(ms_cpu_reserve(d, 0, (INPUT + 1) * ms_round_up(a->width, MS_LANES), err));
+    ms_cpu_for(d, a->rows, row_cost(a), forward, a);
+    return MS_OK;
+}
+
+ms_status MS_CPU_KERNEL(layer_norm_grad)(ms_device *d, const ms_layer_norm_args *a, ms_error *err) {
+    MS_TRY(ms_cpu_reserve(d, 0, SCRATCH_ROWS * ms_round_up(a->width, MS_LANES), err));
+    ms_cpu_for(d, a->rows, row_cost(a), backward, a);
+    int parts = ms_cpu_parts(d, a->rows, row_cost(a));
+    join_parts(d, a, parts, GAIN_SUM, &a->dgain);
+    join_parts(d, a, parts, BIAS_SUM, &a->dbias);
+    return MS_OK;
+}

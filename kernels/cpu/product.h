@@ -1,0 +1,44 @@
+/* Products of fp32 blocks that are already in the cache: the inner loops of matmul and attention.
+ *
+ * A tile of the result stays in registers while it adds up. Each step broadcasts single elements of the left factor,
+ * which may therefore have any strides, and loads one row of a panel of the right factor. */
+#ifndef MS_CPU_PRODUCT_H
+#define MS_CPU_PRODUCT_H
+
+#include "kernels/cpu/launch.h"
+#include "kernels/cpu/vector.h"
+
+enum { MS_TILE_ROWS = MS_LANES == 16 ? 8 : 6, MS_PANEL = 2 * MS_LANES };
+
+/* Memory to fetch a little at a time while a product runs: `rows` runs of `bytes`, `pitch` bytes apart. */
+typedef struct ms_lookahead {
+    const char *data;
+    int64_t rows, bytes, pitch;
+    int64_t done;           /* bytes of the first run */
+    int64_t lines_per_tile; /* the pace */
+} ms_lookahead;
+
+/* out [rows, columns] = addend + bias + left [rows, depth] . right [depth, columns] */
+typedef struct ms_product {
+    int64_t rows, columns, depth;
+    const float *left; /* (i, k) is at i * left_row + k * left_step */
+    int64_t left_row, left_step;
+    const float *right; /* (k, j) is at j / MS_PANEL * right_panel + k * right_step + j % MS_PANEL; whole panels */
+    int64_t right_panel, right_step;
+    float *out;
+    const float *addend; /* NULL, `out`, or rows at the same pitch */
+    int64_t pitch;
+    const float *bias;   /* NULL or [columns] */
+    ms_lookahead *ahead; /* NULL or two, which are advanced */
+} ms_product;
+
+#define ms_cpu_multiply MS_PER_ISA(ms_cpu_multiply)
+#define ms_cpu_pack MS_PER_ISA(ms_cpu_pack)
+
+void ms_cpu_multiply(const ms_product *p);
+
+/* Copies the [depth, columns] block that starts `offset` elements into a matrix to dense panels, padded with zeros:
+ * right_step is MS_PANEL and right_panel is depth * MS_PANEL. */
+void ms_cpu_pack(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t depth, int64_t columns, float *panels);
+
+#endif

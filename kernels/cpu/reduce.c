@@ -1,0 +1,115 @@
+/* Reductions over the middle of [outer, count, inner]. Threads share the outputs, never one output's terms. */
+#include "kernels/cpu/table.h"
+#include "kernels/cpu/vector.h"
+#include "kernels/formulas/functions.h"
+
+enum {
+    PIECE = 1024, /* elements that are widened at a time */
+    RUN = 32,     /* rows that add up in fp32 before they join a sum in double */
+};
+
+static void sum_rows(const void *context, ms_cpu_part part) {
+    const ms_reduce_args *a = context;
+    float buffer[PIECE];
+    for (int64_t row = part.begin; row < part.end; row++) {
+        double sum = 0;
+        for (int64_t i = 0; i < a->count; i += PIECE) {
+            int64_t count = ms_lesser(PIECE, a->count - i);
+            sum += ms_sum(ms_cpu_read(a->x, a->dtype, row * a->count + i, count, buffer), count);
+        }
+        float result = (float)(sum * a->scale);
+        ms_cpu_emit(&a->out, row, 1, &result);
+    }
+}
+
+static void sum_columns(const void *context, ms_cpu_part part) {
+    const ms_reduce_args *a = context;
+    _Alignas(ms_vector) float buffer[PIECE], run[PIECE];
+    double sums[PIECE];
+    for (int64_t at = part.begin, width; at < part.end; at += width) {
+        int64_t column = at % a->inner, first = (at - column) * a->count + column;
+        width = ms_lesser(ms_lesser(PIECE, a->inner - column), part.end - at);
+        memset(sums, 0, (size_t)width * sizeof *sums);
+        for (int64_t row = 0; row < a->count;) {
+            ms_fill_row(0, width, run);
+            for (int64_t end = ms_lesser(row + RUN, a->count); row < end; row++)
+                ms_add_row(ms_cpu_read(a->x, a->dtype, first + row * a->inner, width, buffer), width, run);
+            for (int64_t i = 0; i < width; i++)
+                sums[i] += run[i];
+        }
+        for (int64_t i = 0; i < width; i++)
+            run[i] = (float)(sums[i] * a->scale);
+        ms_cpu_emit(&a->out, at, width, run);
+    }
+}
+
+static bool seeks_largest(ms_reduction how) {
+    return how == MS_MAX || how == MS_ARGMAX;
+}
+
+static bool gives_index(ms_reduction how) {
+    return how == MS_ARGMAX || how == MS_ARGMIN;
+}
+
+static int64_t first_term(const ms_reduce_args *a, int64_t at) {
+    return at / a->inner * a->count * a->inner + at % a->inner;
+}
+
+static void reduce_floats(const void *context, ms_cpu_part part) {
+    const ms_reduce_args *a = context;
+    float sign = seeks_largest(a->how) ? 1 : -1;
+    for (int64_t at = part.begin; at < part.end; at++) {
+        int64_t first = first_term(a, at), index = 0;
+        float best = -INFINITY;
+        double product = 1;
+        for (int64_t i = 0; i < a->count; i++) {
+            float x = ms_load_float(a->x, a->dtype, first + i * a->inner);
+            if (a->how == MS_PRODUCT) {
+                product *= x;
+            } else if (!(sign * x <= best) && !isnan(best)) {
+                best = sign * x;
+                index = i;
+            }
+        }
+        if (gives_index(a->how))
+            ms_store_integer(a->out.data, a->out.dtype, at, index);
+        else
+            ms_store_double(a->out.data, a->out.dtype, at, a->how == MS_PRODUCT ? product : sign * best);
+    }
+}
+
+static int64_t integer_identity(ms_reduction how, ms_dtype dtype) {
+    if (how == MS_SUM || how == MS_PRODUCT)
+        return how == MS_PRODUCT;
+    int64_t highest = dtype == MS_I64 ? INT64_MAX : dtype == MS_I32 ? INT32_MAX : 1;
+    return !seeks_largest(how) ? highest : dtype == MS_BOOL ? 0 : -highest - 1;
+}
+
+static void reduce_integers(const void *context, ms_cpu_part part) {
+    const ms_reduce_args *a = context;
+    for (int64_t at = part.begin; at < part.end; at++) {
+        int64_t first = first_term(a, at), index = 0, result = integer_identity(a->how, a->dtype);
+        for (int64_t i = 0; i < a->count; i++) {
+            int64_t x = ms_load_integer(a->x, a->dtype, first + i * a->inner);
+            if (a->how == MS_SUM) {
+                result = ms_wrapping_add(result, x);
+            } else if (a->how == MS_PRODUCT) {
+                result = ms_wrapping_mul(result, x);
+            } else if (seeks_largest(a->how) ? x > result : x < result) {
+                result = x;
+                index = i;
+            }
+        }
+        ms_store_integer(a->out.data, a->out.dtype, at, gives_index(a->how) ? index : result);
+    }
+}
+
+ms_status MS_CPU_KERNEL(reduce)(ms_device *d, const ms_reduce_args *a, ms_error *err) {
+    (void)err;
+    int64_t outputs = a->outer * a->inner;
+    if (ms_is_float(a->dtype) && a->how == MS_SUM)
+        ms_cpu_for(d, outputs, a->count / 4 + 1, a->inner == 1 ? sum_rows : sum_columns, a);
+    else
+        ms_cpu_for(d, outputs, 2 * a->count + 1, ms_is_float(a->dtype) ? reduce_floats : reduce_integers, a);
+    return MS_OK;
+}

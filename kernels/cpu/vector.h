@@ -1,0 +1,130 @@
+/* The widest vector of this build, and the reductions that compilers will not vectorise well by themselves. */
+#ifndef MS_CPU_VECTOR_H
+#define MS_CPU_VECTOR_H
+
+#include "kernels/formulas/elementary.h"
+
+#ifndef MS_LANES
+#if defined(__AVX512F__)
+#define MS_LANES 16
+#elif defined(__AVX2__)
+#define MS_LANES 8
+#else
+#define MS_LANES 4
+#endif
+#endif
+
+typedef float ms_vector __attribute__((vector_size(MS_LANES * sizeof(float))));
+typedef int32_t ms_lanes __attribute__((vector_size(MS_LANES * sizeof(float))));
+typedef float ms_quad __attribute__((vector_size(4 * sizeof(float))));
+
+MS_FORMULA ms_vector ms_load(const float *from) {
+    ms_vector v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+MS_FORMULA void ms_store(float *to, ms_vector v) {
+    memcpy(to, &v, sizeof v);
+}
+
+MS_FORMULA float ms_add_lanes(ms_vector v) {
+    union {
+        ms_vector whole;
+        ms_quad quads[MS_LANES / 4];
+    } u = {v};
+    ms_quad sum = u.quads[0];
+    for (int i = 1; i < MS_LANES / 4; i++)
+        sum += u.quads[i];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+/* The sum of (x - shift) * (y - shift), or of x - shift when y is NULL. Four sums hide the latency of an addition. */
+MS_FORMULA float ms_sum_of(const float *x, const float *y, float shift, int64_t count) {
+    const int64_t lanes = MS_LANES;
+    ms_vector sums[4] = {{0}};
+    int64_t i = 0;
+    for (; i + 4 * lanes <= count; i += 4 * lanes)
+#pragma GCC unroll 4
+        for (int64_t j = 0; j < 4; j++) {
+            ms_vector term = ms_load(x + i + j * lanes) - shift;
+            sums[j] += y ? term * (ms_load(y + i + j * lanes) - shift) : term;
+        }
+    for (; i + lanes <= count; i += lanes)
+        sums[0] += y ? (ms_load(x + i) - shift) * (ms_load(y + i) - shift) : ms_load(x + i) - shift;
+    float rest = 0;
+    for (; i < count; i++)
+        rest += y ? (x[i] - shift) * (y[i] - shift) : x[i] - shift;
+    return ms_add_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) + rest;
+}
+
+/* The same in pieces that add up in double, so that the error does not grow with the length. */
+MS_FORMULA float ms_long_sum_of(const float *x, const float *y, float shift, int64_t count) {
+    enum { PIECE = 1024 };
+    double sum = 0;
+    for (int64_t i = 0; i < count; i += PIECE)
+        sum += ms_sum_of(x + i, y ? y + i : NULL, shift, count - i < PIECE ? count - i : PIECE);
+    return (float)sum;
+}
+
+MS_FORMULA float ms_sum(const float *x, int64_t count) {
+    return ms_long_sum_of(x, NULL, 0, count);
+}
+
+MS_FORMULA __attribute__((nonnull)) float ms_dot(const float *x, const float *y, int64_t count) {
+    return ms_long_sum_of(x, y, 0, count);
+}
+
+MS_FORMULA ms_vector ms_larger(ms_vector x, ms_vector y) {
+    ms_lanes first = x > y;
+    return (ms_vector)((first & (ms_lanes)x) | (~first & (ms_lanes)y));
+}
+
+/* Passes over NaN; -infinity over nothing. */
+MS_FORMULA float ms_largest(const float *x, int64_t count) {
+    const int64_t lanes = MS_LANES;
+    ms_vector even = (ms_vector){0} - INFINITY, odd = even;
+    int64_t i = 0;
+    for (; i + 2 * lanes <= count; i += 2 * lanes) {
+        even = ms_larger(ms_load(x + i), even);
+        odd = ms_larger(ms_load(x + i + lanes), odd);
+    }
+    even = ms_larger(odd, even);
+    float best = even[0];
+    for (int lane = 1; lane < MS_LANES; lane++)
+        best = ms_at_least(best, even[lane]);
+    for (; i < count; i++)
+        best = ms_at_least(best, x[i]);
+    return best;
+}
+
+/* What to subtract from a row before exp: its largest value, unless infinity - infinity would come of it. */
+MS_FORMULA float ms_exp_shift(float largest) {
+    return fabsf(largest) < INFINITY ? largest : 0;
+}
+
+/* In these, y may be x. */
+MS_FORMULA void ms_exp_row(const float *x, float shift, int64_t count, float *y) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++)
+        y[i] = ms_exp(x[i] - shift);
+}
+
+MS_FORMULA void ms_scale_row(const float *x, float scale, int64_t count, float *y) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++)
+        y[i] = x[i] * scale;
+}
+
+MS_FORMULA void ms_add_row(const float *x, int64_t count, float *sum) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++)
+        sum[i] += x[i];
+}
+
+MS_FORMULA void ms_fill_row(float value, int64_t count, float *y) {
+    for (int64_t i = 0; i < count; i++)
+        y[i] = value;
+}
+
+#endif
