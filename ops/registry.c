@@ -99,7 +99,12 @@
     X(put) \
     X(keep_first) \
     X(accumulate) \
-    X(gradient_ready)
+    X(gradient_ready) \
+    X(c_gen_nccl_id) \
+    X(c_comm_init) \
+    X(c_sync_calc_stream) \
+    X(distributed_fused_lamb_init) \
+    X(distributed_fused_lamb)
 /* clang-format on */
 
 #define DECLARE(name) extern const ms_op_def ms_op_##name;

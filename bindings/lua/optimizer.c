@@ -2,10 +2,12 @@
 #include "bindings/lua/optimizer.h"
 
 #include "bindings/lua/binding.h"
+#include "ops/fused_lamb.h"
 #include "vm/runtime/optimizer_layout.h"
 
 #define OPTIMIZER "ms.Optimizer"
 
+/* Owns an optimizer, or stands for the one that an op keeps in the scope under the name in its user value. */
 typedef struct handle {
     ms_optimizer *optimizer;
     ms_scope *scope;
@@ -13,25 +15,20 @@ typedef struct handle {
 
 ms_optimizer *ms_lua_check_optimizer(lua_State *L, int index) {
     const handle *h = luaL_checkudata(L, index, OPTIMIZER);
-    if (!h->optimizer)
+    if (!h->scope)
         ms_lua_error(L, "this optimizer has been closed");
-    return h->optimizer;
+    ms_optimizer *o = h->optimizer;
+    if (!o) {
+        ms_error err;
+        lua_getiuservalue(L, index, 1);
+        ms_lua_try(L, ms_find_fused_lamb(h->scope, luaL_checkstring(L, -1), &o, &err), &err);
+        lua_pop(L, 1);
+    }
+    return o;
 }
 
 static double number_field(lua_State *L, int table, const char *name, double fallback) {
     double value = lua_getfield(L, table, name) == LUA_TNIL ? fallback : ms_lua_check_number(L, -1, name);
-    lua_pop(L, 1);
-    return value;
-}
-
-static int64_t integer_field(lua_State *L, int table, const char *name, int64_t fallback) {
-    int64_t value = lua_getfield(L, table, name) == LUA_TNIL ? fallback : ms_lua_check_integer(L, -1, name);
-    lua_pop(L, 1);
-    return value;
-}
-
-static bool boolean_field(lua_State *L, int table, const char *name, bool fallback) {
-    bool value = lua_getfield(L, table, name) == LUA_TNIL ? fallback : lua_toboolean(L, -1);
     lua_pop(L, 1);
     return value;
 }
@@ -41,22 +38,12 @@ static void set_number(lua_State *L, const char *name, double value) {
     lua_setfield(L, -2, name);
 }
 
-static void set_integer(lua_State *L, const char *name, int64_t value) {
-    lua_pushinteger(L, value);
-    lua_setfield(L, -2, name);
-}
-
-static void set_boolean(lua_State *L, const char *name, bool value) {
-    lua_pushboolean(L, value);
-    lua_setfield(L, -2, name);
-}
-
 void ms_lua_read_hyper(lua_State *L, int index, ms_hyper *out) {
     luaL_checktype(L, index, LUA_TTABLE);
     *out = (ms_hyper){
         .lr = number_field(L, index, "lr", 0),
         .weight_decay = number_field(L, index, "weight_decay", 0),
-        .update = boolean_field(L, index, "update", true),
+        .update = ms_lua_get_boolean(L, index, "update"),
     };
 }
 
@@ -65,12 +52,11 @@ void ms_lua_push_update_result(lua_State *L, const ms_update_result *result) {
     set_number(L, "grad_norm", result->grad_norm);
     set_number(L, "lr", result->lr);
     set_number(L, "loss_scale", result->loss_scale);
-    set_integer(L, "updates", result->updates);
-    set_boolean(L, "skipped", result->skipped);
-    set_boolean(L, "found_inf", result->found_inf);
-    set_boolean(L, "empty", result->empty);
-    lua_pushstring(L, result->culprit);
-    lua_setfield(L, -2, "culprit");
+    ms_lua_set_integer(L, "updates", result->updates);
+    ms_lua_set_boolean(L, "skipped", result->skipped);
+    ms_lua_set_boolean(L, "found_inf", result->found_inf);
+    ms_lua_set_boolean(L, "empty", result->empty);
+    ms_lua_set_string(L, "culprit", result->culprit);
 }
 
 /* The array stays on the stack, and its names belong to the table. */
@@ -101,20 +87,20 @@ static void read_settings(lua_State *L, int table, ms_optimizer_config *config) 
         .clip = number_field(L, table, "clip", 0),
         .divisor = 1,
         .rank_weight = number_field(L, table, "rank_weight", 1),
-        .clip_each_rank = boolean_field(L, table, "clip_each_rank", false),
-        .always_adapt = boolean_field(L, table, "always_adapt", false),
-        .rounded_norm = boolean_field(L, table, "rounded_norm", false),
-        .nesterov = boolean_field(L, table, "nesterov", false),
+        .clip_each_rank = ms_lua_get_boolean(L, table, "clip_each_rank"),
+        .always_adapt = ms_lua_get_boolean(L, table, "always_adapt"),
+        .rounded_norm = ms_lua_get_boolean(L, table, "rounded_norm"),
+        .nesterov = ms_lua_get_boolean(L, table, "nesterov"),
     };
     config->rings = (ms_optimizer_rings){
         .data = MS_RING_DP,
-        .shard = (int)integer_field(L, table, "shard_ring", MS_RING_NONE),
-        .across = (int)integer_field(L, table, "across_ring", MS_RING_NONE),
+        .shard = (int)ms_lua_get_integer(L, table, "shard_ring", MS_RING_NONE),
+        .across = (int)ms_lua_get_integer(L, table, "across_ring", MS_RING_NONE),
         .tensor = MS_RING_TP,
         .all = MS_RING_WORLD,
     };
-    config->alignment = integer_field(L, table, "alignment", MS_ALIGNMENT);
-    config->bucket_size = integer_field(L, table, "bucket_size", 0);
+    config->alignment = ms_lua_get_integer(L, table, "alignment", MS_ALIGNMENT);
+    config->bucket_size = ms_lua_get_integer(L, table, "bucket_size", 0);
     lua_getfield(L, table, "reduce_dtype");
     config->reduce_dtype = ms_lua_check_dtype(L, -1, "reduce_dtype");
     lua_pop(L, 2);
@@ -127,8 +113,8 @@ static void read_scaler(lua_State *L, int table, ms_optimizer_config *config) {
         .growth = (float)number_field(L, table, "growth", 1),
         .backoff = (float)number_field(L, table, "backoff", 1),
         .minimum = (float)number_field(L, table, "minimum", 1),
-        .interval = (int32_t)integer_field(L, table, "interval", 0),
-        .hysteresis = (int32_t)integer_field(L, table, "hysteresis", 1),
+        .interval = (int32_t)ms_lua_get_integer(L, table, "interval", 0),
+        .hysteresis = (int32_t)ms_lua_get_integer(L, table, "hysteresis", 1),
     };
 }
 
@@ -142,6 +128,16 @@ static int l_new(lua_State *L) {
     h->scope = ms_scope_retain(ms_lua_check_scope(L, 1));
     ms_error err;
     ms_lua_try(L, ms_optimizer_new(ms_lua_context(L), h->scope, &config, &h->optimizer, &err), &err);
+    return 1;
+}
+
+/* fused_lamb(scope, state) */
+static int l_fused_lamb(lua_State *L) {
+    luaL_checkstring(L, 2);
+    handle *h = ms_lua_new(L, OPTIMIZER, sizeof *h);
+    h->scope = ms_scope_retain(ms_lua_check_scope(L, 1));
+    lua_pushvalue(L, 2);
+    lua_setiuservalue(L, -2, 1);
     return 1;
 }
 
@@ -202,26 +198,19 @@ static int l_layout(lua_State *L) {
     const ms_optimizer *o = ms_lua_check_optimizer(L, 1);
     const ms_flat_layout *l = ms_optimizer_layout(o);
     lua_newtable(L);
-    set_integer(L, "shards", l->shards);
-    set_integer(L, "buckets", l->n_buckets);
-    set_integer(L, "gradient_bytes", l->gradient_count * (int64_t)sizeof(float));
-    set_integer(L, "state_bytes", ms_state_bytes(l));
+    ms_lua_set_integer(L, "shards", l->shards);
+    ms_lua_set_integer(L, "buckets", l->n_buckets);
+    ms_lua_set_integer(L, "gradient_bytes", l->gradient_count * (int64_t)sizeof(float));
+    ms_lua_set_integer(L, "state_bytes", ms_state_bytes(l));
     lua_createtable(L, 0, l->n_tensors);
     for (int i = 0; i < l->n_tensors; i++) {
         lua_createtable(L, 0, 3);
-        set_integer(L, "bucket", l->tensors[i].bucket + 1);
-        set_integer(L, "offset", l->tensors[i].offset);
-        set_integer(L, "owned", ms_optimizer_owned(o, i));
+        ms_lua_set_integer(L, "bucket", l->tensors[i].bucket + 1);
+        ms_lua_set_integer(L, "offset", l->tensors[i].offset);
+        ms_lua_set_integer(L, "owned", ms_optimizer_owned(o, i));
         lua_setfield(L, -2, ms_optimizer_entry(o, i)->name);
     }
     lua_setfield(L, -2, "params");
-    return 1;
-}
-
-/* parameter_dtype(scope, name): nil if it has no value. */
-static int l_parameter_dtype(lua_State *L) {
-    const ms_entry *entry = ms_scope_find(ms_lua_check_scope(L, 1), ms_lua_check_string(L, 2, "the name"));
-    lua_pushstring(L, entry && entry->tensor ? ms_dtype_name(entry->tensor->desc.dtype) : NULL);
     return 1;
 }
 
@@ -237,9 +226,10 @@ void ms_lua_open_optimizer(lua_State *L) {
     };
     static const luaL_Reg functions[] = {
         {"new_optimizer", l_new},
-        {"parameter_dtype", l_parameter_dtype},
+        {"fused_lamb", l_fused_lamb},
         {NULL, NULL},
     };
     ms_lua_define(L, OPTIMIZER, methods, l_close);
     luaL_setfuncs(L, functions, 0);
+    ms_lua_open_timing(L);
 }

@@ -15,7 +15,8 @@ void ms_lua_read_hyper(lua_State *L, int index, ms_hyper *out);
 /* As { grad_norm =, lr =, loss_scale =, skipped =, found_inf =, empty =, updates = }. */
 void ms_lua_push_update_result(lua_State *L, const ms_update_result *result);
 
-/* Adds `new_optimizer` to the table of natives on top of the stack. */
+/* These add their functions to the module's table, on top of the stack. The first calls the second. */
 void ms_lua_open_optimizer(lua_State *L);
+void ms_lua_open_timing(lua_State *L);
 
 #endif

@@ -35,7 +35,7 @@ end
 ---@param binding ms.Binding
 local function has_float16(binding)
   for _, param in ipairs(binding.params) do
-    if core.parameter_dtype(binding.scope, param.name) == "float16" then
+    if core.scope_entry(binding.scope, param.name).dtype == "float16" then
       return true
     end
   end

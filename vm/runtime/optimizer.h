@@ -61,6 +61,7 @@ typedef struct ms_optimizer_config {
 ms_status ms_optimizer_new(ms_context *ctx, ms_scope *scope, const ms_optimizer_config *config, ms_optimizer **out,
                            ms_error *err);
 void ms_optimizer_free(ms_optimizer *o); /* accepts NULL */
+ms_status ms_optimizer_check_mesh(const ms_optimizer *o, ms_error *err); /* refuses one made for an earlier mesh */
 
 /* A training step calls these, in this order. */
 

@@ -64,7 +64,6 @@ static inline ms_segment *ms_owned_segment(const ms_optimizer *o, int i) {
     return &o->owned.host[i];
 }
 
-ms_status ms_optimizer_check_mesh(const ms_optimizer *o, ms_error *err);
 ms_status ms_upload_table(ms_optimizer *o, const ms_segment_table *table, ms_error *err);
 
 /* Catches up with parameters that have been rebound or written since the last update. */

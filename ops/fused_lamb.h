@@ -1,0 +1,9 @@
+#ifndef MS_FUSED_LAMB_H
+#define MS_FUSED_LAMB_H
+
+#include "vm/runtime/optimizer.h"
+
+/* The optimizer that distributed_fused_lamb_init left in `scope` under `state`, borrowed until that op runs again. */
+ms_status ms_find_fused_lamb(const ms_scope *scope, const char *state, ms_optimizer **out, ms_error *err);
+
+#endif
