@@ -75,6 +75,7 @@ static ms_value *twin(ms_builder *b, const ms_value *like, ms_op *op) {
     value->id = id;
     value->producer = op;
     value->var = NULL;
+    value->note = NULL;
     value->carry = MS_CARRY_NONE;
     return value;
 }

@@ -26,7 +26,11 @@ typedef struct ms_var {
 } ms_var;
 
 /* What a value depends on. */
-enum { MS_FROM_PARAMETER = 1, MS_FROM_BATCH = 2 };
+enum {
+    MS_FROM_PARAMETER = 1,
+    MS_FROM_BATCH = 2,
+    MS_FROM_ALL_MICROBATCHES = 4 /* so it is not known until the last one has run */
+};
 
 /* How a value written in each microbatch relates to what the earlier ones left there. */
 typedef enum ms_carry {
@@ -42,9 +46,10 @@ struct ms_value {
     ms_desc desc;
     ms_op *producer; /* NULL for a variable's initial value */
     ms_var *var;     /* may be NULL */
-    unsigned from;
 
     /* The rest belongs to the passes. */
+    unsigned from;
+    void *note;           /* the running pass's own */
     const ms_value *like; /* the forward value that this is a gradient of, or a part of one */
     bool settles;         /* it is the whole gradient, and is brought to that value's placement */
     ms_placement placement[MS_AXES];

@@ -1,0 +1,186 @@
+/* The collectives that cut or join a tensor along an axis, in pieces that may be uneven: reduce_scatter, all_gather and
+ * all_to_all. A transport moves packed pieces, so along any axis but the first they pass through the workspace. */
+#include "ops/collective.h"
+
+#include <inttypes.h>
+
+enum { MOST_MEMBERS = 4096 }; /* bounds a launch's stack */
+
+/* Each op has one or two pairs of attributes: an axis, then each member's extent along it (even if absent). */
+enum { PIECES = 1, SPLIT = 1, CONCAT = 3 };
+
+static ms_status check_pieces(const ms_attr *pair, const ms_desc *x, const ms_group *group, int *axis, int64_t *total,
+                              ms_error *err) {
+    const ms_attr *sizes = &pair[1];
+    MS_TRY(ms_resolve_axis(pair[0].i, x, axis, err));
+    if (sizes->given && sizes->count != group->size)
+        return ms_fail(err, MS_ESHAPE, "%s has %d entries, but the ring has %d ranks", sizes->name, sizes->count,
+                       group->size);
+    for (int r = 0; r < sizes->count; r++) {
+        if (sizes->ints[r] < 0 || sizes->ints[r] > MS_MAX_ELEMENTS - *total)
+            return ms_fail(err, MS_ESHAPE, "%s has the impossible entry %" PRId64, sizes->name, sizes->ints[r]);
+        *total += sizes->ints[r];
+    }
+    return MS_OK;
+}
+
+/* *x becomes this rank's piece of itself. */
+static ms_status cut(const ms_attr *pair, const ms_group *group, ms_desc *x, ms_error *err) {
+    int axis = 0;
+    int64_t total = 0;
+    MS_TRY(check_pieces(pair, x, group, &axis, &total, err));
+    if (pair[1].given ? total != x->dims[axis] : x->dims[axis] % group->size != 0)
+        return ms_fail(err, MS_ESHAPE, "axis %d of %s does not divide among %d ranks; give %s that add up to it",
+                       axis + 1, ms_shape_str(x).text, group->size, pair[1].name);
+    x->dims[axis] = pair[1].given ? pair[1].ints[group->rank] : x->dims[axis] / group->size;
+    return MS_OK;
+}
+
+/* *x becomes all the ranks' pieces together. */
+static ms_status join(const ms_attr *pair, const ms_group *group, ms_desc *x, ms_error *err) {
+    int axis = 0;
+    int64_t total = 0;
+    MS_TRY(check_pieces(pair, x, group, &axis, &total, err));
+    if (pair[1].given && pair[1].ints[group->rank] != x->dims[axis])
+        return ms_fail(err, MS_ESHAPE, "%s gives this rank %" PRId64 " along axis %d, but x has shape %s", pair[1].name,
+                       pair[1].ints[group->rank], axis + 1, ms_shape_str(x).text);
+    x->dims[axis] = pair[1].given ? total : x->dims[axis] * group->size;
+    return MS_OK;
+}
+
+static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
+    ms_group *group = NULL;
+    MS_TRY(ms_ring_of(c->context, c->attrs, &group, err));
+    c->out[0] = *c->in[0];
+    if (def->variant == MS_ALL_GATHER)
+        return join(&c->attrs[PIECES], group, &c->out[0], err);
+    if (def->variant == MS_REDUCE_SCATTER && c->in[0]->dtype == MS_BOOL)
+        return ms_fail(err, MS_EDTYPE, "a sum needs numbers, not bool; cast x");
+    if (def->variant == MS_ALL_TO_ALL && c->attrs[CONCAT + 1].given &&
+        ms_axis_of(c->attrs[SPLIT].i, c->in[0]) == ms_axis_of(c->attrs[CONCAT].i, c->in[0]))
+        return ms_fail(err, MS_EINVAL, "with concat_sizes, split_axis and concat_axis must differ");
+    MS_TRY(cut(&c->attrs[SPLIT], group, &c->out[0], err));
+    return def->variant == MS_ALL_TO_ALL ? join(&c->attrs[CONCAT], group, &c->out[0], err) : MS_OK;
+}
+
+static void grad(ms_grad *g) {
+    const ms_attr *own = g->op->attrs;
+    if (g->op->def->variant != MS_ALL_TO_ALL) {
+        const char *transpose = g->op->def->variant == MS_ALL_GATHER ? "reduce_scatter" : "all_gather";
+        g->din[0] = ms_emit_like(g->b, transpose, MS_IN(g->dout[0]), g->op);
+        return;
+    }
+    ms_attr swapped[6] = {own[MS_RING_ATTR]};
+    for (int i = 0, count = 1; i < 4; i++) {
+        const ms_attr *from = &own[SPLIT + (i + 2) % 4];
+        if (from->given) {
+            swapped[count] = *from;
+            swapped[count++].name = own[SPLIT + i].name;
+        }
+    }
+    g->din[0] = ms_emit(g->b, "all_to_all", MS_IN(g->dout[0]), swapped);
+}
+
+/* A tensor as [outer, extent, inner], in pieces along the middle. */
+typedef struct pieces {
+    const ms_arg *x;
+    const ms_attr *sizes;
+    int members;
+    int64_t outer, extent, inner;
+    void *packed;
+    int64_t counts[MOST_MEMBERS];
+} pieces;
+
+static int64_t piece_extent(const pieces *p, int r) {
+    return p->sizes->given ? p->sizes->ints[r] : p->extent / p->members;
+}
+
+static void describe(pieces *p, const ms_arg *x, const ms_attr *pair, int members, void *workspace) {
+    int axis = ms_axis_of(pair[0].i, &x->desc);
+    p->x = x;
+    p->sizes = &pair[1];
+    p->members = members;
+    p->outer = ms_span(&x->desc, 0, axis);
+    p->extent = x->desc.dims[axis];
+    p->inner = ms_span(&x->desc, axis + 1, x->desc.ndim);
+    p->packed = p->outer > 1 ? workspace : x->data;
+    for (int r = 0; r < members; r++)
+        p->counts[r] = p->outer * piece_extent(p, r) * p->inner;
+}
+
+static ms_status repack(const ms_launch *c, const pieces *p, bool pack, ms_error *err) {
+    ms_dtype dtype = p->x->desc.dtype;
+    char *in_tensor = p->x->data, *in_pack = p->packed;
+    for (int r = 0; r < p->members && p->outer > 1; r++) {
+        int64_t width = piece_extent(p, r) * p->inner;
+        const ms_strided apart = {in_tensor, dtype, {p->extent * p->inner, 1}}, packed = {in_pack, dtype, {width, 1}};
+        const ms_map_args copy = {MS_FN_COPY, 2, {p->outer, width}, pack ? packed : apart, {pack ? apart : packed},
+                                  0,          0};
+        MS_TRY(c->kernels->map(c->device, &copy, err));
+        in_tensor += (size_t)width * ms_dtype_size(dtype);
+        in_pack += (size_t)p->counts[r] * ms_dtype_size(dtype);
+    }
+    return MS_OK;
+}
+
+static size_t padded_bytes(const ms_desc *x) {
+    return (ms_desc_bytes(x) + MS_ALIGNMENT - 1) / MS_ALIGNMENT * MS_ALIGNMENT;
+}
+
+static size_t workspace(const ms_op *op) {
+    return (op->def->variant == MS_ALL_GATHER ? 0 : padded_bytes(&op->in[0]->desc)) +
+           (op->def->variant == MS_REDUCE_SCATTER ? 0 : padded_bytes(&op->out[0]->desc));
+}
+
+static ms_status launch(const ms_launch *c, ms_error *err) {
+    ms_group *group = NULL;
+    MS_TRY(ms_ring_of(c->context, c->attrs, &group, err));
+    if (group->size > MOST_MEMBERS)
+        return ms_fail(err, MS_ELAYOUT, "ring %d has %d ranks; the limit is %d", group->id, group->size, MOST_MEMBERS);
+    const ms_arg *x = &c->in[0], *out = &c->out[0];
+    ms_collective call = {
+        .kind = (ms_collective_kind)c->op->def->variant, .dtype = x->desc.dtype, .in = x->data, .out = out->data};
+    call.count = ms_numel(call.kind == MS_ALL_GATHER ? &x->desc : &out->desc);
+    char *spare = c->workspace;
+    pieces sent, received;
+    if (call.kind != MS_ALL_GATHER) {
+        describe(&sent, x, &c->attrs[SPLIT], group->size, spare);
+        MS_TRY(repack(c, &sent, true, err));
+        call.in = sent.packed;
+        call.in_counts = sent.counts;
+        spare += padded_bytes(&x->desc);
+    }
+    if (call.kind == MS_REDUCE_SCATTER)
+        return ms_run_collective(c, &call, err);
+    describe(&received, out, &c->attrs[call.kind == MS_ALL_GATHER ? PIECES : CONCAT], group->size, spare);
+    call.out = received.packed;
+    call.out_counts = received.counts;
+    MS_TRY(ms_run_collective(c, &call, err));
+    return repack(c, &received, false, err);
+}
+
+static const ms_attr_def one_axis[] = {
+    MS_RING_ID, {.name = "axis", .type = MS_ATTR_AXIS}, {.name = "sizes", .type = MS_ATTR_INTS}, {0}};
+
+static const ms_attr_def two_axes[] = {MS_RING_ID,
+                                       {.name = "split_axis", .type = MS_ATTR_AXIS},
+                                       {.name = "split_sizes", .type = MS_ATTR_INTS},
+                                       {.name = "concat_axis", .type = MS_ATTR_AXIS},
+                                       {.name = "concat_sizes", .type = MS_ATTR_INTS},
+                                       {0}};
+
+#define DEFINE(op, kind, schema)                                                                                       \
+    const ms_op_def ms_op_##op = {.name = #op,                                                                         \
+                                  .inputs = {{.name = "x"}},                                                           \
+                                  .outputs = {{.name = "out"}},                                                        \
+                                  .attrs = (schema),                                                                   \
+                                  .flags = MS_OP_COMMUNICATES,                                                         \
+                                  .variant = (kind),                                                                   \
+                                  .infer = infer,                                                                      \
+                                  .grad = grad,                                                                        \
+                                  .workspace = workspace,                                                              \
+                                  .launch = launch}
+
+DEFINE(reduce_scatter, MS_REDUCE_SCATTER, one_axis);
+DEFINE(all_gather, MS_ALL_GATHER, one_axis);
+DEFINE(all_to_all, MS_ALL_TO_ALL, two_axes);

@@ -1,0 +1,177 @@
+/* Runs the passes, and finds the program's ports: where its values come from and go to. */
+#include "vm/passes/passes.h"
+
+#include <inttypes.h>
+
+void ms_add_port(ms_lowering *l, ms_port_kind kind, int index, const ms_var *var, ms_value *value) {
+    ms_port port = {.kind = kind, .index = index, .var = var, .value = value};
+    if (l->b.status == MS_OK && !MS_PUSH(&l->b.program->pool, l->out->ports, l->out->n_ports, port))
+        ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
+}
+
+void ms_clear_notes(ms_program *p) {
+    for (int i = 0; i < p->n_values; i++)
+        p->values[i]->note = NULL;
+}
+
+/* The working copy's variable for one of the request's. */
+static ms_var *own(const ms_lowering *l, const ms_var *var) {
+    return l->b.program->vars[var->id];
+}
+
+static ms_value *value_of(ms_lowering *l, const ms_var *var) {
+    ms_value *value = NULL;
+    if (l->b.status == MS_OK)
+        l->b.status = ms_read_var(l->b.program, own(l, var), &value, l->b.err);
+    return value;
+}
+
+static void add_results(ms_lowering *l, const ms_request *request) {
+    const ms_program *p = l->b.program;
+    for (int i = 0; i < request->n_fetches; i++)
+        ms_add_port(l, MS_PORT_FETCH, i, own(l, request->fetches[i]), value_of(l, request->fetches[i]));
+    if (request->scored)
+        ms_add_port(l, MS_PORT_SCORED, 0, own(l, request->scored), value_of(l, request->scored));
+    /* Earlier versions go to the scope too in a per-rank program, where ops may look for them. */
+    for (int i = 0; !l->layout && i < p->n_values; i++) {
+        ms_value *value = p->values[i];
+        if (value->producer && value->var && value->var->persistable && value != value->var->current)
+            ms_add_port(l, MS_PORT_STORE, 0, value->var, value);
+    }
+    for (int i = 0; i < p->n_vars && l->b.status == MS_OK; i++)
+        if (p->vars[i]->persistable && p->vars[i]->current != p->vars[i]->initial) {
+            ms_value *value = p->vars[i]->current;
+            if (value->producer->def->flags & MS_OP_VIEW) /* perhaps of a variable that this run also writes */
+                value = ms_emit(&l->b, "assign", MS_IN(value), NULL);
+            ms_add_port(l, MS_PORT_STORE, 0, p->vars[i], value);
+            if (l->b.status == MS_OK)
+                l->out->ports[l->out->n_ports - 1].last = true;
+        }
+}
+
+static void add_gradients(ms_lowering *l, const ms_request *request, ms_value *loss) {
+    ms_var **trainable = MS_BUILD_NEW(&l->b, ms_var *, request->n_trainable);
+    if (!trainable)
+        return;
+    for (int i = 0; i < request->n_trainable; i++)
+        trainable[i] = own(l, request->trainable[i]);
+    ms_value *scale = request->scale_loss ? ms_new_value(l->b.program, &(ms_desc){.dtype = MS_F32}) : NULL;
+    if (scale)
+        ms_add_port(l, MS_PORT_LOSS_SCALE, 0, NULL, scale);
+    else if (request->scale_loss)
+        ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
+    ms_pass_backward(l, loss, scale, trainable, request->n_trainable);
+}
+
+static void add_feed(ms_lowering *l, int index, const ms_var *var, const int *readers) {
+    const ms_desc *desc = var->initial ? &var->initial->desc : NULL;
+    if (!var->initial && var->current)
+        ms_builder_fail(&l->b, MS_EINVAL, "'%s' is fed, but %s writes it before any op reads it", var->name,
+                        var->current->producer->def->name);
+    if (!desc || !readers[var->initial->id])
+        return;
+    if (l->layout && var->batched && (desc->ndim == 0 || desc->dims[0] != l->batch_rows))
+        ms_builder_fail(&l->b, MS_ESHAPE,
+                        "feed '%s' has shape %s, but the batch has %" PRId64 " rows; mark it with ms.unbatched",
+                        var->name, ms_shape_str(desc).text, l->batch_rows);
+    ms_add_port(l, MS_PORT_FEED, index, var, var->initial);
+}
+
+/* After pruning, so that only what is read has to exist. */
+static void add_inputs(ms_lowering *l, const ms_request *request) {
+    const ms_program *p = l->b.program;
+    const int *readers = ms_count_readers(l);
+    bool *fed = MS_BUILD_NEW(&l->b, bool, p->n_vars);
+    if (!readers || !fed)
+        return;
+    for (int i = 0; i < request->n_feeds; i++) {
+        fed[request->feeds[i]->id] = true;
+        add_feed(l, i, own(l, request->feeds[i]), readers);
+    }
+    for (int i = 0; i < p->n_vars; i++) {
+        const ms_var *var = p->vars[i];
+        if (fed[i] || !var->initial || !readers[var->initial->id])
+            continue;
+        if (!var->persistable)
+            ms_builder_fail(&l->b, MS_EINVAL, "variable '%s' is read, but no op writes it; put it in the feed",
+                            var->name);
+        ms_add_port(l, MS_PORT_LOAD, 0, var, var->initial);
+    }
+}
+
+/* A gradient's first part replaces the last step's; its last tells the optimizer that it is ready. */
+static void order_gradient_parts(ms_lowering *l, int n_trainable) {
+    ms_program *p = l->b.program;
+    ms_port **latest = MS_BUILD_NEW(&l->b, ms_port *, n_trainable);
+    if (!latest)
+        return;
+    ms_clear_notes(p);
+    for (int i = 0; i < l->out->n_ports; i++)
+        if (l->out->ports[i].kind == MS_PORT_GRADIENT)
+            l->out->ports[i].value->note = &l->out->ports[i];
+    for (int at = 0; at < p->n_ops; at++)
+        for (int i = 0; i < p->ops[at]->n_out; i++) {
+            ms_port *port = p->ops[at]->out[i]->note;
+            if (port) {
+                port->value->carry = latest[port->index] ? MS_CARRY_SUM_MORE : MS_CARRY_SUM;
+                latest[port->index] = port;
+            }
+        }
+    for (int i = 0; i < n_trainable; i++)
+        if (latest[i])
+            latest[i]->last = true;
+}
+
+static void measure_batch(ms_lowering *l) {
+    const ms_layout *layout = l->layout;
+    ms_lowered *out = l->out;
+    out->microbatches = 1;
+    if (!layout || !layout->first_row)
+        return;
+    const int64_t *first = layout->first_row, limit = layout->micro_batch_size;
+    l->batch_rows = first[layout->size[MS_DP]];
+    for (int d = 0; d < layout->size[MS_DP]; d++)
+        l->microbatched |= limit > 0 && first[d + 1] - first[d] > limit;
+    out->rows = out->micro_rows = first[layout->rank[MS_DP] + 1] - first[layout->rank[MS_DP]];
+    if (l->microbatched && out->rows > limit) {
+        out->micro_rows = limit;
+        out->microbatches = (int)((out->rows + limit - 1) / limit);
+    }
+}
+
+static void run_passes(ms_lowering *l, const ms_request *request) {
+    ms_value *loss = request->loss && request->n_trainable ? value_of(l, request->loss) : NULL;
+    measure_batch(l);
+    add_results(l, request);
+    if (loss)
+        add_gradients(l, request, loss);
+    ms_pass_prune(l, loss); /* gradients follow the placements of the forward values, so those stay for now */
+    add_inputs(l, request);
+    if (l->layout && l->b.status == MS_OK) {
+        ms_pass_place(l);
+        ms_pass_prune(l, NULL);
+        if (l->microbatched && l->b.status == MS_OK)
+            ms_pass_microbatch(l);
+        ms_pass_prune(l, NULL);
+        ms_pass_localize(l);
+    }
+    ms_pass_fuse(l);
+    order_gradient_parts(l, request->n_trainable);
+    ms_pass_trim(l);
+}
+
+ms_status ms_lower(ms_program *p, const ms_request *request, ms_lowered *out, ms_error *err) {
+    ms_lowered lowered = {0};
+    MS_TRY(ms_program_clone(p, false, &lowered.program, err));
+    ms_lowering l = {.b = {.program = lowered.program, .err = err},
+                     .out = &lowered,
+                     .layout = request->layout,
+                     .fetch_own_rows = request->fetch_own_rows};
+    run_passes(&l, request);
+    if (l.b.status != MS_OK) {
+        ms_program_free(lowered.program);
+        return l.b.status;
+    }
+    *out = lowered;
+    return MS_OK;
+}

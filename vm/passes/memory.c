@@ -1,0 +1,272 @@
+/* Time is the index of an op. A buffer is a value and its views; it holds its memory from its first time to its last.
+ */
+#include "vm/passes/memory.h"
+
+#include "vm/passes/passes.h"
+
+/* Rows that would start off a 16-byte boundary are padded to this many elements: matrix units need the alignment. */
+enum { PITCH_MULTIPLE = 64 };
+
+typedef struct buffer {
+    struct buffer *root; /* itself, unless it is a view */
+    struct buffer *next_ending;
+    const ms_value *value;
+    int last;
+    bool pinned; /* it outlives its last reader in the list: a port, or something read by every microbatch */
+    bool unpitchable;
+    bool placed, given_away;
+    size_t bytes;
+    ms_location at;
+} buffer;
+
+typedef struct hole {
+    size_t offset, bytes;
+    struct hole *next; /* at a higher offset */
+} hole;
+
+typedef struct planner {
+    const ms_lowered *lowered;
+    const ms_program *p;
+    ms_pool pool;
+    buffer *buffers; /* by value id */
+    buffer **ending; /* by time */
+    hole *holes;
+    size_t top;
+    bool failed;
+} planner;
+
+static buffer *buffer_of(const planner *m, const ms_value *value) {
+    return value ? m->buffers[value->id].root : NULL;
+}
+
+static const ms_value *addend_of(const ms_op *op, int i) {
+    return op->addend ? op->addend[i] : NULL;
+}
+
+static size_t aligned(size_t bytes) {
+    return (bytes + MS_ALIGNMENT - 1) / MS_ALIGNMENT * MS_ALIGNMENT;
+}
+
+/* The smallest hole that fits, or else the end of the arena. */
+static size_t take(planner *m, size_t bytes) {
+    hole **best = NULL, **last = NULL;
+    for (hole **h = &m->holes; *h; last = h, h = &(*h)->next)
+        if ((*h)->bytes >= bytes && (!best || (*h)->bytes < (*best)->bytes))
+            best = h;
+    if (best) {
+        size_t offset = (*best)->offset;
+        (*best)->offset += bytes;
+        (*best)->bytes -= bytes;
+        if ((*best)->bytes == 0)
+            *best = (*best)->next;
+        return offset;
+    }
+    if (last && (*last)->offset + (*last)->bytes == m->top) {
+        m->top = (*last)->offset;
+        *last = NULL;
+    }
+    m->failed |= __builtin_add_overflow(m->top, bytes, &m->top);
+    return m->top - bytes;
+}
+
+static void give_back(planner *m, size_t offset, size_t bytes) {
+    if (bytes == 0)
+        return;
+    hole **next = &m->holes, *h = NULL;
+    for (; *next && (*next)->offset < offset; next = &(*next)->next)
+        h = *next;
+    if (!h || h->offset + h->bytes != offset) {
+        h = MS_NEW(&m->pool, hole, 1);
+        m->failed |= !h;
+        if (!h)
+            return;
+        *h = (hole){offset, 0, *next};
+        *next = h;
+    }
+    h->bytes += bytes;
+    if (h->next && h->next->offset == h->offset + h->bytes) {
+        h->bytes += h->next->bytes;
+        h->next = h->next->next;
+    }
+}
+
+static void note_read(planner *m, const ms_value *value, const ms_op *op, int at, int loop_end, bool pitched) {
+    buffer *b = buffer_of(m, value);
+    if (!b)
+        return;
+    const ms_op *producer = b->value->producer;
+    bool repeated = op->phase == MS_EACH_MICROBATCH && (!producer || producer->phase != MS_EACH_MICROBATCH);
+    int last = repeated ? loop_end : at;
+    b->last = last > b->last ? last : b->last;
+    b->pinned |= repeated;
+    b->unpitchable |= !pitched;
+}
+
+static void find_lifetimes(planner *m) {
+    const ms_program *p = m->p;
+    int loop_end = 0;
+    for (int at = 0; at < p->n_ops; at++)
+        loop_end = p->ops[at]->phase == MS_EACH_MICROBATCH ? at : loop_end;
+    for (int i = 0; i < p->n_values; i++)
+        m->buffers[i] = (buffer){.root = &m->buffers[i], .value = p->values[i], .unpitchable = !p->values[i]->producer};
+    for (int at = 0; at < p->n_ops; at++) {
+        const ms_op *op = p->ops[at];
+        for (int i = 0; i < op->n_in; i++)
+            note_read(m, op->in[i], op, at, loop_end, ms_in_mask(op->def->pitched_inputs, i));
+        for (int i = 0; i < op->n_out; i++) {
+            note_read(m, addend_of(op, i), op, at, loop_end, false);
+            if (!op->out[i])
+                continue;
+            buffer *b = &m->buffers[op->out[i]->id];
+            b->last = at;
+            b->unpitchable = !ms_in_mask(op->def->pitched_outputs, i) || addend_of(op, i);
+            if (op->def->flags & MS_OP_VIEW)
+                b->root = buffer_of(m, op->in[0]);
+        }
+    }
+    for (int i = 0; i < m->lowered->n_ports; i++) {
+        const ms_port *port = &m->lowered->ports[i];
+        buffer *b = buffer_of(m, port->value);
+        b->unpitchable = true;
+        if (ms_port_is_result(port) && (port->kind != MS_PORT_STORE || port->last)) {
+            b->last = p->n_ops;
+            b->pinned = true;
+        }
+    }
+}
+
+static void find_size(buffer *b) {
+    ms_desc desc = b->value->desc;
+    int64_t *width = desc.ndim >= 2 ? &desc.dims[desc.ndim - 1] : NULL;
+    if (!b->unpitchable && width && *width > PITCH_MULTIPLE && (size_t)*width * ms_dtype_size(desc.dtype) % 16 != 0 &&
+        b->value->batch_dim != desc.ndim - 1)
+        b->at.pitch = *width = (*width + PITCH_MULTIPLE - 1) / PITCH_MULTIPLE * PITCH_MULTIPLE;
+    b->bytes = aligned(ms_desc_bytes(&desc));
+}
+
+/* Whether output `index` can be written over `old`, given that this op is the last to read it. */
+static bool can_overwrite(const planner *m, const ms_op *op, int index, const buffer *old) {
+    const ms_value *out = op->out[index];
+    bool read = false;
+    for (int i = 0; i < op->n_in; i++) {
+        const ms_value *in = op->in[i];
+        if (buffer_of(m, in) != old)
+            continue;
+        read = true;
+        if (index != 0 || !ms_in_mask(op->def->overwrites, i) || !ms_same_shape(&in->desc, &out->desc) ||
+            ms_dtype_size(in->desc.dtype) != ms_dtype_size(out->desc.dtype) || in->batch_dim != out->batch_dim)
+            return false;
+    }
+    for (int i = 0; i < op->n_out; i++)
+        if (buffer_of(m, addend_of(op, i)) == old && (i != index || read))
+            return false;
+    return old->at.pitch == buffer_of(m, out)->at.pitch;
+}
+
+static void place_outside(buffer *b, ms_home home, int index) {
+    b->at = (ms_location){.home = home, .index = index};
+    b->placed = true;
+}
+
+/* A version of a persistable variable goes straight to the scope if the one there is no longer needed. Otherwise it is
+ * made in the arena, and the executor copies the last version out. */
+static void place_in_scope(planner *m, const ms_op *op, int at, int index, const ms_port *store, buffer **occupants) {
+    const ms_var *var = store->var;
+    buffer *b = buffer_of(m, op->out[index]), *old = occupants[var->id];
+    bool updates_in_place = (op->def->flags & MS_OP_EFFECT) && !(op->def->flags & MS_OP_COMMUNICATES);
+    bool vacant = !old || old->last < at || updates_in_place || (old->last == at && can_overwrite(m, op, index, old));
+    if (vacant && !b->placed && b->value == op->out[index] && !b->value->carry &&
+        (store->last || ms_same_desc(&b->value->desc, &var->desc))) {
+        place_outside(b, MS_IN_SCOPE, var->id);
+        occupants[var->id] = b;
+    }
+}
+
+static void place_ports(planner *m) {
+    const ms_program *p = m->p;
+    buffer **occupants = MS_NEW(&m->pool, buffer *, p->n_vars);
+    const ms_port **stores = MS_NEW(&m->pool, const ms_port *, p->n_values);
+    m->failed |= !occupants || !stores;
+    for (int i = 0; i < m->lowered->n_ports && !m->failed; i++) {
+        const ms_port *port = &m->lowered->ports[i];
+        buffer *b = buffer_of(m, port->value);
+        if (port->kind == MS_PORT_LOAD)
+            place_outside(occupants[port->var->id] = b, MS_IN_SCOPE, port->var->id);
+        else if (port->kind == MS_PORT_GRADIENT)
+            place_outside(b, MS_IN_GRADIENT, port->index);
+        else if (port->kind == MS_PORT_LOSS_SCALE)
+            place_outside(b, MS_IN_LOSS_SCALE, 0);
+        else if (port->kind == MS_PORT_STORE)
+            stores[port->value->id] = port;
+    }
+    for (int at = 0; at < p->n_ops && !m->failed; at++)
+        for (int i = 0; i < p->ops[at]->n_out; i++)
+            if (p->ops[at]->out[i] && stores[p->ops[at]->out[i]->id])
+                place_in_scope(m, p->ops[at], at, i, stores[p->ops[at]->out[i]->id], occupants);
+}
+
+/* `donor`, if given, is a buffer that ends now and whose memory this one takes over. */
+static void place_in_arena(planner *m, buffer *b, buffer *donor) {
+    if (b->placed)
+        return;
+    b->placed = true;
+    b->at.offset = donor ? donor->at.offset : take(m, b->bytes);
+    if (donor)
+        donor->given_away = true;
+    b->next_ending = m->ending[b->last];
+    m->ending[b->last] = b;
+}
+
+static buffer *find_donor(const planner *m, const ms_op *op, int at, int index) {
+    for (int i = -1; i < op->n_in; i++) {
+        buffer *old = buffer_of(m, i < 0 ? addend_of(op, index) : op->in[i]);
+        if (old && old->at.home == MS_IN_ARENA && old->last == at && !old->pinned && !old->given_away &&
+            can_overwrite(m, op, index, old))
+            return old;
+    }
+    return NULL;
+}
+
+static void fill_arena(planner *m, size_t *workspaces) {
+    const ms_program *p = m->p;
+    for (int i = 0; i < m->lowered->n_ports; i++)
+        if (m->lowered->ports[i].kind == MS_PORT_FEED)
+            place_in_arena(m, buffer_of(m, m->lowered->ports[i].value), NULL);
+    for (int at = 0; at < p->n_ops; at++) /* what the loop carries is live during all of it */
+        if (p->ops[at]->n_out && p->ops[at]->out[0] && p->ops[at]->out[0]->carry)
+            place_in_arena(m, buffer_of(m, p->ops[at]->out[0]), NULL);
+    for (int at = 0; at < p->n_ops; at++) {
+        const ms_op *op = p->ops[at];
+        for (int i = 0; i < op->n_out; i++)
+            if (op->out[i] && !buffer_of(m, op->out[i])->placed)
+                place_in_arena(m, buffer_of(m, op->out[i]), find_donor(m, op, at, i));
+        size_t workspace = op->def->workspace ? aligned(op->def->workspace(op)) : 0;
+        workspaces[at] = workspace ? take(m, workspace) : 0;
+        give_back(m, workspaces[at], workspace);
+        for (const buffer *b = m->ending[at]; b; b = b->next_ending)
+            if (!b->given_away)
+                give_back(m, b->at.offset, b->bytes);
+    }
+}
+
+ms_status ms_plan_memory(const ms_lowered *lowered, ms_memory_plan *out, ms_error *err) {
+    ms_program *p = lowered->program;
+    planner m = {.lowered = lowered, .p = p, .top = MS_ALIGNMENT};
+    ms_memory_plan plan = {MS_NEW(&p->pool, ms_location, p->n_values), MS_NEW(&p->pool, size_t, p->n_ops), 0};
+    m.buffers = MS_NEW(&m.pool, buffer, p->n_values);
+    m.ending = MS_NEW(&m.pool, buffer *, p->n_ops + 1);
+    m.failed = !plan.values || !plan.workspaces || !m.buffers || !m.ending;
+    if (!m.failed) {
+        find_lifetimes(&m);
+        for (int i = 0; i < p->n_values; i++)
+            find_size(&m.buffers[i]);
+        place_ports(&m);
+        fill_arena(&m, plan.workspaces);
+        for (int i = 0; i < p->n_values; i++)
+            plan.values[i] = m.buffers[i].root->at;
+        plan.bytes = m.top;
+        *out = plan;
+    }
+    ms_pool_free(&m.pool);
+    return m.failed ? ms_no_memory(err) : MS_OK;
+}

@@ -1,0 +1,25 @@
+/* Gives every value of a per-rank program a place, so that a run allocates nothing. */
+#ifndef MS_MEMORY_H
+#define MS_MEMORY_H
+
+#include "vm/passes/lower.h"
+
+typedef enum ms_home { MS_IN_ARENA, MS_IN_SCOPE, MS_IN_GRADIENT, MS_IN_LOSS_SCALE } ms_home;
+
+typedef struct ms_location {
+    ms_home home;
+    int index;     /* in the scope: the variable's id. In a gradient: the parameter's index */
+    size_t offset; /* in the arena */
+    int64_t pitch; /* if its rows are padded; else 0 */
+} ms_location;
+
+/* Lives in the program's pool. */
+typedef struct ms_memory_plan {
+    ms_location *values; /* by id */
+    size_t *workspaces;  /* by op: an offset in the arena */
+    size_t bytes;        /* of the arena, whose first MS_ALIGNMENT are left to the executor */
+} ms_memory_plan;
+
+ms_status ms_plan_memory(const ms_lowered *lowered, ms_memory_plan *out, ms_error *err);
+
+#endif

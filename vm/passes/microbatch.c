@@ -1,0 +1,131 @@
+/* An op runs once per microbatch if it touches a value that is split or partial on the dp axis. Making such a value
+ * whole again needs all the microbatches: it happens after the loop or, if the value depends on feeds alone, in a copy
+ * of its ops that runs beforehand on all of the rank's rows. Everything else runs once. */
+#include "vm/passes/passes.h"
+
+typedef struct timing {
+    ms_value *ahead;    /* its copy before the loop */
+    ms_value *piece;    /* of a feed: the current microbatch's rows */
+    const ms_op *cause; /* after the loop: the first op that needed the whole batch */
+} timing;
+
+static timing *timing_of(ms_lowering *l, ms_value *value) {
+    if (!value->note)
+        value->note = MS_BUILD_NEW(&l->b, timing, 1);
+    return value->note;
+}
+
+static ms_phase phase_of(const ms_value *value) {
+    return value && value->producer ? value->producer->phase : MS_BEFORE;
+}
+
+static bool varies(const ms_value *value) {
+    return value && value->placement[MS_DP].kind != MS_REPLICATED;
+}
+
+static bool closes(const ms_op *op) {
+    return ms_op_is(op, "place") && varies(op->in[0]) && !varies(op->out[0]);
+}
+
+static ms_value *ahead(ms_value *value) {
+    return phase_of(value) == MS_BEFORE ? value : ((timing *)value->note)->ahead;
+}
+
+/* Copies an op of the loop to before it. Copies that nothing reads are pruned. */
+static void copy_ahead(ms_lowering *l, const ms_op *op) {
+    ms_op *copy = ms_duplicate_op(&l->b, op);
+    if (!copy)
+        return;
+    copy->phase = MS_BEFORE;
+    for (int i = 0; i < op->n_in; i++)
+        copy->in[i] = ahead(op->in[i]);
+    for (int i = 0; i < op->n_out; i++)
+        if (timing_of(l, op->out[i]))
+            timing_of(l, op->out[i])->ahead = copy->out[i];
+    ms_push_op(&l->b, copy);
+}
+
+static ms_value *piece_of(ms_lowering *l, ms_value *value) {
+    timing *t = varies(value) && !value->producer ? timing_of(l, value) : NULL;
+    if (t && !t->piece)
+        t->piece = ms_emit_as(&l->b, "take", MS_IN(value), NULL, value);
+    return t ? t->piece : value;
+}
+
+/* What all the microbatches made of `value`, on this rank. */
+static ms_value *collect(ms_lowering *l, ms_value *value) {
+    if (phase_of(value) != MS_EACH_MICROBATCH)
+        return value;
+    ms_placement dp = value->placement[MS_DP];
+    ms_value *all = dp.kind == MS_SPLIT
+                        ? ms_emit_as(&l->b, "put", MS_IN(value), NULL, value)
+                        : ms_emit_as(&l->b, "accumulate", MS_IN(value), MS_ATTRS(MS_INT("combine", dp.combine)), value);
+    if (all)
+        all->carry = dp.kind == MS_SPLIT ? MS_CARRY_ROWS : MS_CARRY_SUM;
+    return all;
+}
+
+static void refuse(ms_lowering *l, const ms_op *op, const ms_op *cause) {
+    ms_builder_fail(
+        &l->b, MS_ELAYOUT,
+        "it needs a result of the whole batch, which is not known until the last microbatch, but %s depends "
+        "on it in each one. After a sum over the batch, use only ops linear in that sum, or leave "
+        "micro_batch_size unset",
+        op->source.role & MS_BACKWARD ? "the gradient" : "the model");
+    ms_blame(cause, l->b.err);
+}
+
+static void schedule(ms_lowering *l, ms_op *op) {
+    bool each = false, after = false, from_parameter = false;
+    const ms_op *cause = NULL;
+    for (int i = 0; i < op->n_in; i++) {
+        each |= varies(op->in[i]);
+        from_parameter |= op->in[i] && (op->in[i]->from & MS_FROM_PARAMETER);
+        if (phase_of(op->in[i]) == MS_AFTER) {
+            after = true;
+            cause = cause ? cause : ((timing *)op->in[i]->note)->cause;
+        }
+    }
+    for (int i = 0; i < op->n_out; i++)
+        each |= varies(op->out[i]);
+    if (after && !cause && !ms_op_is(op, "place"))
+        cause = op;
+
+    if (closes(op)) {
+        op->phase = from_parameter ? MS_AFTER : MS_BEFORE;
+        op->in[0] = from_parameter ? collect(l, op->in[0]) : ahead(op->in[0]);
+    } else if (each && after) {
+        refuse(l, op, cause ? cause : op);
+    } else if (each) {
+        op->phase = MS_EACH_MICROBATCH;
+        if (!from_parameter)
+            copy_ahead(l, op);
+        for (int i = 0; i < op->n_in; i++)
+            op->in[i] = piece_of(l, op->in[i]);
+    } else {
+        op->phase = after ? MS_AFTER : MS_BEFORE;
+    }
+    for (int i = 0; i < op->n_out && op->phase == MS_AFTER; i++)
+        if (timing_of(l, op->out[i]))
+            timing_of(l, op->out[i])->cause = cause;
+    ms_push_op(&l->b, op);
+}
+
+void ms_pass_microbatch(ms_lowering *l) {
+    ms_clear_notes(l->b.program);
+    l->b.phase = MS_EACH_MICROBATCH; /* of all that this pass emits */
+    ms_op_list ops = ms_take_ops(l->b.program);
+    for (int at = 0; at < ops.count && l->b.status == MS_OK; at++) {
+        l->b.source = ops.at[at]->source;
+        schedule(l, ops.at[at]);
+    }
+    for (int i = 0; i < l->out->n_ports && l->b.status == MS_OK; i++)
+        if (l->out->ports[i].kind == MS_PORT_FETCH)
+            l->out->ports[i].value = collect(l, l->out->ports[i].value);
+
+    ops = ms_take_ops(l->b.program);
+    for (ms_phase phase = MS_BEFORE; phase <= MS_AFTER; phase++)
+        for (int at = 0; at < ops.count; at++)
+            if (ops.at[at]->phase == phase)
+                ms_push_op(&l->b, ops.at[at]);
+}

@@ -1,0 +1,64 @@
+/* The passes behind ms_lower, in the order in which they run. Each rewrites one working copy of the program, and
+ * reports through its builder. */
+#ifndef MS_PASSES_H
+#define MS_PASSES_H
+
+#include "vm/graph/edit.h"
+#include "vm/passes/lower.h"
+
+typedef struct ms_lowering {
+    ms_builder b;
+    ms_lowered *out;
+    const ms_layout *layout; /* NULL for a per-rank program */
+    bool fetch_own_rows;
+    bool microbatched; /* some dp rank has more than one */
+    int64_t batch_rows;
+} ms_lowering;
+
+/* Appends the gradient of `loss`, from `seed` (NULL is 1). Each part of a trainable parameter's gradient is accumulated
+ * as soon as it exists. */
+void ms_pass_backward(ms_lowering *l, ms_value *loss, ms_value *seed, ms_var *const *trainable, int count);
+
+/* Drops the ops that lead to no port, no effect and not to `keep` (may be NULL). */
+void ms_pass_prune(ms_lowering *l, const ms_value *keep);
+
+/* Gives every value its placements. Afterwards a `place` op converts its input on exactly one axis. */
+void ms_pass_place(ms_lowering *l);
+
+/* Sorts the ops into those before, in and after the loop over microbatches. */
+void ms_pass_microbatch(ms_lowering *l);
+
+/* Shrinks shapes to this rank's slices, and turns conversions into collectives and copies. */
+void ms_pass_localize(ms_lowering *l);
+
+void ms_pass_fuse(ms_lowering *l);
+
+/* Makes optional outputs that nothing reads absent. Last, because rules expect every output. */
+void ms_pass_trim(ms_lowering *l);
+
+void ms_add_port(ms_lowering *l, ms_port_kind kind, int index, const ms_var *var, ms_value *value);
+
+static inline bool ms_port_is_result(const ms_port *port) {
+    return port->kind != MS_PORT_FEED && port->kind != MS_PORT_LOAD && port->kind != MS_PORT_LOSS_SCALE;
+}
+
+/* By value id: how many ops and ports read it. NULL once the builder has failed. */
+int *ms_count_readers(ms_lowering *l);
+
+void ms_clear_notes(ms_program *p);
+
+/* Whether values can differ along this axis at all. */
+static inline bool ms_axis_active(const ms_lowering *l, ms_axis axis) {
+    return l->layout->size[axis] > 1 || (axis == MS_DP && l->microbatched);
+}
+
+static inline bool ms_same_placement(ms_placement a, ms_placement b) {
+    return a.kind == b.kind && a.dim == b.dim && a.parts == b.parts && a.combine == b.combine;
+}
+
+/* The axis on which a conversion acts. */
+static inline ms_axis ms_converted_axis(const ms_op *op) {
+    return ms_same_placement(op->in[0]->placement[MS_TP], op->out[0]->placement[MS_TP]) ? MS_DP : MS_TP;
+}
+
+#endif

@@ -1,0 +1,42 @@
+/* What the three parts of the placement pass share: place.c walks the program, choose.c applies an op's rule, and
+ * convert.c moves values between placements. */
+#ifndef MS_PLACING_H
+#define MS_PLACING_H
+
+#include "vm/passes/passes.h"
+
+/* One op on one axis. */
+typedef struct ms_choice {
+    ms_rule rule;
+    ms_placement *want, *made; /* per input; per output */
+    bool gathers;              /* an input is split along a dimension that the op needs whole */
+} ms_choice;
+
+typedef struct ms_placed {
+    ms_value *now;     /* what stands for this value, if not itself */
+    ms_value *before;  /* if it is a `place` with one reader: that op's input, so that two conversions become one */
+    ms_value *origin;  /* the value that this is a conversion of */
+    ms_value *sibling; /* the next conversion of the same origin */
+    /* Its producer's choices, and the dimensions along which that op could make only a slice of it instead. */
+    const ms_choice *choices;
+    unsigned narrows[MS_AXES];
+    int depth; /* of the ops that would be repeated to do so */
+} ms_placed;
+
+ms_placed *ms_placed_of(ms_lowering *l, ms_value *value); /* made on demand; NULL once the builder has failed */
+
+/* A split in its one spelling, so that equal slices compare equal. Replicated if the axis is not active. */
+ms_placement ms_split_on(const ms_lowering *l, ms_axis axis, int dim, int64_t parts);
+
+bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, ms_choice *out);
+bool ms_label_fits(const ms_rule *rule, int label, int64_t parts);
+void ms_split_label(const ms_rule *rule, int label, int64_t parts, ms_placement *want, ms_placement *made);
+
+/* Notes what ms_convert needs to know about the outputs of a placed op. */
+void ms_note_producer(ms_lowering *l, const ms_op *op, const ms_choice *choices);
+
+ms_value *ms_convert(ms_lowering *l, ms_value *value, const ms_placement want[MS_AXES]);
+ms_value *ms_find_conversion(ms_value *value, const ms_placement want[MS_AXES]); /* NULL if not made yet */
+void ms_check_placement(ms_lowering *l, const ms_value *value);
+
+#endif
