@@ -33,7 +33,7 @@ SETUP = CC='$(firstword $(CC))' MPI='$(MPI)' BLAS='$(BLAS)' scripts/setup.sh
 PACKAGES := lua5.4 libxxhash $(MPI) $(BLAS)
 PACKAGE_FLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
-SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -I. -Ibindings/embed -Ivm/base $(PACKAGE_FLAGS) -fopenmp -Wall -Wextra $(CPPFLAGS)
+SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -I. -Ibindings/embed $(PACKAGE_FLAGS) -fopenmp -Wall -Wextra $(CPPFLAGS)
 ALL_CFLAGS = $(SOURCE_FLAGS) -fPIC -fno-semantic-interposition $(CFLAGS) $(SANITIZE_FLAGS) $(EXTRA_CFLAGS)
 ALL_LDFLAGS = -fopenmp -Wl,--as-needed $(SANITIZE_FLAGS) $(LDFLAGS)
 LIBS := $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -lm -ldl

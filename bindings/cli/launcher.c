@@ -1,0 +1,228 @@
+/* Recognises the launcher that started this process, and runs mpirun for -n. */
+#include "bindings/cli/cli.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <mpi.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#ifdef OPEN_MPI
+#define OWN_MPIRUN "mpirun.openmpi"
+static const bool open_mpi = true;
+#else
+#define OWN_MPIRUN "mpirun.mpich"
+static const bool open_mpi = false;
+#endif
+
+/* mpirun takes words such as ":" and "--mca" for its own wherever they stand. So the ranks get this word first, and
+ * every other with a "+" in front. */
+#define ESCAPED "+escaped"
+#define RANK_MARK "MOONSHARD_PARENT_IS_RANK"
+
+static bool started_by_us;
+
+/* In this order, since mpirun may run inside an allocation of Slurm's. */
+static const struct {
+    const char *name, *rank, *size;
+} launchers[] = {
+    {"Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+    {"MPICH's mpirun or srun --mpi=pmi2", "PMI_RANK", "PMI_SIZE"},
+    {"torchrun", "RANK", "LOCAL_WORLD_SIZE"},
+    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+};
+
+static int number_in(const char *variable) {
+    const char *text = getenv(variable);
+    return text ? (int)strtol(text, NULL, 10) : 0;
+}
+
+cli_origin cli_find_origin(void) {
+    bool pmix = getenv("PMIX_RANK") != NULL;
+    for (int i = 0; i < MS_COUNT(launchers); i++) {
+        if (!getenv(launchers[i].size) || !getenv(launchers[i].rank))
+            continue;
+        bool torchrun = strcmp(launchers[i].name, "torchrun") == 0;
+        return (cli_origin){launchers[i].name, number_in(launchers[i].rank),
+                            number_in(torchrun ? "WORLD_SIZE" : launchers[i].size),
+                            !torchrun && (pmix || strcmp(launchers[i].name, "srun") != 0)};
+    }
+    return pmix ? (cli_origin){"a PMIx launcher", number_in("PMIX_RANK"), 0, true} : (cli_origin){.size = 1};
+}
+
+void cli_mark_as_rank(void) {
+    setenv(RANK_MARK, "1", 1);
+}
+
+static void forget_parents_job(void) {
+    static const char *const prefixes[] = {"OMPI_", "PMI_", "PMIX_", "SLURM_STEP_NUM_TASKS=", RANK_MARK "="};
+    char **kept = environ;
+    for (char **entry = environ; *entry; entry++) {
+        bool keep = true;
+        for (int i = 0; i < MS_COUNT(prefixes); i++)
+            keep &= strncmp(*entry, prefixes[i], strlen(prefixes[i])) != 0;
+        if (keep)
+            *kept++ = *entry;
+    }
+    *kept = NULL;
+}
+
+int cli_prepare(int argc, char **argv) {
+    if (getenv(RANK_MARK))
+        forget_parents_job();
+    started_by_us = argc > 1 && strcmp(argv[1], ESCAPED) == 0;
+    if (!started_by_us)
+        return argc;
+    for (int i = 2; i < argc; i++)
+        argv[i - 1] = argv[i] + (argv[i][0] == '+');
+    argv[argc - 1] = NULL;
+    return argc - 1;
+}
+
+/* Each is left alone if the user has set it. docs/running.md gives the reasons. */
+static void apply_settings(const cli_flags *flags) {
+    static const char *const settings[][2] = {
+        {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
+        {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+        {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
+        {"OMPI_MCA_hwloc_base_binding_policy", "none"},
+        {"OMPI_MCA_mpi_yield_when_idle", "1"},
+        {"OMPI_MCA_orte_execute_quiet", "1"},
+        {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+        {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
+        {"PRTE_MCA_hwloc_default_binding_policy", "none"},
+    };
+    for (int i = 0; i < MS_COUNT(settings); i++)
+        setenv(settings[i][0], settings[i][1], 0);
+    if (!getenv("SLURM_JOB_ID") && !getenv("PBS_JOBID") && !getenv("LSB_JOBID")) { /* so on this host alone */
+        setenv("OMPI_MCA_pml", "ob1", 0);
+        setenv("OMPI_MCA_btl", "self,vader,tcp", 0);
+    }
+    cpu_set_t cores;
+    int threads = flags->threads ? flags->threads : number_in("OMP_NUM_THREADS");
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0 || (int64_t)threads * flags->ranks > CPU_COUNT(&cores))
+        setenv("OMP_WAIT_POLICY", "passive", 0);
+}
+
+/* Returns only on failure. words[0] is left for the launcher's name, and words[3] is this program's path. */
+static void exec_mpirun(char **words) {
+    char beside[PATH_MAX + sizeof "mpirun"];
+    snprintf(beside, sizeof beside, "%.*s/mpirun", (int)(strrchr(words[3], '/') - words[3]), words[3]);
+    char *chosen = getenv("MOONSHARD_MPIRUN");
+    /* Debian's plain mpirun may belong to the other MPI. */
+    char *candidates[] = {chosen ? chosen : beside, OWN_MPIRUN, "mpirun"};
+    for (int i = 0; i < (chosen ? 1 : MS_COUNT(candidates)); i++) {
+        words[0] = candidates[i];
+        execvp(words[0], words);
+    }
+    cli_refuse(EXIT_FAILURE,
+               "-n needs MPI's launcher, but '%s' cannot be run (%s); install it, or set MOONSHARD_MPIRUN", words[0],
+               strerror(errno));
+}
+
+/* Open MPI's mpirun kills the ranks on Ctrl-C, so it never sees that signal; it passes SIGUSR2 on instead. */
+static int supervise(pid_t mpirun, const sigset_t *watched) {
+    int status, interrupts = 0;
+    bool killed = false;
+    while (waitpid(mpirun, &status, WNOHANG) != mpirun) {
+        siginfo_t info;
+        int number = sigwaitinfo(watched, &info);
+        if (number == SIGINT && interrupts++ > 0)
+            number = SIGTERM;
+        else if (number == SIGINT)
+            number = open_mpi ? SIGUSR2 : info.si_code == SI_KERNEL ? 0 : SIGINT;
+        if (number > 0 && number != SIGCHLD)
+            kill(mpirun, number);
+        killed |= number == SIGTERM;
+    }
+    int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    if (killed || (interrupts > 0 && code == 128 + SIGUSR2))
+        return interrupts > 0 ? EXIT_INTERRUPTED : 128 + SIGTERM;
+    if (code > 128 && code <= 128 + SIGSYS && code != EXIT_INTERRUPTED)
+        cli_refuse(code, "the job ended because a process was killed by signal %d (%s)%s", code - 128,
+                   strsignal(code - 128), code == 128 + SIGKILL ? "; this host may have run out of memory" : "");
+    return code;
+}
+
+static int run_mpirun(char **words, const cli_flags *flags) {
+    sigset_t watched, before;
+    sigemptyset(&watched);
+    static const int signals[] = {SIGINT, SIGTERM, SIGUSR1, SIGCHLD};
+    for (int i = 0; i < MS_COUNT(signals); i++)
+        sigaddset(&watched, signals[i]);
+    signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &watched, &before);
+    pid_t child = fork();
+    if (child < 0)
+        return cli_refuse(EXIT_FAILURE, "cannot start mpirun: %s", strerror(errno));
+    if (child > 0)
+        return supervise(child, &watched);
+
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (open_mpi)
+        sigaddset(&before, SIGINT);
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    apply_settings(flags);
+    exec_mpirun(words);
+    _exit(EXIT_FAILURE);
+}
+
+static int start_ranks(const char *command, int argc, char **argv, const cli_flags *flags) {
+    char self[PATH_MAX], ranks[16];
+    if (!realpath("/proc/self/exe", self))
+        return cli_refuse(EXIT_FAILURE, "cannot find this program's own path in /proc: %s", strerror(errno));
+    snprintf(ranks, sizeof ranks, "%d", flags->ranks);
+    char *first[] = {NULL, "-n", ranks, self, ESCAPED, (char *)command};
+
+    size_t slots = (size_t)argc + MS_COUNT(first) + 1, bytes = 0;
+    for (int i = 0; i < argc; i++)
+        bytes += strlen(argv[i]) + 2;
+    char **words = calloc(1, slots * sizeof *words + bytes);
+    if (!words)
+        return cli_refuse(EXIT_FAILURE, "out of memory");
+    memcpy(words, first, sizeof first);
+    char *text = (char *)(words + slots);
+    for (int i = 0; i < argc; i++) {
+        words[MS_COUNT(first) + i] = text;
+        text += sprintf(text, "+%s", argv[i]) + 1;
+    }
+    int code = run_mpirun(words, flags);
+    free(words);
+    return code;
+}
+
+bool cli_become_rank(const char *command, int argc, char **argv, const cli_flags *flags, int *code) {
+    cli_origin origin = cli_find_origin();
+    if (flags->ranks == 0 || flags->ranks == origin.size || (started_by_us && origin.size == 0))
+        return true;
+    if (origin.size == 1 && !origin.offers_mpi && !started_by_us)
+        *code = start_ranks(command, argc, argv, flags);
+    else if (started_by_us)
+        *code = cli_refuse(EXIT_FAILURE, "-n %d ran a launcher that did not start an MPI job; set MOONSHARD_MPIRUN",
+                           flags->ranks);
+    else
+        *code = cli_refuse(EXIT_USAGE, "-n %d was given, but %s has already started the ranks; leave -n out",
+                           flags->ranks, origin.launcher);
+    return false;
+}
+
+int cli_launch(int argc, char **argv) {
+    cli_flags flags;
+    int code;
+    if (!cli_parse_flags(argc, argv, &flags, &code))
+        return code;
+    if (flags.argc == 0 || flags.ranks == 0 || flags.threads != 0 || flags.deadline != 0)
+        return cli_refuse(EXIT_USAGE, "launch takes -n and a program, as in 'moonshard launch -n 2 ./host'");
+    if (flags.ranks == 1 && !started_by_us && !cli_find_origin().launcher) /* one rank gets the settings too */
+        return start_ranks("launch", argc, argv, &flags);
+    if (!cli_become_rank("launch", argc, argv, &flags, &code))
+        return code;
+    execvp(flags.argv[0], flags.argv);
+    return cli_refuse(EXIT_FAILURE, "cannot run '%s': %s", flags.argv[0], strerror(errno));
+}

@@ -1,0 +1,1 @@
+../../vm/base/moonshard_error.h

@@ -1,0 +1,20 @@
+/* Moonshard on the ranks of a host's MPI communicator. */
+#ifndef MOONSHARD_MPI_H
+#define MOONSHARD_MPI_H
+
+#include "moonshard.h"
+
+#include <mpi.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Like ms_open, and collective over `comm`. The interpreter talks on its own duplicate, so the host may use or free
+ * `comm`. The host starts MPI before this call, and ends it after ms_close. */
+ms_status ms_open_mpi(MPI_Comm comm, const ms_options *options, ms_interp **out, ms_error *err);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,210 @@
+/* Runs Lua in an interpreter, and words its errors. */
+#include "bindings/embed/interp.h"
+#include "bindings/lua/module.h"
+#include "bindings/lua/sources.h"
+
+#include <errno.h>
+#include <lauxlib.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+static bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static bool in_script(lua_State *L, lua_Debug *frame) {
+    lua_getinfo(L, "Sl", frame);
+    return frame->currentline > 0 && !starts_with(frame->source, "@stdlib/");
+}
+
+const char *ms_interp_push_line(lua_State *L) {
+    lua_Debug frame;
+    for (int level = 0; lua_getstack(L, level, &frame); level++)
+        if (in_script(L, &frame))
+            return lua_pushfstring(L, "%s:%d", frame.short_src, frame.currentline);
+    return lua_pushliteral(L, "");
+}
+
+/* The length of a leading "file:14", or 0. */
+static size_t position_length(const char *message) {
+    for (const char *c = message; *c && *c != '\n'; c++) {
+        size_t digits = *c == ':' ? strspn(c + 1, "0123456789") : 0;
+        if (digits > 0 && c[digits + 1] == ':')
+            return (size_t)(c - message) + 1 + digits;
+    }
+    return 0;
+}
+
+/* The message handler. It runs where the error was raised, so it can see the script's line. */
+static int describe(lua_State *L) {
+    const char *message = lua_tostring(L, 1);
+    if (!message)
+        message = luaL_callmeta(L, 1, "__tostring") && lua_isstring(L, -1)
+                      ? lua_tostring(L, -1)
+                      : lua_pushfstring(L, "the script raised a %s instead of a message", luaL_typename(L, 1));
+    size_t position = position_length(message);
+    const char *line = ms_interp_push_line(L);
+    if (*line && position == 0)
+        lua_pushfstring(L, "%s: %s", line, message);
+    else if (*line && starts_with(message, "stdlib/"))
+        lua_pushfstring(L, "%s%s (in %s)", line, message + position, lua_pushlstring(L, message, position));
+    else
+        lua_pushstring(L, message);
+    if (getenv("MOONSHARD_TRACEBACK"))
+        luaL_traceback(L, L, lua_tostring(L, -1), 1);
+    return 1;
+}
+
+/* Lets the stdlib finish what it has begun, such as a step's bookkeeping. Its runs watch the flag themselves. */
+static void stop_in_script(lua_State *L, lua_Debug *frame) {
+    ms_interp *interp = *ms_interp_slot(L);
+    if (atomic_load(&interp->ctx->interrupt) && !in_script(L, frame))
+        return;
+    lua_sethook(L, NULL, 0, 0);
+    if (atomic_exchange(&interp->ctx->interrupt, false)) {
+        interp->interrupted = true;
+        lua_pushfstring(L, "%s: interrupted", ms_interp_push_line(L));
+        lua_error(L);
+    }
+}
+
+void ms_interrupt(ms_interp *interp) {
+    atomic_store(&interp->ctx->interrupt, true);
+    lua_sethook(interp->L, stop_in_script, LUA_MASKCOUNT, 1);
+}
+
+ms_status ms_interp_protect(ms_interp *interp, lua_CFunction body, void *data, ms_error *err) {
+    lua_State *L = interp->L;
+    int top = lua_gettop(L);
+    atomic_store(&interp->ctx->interrupt, false);
+    interp->interrupted = false;
+    lua_pushcfunction(L, describe);
+    lua_pushcfunction(L, body);
+    lua_pushlightuserdata(L, data);
+    int result = lua_pcall(L, 1, 0, top + 1);
+    ms_status status = MS_OK;
+    if (result != LUA_OK) {
+        const char *message = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "the script failed";
+        status = result == LUA_ERRMEM                                      ? MS_ENOMEM
+                 : interp->interrupted && strstr(message, ": interrupted") ? MS_EINTERRUPT
+                                                                           : ms_lua_error_status(L, -1);
+        ms_error_set(err, status, "%s", message);
+    }
+    lua_settop(L, top);
+    return status;
+}
+
+static int run_string(lua_State *L) {
+    const char *code = lua_touserdata(L, 1);
+    if (luaL_loadbufferx(L, code, strlen(code), "=string", "t") != LUA_OK)
+        return lua_error(L);
+    lua_call(L, 0, 0);
+    return 0;
+}
+
+ms_status ms_run_string(ms_interp *interp, const char *code, ms_error *err) {
+    return ms_interp_protect(interp, run_string, (void *)code, err);
+}
+
+typedef struct script_call {
+    const char *script;
+    const ms_lua_source *built_in;
+    int argc;
+    char *const *argv;
+} script_call;
+
+static int run_script(lua_State *L) {
+    const script_call *call = lua_touserdata(L, 1);
+    const ms_lua_source *source = call->built_in;
+    int loaded = source
+                     ? luaL_loadbufferx(L, source->text, source->length, lua_pushfstring(L, "@%s", source->path), "t")
+                     : luaL_loadfilex(L, call->script, "t");
+    if (loaded != LUA_OK)
+        return lua_error(L);
+    luaL_checkstack(L, call->argc + 3, "too many arguments for a script");
+    lua_createtable(L, call->argc, 1);
+    lua_pushstring(L, call->script);
+    lua_rawseti(L, -2, 0);
+    for (int i = 0; i < call->argc; i++) {
+        lua_pushstring(L, call->argv[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_setglobal(L, "arg");
+    for (int i = 0; i < call->argc; i++)
+        lua_pushstring(L, call->argv[i]);
+    lua_call(L, call->argc, 0);
+    return 0;
+}
+
+const char *ms_script_name(int index) {
+    const ms_lua_source *source = ms_scripts;
+    while (source->name && index-- != 0)
+        source++;
+    return source->name;
+}
+
+ms_status ms_run_script(ms_interp *interp, const char *script, int argc, char *const *argv, ms_error *err) {
+    struct stat file;
+    int problem = stat(script, &file) != 0 ? errno : S_ISDIR(file.st_mode) ? EISDIR : 0;
+    script_call call = {script, problem ? ms_find_source(ms_scripts, script) : NULL, argc, argv};
+    if (!problem || call.built_in)
+        return ms_interp_protect(interp, run_script, &call, err);
+
+    const char *names[64];
+    int count = 0;
+    while (count < MS_COUNT(names) && (names[count] = ms_script_name(count)))
+        count++;
+    return ms_fail(err, MS_EIO, "cannot open script '%s' (%s), and no built-in script has that name%s", script,
+                   strerror(problem), ms_suggest(script, names, count).text);
+}
+
+typedef struct entry {
+    const char *code;
+    bool *incomplete;
+} entry;
+
+static void print_values(lua_State *L, int first) {
+    int last = lua_gettop(L);
+    luaL_checkstack(L, LUA_MINSTACK, "too many values to print");
+    luaL_Buffer line;
+    luaL_buffinit(L, &line);
+    for (int i = first; i <= last; i++) {
+        luaL_tolstring(L, i, NULL);
+        luaL_addvalue(&line);
+        luaL_addchar(&line, i < last ? '\t' : '\n');
+    }
+    ms_context *ctx = (*ms_interp_slot(L))->ctx;
+    if (luaL_bufflen(&line) > 0)
+        ctx->write(ctx->write_user, MS_OUTPUT, luaL_buffaddr(&line), luaL_bufflen(&line));
+}
+
+/* Leaves the function, or the message. */
+static bool load_entry(lua_State *L, const char *code, bool *incomplete) {
+    if (luaL_loadbufferx(L, code, strlen(code), "=stdin", "t") == LUA_OK)
+        return true;
+    static const char at_end[] = "<eof>";
+    size_t length;
+    const char *message = lua_tolstring(L, -1, &length);
+    *incomplete |= length >= strlen(at_end) && strcmp(message + length - strlen(at_end), at_end) == 0;
+    return false;
+}
+
+static int run_entry(lua_State *L) {
+    const entry *e = lua_touserdata(L, 1);
+    /* The <close> variable keeps `return f()` from being a tail call, whose errors could not name the line. */
+    const char *expression = lua_pushfstring(L, "local no_tail_call <close>; return %s", e->code);
+    bool incomplete = false;
+    if (!load_entry(L, expression, &incomplete) && !load_entry(L, e->code, &incomplete)) {
+        *e->incomplete = incomplete;
+        return lua_error(L);
+    }
+    int first = lua_gettop(L);
+    lua_call(L, 0, LUA_MULTRET);
+    print_values(L, first);
+    return 0;
+}
+
+ms_status ms_run_entry(ms_interp *interp, const char *code, bool *incomplete, ms_error *err) {
+    *incomplete = false;
+    return ms_interp_protect(interp, run_entry, &(entry){code, incomplete}, err);
+}
