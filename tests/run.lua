@@ -1,0 +1,187 @@
+-- Runs Lua test files and Criterion programs, from the repository's root and under a plain lua5.4.
+local argparse = require "argparse"
+local shell = require "tests.shell"
+
+local parser = argparse("lua5.4 tests/run.lua", "Runs tests that are already built.")
+parser:argument("files", "*_test.lua files and Criterion programs"):args("*")
+parser:option("--build", "the build folder", "build")
+parser:option("--only", "only tests whose 'file: name' contains this text", "")
+parser:flag("--slow", "the slow tests too")
+parser:flag("--sanitized", "the build has sanitizers")
+parser:flag("--verbose", "a line for every test, with its time")
+local options = parser:parse()
+
+local JOB_SECONDS = options.slow and 600 or 240 -- for the tests of a file that set no timeout, together
+local totals, failures = { passed = 0, failed = 0, skipped = 0 }, {}
+
+local function temporary_folder()
+  local pipe <close> = assert(io.popen("mktemp -d"))
+  return assert(pipe:read("l"))
+end
+
+local scratch = temporary_folder()
+local jobs = 0
+
+local function clean_up()
+  os.execute("rm -rf " .. shell.quote(scratch))
+end
+
+local function run(words, seconds)
+  jobs = jobs + 1
+  local folder = scratch .. "/" .. jobs
+  assert(os.execute("mkdir " .. shell.quote(folder)))
+  local result = shell.run(words, {
+    timeout = seconds * (options.sanitized and 5 or 1),
+    env = {
+      MOONSHARD_TEST_BUILD = options.build,
+      MOONSHARD_TEST_FOLDER = folder,
+      MOONSHARD_TEST_SANITIZED = options.sanitized and "1" or false,
+      MOONSHARD_DEVICE = os.getenv("MOONSHARD_DEVICE") or "cpu",
+      OMP_WAIT_POLICY = "passive", -- tests start more threads than there are cores
+      ASAN_OPTIONS = os.getenv("ASAN_OPTIONS") or "allocator_may_return_null=1",
+      UBSAN_OPTIONS = os.getenv("UBSAN_OPTIONS") or "print_stacktrace=1",
+    },
+  })
+  if result.code == 130 then
+    clean_up()
+    os.exit(130)
+  end
+  result.ok = result.code == 0 and not shell.has_sanitizer_report(result)
+  result.output = result.stdout .. result.stderr
+    .. (result.code == 124 and "timed out" or result.code > 1 and "exit code " .. result.code or "")
+  return result
+end
+
+local function record(verdict, name, detail)
+  totals[verdict] = totals[verdict] + 1
+  if verdict == "failed" then
+    table.insert(failures, name)
+    print(("FAILED %s\n    %s"):format(name, (detail:gsub("%s+$", ""):gsub("\n", "\n    "))))
+  elseif verdict == "skipped" or options.verbose then
+    print(("%s %s: %s"):format(verdict, name, detail))
+  end
+end
+
+local function wanted(name, slow)
+  return (options.slow or not slow) and name:find(options.only, 1, true)
+end
+
+local function run_worker(file, ranks, tests, seconds)
+  local report = shell.write(scratch .. "/report", "")
+  local words = { options.build .. "/moonshard", "run", "-n", ranks, "tests/worker.lua", file, report }
+  for _, test in ipairs(tests) do
+    table.insert(words, test.index)
+    seconds = seconds + test.timeout
+  end
+  return run(words, seconds), shell.read(report)
+end
+
+-- One job runs all of a file's tests for a rank count, since starting MPI costs more than most tests.
+local function run_on_ranks(file, ranks, tests)
+  while #tests > 0 do
+    local result, report = run_worker(file, ranks, tests, JOB_SECONDS)
+    for verdict, seconds, why in report:gmatch("(%a+)\t([^\t]*)\t([^\n]*)\n") do
+      record(verdict, table.remove(tests, 1).name, verdict == "passed" and ("%.2f s"):format(seconds) or why)
+    end
+    if #tests > 0 then
+      record("failed", table.remove(tests, 1).name, result.output)
+    elseif not result.ok then
+      record("failed", ("%s: at exit (-n %d)"):format(file, ranks), result.output)
+    end
+  end
+end
+
+local function run_lua_file(file)
+  local result, listing = run_worker(file, 1, {}, JOB_SECONDS)
+  if not result.ok or listing == "" then
+    if wanted(file) then
+      record("failed", file, result.ok and "it has no tests" or result.output)
+    end
+    return
+  end
+  local by_ranks, counts = {}, {}
+  for index, list, speed, timeout, claim in listing:gmatch("(%d+)\t([%d,]+)\t(%a+)\t([^\t]+)\t([^\n]*)\n") do
+    for ranks in list:gmatch("%d+") do
+      local name = ("%s: %s%s"):format(file, claim, ranks == "1" and "" or " (" .. ranks .. " ranks)")
+      local count = tonumber(ranks)
+      if count and wanted(name, speed == "slow") then
+        if not by_ranks[count] then
+          by_ranks[count] = {}
+          table.insert(counts, count)
+        end
+        table.insert(by_ranks[count], { index = index, name = name, timeout = tonumber(timeout) })
+      end
+    end
+  end
+  table.sort(counts)
+  for _, ranks in ipairs(counts) do
+    run_on_ranks(file, ranks, by_ranks[ranks])
+  end
+end
+
+-- Suites whose names start with "slow" are the slow tests.
+local function run_criterion(program)
+  local listing = run({ program, "--list", "--ascii" }, JOB_SECONDS)
+  local chosen, suite, left_out = {}, "", false
+  for line in listing.stdout:gmatch("[^\n]+") do
+    suite = line:match("^([%w_]+): %d+ test") or suite
+    local test = line:match("^%W+ ([%w_]+)")
+    if test and wanted(("%s: %s/%s"):format(program, suite, test), suite:find("^slow")) then
+      table.insert(chosen, suite .. "/" .. test)
+    elseif test then
+      left_out = true
+    end
+  end
+  if #chosen == 0 then
+    if not left_out then
+      record("failed", program, "it lists no tests\n" .. listing.output)
+    end
+    return
+  end
+
+  local report = shell.write(scratch .. "/report", "")
+  local filter = left_out and "--filter=@(" .. table.concat(chosen, "|") .. ")" or nil
+  local result = run({ program, "--tap=" .. report, filter }, JOB_SECONDS)
+  local verdicts = {}
+  for status, name, rest in shell.read(report):gmatch("\n([not ]*ok) %- ([%w_:]+)([^\n]*)") do
+    verdicts[name:gsub("::", "/")] = status ~= "ok" and "failed" or rest:find("# SKIP") and "skipped" or "passed"
+  end
+  local explained = false
+  for _, name in ipairs(chosen) do
+    local verdict = verdicts[name] or "failed"
+    local detail = verdict ~= "failed" and "by Criterion" or explained and "see above" or result.output
+    explained = explained or verdict == "failed"
+    record(verdict, program .. ": " .. name, detail)
+  end
+  if not result.ok and not explained then
+    record("failed", program .. ": at exit", result.output)
+  end
+end
+
+local function count()
+  return totals.passed + totals.failed + totals.skipped
+end
+
+io.stdout:setvbuf("line")
+for _, file in ipairs(options.files) do
+  local before, started = count(), os.time()
+  if file:find("%.lua$") then
+    run_lua_file(file)
+  else
+    run_criterion(file)
+  end
+  if count() > before then
+    print(("%-52s %4d tests %4d s"):format(file, count() - before, os.time() - started))
+  end
+end
+clean_up()
+
+if count() == 0 then
+  print(("no test matches '%s'"):format(options.only))
+end
+for _, name in ipairs(failures) do
+  print("failed: " .. name)
+end
+print(("%d passed, %d failed%s"):format(totals.passed, totals.failed,
+  totals.skipped > 0 and (", %d skipped"):format(totals.skipped) or ""))
+os.exit(totals.failed == 0 and count() > 0)
