@@ -5,7 +5,7 @@
 
 enum {
     PIECE = 1024, /* elements that are widened at a time */
-    RUN = 32,     /* rows that add up in fp32 before they join a sum in double */
+    RUN = 16,     /* rows that add up in fp32 before they join a sum in double */
 };
 
 static void sum_rows(const void *context, ms_cpu_part part) {

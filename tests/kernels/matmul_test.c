@@ -1,0 +1,65 @@
+#include "tests/kernels/support.h"
+
+/* `values` gets the [batch, rows, columns] elements. The gaps between stored rows hold NaN. */
+static ms_matrix make_matrix(rig *r, int64_t batch, int64_t rows, int64_t columns, bool transposed, int64_t gap,
+                             double **values) {
+    int64_t count = batch * rows * columns, pitch = (transposed ? rows : columns) + gap;
+    int64_t stride = (transposed ? columns : rows) * pitch;
+    void *data = poison(r, r->dtype, batch * stride), *dense = noise(r, r->dtype, count, 1);
+    *values = zeros(r, count);
+    for (int64_t n = 0; n < count; n++) {
+        int64_t i = n / columns % rows, j = n % columns;
+        (*values)[n] = at(dense, r->dtype, n);
+        ms_store_double(data, r->dtype, n / columns / rows * stride + (transposed ? j * pitch + i : i * pitch + j),
+                        (*values)[n]);
+    }
+    return (ms_matrix){data, transposed, pitch, batch > 1 ? stride : 0};
+}
+
+/* The bits of `variant` choose the transposes, the sink, the gaps, the bias, and whether b is repeated. */
+static void check(rig *r, int64_t batch, int64_t m, int64_t n, int64_t k, int variant) {
+    int sink = variant >> 2 & 3;
+    int64_t gap = variant & 16 ? 3 : 0, b_batch = variant & 64 ? 1 : batch;
+    double *x, *y, *want;
+    ms_matmul_args a = {batch, m, n, k, r->dtype, .out_pitch = n + gap};
+    a.a = make_matrix(r, batch, m, k, variant & 1, gap, &x);
+    a.b = make_matrix(r, b_batch, k, n, variant & 2, gap, &y);
+    a.out = make_sink(r, sink, r->dtype, batch * m * a.out_pitch, &want);
+    a.bias = variant & 32 && a.out.dtype == a.dtype ? noise(r, r->dtype, n, 1) : NULL;
+    RUN(r, matmul, &a);
+    for (int64_t row = 0; row < batch * m; row++) {
+        double *sums = want + row * a.out_pitch, *right = y + row / m % b_batch * k * n;
+        for (int64_t i = 0; i < k; i++)
+            for (int64_t j = 0; j < n; j++)
+                sums[j] += x[row * k + i] * right[i * n + j];
+        for (int64_t j = 0; j < a.out_pitch; j++) {
+            double untouched = a.out.addend == a.out.data ? sums[j] : NAN;
+            double value = j >= n ? untouched : sums[j] + (a.bias ? at(a.bias, a.dtype, j) : 0);
+            EXPECT(r, a.out.data, a.out.dtype, row * a.out_pitch + j, value, 2 + 2 * sqrt((double)k));
+        }
+    }
+}
+
+Test(matmul, every_mix_of_transposes_pitches_sinks_and_bias_is_right) {
+    for (rig r = {0}; next_rig(&r);)
+        for (int variant = 0; variant < 128; variant++)
+            check(&r, 2, 1 + variant % 19, 1 + variant * 7 % 67, 1 + variant * 5 % 23, variant);
+}
+
+Test(matmul, sizes_beyond_one_block_in_each_direction_are_right) {
+    static const int64_t sizes[][4] = {{1, 101, 211, 263}, {1, 3203, 5, 9},  {1, 3, 3203, 17}, {1, 7, 19, 1543},
+                                       {5, 50, 33, 40},    {1, 1, 203, 531}, {1, 2, 37, 300},  {1, 53, 1, 300}};
+    for (rig r = {0}; next_rig(&r);)
+        for (int c = 0; c < 4 * MS_COUNT(sizes); c++) {
+            const int64_t *s = sizes[c / 4];
+            check(&r, s[0], s[1], s[2], s[3], c % 4 + 4 * ((c * 11 + r.round) % 32));
+        }
+}
+
+Test(matmul, a_product_over_nothing_is_its_addend_and_bias) {
+    for (rig r = {0}; next_rig(&r);)
+        for (int variant = 0; variant < 64; variant++) {
+            check(&r, 2, 5, 19, 0, variant);
+            check(&r, variant % 3 != 0, variant % 3 != 1, variant % 3 != 2, 4, variant);
+        }
+}
