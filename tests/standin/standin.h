@@ -1,0 +1,79 @@
+/* A stand-in for a GPU, on which the CUDA back end's real sources run in tests. It shows nothing about speed.
+ *
+ * It takes every liberty that CUDA's rules allow, and ends the process when the code under test breaks one. Settings:
+ *   STANDIN_ORDER   "forward" (the default), "reversed" or a seed to shuffle by: of blocks, warps, lanes and streams
+ *   STANDIN_GPUS    how many GPUs there are (8); 0 is none and -1 is no driver
+ *   STANDIN_MEMORY  MiB on each (1024) */
+#ifndef MS_STANDIN_H
+#define MS_STANDIN_H
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+namespace standin {
+
+/* ---- runtime.cpp ---- */
+
+[[noreturn]] void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#define STANDIN_REQUIRE(condition, ...) ((condition) ? (void)0 : standin::fail(__VA_ARGS__))
+
+long setting(const char *name, long otherwise);
+int current_gpu();
+
+/* 0 .. count - 1, as STANDIN_ORDER has them. A shuffle is new each time. */
+void arrange(std::vector<unsigned> &order, size_t count);
+
+/* ---- memory.cpp ---- */
+
+struct Range {
+    uintptr_t start = 0, size = 0;
+    bool holds(uintptr_t address) const { return address - start < size; }
+};
+
+Range device_space(); /* where all device memory lies */
+bool is_page_locked(uintptr_t address);
+
+/* That the bytes lie in one live allocation. */
+void require_device_memory(const void *memory, size_t bytes, const char *what);
+
+/* Device memory can be touched only while one of these exists, which is while queued work runs. */
+struct DeviceAccess {
+    DeviceAccess();
+    ~DeviceAccess();
+};
+
+/* ---- streams.cpp ---- */
+
+/* Queued work, which returns false to be asked again later. */
+using Work = std::function<bool()>;
+
+/* A point in a stream: after its first `count` items. */
+struct Mark {
+    cudaStream_t stream = nullptr;
+    uint64_t count = 0;
+};
+
+Mark enqueue(cudaStream_t stream, Work work);
+bool is_ordered_after(cudaStream_t stream, Mark mark); /* whether what is queued next is sure to follow `mark` */
+void finish_all_streams(const char *caller);
+
+/* Calls `done` until it is true. Where real hardware would hang for ever, this gives up. */
+void block_until(const std::function<bool()> &done, const char *caller);
+
+/* ---- threads.cpp ---- */
+
+struct Kernel {
+    const void *function;
+    Range arguments;
+    void (*call)(const void *function, const void *arguments);
+};
+
+void run_grid(const Kernel &kernel, dim3 blocks, dim3 threads, size_t shared_bytes);
+
+} // namespace standin
+#endif
