@@ -1,6 +1,6 @@
 #!/bin/sh
 # Finds what is missing for a goal, and names it or installs it with apt.
-#   scripts/setup.sh check|install build|test|lint
+#   scripts/setup.sh check|install build|test|lint|dist
 # MPI and BLAS in the environment are the pkg-config names that the build uses.
 set -eu
 
@@ -24,7 +24,9 @@ esac
 case ${BLAS:-openblas} in
 openblas) need_library openblas libopenblas-openmp-dev ;;
 esac
-if [ "$goal" != build ]; then
+if [ "$goal" = dist ]; then
+    need_program patchelf patchelf
+elif [ "$goal" != build ]; then
     need_library criterion libcriterion-dev
 fi
 if [ "$goal" = lint ]; then

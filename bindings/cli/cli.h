@@ -12,6 +12,7 @@ enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
 int cli_run(int argc, char **argv);
 int cli_repl(int argc, char **argv);
 int cli_launch(int argc, char **argv);
+int cli_doctor(int argc, char **argv);
 
 /* main.c */
 void cli_help(void);

@@ -14,6 +14,7 @@ static const command commands[] = {
     {"run", "[FLAGS] SCRIPT [ARGS...]", "run a Lua file or a built-in script", cli_run},
     {"repl", "[FLAGS] [SCRIPT [ARGS...]]", "a prompt on one rank; also plain 'moonshard'", cli_repl},
     {"launch", "-n RANKS PROGRAM [ARGS...]", "start another MPI program with the same settings", cli_launch},
+    {"doctor", "[FLAGS]", "versions, and a short test of the CPU, BLAS, GPUs and MPI", cli_doctor},
 };
 
 void cli_help(void) {
