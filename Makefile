@@ -50,6 +50,7 @@ FULL_TEST_PROGRAMS :=
 TEST_NEEDS :=
 FULL_TEST_NEEDS :=
 NOT_TIDIED :=
+PROGRAM_EXTRAS :=
 include $(wildcard kernels/*/*.mk tests/*/*.mk scripts/*.mk)
 
 SOURCES := $(call find,vm kernels ops bindings,*.c)
@@ -111,7 +112,7 @@ $(SHARED_LIBRARY): $(LIBRARY_OBJECTS) $(BUILD)/members bindings/embed/exports.ma
 link = $(CC) $(ALL_LDFLAGS) $(filter %.o,$^) $(STATIC_LIBRARY) $(EXTRA_LIBS) $(LIBS) -o $@.new && mv $@.new $@
 
 $(PROGRAM): private EXTRA_LIBS += -ledit
-$(PROGRAM): $(PROGRAM_OBJECTS) $(STATIC_LIBRARY)
+$(PROGRAM): $(PROGRAM_OBJECTS) $(PROGRAM_EXTRAS) $(STATIC_LIBRARY)
 	$(call show,LINK,$@) $(link)
 
 # tests/AREA/NAME_main.c is a program of its own, build/tests/AREA_NAME, for Lua tests to start. The other C files of
@@ -129,7 +130,7 @@ $(TEST_AREAS:%=$(BUILD)/tests/%): $(BUILD)/tests/%: $$(call area_objects,$$*) $(
 	$(call show,LINK,$@) $(link)
 $(TEST_AREAS:%=$(BUILD)/tests/%): private EXTRA_LIBS += -lcriterion
 
-$(MAIN_PROGRAMS): $(STATIC_LIBRARY)
+$(MAIN_PROGRAMS): $(PROGRAM_EXTRAS) $(STATIC_LIBRARY)
 	@mkdir -p $(@D)
 	$(call show,LINK,$@) $(link)
 

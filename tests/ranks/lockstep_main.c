@@ -1,0 +1,127 @@
+#include "tests/ranks/support.h"
+#include "vm/runtime/lockstep.h"
+
+static ms_status meet(uint64_t hash, const char *what) {
+    return ms_handshake_group(ctx, ring(0), hash, what, "the hint", &err);
+}
+
+static void expect_group(int id, int rank, int size, const int *members) {
+    const ms_group *group = ring(id);
+    EXPECT(group->rank == rank && group->size == size && group->host->rank == rank);
+    EXPECT(memcmp(group->ranks, members, sizeof *members * (size_t)size) == 0);
+    int32_t gathered[8], own = me;
+    OK(ms_comm_run(group->device, &(ms_collective){MS_ALL_GATHER, MS_I32, .in = &own, .out = gathered, .count = 1},
+                   &err));
+    EXPECT(memcmp(gathered, members, sizeof *members * (size_t)size) == 0);
+}
+
+/* On 8 ranks. */
+static void mesh_order(void) {
+    static const int tp[][2] = {{0, 1}, {0, 1}, {2, 3}, {2, 3}, {4, 5}, {4, 5}, {6, 7}, {6, 7}};
+    static const int dp[][2] = {{0, 2}, {1, 3}, {0, 2}, {1, 3}, {4, 6}, {5, 7}, {4, 6}, {5, 7}};
+    static const int pp[][2] = {{0, 4}, {1, 5}, {2, 6}, {3, 7}, {0, 4}, {1, 5}, {2, 6}, {3, 7}};
+    static const int model[][4] = {{0, 1, 4, 5}, {2, 3, 6, 7}};
+    expect_group(MS_RING_DP, me, 8, (int[]){0, 1, 2, 3, 4, 5, 6, 7});
+    expect_group(MS_RING_TP, 0, 1, &me);
+    OK(ms_mesh_init(ctx, 2, 2, &err));
+    expect_group(MS_RING_TP, me % 2, 2, tp[me]);
+    expect_group(MS_RING_DP, me / 2 % 2, 2, dp[me]);
+    expect_group(MS_RING_PP, me / 4, 2, pp[me]);
+    expect_group(MS_RING_MODEL, me / 4 * 2 + me % 2, 4, model[me / 2 % 2]);
+    EXPECT(ctx->local_rank == me && ctx->local_size == 8);
+}
+
+/* This and the rest are on 3 ranks. */
+static void rings(void) {
+    ms_group *group, *again;
+    FAILS(ms_mesh_init(ctx, 2, 1, &err), MS_ELAYOUT, "tp = 2 x pp = 1 does not divide the job's 3 ranks");
+    FAILS(ms_mesh_init(ctx, 0, 1, &err), MS_EINVAL, "at least 1");
+    FAILS(ms_make_group(ctx, 7, (int[]){me, 3}, 2, &group, &err), MS_EINVAL, "ranks 0 to 2");
+    FAILS(ms_make_group(ctx, 7, (int[]){me, me}, 2, &group, &err), MS_EINVAL, "twice");
+    FAILS(ms_make_group(ctx, 1 << 20, &me, 1, &group, &err), MS_EINVAL, "out of range");
+    if (me == 1) {
+        FAILS(ms_make_group(ctx, 7, (int[]){2, 0}, 2, &group, &err), MS_EINVAL, "not among the members");
+    } else {
+        OK(ms_make_group(ctx, 7, (int[]){2, 0}, 2, &group, &err));
+        expect_group(7, me == 0, 2, (int[]){2, 0});
+        OK(ms_make_group(ctx, 7, (int[]){2, 0}, 2, &again, &err));
+        EXPECT(again == group);
+        FAILS(ms_make_group(ctx, 7, (int[]){0, 2}, 2, &group, &err), MS_EINVAL, "already has ranks 2, 0");
+        FAILS(ms_find_group(ctx, 8, &group, &err), MS_EINVAL, "(0, 7)");
+    }
+    uint64_t epoch = ctx->mesh_epoch;
+    FAILS(ms_mesh_init(ctx, me == 0 ? 3 : 1, 1, &err), MS_EMISMATCH, "rank 0 is at ms.init with tp = 3");
+    EXPECT(ctx->mesh_epoch == epoch);
+    OK(ms_mesh_init(ctx, 3, 1, &err));
+    EXPECT(ctx->mesh_epoch > epoch);
+    FAILS(ms_find_group(ctx, 7, &group, &err), MS_EINVAL, "there is no ring 7");
+    expect_group(MS_RING_TP, me, 3, (int[]){0, 1, 2});
+}
+
+static void mismatches(void) {
+    for (int round = 0; round < 20; round++) {
+        FAILS(meet(me == 2, me == 2 ? "b" : "a"), MS_EMISMATCH, "is at a, but rank 2 is at b; the hint");
+        FAILS(meet(me == 0, "a"), MS_EMISMATCH, "disagree about a; the hint");
+        OK(meet(5, "a"));
+    }
+    /* Rank 0 agrees with its only peer, but must not start, since that peer will not. */
+    ms_peer chain[] = {{1, me == 2 ? 3 : 1}, {0, 1}, {2, 2}};
+    FAILS(ms_handshake(ctx, chain, me == 1 ? 3 : 1, "a", NULL, &err), MS_EMISMATCH, "ranks 1 and 2 disagree");
+    OK(meet(5, "a"));
+}
+
+static void interrupts(void) {
+    /* Rank 1 has left before the others arrive. */
+    if (me == 1) {
+        ctx->interrupt = true;
+        FAILS(meet(1, "a"), MS_EINTERRUPT, "interrupted");
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (me != 1)
+        FAILS(meet(1, "a"), MS_EINTERRUPT, "interrupted");
+    OK(meet(2, "b"));
+}
+
+static void agreement(void) {
+    OK(ms_agree_group(ctx, ring(0), MS_OK, &err));
+    ms_status mine = me == 0 ? MS_OK : ms_fail(&err, me == 1 ? MS_EDATA : MS_ENOMEM, "fault on %d", me);
+    FAILS(ms_agree_group(ctx, ring(0), mine, &err), MS_EDATA, "fault on 1");
+}
+
+static void endings(void) {
+    ms_ending ending;
+    OK(ms_end_together(ctx, MS_OK, &ending, &err));
+    EXPECT(ending.rank == -1 && ending.complete);
+
+    FAILS(ms_end_together(ctx, ms_fail(&err, MS_ELUA, "same"), &ending, &err), MS_ELUA, "same");
+    EXPECT(ending.rank == 0 && ending.unanimous && ending.complete);
+
+    /* The others fail through rank 2, so it is the one that is named. */
+    if (me == 2)
+        ms_error_set(&err, MS_ELUA, "typo");
+    else
+        FAILS(meet(1, "a"), MS_EMISMATCH, "rank 2 has failed: typo");
+    FAILS(ms_end_together(ctx, err.code, &ending, &err), MS_ELUA, "typo");
+    EXPECT(ending.rank == 2 && !ending.unanimous && ending.complete);
+
+    ms_status mine = me == 1 ? meet(1, "a barrier") : MS_OK;
+    FAILS(ms_end_together(ctx, mine, &ending, &err), MS_EMISMATCH, "has ended while rank 1 waits for it at a barrier");
+    EXPECT(ending.rank == 1 && ending.complete);
+    OK(meet(2, "b"));
+}
+
+static void deadline(void) {
+    if (me != 1)
+        return;
+    OK(ms_context_set_deadline(ctx, 0.05, &err));
+    FAILS(meet(1, "a step"), MS_ECOMM, "rank 1 has waited 0.05 s for ranks 0, 2 at a step");
+    FAILS(meet(1, "a step"), MS_ECOMM, "lost touch");
+}
+
+int main(int argc, char **argv) {
+    static const scenario scenarios[] = {
+        {"mesh_order", mesh_order}, {"rings", rings},     {"mismatches", mismatches}, {"interrupts", interrupts},
+        {"agreement", agreement},   {"endings", endings}, {"deadline", deadline},
+    };
+    return run_scenario(argc, argv, scenarios, MS_COUNT(scenarios));
+}

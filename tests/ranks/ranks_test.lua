@@ -1,0 +1,32 @@
+-- Starts the scenarios of the C programs in this folder.
+local t = require "tests.support"
+
+local function scenario(claim, program, ranks, names, options)
+  options = options or {}
+  t.test(claim, { slow = options.slow }, function()
+    local result = t.run(names, { program = t.build .. "/tests/ranks_" .. program, ranks = ranks, env = options.env })
+    t.equal(result.stderr, "")
+    t.equal(result.code, 0)
+  end)
+end
+
+local unbuffered = { MOONSHARD_UNBUFFERED_SENDS = "1" }
+local collectives = { "reductions", "copies", "refusals" }
+
+for ranks = 1, 4 do
+  scenario(("every collective is right in every type on %d ranks"):format(ranks), "transport", ranks, collectives)
+end
+scenario("collectives need no buffered sends", "transport", 3, collectives, { env = unbuffered })
+scenario("sums run in member order and round once", "transport", 3, { "rounding" })
+scenario("started collectives of two groups finish in any order", "transport", 4, { "overlap" }, { env = unbuffered })
+scenario("members that reduce 100 and 98 floats both get an error", "transport", 2, { "unequal_sizes" })
+scenario("a collective's deadline names who waits for whom", "transport", 2, { "deadline" })
+scenario("an unbuffered send waits for its receiver", "transport", 2, { "unbuffered" }, { env = unbuffered })
+scenario("a count may exceed 2^31", "transport", 2, { "beyond_32_bits" }, { slow = true })
+
+scenario("the mesh has Megatron's rank order", "lockstep", 8, { "mesh_order" })
+scenario("users' rings are checked, and end with their mesh", "lockstep", 3, { "rings" })
+scenario("a mismatch fails on every rank and leaves them in step", "lockstep", 3, { "mismatches" })
+scenario("an interrupt or a fault on one rank reaches all", "lockstep", 3, { "interrupts", "agreement" })
+scenario("ranks end a script together and blame the first cause", "lockstep", 3, { "endings" })
+scenario("a handshake's deadline names the missing ranks", "lockstep", 3, { "deadline" })
