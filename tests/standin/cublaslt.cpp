@@ -22,7 +22,9 @@ struct Layout {
     auto fields() const { return std::tie(type, rows, columns, pitch, batch, batch_stride); }
     bool operator==(const Layout &other) const { return fields() == other.fields(); }
     size_t element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
-    size_t bytes() const { return (size_t)((batch - 1) * batch_stride + (columns - 1) * pitch + rows) * element_bytes(); }
+    size_t bytes() const {
+        return (size_t)((batch - 1) * batch_stride + (columns - 1) * pitch + rows) * element_bytes();
+    }
     int64_t index(int64_t matrix, int64_t row, int64_t column, bool transposed = false) const {
         return matrix * batch_stride + (transposed ? row * pitch + column : column * pitch + row);
     }
@@ -89,7 +91,8 @@ Problem checked_problem(cublasLtMatmulDesc_t description, cublasLtMatrixLayout_t
                     "cuBLASLt: the shapes do not make a product");
     STANDIN_REQUIRE(a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F),
                     "cuBLASLt: this mix of types is not supported");
-    STANDIN_REQUIRE(operation.compute == CUBLAS_COMPUTE_32F || a.type == CUDA_R_32F, "cuBLASLt: TF32 needs fp32 inputs");
+    STANDIN_REQUIRE(operation.compute == CUBLAS_COMPUTE_32F || a.type == CUDA_R_32F,
+                    "cuBLASLt: TF32 needs fp32 inputs");
     STANDIN_REQUIRE(d.batch == 1 || d.batch_stride > 0, "cuBLASLt: every product of the batch writes the same matrix");
     STANDIN_REQUIRE(operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT || operation.epilogue == CUBLASLT_EPILOGUE_BIAS,
                     "cuBLASLt: epilogue %u is not modelled", operation.epilogue);
@@ -146,7 +149,8 @@ void check_operands(const Problem &problem, const Algorithm &algorithm, float be
         STANDIN_REQUIRE((uintptr_t)data[i] % promised == 0, "%s, %p, lacks the alignment of %zu that the heuristic had",
                         names[i], data[i], promised);
         if (data[i] == data[3])
-            STANDIN_REQUIRE(i >= 2 && problem.layouts[i] == d, "%s is D, which only a C of D's layout may be", names[i]);
+            STANDIN_REQUIRE(i >= 2 && problem.layouts[i] == d, "%s is D, which only a C of D's layout may be",
+                            names[i]);
     }
     if (const void *bias = problem.operation.bias) {
         require_device_memory(bias, (size_t)d.rows * d.element_bytes(), "cuBLASLt's bias");
@@ -188,8 +192,9 @@ cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t description) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t description, cublasLtMatmulDescAttributes_t attribute,
-                                              const void *value, size_t bytes) {
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t description,
+                                              cublasLtMatmulDescAttributes_t attribute, const void *value,
+                                              size_t bytes) {
     Operation &operation = *(Operation *)description;
     switch (attribute) {
     case CUBLASLT_MATMUL_DESC_TRANSA: return set(operation.transpose_a, value, bytes);
@@ -212,8 +217,9 @@ cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t attribute,
-                                                const void *value, size_t bytes) {
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
+                                                cublasLtMatrixLayoutAttribute_t attribute, const void *value,
+                                                size_t bytes) {
     switch (attribute) {
     case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: return set(((Layout *)layout)->batch, value, bytes);
     case CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET: return set(((Layout *)layout)->batch_stride, value, bytes);

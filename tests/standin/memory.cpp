@@ -152,7 +152,8 @@ cudaError_t cudaMallocHost(void **out, size_t bytes) {
 
 cudaError_t cudaFreeHost(void *memory) {
     finish_all_streams("cudaFreeHost");
-    STANDIN_REQUIRE(!memory || page_locked.erase((uintptr_t)memory), "cudaFreeHost of %p, which is not its own", memory);
+    STANDIN_REQUIRE(!memory || page_locked.erase((uintptr_t)memory), "cudaFreeHost of %p, which is not its own",
+                    memory);
     free(memory);
     return cudaSuccess;
 }

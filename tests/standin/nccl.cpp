@@ -132,8 +132,8 @@ void fold(const Label &label, void *total, const void *part) {
 /* Moves a message on as far as its peer allows. */
 void pump(const Call &call, Message &message) {
     int rank = call.comm->rank;
-    Channel &channel = call.comm->shared->channels[message.outgoing ? rank : message.peer]
-                                                  [message.outgoing ? message.peer : rank];
+    Channel &channel =
+        call.comm->shared->channels[message.outgoing ? rank : message.peer][message.outgoing ? message.peer : rank];
     if (channel.full == message.outgoing)
         return;
     size_t bytes = std::min(CHUNK_BYTES, message.bytes.size() - message.moved);
@@ -213,10 +213,12 @@ void check_buffers(const Call &call) {
     auto [kind, type, op, root, count] = call.label;
     size_t rank = (size_t)call.comm->rank, size = (size_t)call.comm->size;
     bool is_root = root == call.comm->rank;
-    size_t in_bytes = kind == REDUCE_SCATTER                              ? size * call.bytes
+    size_t in_bytes = kind == REDUCE_SCATTER                               ? size * call.bytes
                       : kind == RECEIVE || (kind == BROADCAST && !is_root) ? 0
-                                                                          : call.bytes;
-    size_t out_bytes = kind == ALL_GATHER ? size * call.bytes : kind == SEND || (kind == REDUCE && !is_root) ? 0 : call.bytes;
+                                                                           : call.bytes;
+    size_t out_bytes = kind == ALL_GATHER                             ? size * call.bytes
+                       : kind == SEND || (kind == REDUCE && !is_root) ? 0
+                                                                      : call.bytes;
     require_device_memory(call.in, in_bytes, "NCCL's send buffer");
     require_device_memory(call.out, out_bytes, "NCCL's receive buffer");
     bool in_place = kind == REDUCE_SCATTER ? call.out == call.in + rank * call.bytes

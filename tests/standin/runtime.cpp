@@ -144,7 +144,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
 }
 
 cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute attribute, int value) {
-    STANDIN_REQUIRE(attribute == cudaFuncAttributeMaxDynamicSharedMemorySize, "attribute %d is not modelled", attribute);
+    STANDIN_REQUIRE(attribute == cudaFuncAttributeMaxDynamicSharedMemorySize, "attribute %d is not modelled",
+                    attribute);
     STANDIN_REQUIRE(value >= 0 && (size_t)value <= MOST_SHARED_BYTES, "a block cannot have %d shared bytes", value);
     shared_limits[function] = (size_t)value;
     return cudaSuccess;

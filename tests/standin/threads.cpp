@@ -1,5 +1,6 @@
 /* Runs a grid: one block at a time, and each of its threads on a fiber. A warp runs all the way to the block's next
- * barrier before another warp starts, and a lane to its warp's next exchange, which makes races as bad as they can be. */
+ * barrier before another warp starts, and a lane to its warp's next exchange, which makes races as bad as they can be.
+ */
 #include "tests/standin/launch.h"
 #include "tests/standin/standin.h"
 
@@ -154,8 +155,8 @@ bool open_barrier(size_t count) {
     for (Thread *thread = threads; thread < threads + count; thread++) {
         if (thread->state == State::DONE)
             continue;
-        STANDIN_REQUIRE(line < 0 || line == thread->line, "threads wait at different barriers, on lines %d and %d", line,
-                        thread->line);
+        STANDIN_REQUIRE(line < 0 || line == thread->line, "threads wait at different barriers, on lines %d and %d",
+                        line, thread->line);
         line = thread->line;
         votes += thread->vote;
         thread->state = State::READY;

@@ -1,0 +1,83 @@
+-- Trains a small GPT on the CPU and on the GPU, on the same ranks, and compares every step.
+local ms = require "moonshard"
+
+local parser = require "argparse"("training.lua")
+parser:argument("runs", "each an optimizer and a dtype, as in lamb,float32"):args "+"
+parser:option("--tp"):default("1"):convert(math.tointeger)
+parser:option("--steps"):default("20"):convert(math.tointeger)
+parser:option("--width"):default("128"):convert(math.tointeger)
+parser:option("--context"):default("48"):convert(math.tointeger)
+parser:flag("--shard-optimizer")
+local args = parser:parse(arg)
+
+local VOCABULARY, BATCH = 259, 6
+local RATES = { lamb = 3e-3, adamw = 3e-4, sgd = 0.05 }
+
+-- Relative. fp32 has those of any change of layout; a 16-bit type's are a few units in its last place.
+local TOLERANCES = {
+  float32 = { loss = 1e-5, grad_norm = 1e-4 },
+  bfloat16 = { loss = 2 ^ -8, grad_norm = 2 ^ -5 },
+  float16 = { loss = 2 ^ -11, grad_norm = 2 ^ -8 },
+}
+
+local function train(optimizer, dtype)
+  local trainer = ms.Trainer {
+    model = ms.models.gpt {
+      layers = 2,
+      heads = 4,
+      width = args.width,
+      context = args.context,
+      vocabulary = VOCABULARY,
+      dropout = 0.1,
+      attention_dropout = 0.1,
+    },
+    optimizer = ms.optim[optimizer] { lr = RATES[optimizer], clip = 1 },
+    micro_batch_size = 2,
+    dtype = dtype,
+    loss_scale = dtype == "float16" and 1024 or nil,
+    shard_optimizer = args.shard_optimizer,
+  }
+  local samples = ms.data.samples(ms.data.builtin(), { length = args.context, seed = 1 })
+  local results = {}
+  for step = 1, args.steps do
+    results[step] = trainer:step(samples:batch((step - 1) * BATCH, BATCH))
+    assert(not results[step].skipped, "a step was skipped")
+  end
+  trainer:close()
+  return results
+end
+
+local function train_all(device)
+  ms.init { device = device, tp = args.tp, seed = 3, attention = "plain" }
+  assert(ms.device() == device)
+  local runs = {}
+  for i, run in ipairs(args.runs) do
+    runs[i] = train(run:match "^(%w+),(%w+)$")
+  end
+  return runs
+end
+
+local wanted = train_all "cpu"
+local got = train_all "cuda"
+
+local function worst_error(run, field)
+  local worst = 0
+  for step, result in ipairs(wanted[run]) do
+    local difference = math.abs(got[run][step][field] / result[field] - 1)
+    worst = math.max(worst, difference == difference and difference or math.huge)
+  end
+  return worst
+end
+
+local failures = 0
+for i, run in ipairs(args.runs) do
+  local tolerance = TOLERANCES[run:match ",(%w+)$"]
+  local loss, norm = worst_error(i, "loss"), worst_error(i, "grad_norm")
+  local close = loss <= tolerance.loss and norm <= tolerance.grad_norm
+  failures = failures + (close and 0 or 1)
+  local line = "%-15s loss %.4f to %.4f; off by %.1e in loss and %.1e in gradient norm%s"
+  ms.print(line:format(run, got[i][1].loss, got[i][args.steps].loss, loss, norm, close and "" or ": TOO FAR"))
+end
+local summary = "%d of %d runs of %d steps match the CPU, with tp = %d and dp = %d"
+ms.print(summary:format(#args.runs - failures, #args.runs, args.steps, args.tp, ms.mesh().dp.size))
+os.exit(failures == 0)
