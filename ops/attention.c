@@ -1,0 +1,213 @@
+/* out = dropout(softmax(scale * q k')) v for each head; the scores are never stored.
+ * q, out: [..., q_length, heads * size]. k, v: [..., k_length, kv_heads * size]. lse: [..., heads, q_length].
+ * `heads` is the logical count, and kv_heads follows from k's width. */
+#include "ops/common.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+enum { Q, K, V, SAVED_OUT, SAVED_LSE, DY };
+enum { OUT, LSE };
+enum { HEADS, CAUSAL, SCALE, DROPOUT, IS_TEST };
+enum { BY_HEAD = MS_SPARE_LABEL };
+
+static const ms_attr_def attrs[] = {[HEADS] = {.name = "heads", .type = MS_ATTR_INT, .required = true},
+                                    [CAUSAL] = {.name = "causal", .type = MS_ATTR_BOOL},
+                                    [SCALE] = {.name = "scale", .type = MS_ATTR_FLOAT},
+                                    [DROPOUT] = {.name = "dropout", .type = MS_ATTR_FLOAT},
+                                    [IS_TEST] = {.name = "is_test", .type = MS_ATTR_BOOL},
+                                    MS_STREAM_ATTRS,
+                                    {0}};
+
+static int64_t length_of(const ms_desc *x) {
+    return x->dims[x->ndim - 2];
+}
+
+static double rate_of(const ms_attr *given) {
+    return given[IS_TEST].i ? 0 : given[DROPOUT].f;
+}
+
+static ms_status check_heads(const ms_desc *q, const ms_desc *k, int64_t heads, ms_error *err) {
+    if (heads < 1 || ms_last_dim(q) < heads || ms_last_dim(q) % heads != 0)
+        return ms_fail(err, MS_ESHAPE,
+                       "the last axis of q %s does not divide into heads = %" PRId64 "; it must be heads * size",
+                       ms_shape_str(q).text, heads);
+    int64_t size = ms_last_dim(q) / heads, kv_heads = ms_last_dim(k) / size;
+    if (kv_heads < 1 || ms_last_dim(k) % size != 0 || heads % kv_heads != 0)
+        return ms_fail(err, MS_ESHAPE,
+                       "q %s has %" PRId64 " heads of size %" PRId64 ", so the last axis of k %s must be %" PRId64
+                       " times a divisor of %" PRId64,
+                       ms_shape_str(q).text, heads, size, ms_shape_str(k).text, size, heads);
+    return MS_OK;
+}
+
+static ms_status check_inputs(const ms_infer *c, ms_error *err) {
+    const ms_desc *q = c->in[Q], *k = c->in[K], *v = c->in[V];
+    MS_TRY(ms_need_float("q", q, err));
+    MS_TRY(ms_need_dtype_of("k", k, "q", q, err));
+    MS_TRY(ms_need_dtype_of("v", v, "q", q, err));
+    MS_TRY(ms_need_ndim("q", q, 2, "[..., length, heads * size]", err));
+    bool alike = k->ndim == q->ndim && ms_same_shape(k, v);
+    for (int d = 0; alike && d < q->ndim - 2; d++)
+        alike = k->dims[d] == q->dims[d];
+    if (!alike)
+        return ms_fail(err, MS_ESHAPE,
+                       "q %s, k %s and v %s do not fit: k and v must have one shape, which may differ from q's only in "
+                       "the last two axes",
+                       ms_shape_str(q).text, ms_shape_str(k).text, ms_shape_str(v).text);
+    MS_TRY(check_heads(q, k, c->attrs[HEADS].i, err));
+    if (length_of(k) < length_of(q) && (c->attrs[CAUSAL].i || length_of(k) == 0))
+        return ms_fail(err, MS_ESHAPE, "with q %s and k %s some queries would see no key; give %s",
+                       ms_shape_str(q).text, ms_shape_str(k).text,
+                       c->attrs[CAUSAL].i ? "as many keys as queries, or drop causal" : "a key");
+    if (!isfinite(c->attrs[SCALE].f))
+        return ms_fail(err, MS_EINVAL, "scale = %g must be finite; leave it out for 1 / sqrt(size)", c->attrs[SCALE].f);
+    return ms_need_rate(&c->attrs[DROPOUT], err);
+}
+
+static ms_desc lse_of(const ms_infer *c) {
+    ms_desc lse = *c->in[Q];
+    lse.dtype = MS_F32;
+    lse.dims[lse.ndim - 2] = c->attrs[HEADS].i;
+    lse.dims[lse.ndim - 1] = length_of(c->in[Q]);
+    return lse;
+}
+
+static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
+    (void)def;
+    MS_TRY(check_inputs(c, err));
+    c->out[OUT] = *c->in[Q];
+    c->out[LSE] = lse_of(c);
+    return MS_OK;
+}
+
+/* Ranks hold whole groups of heads. The kernel finds its dropout mask from one first row, so with dropout only the
+ * outermost batch dimension may be split. */
+static void label(ms_rule *r, ms_labels lse) {
+    const ms_op *op = r->op;
+    const ms_desc *q = &op->in[Q]->desc;
+    int last = q->ndim - 1;
+    ms_place_leading(r, last > 2 && rate_of(op->attrs) > 0 ? 1 : last - 1);
+    for (int i = 0; i < op->n_in; i++)
+        r->in[i][last] = BY_HEAD;
+    for (int i = 0; i < op->n_out; i++)
+        r->out[i][last] = BY_HEAD;
+    lse[last - 1] = BY_HEAD;
+    lse[last] = 0;
+    r->grain[BY_HEAD] = ms_last_dim(&op->in[K]->desc) / (ms_last_dim(q) / op->attrs[HEADS].i);
+}
+
+static void place(ms_rule *r) {
+    label(r, r->out[LSE]);
+}
+
+static void grad(ms_grad *g) {
+    if (!ms_only_first_flows(g))
+        return;
+    ms_value *dq = ms_emit_like(g->b, "attention_grad",
+                                MS_IN(g->in[Q], g->in[K], g->in[V], g->out[OUT], g->out[LSE], g->dout[OUT]), g->op);
+    for (int i = Q; i <= V; i++)
+        g->din[i] = ms_output(dq, i);
+}
+
+/* Two products over the pairs that a query sees. */
+static double flops(const ms_op *op) {
+    const ms_desc *q = &op->in[Q]->desc;
+    double hidden = op->attrs[CAUSAL].i ? (double)(length_of(q) - 1) / 2 : 0;
+    return 4 * (double)ms_numel(q) * ((double)length_of(&op->in[K]->desc) - hidden);
+}
+
+static ms_attention_args args_of(const ms_launch *c) {
+    const ms_arg *q = &c->in[Q], *k = &c->in[K];
+    int last = q->desc.ndim - 1;
+    int64_t size = q->whole[last] / c->attrs[HEADS].i;
+    return (ms_attention_args){.batch = ms_span(&q->desc, 0, last - 1),
+                               .q_length = length_of(&q->desc),
+                               .k_length = length_of(&k->desc),
+                               .heads = q->desc.dims[last] / size,
+                               .kv_heads = k->desc.dims[last] / size,
+                               .head_size = size,
+                               .causal = c->attrs[CAUSAL].i,
+                               .scale = (float)(c->attrs[SCALE].given ? c->attrs[SCALE].f : 1 / sqrt((double)size)),
+                               .dropout = (float)rate_of(c->attrs),
+                               .key = ms_random_key_of(c),
+                               .first_row = q->offset[0] * ms_span(&q->desc, 1, last - 1),
+                               .first_head = q->offset[last] / size,
+                               .whole_heads = c->attrs[HEADS].i,
+                               .dtype = q->desc.dtype,
+                               .q_pitch = q->pitch,
+                               .kv_pitch = k->pitch,
+                               .q = q->data,
+                               .k = k->data,
+                               .v = c->in[V].data};
+}
+
+static ms_status launch(const ms_launch *c, ms_error *err) {
+    ms_attention_args args = args_of(c);
+    args.y = c->out[OUT].data;
+    args.lse = c->out[LSE].data;
+    return c->kernels->attention(c->device, &args, err);
+}
+
+const ms_op_def ms_op_attention = {
+    .name = "attention",
+    .inputs = {[Q] = {.name = "q"}, [K] = {.name = "k"}, [V] = {.name = "v"}},
+    .outputs = {[OUT] = {.name = "out"}, [LSE] = {.name = "lse"}},
+    .attrs = attrs,
+    .flags = MS_OP_RANDOM,
+    .infer = infer,
+    .place = place,
+    .grad = grad,
+    .flops = flops,
+    .launch = launch,
+};
+
+static ms_status infer_grad(const ms_op_def *def, ms_infer *c, ms_error *err) {
+    (void)def;
+    MS_TRY(check_inputs(c, err));
+    ms_desc lse = lse_of(c);
+    MS_TRY(ms_need_desc("y", c->in[SAVED_OUT], c->in[Q], err));
+    MS_TRY(ms_need_desc("lse", c->in[SAVED_LSE], &lse, err));
+    MS_TRY(ms_need_desc("dy", c->in[DY], c->in[Q], err));
+    for (int i = Q; i <= V; i++)
+        c->out[i] = *c->in[i];
+    return MS_OK;
+}
+
+static void place_grad(ms_rule *r) {
+    label(r, r->in[SAVED_LSE]);
+    r->linear = MS_BIT(DY);
+}
+
+/* Five products: the scores again, and two gradients for each of the forward ones. */
+static double flops_grad(const ms_op *op) {
+    return 2.5 * flops(op);
+}
+
+static ms_status launch_grad(const ms_launch *c, ms_error *err) {
+    ms_attention_args args = args_of(c);
+    args.y = c->in[SAVED_OUT].data;
+    args.lse = c->in[SAVED_LSE].data;
+    args.dy = c->in[DY].data;
+    args.dq = c->out[Q].data;
+    args.dk = c->out[K].data;
+    args.dv = c->out[V].data;
+    return c->kernels->attention_grad(c->device, &args, err);
+}
+
+const ms_op_def ms_op_attention_grad = {
+    .name = "attention_grad",
+    .inputs = {[Q] = {.name = "q"},
+               [K] = {.name = "k"},
+               [V] = {.name = "v"},
+               [SAVED_OUT] = {.name = "y"},
+               [SAVED_LSE] = {.name = "lse"},
+               [DY] = {.name = "dy"}},
+    .outputs = {[Q] = {.name = "dq"}, [K] = {.name = "dk"}, [V] = {.name = "dv"}},
+    .attrs = attrs,
+    .flags = MS_OP_RANDOM | MS_OP_INTERNAL,
+    .infer = infer_grad,
+    .place = place_grad,
+    .flops = flops_grad,
+    .launch = launch_grad,
+};

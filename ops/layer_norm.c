@@ -1,0 +1,141 @@
+/* out = (x - mean) * rstd * gain + bias over the last axis. x: [..., width]. gain, bias: [width]. */
+#include "ops/common.h"
+
+#include <math.h>
+#include <string.h>
+
+/* The gradient op has the same first two inputs. */
+enum { X, GAIN, BIAS };
+enum { DY = BIAS, SAVED_MEAN, SAVED_RSTD };
+enum { OUT, MEAN, RSTD };
+
+static ms_status check_parameter(const char *slot, const ms_desc *parameter, const ms_desc *x, ms_error *err) {
+    if (parameter && (parameter->ndim != 1 || parameter->dims[0] != ms_last_dim(x)))
+        return ms_fail(err, MS_ESHAPE, "%s %s must be a vector as long as the last axis of x %s", slot,
+                       ms_shape_str(parameter).text, ms_shape_str(x).text);
+    return parameter && parameter->dtype != MS_F32 ? ms_need_dtype_of(slot, parameter, "x", x, err) : MS_OK;
+}
+
+static ms_status check_x_and_gain(const ms_infer *c, ms_error *err) {
+    MS_TRY(ms_need_float("x", c->in[X], err));
+    MS_TRY(ms_need_ndim("x", c->in[X], 1, "[..., width]", err));
+    return check_parameter("gain", c->in[GAIN], c->in[X], err);
+}
+
+static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
+    (void)def;
+    MS_TRY(check_x_and_gain(c, err));
+    MS_TRY(check_parameter("bias", c->in[BIAS], c->in[X], err));
+    if (c->in[GAIN] && c->in[BIAS])
+        MS_TRY(ms_need_dtype_of("bias", c->in[BIAS], "gain", c->in[GAIN], err));
+    if (!(c->attrs[0].f >= 0) || isinf(c->attrs[0].f))
+        return ms_fail(err, MS_EINVAL, "epsilon = %g must be finite and at least 0; 1e-5 is usual", c->attrs[0].f);
+    c->out[OUT] = *c->in[X];
+    c->out[MEAN] = c->out[RSTD] = ms_rows_of(c->in[X], MS_F32);
+    return MS_OK;
+}
+
+static void keep_whole(ms_labels labels) {
+    memset(labels, 0, sizeof(ms_labels));
+}
+
+static void place(ms_rule *r) {
+    ms_place_leading(r, r->op->in[X]->desc.ndim - 1);
+    keep_whole(r->in[GAIN]);
+    keep_whole(r->in[BIAS]);
+}
+
+static void grad(ms_grad *g) {
+    if (!ms_only_first_flows(g))
+        return;
+    ms_value *dx =
+        ms_emit(g->b, "layer_norm_grad", MS_IN(g->in[X], g->in[GAIN], g->dout[OUT], g->out[MEAN], g->out[RSTD]), NULL);
+    for (int i = X; i <= BIAS; i++)
+        g->din[i] = ms_output(dx, i);
+}
+
+static ms_layer_norm_args args_of(const ms_launch *c) {
+    const ms_arg *x = &c->in[X], *gain = &c->in[GAIN];
+    return (ms_layer_norm_args){.rows = ms_span(&x->desc, 0, x->desc.ndim - 1),
+                                .width = ms_last_dim(&x->desc),
+                                .dtype = x->desc.dtype,
+                                .param_dtype = gain->data ? gain->desc.dtype : MS_F32,
+                                .x = x->data,
+                                .gain = gain->data};
+}
+
+static ms_status launch(const ms_launch *c, ms_error *err) {
+    ms_layer_norm_args args = args_of(c);
+    args.epsilon = (float)c->attrs[0].f;
+    args.bias = c->in[BIAS].data;
+    if (args.bias)
+        args.param_dtype = c->in[BIAS].desc.dtype;
+    args.y = c->out[OUT].data;
+    args.mean = c->out[MEAN].data;
+    args.rstd = c->out[RSTD].data;
+    return c->kernels->layer_norm(c->device, &args, err);
+}
+
+const ms_op_def ms_op_layer_norm = {
+    .name = "layer_norm",
+    .inputs =
+        {[X] = {.name = "x"}, [GAIN] = {.name = "gain", .optional = true}, [BIAS] = {.name = "bias", .optional = true}},
+    .outputs = {[OUT] = {.name = "out"}, [MEAN] = {.name = "mean"}, [RSTD] = {.name = "rstd"}},
+    .attrs = (const ms_attr_def[]){{.name = "epsilon", .type = MS_ATTR_FLOAT, .fallback.f = 1e-5}, {0}},
+    .infer = infer,
+    .place = place,
+    .grad = grad,
+    .launch = launch,
+};
+
+/* Its outputs are the gradients of X, GAIN and BIAS, from one pass over the rows. */
+static ms_status infer_grad(const ms_op_def *def, ms_infer *c, ms_error *err) {
+    (void)def;
+    const ms_desc *x = c->in[X];
+    MS_TRY(check_x_and_gain(c, err));
+    ms_desc rows = ms_rows_of(x, MS_F32);
+    MS_TRY(ms_need_desc("dy", c->in[DY], x, err));
+    MS_TRY(ms_need_desc("mean", c->in[SAVED_MEAN], &rows, err));
+    MS_TRY(ms_need_desc("rstd", c->in[SAVED_RSTD], &rows, err));
+    c->out[X] = *x;
+    c->out[GAIN] = c->out[BIAS] = MS_DESC(c->in[GAIN] ? c->in[GAIN]->dtype : MS_F32, ms_last_dim(x));
+    return MS_OK;
+}
+
+static void place_grad(ms_rule *r) {
+    ms_place_leading(r, r->op->in[X]->desc.ndim - 1);
+    keep_whole(r->in[GAIN]);
+    keep_whole(r->out[GAIN]);
+    keep_whole(r->out[BIAS]);
+    r->linear = MS_BIT(DY);
+}
+
+static ms_status launch_grad(const ms_launch *c, ms_error *err) {
+    ms_layer_norm_args args = args_of(c);
+    args.dy = c->in[DY].data;
+    args.mean = c->in[SAVED_MEAN].data;
+    args.rstd = c->in[SAVED_RSTD].data;
+    args.dx = ms_sink_of(&c->out[X]);
+    args.dgain = ms_sink_of(&c->out[GAIN]);
+    args.dbias = ms_sink_of(&c->out[BIAS]);
+    return c->kernels->layer_norm_grad(c->device, &args, err);
+}
+
+const ms_op_def ms_op_layer_norm_grad = {
+    .name = "layer_norm_grad",
+    .inputs = {[X] = {.name = "x"},
+               [GAIN] = {.name = "gain", .optional = true},
+               [DY] = {.name = "dy"},
+               [SAVED_MEAN] = {.name = "mean"},
+               [SAVED_RSTD] = {.name = "rstd"}},
+    .outputs = {[X] = {.name = "dx"},
+                [GAIN] = {.name = "dgain", .optional = true},
+                [BIAS] = {.name = "dbias", .optional = true}},
+    .flags = MS_OP_INTERNAL,
+    .infer = infer_grad,
+    .place = place_grad,
+    .launch = launch_grad,
+    .overwrites = MS_BIT(DY),
+    .sinks = MS_BIT(X) | MS_BIT(GAIN) | MS_BIT(BIAS),
+    .wide_sinks = MS_BIT(GAIN) | MS_BIT(BIAS),
+};
