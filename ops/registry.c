@@ -99,7 +99,6 @@
     X(put) \
     X(keep_first) \
     X(accumulate) \
-    X(gradient_ready) \
     X(c_gen_nccl_id) \
     X(c_comm_init) \
     X(c_sync_calc_stream) \
