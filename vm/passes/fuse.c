@@ -46,7 +46,7 @@ static bool fold_add(fusion *f, int at, ms_value *x, ms_value *y) {
         !ms_same_desc(&x->desc, &add->out[0]->desc))
         return false;
     ms_op *op = x->producer;
-    if (ms_same_shape(&x->desc, &y->desc) && x->batch_dim == y->batch_dim &&
+    if (ms_same_shape(&x->desc, &y->desc) && x->batch_dim == y->batch_dim && ms_is_float(x->desc.dtype) &&
         ms_in_mask(op->def->sinks, output_index(x))) {
         op->addend = op->addend ? op->addend : MS_BUILD_NEW(&f->l->b, ms_value *, op->n_out);
         if (!op->addend)
