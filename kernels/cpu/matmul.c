@@ -9,11 +9,11 @@
 #include <omp.h>
 
 enum {
-    OWN_KERNEL = MS_LANES >= 8,
     BLOCK_ROWS = 1536,
-    BLOCK_COLUMNS = OWN_KERNEL ? 192 : 1024,
-    SLAB = 256,
-    STRIP = 48, /* rows of the left factor that are copied at a time, where they cannot be read in place */
+    BLOCK_COLUMNS = 384,
+    BLAS_COLUMNS = 1536,
+    SLAB = 192,
+    STRIP = 24, /* rows of the left factor that are copied at a time, where they cannot be read in place */
 };
 
 typedef struct plan {
@@ -31,82 +31,54 @@ typedef struct slab {
     int64_t pitch;
 } slab;
 
+static bool uses_blas(const ms_matmul_args *a) {
+    return MS_LANES < 8;
+}
+
 static int64_t offset_of(const ms_matrix *x, int64_t batch, int64_t row, int64_t column) {
     return batch * x->batch_stride + (x->transposed ? column * x->pitch + row : row * x->pitch + column);
 }
 
-/* Paced to arrive over `tiles` tiles. */
-static ms_lookahead lookahead(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t rows, int64_t columns,
-                              int64_t tiles) {
-    if (rows <= 0 || columns <= 0)
-        return (ms_lookahead){0};
-    int64_t size = (int64_t)ms_dtype_size(dtype);
-    ms_lookahead ahead = {.data = (const char *)x->data + offset * size,
-                          .rows = x->transposed ? columns : rows,
-                          .bytes = (x->transposed ? rows : columns) * size,
-                          .pitch = x->pitch * size};
-    ahead.lines_per_tile = ms_lesser(ms_divide_up(ahead.rows * (ms_divide_up(ahead.bytes, 64) + 1), tiles), 16);
-    return ahead;
-}
-
-/* Copies [depth, rows] so that each tile's rows are dense: [tile, depth, MS_TILE_ROWS]. */
-static void pack_strip(const ms_matmul_args *a, int64_t offset, int64_t rows, int64_t depth, float *to) {
-    float buffer[STRIP];
-    for (int64_t k = 0; k < depth; k++) {
-        const float *from = ms_cpu_read(a->a.data, a->dtype, offset + k * a->a.pitch, rows, buffer);
-        int64_t i = 0;
-        for (; i + MS_TILE_ROWS <= rows; i += MS_TILE_ROWS)
-            memcpy(to + i * depth + k * MS_TILE_ROWS, from + i, MS_TILE_ROWS * sizeof(float));
-        for (int64_t rest = 0; i + rest < rows; rest++)
-            to[i * depth + k * MS_TILE_ROWS + rest] = from[i + rest];
-    }
-}
-
-/* Rows [first, first + rows) of a slab; `p` already has its right factor. */
-static void multiply_strip(const ms_matmul_args *a, const slab *s, int64_t first, int64_t rows, ms_product *p,
-                           float *buffer) {
-    int64_t offset = offset_of(&a->a, s->batch, s->row + first, s->k), step = rows;
-    const float *left = buffer;
-    p->left_row = s->depth;
-    p->left_step = 1;
-    if (a->a.transposed) {
-        pack_strip(a, offset, rows, s->depth, buffer);
-        p->left_row = 1;
-        p->left_step = step = MS_TILE_ROWS;
-    } else if (a->dtype == MS_F32) {
-        left = (const float *)a->a.data + offset;
-        p->left_row = a->a.pitch;
+/* Points `p` at the rows of the left factor that start at `offset`. A transposed strip is copied because its steps, a
+ * pitch apart, would compete for a few cache sets. */
+static void read_strip(const ms_matmul_args *a, int64_t offset, ms_product *p, float *buffer) {
+    int64_t pitch = a->a.pitch, depth = p->depth;
+    p->left = buffer;
+    p->left_row = a->a.transposed ? 1 : depth;
+    p->left_step = a->a.transposed ? STRIP : 1;
+    if (a->dtype == MS_F32 && !a->a.transposed) {
+        p->left = (const float *)a->a.data + offset;
+        p->left_row = pitch;
+    } else if (a->dtype == MS_F32 && p->rows == STRIP) {
+        const float *from = (const float *)a->a.data + offset;
+        for (int64_t k = 0; k < depth; k++)
+            for (int i = 0; i < STRIP; i += 8)
+                memcpy(buffer + k * STRIP + i, from + k * pitch + i, 8 * sizeof(float));
+    } else if (a->a.transposed) {
+        for (int64_t k = 0; k < depth; k++)
+            ms_cpu_widen(a->a.data, a->dtype, offset + k * pitch, p->rows, buffer + k * STRIP);
     } else {
-        for (int64_t i = 0; i < rows; i++)
-            ms_cpu_widen(a->a.data, a->dtype, offset + i * a->a.pitch, s->depth, buffer + i * s->depth);
-    }
-    for (int64_t i = 0; i < rows; i += step) {
-        p->rows = ms_lesser(step, rows - i);
-        p->left = left + i * s->depth;
-        p->out = s->out + (first + i) * s->pitch;
-        p->addend = s->addend ? s->addend + (first + i) * s->pitch : NULL;
-        ms_cpu_multiply(p);
+        for (int64_t i = 0; i < p->rows; i++)
+            ms_cpu_widen(a->a.data, a->dtype, offset + i * pitch, depth, buffer + i * depth);
     }
 }
 
 static void multiply_here(const ms_matmul_args *a, const slab *s, float *scratch) {
-    int64_t panels = ms_divide_up(s->columns, MS_PANEL), next = s->k + s->depth;
     ms_cpu_pack(&a->b, a->dtype, offset_of(&a->b, s->batch, s->k, s->column), s->depth, s->columns, scratch);
-    ms_lookahead ahead[2] = {lookahead(&a->b, a->dtype, offset_of(&a->b, s->batch, next, s->column),
-                                       ms_lesser(s->depth, a->k - next), s->columns,
-                                       ms_divide_up(s->rows, MS_TILE_ROWS) * panels)};
     ms_product p = {.columns = s->columns,
                     .depth = s->depth,
                     .right = scratch,
                     .right_panel = s->depth * MS_PANEL,
                     .right_step = MS_PANEL,
                     .pitch = s->pitch,
-                    .bias = s->bias,
-                    .ahead = ahead};
+                    .bias = s->bias};
+    float *strip = scratch + ms_round_up(s->columns, MS_PANEL) * s->depth;
     for (int64_t first = 0; first < s->rows; first += STRIP) {
-        ahead[1] = lookahead(&a->a, a->dtype, offset_of(&a->a, s->batch, s->row + first + STRIP, s->k),
-                             ms_lesser(STRIP, s->rows - first - STRIP), s->depth, STRIP / MS_TILE_ROWS * panels);
-        multiply_strip(a, s, first, ms_lesser(STRIP, s->rows - first), &p, scratch + panels * MS_PANEL * s->depth);
+        p.rows = ms_lesser(STRIP, s->rows - first);
+        p.out = s->out + first * s->pitch;
+        p.addend = s->addend ? s->addend + first * s->pitch : NULL;
+        read_strip(a, offset_of(&a->a, s->batch, s->row + first, s->k), &p, strip);
+        ms_cpu_multiply(&p);
     }
 }
 
@@ -183,7 +155,7 @@ static void multiply_block(const void *context, ms_cpu_part part) {
         start_sums(&s);
     for (; s.k < a->k; s.k += s.depth, s.addend = s.out, s.bias = NULL) {
         s.depth = ms_lesser(p->depth, a->k - s.k);
-        (OWN_KERNEL ? multiply_here : multiply_by_blas)(a, &s, part.scratch + p->columns + sums_size(p));
+        (uses_blas(a) ? multiply_by_blas : multiply_here)(a, &s, part.scratch + p->columns + sums_size(p));
     }
     for (int64_t i = 0; !sums_in_place(a) && i < s.rows; i++)
         ms_cpu_emit(&a->out, offset + i * a->out_pitch, s.columns, s.out + i * s.pitch);
@@ -193,7 +165,8 @@ static void multiply_block(const void *context, ms_cpu_part part) {
  * much as multiplying EDGE more rows and columns. */
 static plan make_plan(const ms_matmul_args *a, int threads) {
     enum { EDGE = 12 };
-    int64_t fewest_rows = ms_divide_up(a->m, BLOCK_ROWS), fewest_columns = ms_divide_up(a->n, BLOCK_COLUMNS);
+    int64_t fewest_rows = ms_divide_up(a->m, BLOCK_ROWS),
+            fewest_columns = ms_divide_up(a->n, uses_blas(a) ? BLAS_COLUMNS : BLOCK_COLUMNS);
     plan best = {0};
     double soonest = INFINITY;
     for (int64_t row_blocks = fewest_rows + threads - 1; row_blocks >= fewest_rows; row_blocks--) {
@@ -219,7 +192,7 @@ ms_status MS_CPU_KERNEL(matmul)(ms_device *d, const ms_matmul_args *a, ms_error 
         return MS_OK;
     int64_t cost = a->k / MS_PANEL + 1; /* of one element */
     plan p = make_plan(a, ms_cpu_parts(d, a->batch * a->m * a->n, cost));
-    int64_t copies = (p.columns + (OWN_KERNEL ? STRIP : p.rows)) * p.depth;
+    int64_t copies = (p.columns + (uses_blas(a) ? p.rows : STRIP)) * p.depth;
     MS_TRY(ms_cpu_reserve(d, 0, p.columns + sums_size(&p) + copies, err));
     ms_cpu_each(d, a->batch * p.row_blocks * p.column_blocks, p.rows * p.columns * cost, multiply_block, &p);
     return MS_OK;

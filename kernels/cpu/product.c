@@ -1,19 +1,19 @@
 #include "kernels/cpu/product.h"
 
-enum { CACHE_LINE = 64, PIECE = 256 };
+enum { PIECE = 256 };
 
-MS_FORMULA void look_ahead(ms_lookahead *ahead) {
-    ms_lookahead a = *ahead;
-    for (int64_t line = 0; line < a.lines_per_tile && a.rows > 0; line++) {
-        __builtin_prefetch(a.data + ms_lesser(a.done, a.bytes - 1), 0, 2);
-        if (a.done < a.bytes) {
-            a.done += CACHE_LINE;
-        } else if (--a.rows > 0) {
-            a.data += a.pitch;
-            a.done = 0;
-        }
+typedef struct tile {
+    ms_vector low[MS_TILE_ROWS], high[MS_TILE_ROWS];
+} tile;
+
+/* `rows` is a constant here and below, so the loops over it unroll and a tile is registers. */
+MS_FORMULA void add_step(tile *t, int rows, const float *left, int64_t left_row, const float *right) {
+    ms_vector low = ms_load(right), high = ms_load(right + MS_LANES);
+#pragma GCC unroll 8
+    for (int i = 0; i < rows; i++) {
+        t->low[i] += left[i * left_row] * low;
+        t->high[i] += left[i * left_row] * high;
     }
-    *ahead = a;
 }
 
 /* Stores the tile at the right edge, which is narrower than a panel. */
@@ -25,61 +25,46 @@ static void store_ragged(const ms_product *p, int64_t row, int64_t column, int r
         }
 }
 
-/* `rows` is a constant, so the loops over it unroll and the sums are registers. */
-MS_FORMULA void multiply_tile(const ms_product *p, int64_t row, int64_t column, int rows) {
-    const float *left = p->left + row * p->left_row, *right = p->right + column / MS_PANEL * p->right_panel;
-    int64_t left_row = p->left_row, left_step = p->left_step, right_step = p->right_step;
-    int64_t pitch = p->pitch, at = row * pitch + column;
-    ms_vector low[MS_TILE_ROWS] = {{0}}, high[MS_TILE_ROWS] = {{0}};
-#pragma GCC unroll 2
-    for (int64_t k = p->depth; k > 0; k--, left += left_step, right += right_step) {
-        ms_vector right_low = ms_load(right), right_high = ms_load(right + MS_LANES);
-#pragma GCC unroll 8
-        for (int i = 0; i < rows; i++) {
-            low[i] += left[i * left_row] * right_low;
-            high[i] += left[i * left_row] * right_high;
-        }
-    }
+MS_FORMULA void store_tile(const ms_product *p, int64_t row, int64_t column, int rows, tile *t) {
     if (column + MS_PANEL > p->columns) {
         float sums[MS_TILE_ROWS][MS_PANEL];
 #pragma GCC unroll 8
         for (int i = 0; i < rows; i++) {
-            ms_store(sums[i], low[i]);
-            ms_store(sums[i] + MS_LANES, high[i]);
+            ms_store(sums[i], t->low[i]);
+            ms_store(sums[i] + MS_LANES, t->high[i]);
         }
         store_ragged(p, row, column, rows, sums);
         return;
     }
     const float *bias = p->bias, *addend = p->addend;
     float *out = p->out;
+    int64_t pitch = p->pitch, at = row * pitch + column;
 #pragma GCC unroll 8
     for (int i = 0; i < rows; i++, at += pitch) {
         if (bias) {
-            low[i] += ms_load(bias + column);
-            high[i] += ms_load(bias + column + MS_LANES);
+            t->low[i] += ms_load(bias + column);
+            t->high[i] += ms_load(bias + column + MS_LANES);
         }
         if (addend) {
-            low[i] += ms_load(addend + at);
-            high[i] += ms_load(addend + at + MS_LANES);
+            t->low[i] += ms_load(addend + at);
+            t->high[i] += ms_load(addend + at + MS_LANES);
         }
-        ms_store(out + at, low[i]);
-        ms_store(out + at + MS_LANES, high[i]);
+        ms_store(out + at, t->low[i]);
+        ms_store(out + at + MS_LANES, t->high[i]);
     }
 }
 
 MS_FORMULA void multiply_rows(const ms_product *p, int64_t row, int rows) {
-    for (int64_t column = 0; column < p->columns; column += MS_PANEL) {
-        if (p->ahead) {
-            int64_t at = row * p->pitch + ms_lesser(column + MS_PANEL, p->columns) - 1;
-            for (int i = 0; i < rows; i++, at += p->pitch) {
-                __builtin_prefetch(p->out + at, 1);
-                if (p->addend && p->addend != p->out)
-                    __builtin_prefetch(p->addend + at);
-            }
-            look_ahead(&p->ahead[0]);
-            look_ahead(&p->ahead[1]);
-        }
-        multiply_tile(p, row, column, rows);
+    int64_t left_row = p->left_row, left_step = p->left_step, right_step = p->right_step;
+    for (int64_t column = 0, panel = 0; column < p->columns; column += MS_PANEL, panel += p->right_panel) {
+        const float *left = p->left + row * left_row, *right = p->right + panel;
+        for (int i = 0; p->addend && i < rows; i++) /* it is needed last, and may be far away */
+            __builtin_prefetch(p->addend + (row + i) * p->pitch + ms_lesser(column + MS_PANEL, p->columns) - 1);
+        tile t = {0};
+#pragma GCC unroll 1
+        for (int64_t steps = p->depth; steps > 0; steps--, left += left_step, right += right_step)
+            add_step(&t, rows, left, left_row, right);
+        store_tile(p, row, column, rows, &t);
     }
 }
 
@@ -96,19 +81,25 @@ void ms_cpu_multiply(const ms_product *p) {
         multiply_rows(p, row, 1);
 }
 
+/* Several rows at a time, which keeps more reads in flight and makes the writes runs. */
 static void pack_rows(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t depth, int64_t columns, float *to) {
-    float buffer[PIECE];
-    for (int64_t k = 0; k < depth; k++)
-        for (int64_t first = 0; first < columns; first += PIECE) {
-            int64_t count = ms_lesser(PIECE, columns - first), j = 0;
-            const float *from = ms_cpu_read(x->data, dtype, offset + k * x->pitch + first, count, buffer);
-            float *row = to + first * depth + k * MS_PANEL;
-            for (; j + MS_PANEL <= count; j += MS_PANEL) {
-                ms_store(row + j * depth, ms_load(from + j));
-                ms_store(row + j * depth + MS_LANES, ms_load(from + j + MS_LANES));
+    enum { ROWS = 8 };
+    for (int64_t first = 0; first < depth; first += ROWS)
+        for (int64_t j = 0; j < columns; j += MS_PANEL) {
+            int64_t count = ms_lesser(MS_PANEL, columns - j), end = ms_lesser(first + ROWS, depth), pitch = x->pitch;
+            float *row = to + j * depth + first * MS_PANEL;
+            if (dtype == MS_F32 && count == MS_PANEL) {
+                const float *from = (const float *)x->data + offset + j;
+                for (int64_t k = first; k < end; k++, row += MS_PANEL) {
+                    ms_store(row, ms_load(from + k * pitch));
+                    ms_store(row + MS_LANES, ms_load(from + k * pitch + MS_LANES));
+                }
+                continue;
             }
-            for (int64_t lane = 0; j < count && lane < MS_PANEL; lane++)
-                row[j * depth + lane] = j + lane < count ? from[j + lane] : 0;
+            for (int64_t k = first; k < end; k++, row += MS_PANEL) {
+                ms_cpu_widen(x->data, dtype, offset + k * pitch + j, count, row);
+                ms_fill_row(0, MS_PANEL - count, row + count);
+            }
         }
 }
 

@@ -10,14 +10,6 @@
 
 enum { MS_TILE_ROWS = MS_LANES == 16 ? 8 : 6, MS_PANEL = 2 * MS_LANES };
 
-/* Memory to fetch a little at a time while a product runs: `rows` runs of `bytes`, `pitch` bytes apart. */
-typedef struct ms_lookahead {
-    const char *data;
-    int64_t rows, bytes, pitch;
-    int64_t done;           /* bytes of the first run */
-    int64_t lines_per_tile; /* the pace */
-} ms_lookahead;
-
 /* out [rows, columns] = addend + bias + left [rows, depth] . right [depth, columns] */
 typedef struct ms_product {
     int64_t rows, columns, depth;
@@ -28,8 +20,7 @@ typedef struct ms_product {
     float *out;
     const float *addend; /* NULL, `out`, or rows at the same pitch */
     int64_t pitch;
-    const float *bias;   /* NULL or [columns] */
-    ms_lookahead *ahead; /* NULL or two, which are advanced */
+    const float *bias; /* NULL or [columns] */
 } ms_product;
 
 #define ms_cpu_multiply MS_PER_ISA(ms_cpu_multiply)

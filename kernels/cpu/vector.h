@@ -60,7 +60,7 @@ MS_FORMULA float ms_sum_of(const float *x, const float *y, float shift, int64_t 
 
 /* The same in pieces that add up in double, so that the error does not grow with the length. */
 MS_FORMULA float ms_long_sum_of(const float *x, const float *y, float shift, int64_t count) {
-    enum { PIECE = 1024 };
+    enum { PIECE = 64 * MS_LANES };
     double sum = 0;
     for (int64_t i = 0; i < count; i += PIECE)
         sum += ms_sum_of(x + i, y ? y + i : NULL, shift, count - i < PIECE ? count - i : PIECE);
