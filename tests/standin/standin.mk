@@ -4,7 +4,7 @@
 
 ifeq ($(and $(NVCC),$(wildcard $(CUDA_HOME)/include/nccl.h /usr/include/nccl.h)),)
 standin standin-mutants:
-	@echo "$@: skipped, because the CUDA toolkit and NCCL's header were not found"
+	@echo "$@: skipped, because nvcc or nccl.h was not found, or CUDA is no"
 else
 STANDIN := $(BUILD)/standin
 STANDIN_FLAGS := $(CUDA_CPPFLAGS) -fPIC -fno-plt -g1 -Wall -Wextra -MMD -MP
@@ -70,10 +70,8 @@ $(eval $(call standin_mutant,no_barrier,kernels/cuda/kernel.cuh,/of_warp.*= valu
 $(eval $(call standin_mutant,no_wait_for_inputs,$(NCCL_SOURCE),/WaitEvent.*inputs_ready/d,$(NCCL_SOURCE)))
 $(eval $(call standin_mutant,no_wait_for_outputs,$(NCCL_SOURCE),/WaitEvent.*outputs_ready/d,$(NCCL_SOURCE)))
 
-ifneq ($(CUDA),no)
 TEST_NEEDS += standin
 FULL_TEST_NEEDS += standin-mutants
-endif
 
 -include $(call find,$(STANDIN)/kernels $(STANDIN)/tests $(STANDIN)/vm,*.d)
 endif

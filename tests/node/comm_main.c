@@ -1,4 +1,4 @@
-/* The GPU's communicators, on two or more ranks: moonshard launch -n 2 gpu_check_comm [SCENARIO]
+/* The GPU's communicators, on two or more ranks: moonshard launch -n 2 node_comm [SCENARIO]
  *
  *   collectives  every collective gives what MPI gives on the host (the default)
  *   absent       a rank that never joins in is an error at the deadline
