@@ -9,10 +9,10 @@
 #include <omp.h>
 
 enum {
+    USES_BLAS = MS_LANES < 8,
     BLOCK_ROWS = 1536,
-    BLOCK_COLUMNS = 384,
-    BLAS_COLUMNS = 1536,
-    SLAB = 192,
+    BLOCK_COLUMNS = USES_BLAS ? 1536 : 384,
+    SLAB = USES_BLAS ? 512 : 192,
     STRIP = 24, /* rows of the left factor that are copied at a time, where they cannot be read in place */
 };
 
@@ -30,10 +30,6 @@ typedef struct slab {
     const float *addend, *bias;
     int64_t pitch;
 } slab;
-
-static bool uses_blas(const ms_matmul_args *a) {
-    return MS_LANES < 8;
-}
 
 static int64_t offset_of(const ms_matrix *x, int64_t batch, int64_t row, int64_t column) {
     return batch * x->batch_stride + (x->transposed ? column * x->pitch + row : row * x->pitch + column);
@@ -155,7 +151,7 @@ static void multiply_block(const void *context, ms_cpu_part part) {
         start_sums(&s);
     for (; s.k < a->k; s.k += s.depth, s.addend = s.out, s.bias = NULL) {
         s.depth = ms_lesser(p->depth, a->k - s.k);
-        (uses_blas(a) ? multiply_by_blas : multiply_here)(a, &s, part.scratch + p->columns + sums_size(p));
+        (USES_BLAS ? multiply_by_blas : multiply_here)(a, &s, part.scratch + p->columns + sums_size(p));
     }
     for (int64_t i = 0; !sums_in_place(a) && i < s.rows; i++)
         ms_cpu_emit(&a->out, offset + i * a->out_pitch, s.columns, s.out + i * s.pitch);
@@ -165,8 +161,7 @@ static void multiply_block(const void *context, ms_cpu_part part) {
  * much as multiplying EDGE more rows and columns. */
 static plan make_plan(const ms_matmul_args *a, int threads) {
     enum { EDGE = 12 };
-    int64_t fewest_rows = ms_divide_up(a->m, BLOCK_ROWS),
-            fewest_columns = ms_divide_up(a->n, uses_blas(a) ? BLAS_COLUMNS : BLOCK_COLUMNS);
+    int64_t fewest_rows = ms_divide_up(a->m, BLOCK_ROWS), fewest_columns = ms_divide_up(a->n, BLOCK_COLUMNS);
     plan best = {0};
     double soonest = INFINITY;
     for (int64_t row_blocks = fewest_rows + threads - 1; row_blocks >= fewest_rows; row_blocks--) {
@@ -192,7 +187,7 @@ ms_status MS_CPU_KERNEL(matmul)(ms_device *d, const ms_matmul_args *a, ms_error 
         return MS_OK;
     int64_t cost = a->k / MS_PANEL + 1; /* of one element */
     plan p = make_plan(a, ms_cpu_parts(d, a->batch * a->m * a->n, cost));
-    int64_t copies = (p.columns + (uses_blas(a) ? p.rows : STRIP)) * p.depth;
+    int64_t copies = (p.columns + (USES_BLAS ? p.rows : STRIP)) * p.depth;
     MS_TRY(ms_cpu_reserve(d, 0, p.columns + sums_size(&p) + copies, err));
     ms_cpu_each(d, a->batch * p.row_blocks * p.column_blocks, p.rows * p.columns * cost, multiply_block, &p);
     return MS_OK;

@@ -3,15 +3,49 @@
 #include "kernels/cpu/table.h"
 #include "kernels/formulas/random.h"
 
-enum { PIECE = 512, BLOCKS = PIECE / 2 + 16 /* at two elements each, with room for a ragged start and end */ };
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
-/* Blocks [first, first + count), and the next few, so that the loop has no scalar tail. */
+enum { PIECE = 512, BLOCKS = PIECE / 2 + 8 /* at two elements each, with room for a ragged start and end */ };
+
+#ifdef __AVX2__
+/* ms_philox on eight blocks at a time, so up to seven more than `count`. Compilers do not find this form: a word is the
+ * low half of a 64-bit lane, and the high half, which the multiplier ignores, is left to hold anything. */
 static void draw_blocks(ms_random_key key, int64_t first, int64_t count, ms_random_block *blocks) {
-    count = ms_round_up(count, 8);
-#pragma omp simd
+    __m256i keys[MS_PHILOX_ROUNDS][2], k0 = _mm256_set1_epi64x((uint32_t)key.key);
+    __m256i k1 = _mm256_set1_epi64x((uint32_t)(key.key >> 32)), step = _mm256_set1_epi64x((int64_t)key.step);
+    for (int round = 0; round < MS_PHILOX_ROUNDS; round++, k0 += MS_PHILOX_KEY_STEP_0, k1 += MS_PHILOX_KEY_STEP_1) {
+        keys[round][0] = k0;
+        keys[round][1] = k1;
+    }
+    for (int64_t i = 0; i < count; i += 8) {
+        __m256i index = (__m256i){0, 2, 1, 3} + (first + i); /* the order that unpacking undoes */
+        __m256i groups[2][4] = {{index, _mm256_srli_epi64(index, 32), step, _mm256_srli_epi64(step, 32)},
+                                {index + 4, _mm256_srli_epi64(index + 4, 32), step, _mm256_srli_epi64(step, 32)}};
+        for (int round = 0; round < MS_PHILOX_ROUNDS; round++)
+            for (int g = 0; g < 2; g++) {
+                __m256i *c = groups[g], p0 = _mm256_mul_epu32(c[0], _mm256_set1_epi64x(MS_PHILOX_MULTIPLIER_0));
+                __m256i p1 = _mm256_mul_epu32(c[2], _mm256_set1_epi64x(MS_PHILOX_MULTIPLIER_1));
+                c[0] = _mm256_srli_epi64(p1, 32) ^ (c[1] ^ keys[round][0]);
+                c[1] = p1;
+                c[2] = _mm256_srli_epi64(p0, 32) ^ (c[3] ^ keys[round][1]);
+                c[3] = p0;
+            }
+        for (int64_t g = 0; g < 2; g++) {
+            __m256i low = _mm256_blend_epi32(groups[g][0], _mm256_slli_epi64(groups[g][1], 32), 0xaa);
+            __m256i high = _mm256_blend_epi32(groups[g][2], _mm256_slli_epi64(groups[g][3], 32), 0xaa);
+            _mm256_storeu_si256((void *)(blocks + i + 4 * g), _mm256_unpacklo_epi64(low, high));
+            _mm256_storeu_si256((void *)(blocks + i + 4 * g + 2), _mm256_unpackhi_epi64(low, high));
+        }
+    }
+}
+#else
+static void draw_blocks(ms_random_key key, int64_t first, int64_t count, ms_random_block *blocks) {
     for (int64_t i = 0; i < count; i++)
         blocks[i] = ms_philox(key, (uint64_t)(first + i));
 }
+#endif
 
 /* How many elements from i on, up to PIECE, have consecutive logical indices. */
 static int64_t run_length(const ms_window *w, int64_t i, int64_t end) {
@@ -58,7 +92,7 @@ void ms_cpu_drop(ms_random_key key, float rate, int64_t index, int64_t count, co
 #pragma omp simd
         for (int64_t i = 0; i < length; i++) {
             float kept = x[done + i] * scale;
-            y[done + i] = drawn.lanes[skipped + i] >= threshold ? kept : 0;
+            y[done + i] = ms_choose(drawn.lanes[skipped + i] >= threshold, kept, 0);
         }
     }
 }

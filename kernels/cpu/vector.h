@@ -4,6 +4,10 @@
 
 #include "kernels/formulas/elementary.h"
 
+#ifdef __AVX__
+#include <immintrin.h>
+#endif
+
 #ifndef MS_LANES
 #if defined(__AVX512F__)
 #define MS_LANES 16
@@ -75,9 +79,14 @@ MS_FORMULA __attribute__((nonnull)) float ms_dot(const float *x, const float *y,
     return ms_long_sum_of(x, y, 0, count);
 }
 
+/* y where x is NaN. */
 MS_FORMULA ms_vector ms_larger(ms_vector x, ms_vector y) {
+#if MS_LANES == 8 && defined(__AVX__)
+    return _mm256_max_ps(x, y);
+#else
     ms_lanes first = x > y;
     return (ms_vector)((first & (ms_lanes)x) | (~first & (ms_lanes)y));
+#endif
 }
 
 /* Passes over NaN; -infinity over nothing. */
@@ -92,9 +101,9 @@ MS_FORMULA float ms_largest(const float *x, int64_t count) {
     even = ms_larger(odd, even);
     float best = even[0];
     for (int lane = 1; lane < MS_LANES; lane++)
-        best = ms_at_least(best, even[lane]);
+        best = even[lane] > best ? even[lane] : best;
     for (; i < count; i++)
-        best = ms_at_least(best, x[i]);
+        best = x[i] > best ? x[i] : best;
     return best;
 }
 

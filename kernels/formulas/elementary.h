@@ -77,17 +77,21 @@ MS_FORMULA float ms_sigmoid(float x) {
     return ms_gated(1.0f, x);
 }
 
-/* Beyond +-MS_FLAT every gate below is exactly 0 or 1. Clamping to it keeps infinity * 0 out of the results. */
+/* Beyond +-MS_FLAT every gate below is exactly 0 or 1. Stopping there keeps infinity * 0 out of the results. */
 #define MS_FLAT 128.0f
 
 MS_FORMULA float ms_silu(float x) {
     return ms_gated(ms_at_least(x, -MS_FLAT), x);
 }
 
+/* The slope of x * sigmoid(t), given x * dt/dx. */
+MS_FORMULA float ms_gated_slope(float t, float stretch) {
+    float gate = ms_sigmoid(t);
+    return gate + gate * (1.0f - gate) * ms_choose(fabsf(t) > MS_FLAT, 0.0f, stretch);
+}
+
 MS_FORMULA float ms_silu_slope(float x) {
-    x = ms_clamp(x, -MS_FLAT, MS_FLAT);
-    float gate = ms_sigmoid(x);
-    return gate + gate * (1.0f - gate) * x;
+    return ms_gated_slope(x, x);
 }
 
 MS_FORMULA float ms_softplus(float x) {
@@ -103,9 +107,8 @@ MS_FORMULA float ms_gelu(float x) {
 }
 
 MS_FORMULA float ms_gelu_slope(float x) {
-    x = ms_clamp(x, -MS_FLAT, MS_FLAT);
-    float s = x * x, gate = ms_sigmoid(x * (MS_GELU_LINEAR + MS_GELU_CUBIC * s));
-    return gate + gate * (1.0f - gate) * (x * (MS_GELU_LINEAR + 3.0f * MS_GELU_CUBIC * s));
+    float s = x * x;
+    return ms_gated_slope(x * (MS_GELU_LINEAR + MS_GELU_CUBIC * s), x * (MS_GELU_LINEAR + 3.0f * MS_GELU_CUBIC * s));
 }
 
 MS_FORMULA float ms_normal_cdf(float x) {

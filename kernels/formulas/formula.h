@@ -4,6 +4,7 @@
 #define MS_FORMULA_H
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -44,13 +45,23 @@ MS_FORMULA float ms_minimum(float x, float y) {
     return x != x ? x : smaller;
 }
 
+/* condition ? x : y. Given a branch to a constant, GCC copies and folds the code after it, which slows vector loops. */
+MS_FORMULA float ms_choose(bool condition, float x, float y) {
+#ifdef __CUDA_ARCH__
+    return condition ? x : y;
+#else
+    uint32_t mask = -(uint32_t)condition;
+    return ms_bits_float((ms_float_bits(x) & mask) | (ms_float_bits(y) & ~mask));
+#endif
+}
+
 /* A NaN x stays NaN. */
 MS_FORMULA float ms_at_least(float x, float low) {
-    return low > x ? low : x;
+    return ms_choose(low > x, low, x);
 }
 
 MS_FORMULA float ms_at_most(float x, float high) {
-    return high < x ? high : x;
+    return ms_choose(high < x, high, x);
 }
 
 MS_FORMULA float ms_clamp(float x, float low, float high) {
