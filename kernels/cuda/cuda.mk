@@ -3,9 +3,8 @@
 #   make cuda CUDA_ARCHS=90     for one generation only, which compiles in half the time
 #   make cudnn-frontend         fetches the headers that cuDNN's fused attention needs; later builds then include it
 #   make cuda-spills            fails if any kernel spills registers
-#   make gpu-tests              the programs of tests/gpu
 
-NVCC ?= $(shell command -v nvcc)
+NVCC ?= $(if $(filter no,$(CUDA)),,$(shell command -v nvcc))
 CUDA_ARCHS ?= 80 90
 CUDNN_FRONTEND_VERSION := 1.23.0
 CUDNN_FRONTEND ?= build/cudnn-frontend/include
@@ -14,46 +13,67 @@ CUDA_LIBRARY := $(BUILD)/libmoonshard_cuda.so
 CUDA_KERNEL_SOURCES := $(wildcard kernels/cuda/*.cu)
 CUDA_HOST_SOURCES := $(wildcard kernels/cuda/*.c)
 
-.PHONY: cuda cuda-spills cudnn-frontend gpu-tests
+.PHONY: cuda cuda-spills cudnn-frontend
 
 cudnn-frontend:
 	python3 -m pip install --quiet --no-deps --only-binary=:all: --upgrade --target build/cudnn-frontend \
 	    nvidia-cudnn-frontend==$(CUDNN_FRONTEND_VERSION)
 
 ifeq ($(NVCC),)
-cuda cuda-spills gpu-tests:
-	@echo "$@: skipped, because nvcc was not found"
+NOT_TIDIED += kernels/cuda/%
+cuda cuda-spills:
+	@echo "$@: skipped, because nvcc was not found or CUDA is no"
 else
 CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
+CUDNN_HEADER ?= $(firstword $(wildcard $(addsuffix /cudnn.h,$(CUDA_HOME)/include /usr/include /usr/include/*-linux-gnu)))
 CUDA_OUT := $(BUILD)/cuda
 CUDA_CPPFLAGS := -I. -D_GNU_SOURCE -isystem $(CUDA_HOME)/include
 CUDA_LIBS := -lcublasLt -lcudart -ldl -lm
-CUDA_OBJECTS := $(patsubst %,$(CUDA_OUT)/%.o,$(CUDA_KERNEL_SOURCES) $(CUDA_HOST_SOURCES) $(wildcard vm/base/*.c))
+CUDA_SOURCES := $(CUDA_KERNEL_SOURCES) $(CUDA_HOST_SOURCES) vm/base/error.c vm/base/desc.c
+ifneq ($(and $(wildcard $(CUDNN_FRONTEND)/cudnn_frontend.h),$(CUDNN_HEADER)),)
+CUDA_SOURCES := $(CUDA_SOURCES:%/no_cudnn.c=%/cudnn.cpp)
+endif
+CUDA_OBJECTS := $(CUDA_SOURCES:%=$(CUDA_OUT)/%.o)
 CUDA_NEWEST := $(lastword $(CUDA_ARCHS))
 NVCCFLAGS := -std=c++17 -O3 -lineinfo -I. -Xptxas -v -Werror all-warnings \
     -Xcompiler -fPIC,-fvisibility=hidden,-fno-strict-aliasing,-fno-exceptions,-Wall,-Wextra \
     $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
     -gencode arch=compute_$(CUDA_NEWEST),code=compute_$(CUDA_NEWEST)
 
+$(CUDA_OUT)/flags: FORCE
+	$(call record,$(NVCC) $(NVCCFLAGS))
+
+$(CUDA_OUT)/members: FORCE
+	$(call record,$(CUDA_OBJECTS))
+
 # ptxas's report is kept beside each object, for cuda-spills.
-$(CUDA_OUT)/%.cu.o: %.cu
+$(CUDA_OUT)/%.cu.o: %.cu $(CUDA_OUT)/flags
 	@mkdir -p $(@D)
-	$(NVCC) $(NVCCFLAGS) -MMD -MP -c $< -o $@ 2>$@.log || { cat $@.log >&2; exit 1; }
+	$(call show,NVCC,$<) $(NVCC) $(NVCCFLAGS) -MMD -MP -c $< -o $@ 2>$@.log || { cat $@.log >&2; exit 1; }
 
 $(CUDA_OUT)/%.c.o: %.c
 	@mkdir -p $(@D)
-	$(CC) $(CUDA_CPPFLAGS) $(CFLAGS) -fPIC -fvisibility=hidden -MMD -MP -c $< -o $@
+	$(call show,CC,$<) $(CC) -std=c11 -Wall -Wextra $(CUDA_CPPFLAGS) $(CFLAGS) -fPIC -fvisibility=hidden -MMD -MP -c $< -o $@
 
-$(CUDA_LIBRARY): $(CUDA_OBJECTS) kernels/cuda/exports.map
-	$(CXX) -shared -o $@ $(CUDA_OBJECTS) -Wl,--version-script=kernels/cuda/exports.map -Wl,--no-undefined \
+# Not optimised: the front end takes minutes to compile that way, and little of it runs in a step.
+$(CUDA_OUT)/%.cpp.o: %.cpp
+	@mkdir -p $(@D)
+	$(call show,CXX,$<) $(CXX) -std=c++17 -Wall -Wextra $(CUDA_CPPFLAGS) -isystem $(CUDNN_FRONTEND) \
+	    -idirafter $(dir $(CUDNN_HEADER)) -fPIC -fvisibility=hidden -MMD -MP -c $< -o $@
+
+$(CUDA_LIBRARY): $(CUDA_OBJECTS) $(CUDA_OUT)/members kernels/cuda/exports.map
+	$(call show,LINK,$@) $(CXX) -shared -o $@ $(CUDA_OBJECTS) -static-libstdc++ -static-libgcc \
+	    -Wl,--version-script=kernels/cuda/exports.map -Wl,--no-undefined \
 	    -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -Wl,--enable-new-dtags,-rpath,$(CUDA_HOME)/lib64 $(CUDA_LIBS)
 
-cuda: $(CUDA_LIBRARY)
+all cuda: $(CUDA_LIBRARY)
 
 cuda-spills: $(CUDA_LIBRARY)
 	@awk '/Function properties for/ { kernel = $$NF } \
 	      /spill stores/ && $$5 + $$9 > 0 { print FILENAME ": " kernel ":" $$0; spilled = 1 } \
 	      END { exit spilled }' $(patsubst %,$(CUDA_OUT)/%.o.log,$(CUDA_KERNEL_SOURCES))
+
+tidy/kernels/cuda/%: TIDY_FLAGS += -isystem $(CUDA_HOME)/include
 
 -include $(CUDA_OBJECTS:.o=.d)
 endif

@@ -56,8 +56,8 @@ ms_status ms_cuda_wait(ms_cuda *d, cudaStream_t stream, ms_error *err);
 /* The only symbol that the shared object exports. */
 __attribute__((visibility("default"))) ms_device_opener ms_cuda_open;
 
-__attribute__((weak)) ms_status ms_cuda_connect(ms_device *d, ms_comm *host, ms_comm **out, ms_error *err);
-__attribute__((weak)) extern const ms_update_kernels ms_cuda_update_kernels;
+ms_status ms_cuda_connect(ms_device *d, ms_comm *host, ms_comm **out, ms_error *err);
+extern const ms_update_kernels ms_cuda_update_kernels;
 
 #ifdef __cplusplus
 }

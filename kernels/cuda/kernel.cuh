@@ -52,6 +52,8 @@ inline bool aligned(Pointers... pointers) {
 
 /* ---- Launching ---- */
 
+static inline int tune(const char *name, int fallback) { const char *v = getenv(name); return v ? atoi(v) : fallback; } // TUNE
+
 struct Grid {
     dim3 blocks, threads;
     size_t shared_bytes = 0;
@@ -98,6 +100,30 @@ __device__ inline T *dynamic_shared() {
 #else
     return (T *)ms_standin_dynamic_shared();
 #endif
+}
+
+/* A warp for a short row, and more for a long one: about `per_thread` of its items each, up to `most` threads. */
+inline unsigned threads_for(int64_t items, int per_thread, int most) {
+    return (unsigned)lesser<int64_t>(round_up(greater<int64_t>(ceil_div(items, per_thread), 1), WARP), most);
+}
+
+/* exp(x) in two instructions. Results under 2^-126 are 0. */
+__device__ inline float fast_exp(float x) {
+#ifdef __CUDA_ARCH__
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.442695041f));
+    return result;
+#else
+    return expf(x);
+#endif
+}
+
+__device__ inline void raise_fault(const ms_guard &guard, int64_t value, int64_t limit) {
+    if (guard.fault && atomicCAS((unsigned *)&guard.fault->raised, 0U, __float_as_uint(1.0f)) == 0) {
+        guard.fault->op = guard.op;
+        guard.fault->value = value;
+        guard.fault->limit = limit;
+    }
 }
 
 /* ---- Element types ---- */
@@ -216,6 +242,41 @@ __device__ inline void load(const T *from, float (&values)[N]) {
 template <int N, class T>
 __device__ inline void store(T *to, const float (&values)[N]) {
     store_pack(to, narrow<T>(values));
+}
+
+/* The same for an array whose float dtype is known only at run time. */
+template <int N> __device__ inline void load(const void *array, ms_dtype dtype, int64_t i, float (&values)[N]) {
+    if (dtype == MS_F32)
+        load((const float *)array + i, values);
+    else if (dtype == MS_BF16)
+        load((const bf16 *)array + i, values);
+    else
+        load((const f16 *)array + i, values);
+}
+
+template <int N> __device__ inline void store(void *array, ms_dtype dtype, int64_t i, const float (&values)[N]) {
+    if (dtype == MS_F32)
+        store((float *)array + i, values);
+    else if (dtype == MS_BF16)
+        store((bf16 *)array + i, values);
+    else
+        store((f16 *)array + i, values);
+}
+
+template <int N> __device__ inline void accumulate(float (&sums)[N], const float (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        sums[i] += values[i];
+}
+
+/* Leaves the addend added to `values`. */
+template <int N> __device__ inline void store(const ms_sink &sink, int64_t i, float (&values)[N]) {
+    if (sink.addend) {
+        float addend[N];
+        load(sink.addend, sink.dtype, i, addend);
+        accumulate(values, addend);
+    }
+    store(sink.data, sink.dtype, i, values);
 }
 
 /* ---- Reductions. Every thread takes part and gets the result, which is the same on every run. ---- */

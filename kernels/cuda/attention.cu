@@ -1,0 +1,290 @@
+/* Attention: the choice of a path, and the plain one, made of batched products and our own softmax.
+ *
+ * The plain path takes one head at a time, in tiles of some batch rows and some queries, so its scores need bounded
+ * memory. A causal tile leaves out the keys that none of its queries sees. */
+#include "kernels/cuda/cuda_kernels.h"
+#include "kernels/cuda/kernel.cuh"
+#include "kernels/formulas/random.h"
+
+using namespace ms;
+
+namespace {
+
+constexpr int THREADS = 256, WIDE = MS_DROPOUT_LANES;
+constexpr int64_t TILE_SCORES = 1 << 24, TILE_QUERIES = 256;
+
+struct Tile {
+    int64_t row, rows, head, query, queries, keys;
+    int64_t pitch;            /* of the arrays below, which are [rows, queries, keys]; a multiple of WIDE */
+    float *scores, *dweights; /* q k' and dy v' */
+    void *weights, *dscores;  /* in the inputs' dtype: the softmax after dropout, and the gradient of q k' */
+};
+
+/* One query of a tile, which a warp takes. */
+struct Line {
+    int64_t row, query, visible, start;
+
+    __device__ Line(const ms_attention_args &a, const Tile &t, int64_t index)
+        : row(t.row + index / t.queries), query(t.query + index % t.queries),
+          visible(a.causal ? query + a.k_length - a.q_length + 1 : a.k_length), start(index * t.pitch) {}
+
+    __device__ float &lse(const ms_attention_args &a, const Tile &t) const {
+        return a.lse[(row * a.heads + t.head) * a.q_length + query];
+    }
+};
+
+/* What dropout multiplies the weights of keys [key, key + WIDE) by. They span at most two blocks of the stream. */
+__device__ inline void dropout_factors(const ms_attention_args &a, const Tile &t, const Line &line, int64_t key,
+                                       float (&factors)[WIDE]) {
+    uint32_t threshold = ms_dropout_threshold(a.dropout), kept = UINT32_MAX;
+    if (a.dropout > 0 && key < line.visible) {
+        uint64_t index = (uint64_t)(ms_attention_mask_index(&a, line.row, t.head, line.query) + key);
+        kept = 0;
+        for (int b = 0; b < (index % WIDE ? 2 : 1); b++) {
+            ms_random_block block = ms_philox(a.key, index / WIDE + b);
+#pragma unroll
+            for (int j = 0; j < WIDE; j++)
+                kept |= (uint32_t)ms_dropout_keeps(block, j, threshold) << (b * WIDE + j);
+        }
+        kept >>= index % WIDE;
+    }
+    float scale = ms_dropout_scale(a.dropout);
+#pragma unroll
+    for (int j = 0; j < WIDE; j++)
+        factors[j] = kept >> j & 1 ? scale : 0;
+}
+
+/* Scaled, and -infinity for a key that the query does not see. */
+__device__ inline void load_scores(const ms_attention_args &a, const Tile &t, const Line &line, int64_t key,
+                                   float (&scores)[WIDE]) {
+    load(t.scores + line.start + key, scores);
+#pragma unroll
+    for (int j = 0; j < WIDE; j++)
+        scores[j] = key + j < line.visible ? scores[j] * a.scale : -INFINITY;
+}
+
+__global__ void __launch_bounds__(THREADS)
+    weigh(const __grid_constant__ ms_attention_args a, const __grid_constant__ Tile t) {
+    int64_t index = thread_index() / WARP, first = threadIdx.x % WARP * WIDE;
+    if (index >= t.rows * t.queries)
+        return;
+    Line line(a, t, index);
+    float top = -INFINITY, sum = 0, x[WIDE], factors[WIDE];
+    for (int64_t key = first; key < line.visible; key += WARP * WIDE) {
+        load_scores(a, t, line, key, x);
+        for (float score : x)
+            top = fmaxf(top, score);
+    }
+    top = warp_reduce(top, Max());
+    for (int64_t key = first; key < line.visible; key += WARP * WIDE) {
+        load_scores(a, t, line, key, x);
+        for (float score : x)
+            sum += fast_exp(score - top);
+    }
+    sum = warp_sum(sum);
+    if (first == 0)
+        line.lse(a, t) = top + logf(sum);
+    float share = 1 / sum;
+    for (int64_t key = first; key < t.keys; key += WARP * WIDE) {
+        load_scores(a, t, line, key, x);
+        dropout_factors(a, t, line, key, factors);
+#pragma unroll
+        for (int j = 0; j < WIDE; j++)
+            x[j] = fast_exp(x[j] - top) * share * factors[j];
+        store(t.weights, a.dtype, line.start + key, x);
+    }
+}
+
+__global__ void __launch_bounds__(THREADS)
+    weigh_gradient(const __grid_constant__ ms_attention_args a, const __grid_constant__ Tile t) {
+    int64_t index = thread_index() / WARP, lane = threadIdx.x % WARP;
+    if (index >= t.rows * t.queries)
+        return;
+    Line line(a, t, index);
+    /* The softmax's gradient needs the sum of weights * dweights, which is y . dy. */
+    int64_t y = ((line.row * a.q_length + line.query) * a.heads + t.head) * a.head_size;
+    float level = 0, lse = line.lse(a, t);
+    for (int64_t i = y + lane; i < y + a.head_size; i += WARP)
+        level += load_float(a.y, a.dtype, i) * load_float(a.dy, a.dtype, i);
+    level = warp_sum(level);
+    for (int64_t key = lane * WIDE; key < t.keys; key += WARP * WIDE) {
+        float x[WIDE], dx[WIDE], factors[WIDE];
+        load_scores(a, t, line, key, x);
+        load(t.dweights + line.start + key, dx);
+        dropout_factors(a, t, line, key, factors);
+#pragma unroll
+        for (int j = 0; j < WIDE; j++) {
+            float weight = fast_exp(x[j] - lse);
+            dx[j] = key + j < line.visible ? weight * (dx[j] * factors[j] - level) * a.scale : 0;
+            x[j] = weight * factors[j];
+        }
+        store(t.weights, a.dtype, line.start + key, x);
+        store(t.dscores, a.dtype, line.start + key, dx);
+    }
+}
+
+/* A matrix for each batch row of a tile. */
+struct View {
+    const void *data;
+    ms_dtype dtype;
+    int64_t rows, columns, pitch, stride;
+    bool transposed = false;
+
+    View operator~() const { return {data, dtype, columns, rows, pitch, stride, !transposed}; }
+    ms_matrix matrix() const { return {data, transposed, pitch, stride}; }
+    ms_strided strided() const { return {(void *)data, dtype, {stride, pitch, 1}}; }
+};
+
+class Plain {
+  public:
+    Plain(ms_cuda *device, const ms_attention_args &args, bool is_backward, ms_error *error)
+        : d(device), a(args), backward(is_backward), err(error) {}
+
+    ms_status run() {
+        MS_TRY(make_room());
+        int64_t group = a.heads / a.kv_heads;
+        for (t.row = 0; t.row < a.batch; t.row += most_rows) {
+            t.rows = lesser(most_rows, a.batch - t.row);
+            for (kv_head = 0; kv_head < a.kv_heads; kv_head++) {
+                if (backward)
+                    MS_TRY(d->base.ops->zero(&d->base, sums, 2 * sizeof(float) * (size_t)sum_count, err));
+                for (t.head = kv_head * group; t.head < (kv_head + 1) * group; t.head++)
+                    MS_TRY(run_head());
+                if (backward) {
+                    MS_TRY(copy(of_keys(a.dk, a.k_length), key_sums(0, a.k_length)));
+                    MS_TRY(copy(of_keys(a.dv, a.k_length), key_sums(1, a.k_length)));
+                }
+            }
+        }
+        return MS_OK;
+    }
+
+  private:
+    ms_cuda *d;
+    const ms_attention_args &a;
+    bool backward;
+    ms_error *err;
+    Tile t = {};
+    int64_t kv_head = 0, most_rows = 0, most_queries = 0;
+    float *sums = nullptr; /* dk, then dv, of this tile's rows and kv head: fp32, as tiles and heads add to them */
+    int64_t sum_count = 0;
+
+    ms_status make_room() {
+        int64_t pitch = round_up(greater<int64_t>(a.k_length, 1), WIDE);
+        most_queries = greater<int64_t>(lesser(lesser(a.q_length, TILE_QUERIES), TILE_SCORES / pitch), 1);
+        most_rows = lesser(greater<int64_t>(TILE_SCORES / (pitch * greater(most_queries, a.head_size)), 1), a.batch);
+        int64_t count = round_up(most_rows * most_queries * pitch, MS_ALIGNMENT);
+        sum_count = round_up(most_rows * a.k_length * a.head_size, MS_ALIGNMENT);
+        int64_t pair_bytes = count * (int64_t)(sizeof(float) + ms_dtype_size(a.dtype));
+        void *scratch = nullptr;
+        MS_TRY(ms_cuda_scratch(d, (size_t)(backward ? 2 * (pair_bytes + sum_count * 4) : pair_bytes), &scratch, err));
+        t.scores = (float *)scratch;
+        t.weights = t.scores + count;
+        if (backward) {
+            t.dweights = (float *)((char *)scratch + pair_bytes);
+            t.dscores = t.dweights + count;
+            sums = (float *)((char *)scratch + 2 * pair_bytes);
+        }
+        return MS_OK;
+    }
+
+    ms_status run_head() {
+        for (t.query = 0; t.query < a.q_length; t.query += most_queries) {
+            t.queries = lesser(most_queries, a.q_length - t.query);
+            t.keys = a.causal ? t.query + t.queries + a.k_length - a.q_length : a.k_length;
+            t.pitch = round_up(t.keys, WIDE);
+            MS_TRY(run_tile());
+        }
+        return MS_OK;
+    }
+
+    ms_status run_tile() {
+        View q = of_queries(a.q, a.q_pitch), k = of_keys(a.k, t.keys), v = of_keys(a.v, t.keys);
+        View weights = of_tile(t.weights, a.dtype);
+        Grid grid = {blocks_for(t.rows * t.queries, THREADS / WARP), THREADS};
+        MS_TRY(multiply(of_tile(t.scores, MS_F32), q, ~k));
+        if (!backward) {
+            MS_TRY(launch(d, err, weigh, grid, a, t));
+            return multiply(of_queries(a.y, a.heads * a.head_size), weights, v);
+        }
+        View dy = of_queries(a.dy, a.heads * a.head_size), dscores = of_tile(t.dscores, a.dtype);
+        MS_TRY(multiply(of_tile(t.dweights, MS_F32), dy, ~v));
+        MS_TRY(launch(d, err, weigh_gradient, grid, a, t));
+        MS_TRY(multiply(of_queries(a.dq, a.q_pitch), dscores, k));
+        MS_TRY(multiply(key_sums(0, t.keys), ~dscores, q, true));
+        return multiply(key_sums(1, t.keys), ~weights, dy, true);
+    }
+
+    View of_head(const void *array, int64_t head, int64_t length, int64_t pitch, int64_t first, int64_t count) const {
+        int64_t offset = (t.row * length + first) * pitch + head * a.head_size;
+        const char *data = (const char *)array + offset * (int64_t)ms_dtype_size(a.dtype);
+        return {data, a.dtype, count, a.head_size, pitch, length * pitch};
+    }
+
+    View of_queries(const void *array, int64_t pitch) const {
+        return of_head(array, t.head, a.q_length, pitch, t.query, t.queries);
+    }
+
+    View of_keys(const void *array, int64_t count) const {
+        return of_head(array, kv_head, a.k_length, a.kv_pitch, 0, count);
+    }
+
+    View of_tile(const void *array, ms_dtype dtype) const {
+        return {array, dtype, t.queries, t.keys, t.pitch, t.queries * t.pitch};
+    }
+
+    View key_sums(int which, int64_t count) const {
+        return {sums + which * sum_count, MS_F32, count, a.head_size, a.head_size, a.k_length * a.head_size};
+    }
+
+    ms_status multiply(const View &out, const View &x, const View &y, bool add = false) const {
+        ms_sink sink = {(void *)out.data, add ? out.data : nullptr, out.dtype};
+        ms_matmul_args product = {t.rows,     x.rows,     y.columns, x.columns, a.dtype,
+                                  x.matrix(), y.matrix(), nullptr,   sink,      out.pitch};
+        return ms_cuda_product(d, &product, out.stride, err);
+    }
+
+    ms_status copy(const View &to, const View &from) const {
+        ms_map_args map = {MS_FN_COPY, 3, {t.rows, to.rows, to.columns}, to.strided(), {from.strided()}, 0, 0};
+        return ms_cuda_map(&d->base, &map, err);
+    }
+};
+
+bool wants_fused(const ms_cuda *d, const ms_attention_args &a) {
+    if (a.dtype == MS_F32 || a.q_length == 0 || a.k_length == 0 || a.head_size == 0)
+        return false;
+    if (d->options.attention == MS_ATTENTION_AUTO) /* decoding would build a graph for every token */
+        return a.dropout == 0 && a.q_length > 1;
+    return d->options.attention == MS_ATTENTION_FUSED;
+}
+
+ms_status try_fused(ms_cuda *d, const ms_attention_args &a, bool backward, ms_error *err) {
+    if ((a.head_size | a.q_pitch | a.kv_pitch) % WIDE != 0 || !aligned(a.q, a.k, a.v, a.y, a.lse) ||
+        (backward && !aligned(a.dy, a.dq, a.dk, a.dv)))
+        return ms_fail(err, MS_EINVAL, "heads must start on multiples of 16 bytes, and these have size %lld",
+                       (long long)a.head_size);
+    return ms_cuda_fused_attention(d, &a, backward, err);
+}
+
+ms_status attend(ms_cuda *d, const ms_attention_args &a, bool backward, ms_error *err) {
+    if (a.batch == 0 || a.kv_heads == 0)
+        return MS_OK;
+    if (wants_fused(d, a)) {
+        ms_status status = try_fused(d, a, backward, err);
+        if (status != MS_EINVAL)
+            return status;
+        if (d->options.attention == MS_ATTENTION_FUSED)
+            return ms_wrap(err, "fused attention was asked for, but only the plain path can run this");
+    }
+    return Plain(d, a, backward, err).run();
+}
+
+} // namespace
+
+ms_status ms_cuda_attention(ms_device *device, const ms_attention_args *a, ms_error *err) {
+    return attend(ms_cuda_of(device), *a, false, err);
+}
+
+ms_status ms_cuda_attention_grad(ms_device *device, const ms_attention_args *a, ms_error *err) {
+    return attend(ms_cuda_of(device), *a, true, err);
+}

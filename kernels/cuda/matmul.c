@@ -1,0 +1,253 @@
+/* Matrix products through cuBLASLt, with a plan cached for each problem.
+ *
+ * cuBLASLt is column-major, and so sees each of our matrices transposed: out' = b' . a'. Its A is our b. */
+#include "kernels/cuda/cuda_kernels.h"
+
+#include <cublasLt.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { WORKSPACE_BYTES = 32 << 20, MAX_PLANS = 512, MAX_BATCH = 65535 };
+enum { A, B, OUT, OPERANDS };
+
+/* Everything that the choice of an algorithm depends on. All int64_t, so that memcmp meets no padding. */
+typedef struct problem {
+    int64_t batch, bias_alignment; /* the latter is 0 without a bias */
+    struct operand {
+        int64_t dtype, transposed, rows, columns, pitch, stride, alignment; /* as stored, column-major */
+    } of[OPERANDS];
+    int64_t has_addend;
+} problem;
+
+typedef struct plan {
+    problem problem;
+    cublasLtMatmulDesc_t operation;
+    cublasLtMatrixLayout_t layouts[OPERANDS];
+    cublasLtMatmulAlgo_t algorithm;
+    bool found;
+} plan;
+
+typedef struct ms_cuda_products {
+    cublasLtHandle_t handle;
+    void *workspace;
+    int count, oldest;
+    plan plans[MAX_PLANS];
+} products;
+
+#define TRY_BLAS(call)                                                                                                 \
+    do {                                                                                                               \
+        cublasStatus_t status_ = (call);                                                                               \
+        if (status_ != CUBLAS_STATUS_SUCCESS)                                                                          \
+            return ms_fail(err, MS_EDEVICE, "cuBLASLt: %s, in %s", cublasLtGetStatusString(status_), #call);           \
+    } while (0)
+
+#define SET(kind, object, attribute, type, value)                                                                      \
+    TRY_BLAS(cublasLt##kind##SetAttribute(object, CUBLASLT_##attribute, &(type){value}, sizeof(type)))
+
+static void forget(plan *p) {
+    if (p->operation)
+        cublasLtMatmulDescDestroy(p->operation);
+    for (int i = 0; i < OPERANDS; i++)
+        if (p->layouts[i])
+            cublasLtMatrixLayoutDestroy(p->layouts[i]);
+    *p = (plan){0};
+}
+
+void ms_cuda_close_products(ms_cuda *d) {
+    products *all = d->products;
+    if (!all)
+        return;
+    for (int i = 0; i < all->count; i++)
+        forget(&all->plans[i]);
+    if (all->handle)
+        cublasLtDestroy(all->handle);
+    d->base.ops->free(&d->base, all->workspace);
+    free(all);
+    d->products = NULL;
+}
+
+static ms_status open_products(ms_cuda *d, ms_error *err) {
+    if (!d->products && !(d->products = calloc(1, sizeof *d->products)))
+        return ms_no_memory(err);
+    if (!d->products->workspace)
+        MS_TRY(d->base.ops->alloc(&d->base, WORKSPACE_BYTES, &d->products->workspace, err));
+    if (!d->products->handle)
+        TRY_BLAS(cublasLtCreate(&d->products->handle));
+    return MS_OK;
+}
+
+/* The largest power of two, up to MS_ALIGNMENT, that divides all the addresses and offsets or-ed into `bits`. */
+static int64_t alignment_of(uintptr_t bits) {
+    bits |= MS_ALIGNMENT;
+    return (int64_t)(bits & -bits);
+}
+
+static struct operand operand_of(const ms_matrix *x, ms_dtype dtype, int64_t batch, int64_t rows, int64_t columns) {
+    int64_t width = x->transposed ? rows : columns, stride = batch > 1 ? x->batch_stride : 0;
+    return (struct operand){
+        .dtype = dtype,
+        .transposed = x->transposed,
+        .rows = width,
+        .columns = x->transposed ? columns : rows,
+        .pitch = x->pitch > width ? x->pitch : width, /* a single row's pitch may be anything */
+        .stride = stride,
+        .alignment = alignment_of((uintptr_t)x->data | (uintptr_t)stride * ms_dtype_size(dtype)),
+    };
+}
+
+static problem problem_of(const ms_matmul_args *a, int64_t out_stride) {
+    ms_matrix out = {.data = a->out.data, .pitch = a->out_pitch, .batch_stride = out_stride};
+    problem p = {
+        .batch = a->batch,
+        .bias_alignment = a->bias ? alignment_of((uintptr_t)a->bias) : 0,
+        .has_addend = a->out.addend != NULL,
+        .of = {[A] = operand_of(&a->b, a->dtype, a->batch, a->k, a->n),
+               [B] = operand_of(&a->a, a->dtype, a->batch, a->m, a->k),
+               [OUT] = operand_of(&out, a->out.dtype, a->batch, a->m, a->n)},
+    };
+    p.of[OUT].alignment = alignment_of((uintptr_t)p.of[OUT].alignment | (uintptr_t)a->out.addend);
+    return p;
+}
+
+static ms_status describe(plan *p, bool tf32, const void *bias, ms_error *err) {
+    const struct operand *of = p->problem.of;
+    cublasComputeType_t compute = tf32 && of[A].dtype == MS_F32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    TRY_BLAS(cublasLtMatmulDescCreate(&p->operation, compute, CUDA_R_32F));
+    SET(MatmulDesc, p->operation, MATMUL_DESC_TRANSA, int32_t, of[A].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    SET(MatmulDesc, p->operation, MATMUL_DESC_TRANSB, int32_t, of[B].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (bias) { /* the choice of algorithm reads the pointer's alignment */
+        SET(MatmulDesc, p->operation, MATMUL_DESC_EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
+        SET(MatmulDesc, p->operation, MATMUL_DESC_BIAS_POINTER, const void *, bias);
+    }
+    for (int i = 0; i < OPERANDS; i++) {
+        cudaDataType type = of[i].dtype == MS_F32 ? CUDA_R_32F : of[i].dtype == MS_BF16 ? CUDA_R_16BF : CUDA_R_16F;
+        TRY_BLAS(cublasLtMatrixLayoutCreate(&p->layouts[i], type, (uint64_t)of[i].rows, (uint64_t)of[i].columns,
+                                            of[i].pitch));
+        if (p->problem.batch > 1) {
+            SET(MatrixLayout, p->layouts[i], MATRIX_LAYOUT_BATCH_COUNT, int32_t, (int32_t)p->problem.batch);
+            SET(MatrixLayout, p->layouts[i], MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, int64_t, of[i].stride);
+        }
+    }
+    return MS_OK;
+}
+
+/* Takes the library's first choice. Timing several would make results differ between runs and between ranks. */
+static ms_status choose(cublasLtHandle_t handle, cublasLtMatmulPreference_t wishes, plan *p, ms_error *err) {
+    const struct operand *of = p->problem.of;
+    SET(MatmulPreference, wishes, MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, WORKSPACE_BYTES);
+    SET(MatmulPreference, wishes, MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, uint32_t, (uint32_t)of[A].alignment);
+    SET(MatmulPreference, wishes, MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, uint32_t, (uint32_t)of[B].alignment);
+    SET(MatmulPreference, wishes, MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t, (uint32_t)of[OUT].alignment);
+    SET(MatmulPreference, wishes, MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, uint32_t, (uint32_t)of[OUT].alignment);
+    if (of[OUT].dtype != MS_F32) /* the other schemes add a split sum's parts in 16 bits */
+        SET(MatmulPreference, wishes, MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t,
+            CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    cublasLtMatmulHeuristicResult_t best = {0};
+    int count = 0;
+    cublasStatus_t asking = cublasLtMatmulAlgoGetHeuristic(handle, p->operation, p->layouts[A], p->layouts[B],
+                                                           p->layouts[OUT], p->layouts[OUT], wishes, 1, &best, &count);
+    if (asking != CUBLAS_STATUS_NOT_SUPPORTED)
+        TRY_BLAS(asking);
+    p->found = asking == CUBLAS_STATUS_SUCCESS && count > 0;
+    p->algorithm = best.algo;
+    return MS_OK;
+}
+
+static ms_status make_plan(ms_cuda *d, plan *p, const void *bias, ms_error *err) {
+    MS_TRY(describe(p, d->options.tf32, bias, err));
+    cublasLtMatmulPreference_t wishes;
+    TRY_BLAS(cublasLtMatmulPreferenceCreate(&wishes));
+    ms_status status = choose(d->products->handle, wishes, p, err);
+    cublasLtMatmulPreferenceDestroy(wishes);
+    return status;
+}
+
+static ms_status find_plan(ms_cuda *d, const ms_matmul_args *a, int64_t out_stride, plan **out, ms_error *err) {
+    MS_TRY(open_products(d, err));
+    products *all = d->products;
+    problem wanted = problem_of(a, out_stride);
+    for (int i = 0; i < all->count; i++) {
+        *out = &all->plans[i];
+        if (memcmp(&(*out)->problem, &wanted, sizeof wanted) == 0)
+            return MS_OK;
+    }
+    if (all->count < MAX_PLANS) {
+        *out = &all->plans[all->count++];
+    } else {
+        *out = &all->plans[all->oldest];
+        all->oldest = (all->oldest + 1) % MAX_PLANS;
+        forget(*out);
+    }
+    (*out)->problem = wanted;
+    ms_status status = make_plan(d, *out, a->bias, err);
+    if (status != MS_OK)
+        forget(*out);
+    return status;
+}
+
+/* out = addend + bias, where either may be missing. */
+static ms_status add_without_product(ms_cuda *d, const ms_matmul_args *a, int64_t out_stride, const void *addend,
+                                     ms_error *err) {
+    ms_map_args sum = {.ndim = 3, .dims = {a->batch, a->m, a->n}};
+    sum.out = (ms_strided){a->out.data, a->out.dtype, {out_stride, a->out_pitch, 1}};
+    int terms = 0;
+    if (addend)
+        sum.in[terms++] = (ms_strided){(void *)addend, a->out.dtype, {out_stride, a->out_pitch, 1}};
+    if (a->bias)
+        sum.in[terms++] = (ms_strided){(void *)a->bias, a->dtype, {0, 0, 1}};
+    sum.fn = terms == 0 ? MS_FN_FILL : terms == 1 ? MS_FN_COPY : MS_FN_ADD;
+    return ms_cuda_map(&d->base, &sum, err);
+}
+
+static ms_status run_plan(ms_cuda *d, const plan *p, const ms_matmul_args *a, ms_error *err) {
+    if (!p->found)
+        return ms_fail(err, MS_EDEVICE, "cuBLASLt has no kernel for %lld products [%lld, %lld] . [%lld, %lld] in %s",
+                       (long long)a->batch, (long long)a->m, (long long)a->k, (long long)a->k, (long long)a->n,
+                       ms_dtype_name(a->dtype));
+    if (a->bias)
+        SET(MatmulDesc, p->operation, MATMUL_DESC_BIAS_POINTER, const void *, a->bias);
+    const float alpha = 1, beta = a->out.addend ? 1 : 0;
+    TRY_BLAS(cublasLtMatmul(d->products->handle, p->operation, &alpha, a->b.data, p->layouts[A], a->a.data,
+                            p->layouts[B], &beta, a->out.addend ? a->out.addend : a->out.data, p->layouts[OUT],
+                            a->out.data, p->layouts[OUT], &p->algorithm, d->products->workspace, WORKSPACE_BYTES,
+                            d->stream));
+    return MS_OK;
+}
+
+static ms_status multiply(ms_cuda *d, const ms_matmul_args *a, int64_t out_stride, ms_error *err) {
+    plan *p = NULL;
+    MS_TRY(find_plan(d, a, out_stride, &p, err));
+    if (p->found || !a->bias)
+        return run_plan(d, p, a, err);
+    ms_matmul_args unbiased = *a;
+    unbiased.bias = NULL;
+    MS_TRY(find_plan(d, &unbiased, out_stride, &p, err));
+    MS_TRY(run_plan(d, p, &unbiased, err));
+    return add_without_product(d, a, out_stride, a->out.data, err);
+}
+
+static void *advance(const void *array, ms_dtype dtype, int64_t elements) {
+    return array ? (char *)array + elements * (int64_t)ms_dtype_size(dtype) : NULL;
+}
+
+ms_status ms_cuda_product(ms_cuda *d, const ms_matmul_args *a, int64_t out_stride, ms_error *err) {
+    if (a->batch == 0 || a->m == 0 || a->n == 0)
+        return MS_OK;
+    if (a->k == 0)
+        return add_without_product(d, a, out_stride, a->out.addend, err);
+    MS_TRY(ms_cuda_enter(d, err));
+    for (int64_t first = 0; first < a->batch; first += MAX_BATCH) {
+        ms_matmul_args part = *a;
+        part.batch = a->batch - first < MAX_BATCH ? a->batch - first : MAX_BATCH;
+        part.a.data = advance(a->a.data, a->dtype, first * a->a.batch_stride);
+        part.b.data = advance(a->b.data, a->dtype, first * a->b.batch_stride);
+        part.out.data = advance(a->out.data, a->out.dtype, first * out_stride);
+        part.out.addend = advance(a->out.addend, a->out.dtype, first * out_stride);
+        MS_TRY(multiply(d, &part, out_stride, err));
+    }
+    return MS_OK;
+}
+
+ms_status ms_cuda_matmul(ms_device *device, const ms_matmul_args *a, ms_error *err) {
+    return ms_cuda_product(ms_cuda_of(device), a, a->m * a->out_pitch, err);
+}

@@ -1,0 +1,212 @@
+/* Cases for the kernels of a transformer's layers. */
+#include "tests/gpu/trial.h"
+
+#include <math.h>
+
+static ms_layer_norm_args draw_layer_norm(trial *t) {
+    ms_layer_norm_args a = {.epsilon = 1e-5f, .dtype = t->dtype, .param_dtype = one_in(t, 2) ? MS_F32 : t->dtype};
+    bool broad = one_in(t, 4);
+    a.width = broad ? draw_extent(t, 4400, 6000, 12000) : one_in(t, 3) ? 768 : draw_extent(t, 300, 1100, 1100);
+    a.rows = broad ? draw_extent(t, 3, 30, 300) : draw_extent(t, 21, 200, 6000);
+    a.x = noisy(t, a.dtype, a.rows * a.width, 3, 2);
+    a.gain = one_in(t, 5) ? NULL : noisy(t, a.param_dtype, a.width, 1, 0.3);
+    a.bias = one_in(t, 5) ? NULL : noisy(t, a.param_dtype, a.width, 0, 1);
+    t->noise = 2e-5;
+    describe(t, "[%lld, %lld] with %s parameters", (long long)a.rows, (long long)a.width, ms_dtype_name(a.param_dtype));
+    return a;
+}
+
+ms_status layer_norm_case(trial *t) {
+    ms_layer_norm_args a = draw_layer_norm(t);
+    a.mean = blank(t, MS_F32, a.rows);
+    a.rstd = blank(t, MS_F32, a.rows);
+    a.y = blank(t, a.dtype, a.rows * a.width);
+    return RUN(layer_norm, &a);
+}
+
+ms_status layer_norm_grad_case(trial *t) {
+    ms_layer_norm_args a = draw_layer_norm(t);
+    a.mean = noisy(t, MS_F32, a.rows, 3, 0.1);
+    a.rstd = noisy(t, MS_F32, a.rows, 0.5, 0.05);
+    void *dy = noisy(t, a.dtype, a.rows * a.width, 0.1, 1);
+    a.dy = dy;
+    a.dx = draw_sink(t, a.dtype, a.rows * a.width);
+    if (one_in(t, 3))
+        a.dx.data = dy;
+    if (!one_in(t, 5))
+        a.dgain = draw_sink(t, one_in(t, 2) ? MS_F32 : a.param_dtype, a.width);
+    if (!one_in(t, 5))
+        a.dbias = draw_sink(t, one_in(t, 2) ? MS_F32 : a.param_dtype, a.width);
+    t->noise += 2e-7 * (double)a.rows;
+    return RUN(layer_norm_grad, &a);
+}
+
+/* Compared as integers, so that every bit counts. */
+static ms_guard make_guard(trial *t) {
+    bool misaligned = t->misaligned;
+    t->misaligned = false;
+    ms_guard guard = {noisy(t, MS_I64, sizeof(ms_fault) / sizeof(int64_t), 0, 0), 17};
+    t->misaligned = misaligned;
+    return guard;
+}
+
+/* A third of them are one id, as in real text. Sometimes one is outside the vocabulary. */
+static int64_t *draw_ids(trial *t, int64_t count, int64_t vocabulary) {
+    int64_t *ids = blank(t, MS_I64, count);
+    for (int64_t i = 0; i < count; i++)
+        put(t, ids, i, (double)(one_in(t, 3) ? vocabulary / 2 : draw(t, 0, vocabulary - 1)));
+    if (count > 0 && one_in(t, 3))
+        put(t, ids, draw(t, 0, count - 1), one_in(t, 2) ? -3 : (double)vocabulary);
+    return ids;
+}
+
+static ms_embedding_args draw_embedding(trial *t) {
+    ms_embedding_args a = {.dtype = t->dtype, .guard = make_guard(t), .rows = draw_extent(t, 50, 500, 5000)};
+    bool broad = one_in(t, 4);
+    a.count = broad ? draw_extent(t, 10, 100, 1000) : draw_extent(t, 700, 3000, 66000);
+    a.width = broad ? draw_extent(t, 300, 2500, 2500) : draw_extent(t, 20, 70, 70);
+    a.first = one_in(t, 2) ? 0 : draw(t, 0, 20);
+    a.vocabulary = a.first + a.rows + draw(t, a.rows == 0, 2);
+    a.ids = draw_ids(t, a.count, a.vocabulary);
+    describe(t, "%lld ids in [%lld, %lld] from row %lld", (long long)a.count, (long long)a.rows, (long long)a.width,
+             (long long)a.first);
+    return a;
+}
+
+ms_status embedding_case(trial *t) {
+    ms_embedding_args a = draw_embedding(t);
+    a.table = noisy(t, a.dtype, a.rows * a.width, 0, 1);
+    a.y = blank(t, a.dtype, a.count * a.width);
+    return RUN(embedding, &a);
+}
+
+ms_status embedding_grad_case(trial *t) {
+    ms_embedding_args a = draw_embedding(t);
+    a.dy = noisy(t, a.dtype, a.count * a.width, 0, 1);
+    a.dtable = draw_sink(t, one_in(t, 2) ? MS_F32 : a.dtype, a.rows * a.width);
+    t->noise += 1e-7 * (double)a.count;
+    return RUN(embedding_grad, &a);
+}
+
+ms_status cross_entropy_case(trial *t) {
+    ms_cross_entropy_args a = {.dtype = t->dtype, .ignore = -100, .guard = make_guard(t)};
+    bool broad = t->size != SMALL && one_in(t, 4);
+    a.rows = broad ? draw_extent(t, 1, 3, 40) : draw_extent(t, 6, 40, 600);
+    a.classes = broad ? (one_in(t, 2) ? 50257 : 131001) : draw_extent(t, 1500, 5000, 5000);
+    a.first = one_in(t, 2) ? 0 : draw(t, 0, 30);
+    a.vocabulary = a.first + a.classes + draw(t, a.classes == 0, 2);
+    a.smoothing = one_in(t, 3) ? 0.1f : 0;
+    a.pitch = one_in(t, 4) ? a.classes : (a.classes + 63) / 64 * 64;
+    void *logits = pitched(t, a.dtype, a.rows, a.classes, a.pitch, 3);
+    int64_t *labels = draw_ids(t, a.rows, a.vocabulary);
+    if (a.rows > 1 && a.classes > 1) {
+        put(t, labels, 1, one_in(t, 2) ? (double)a.ignore : (double)(a.first + a.classes - 1));
+        if (one_in(t, 2))
+            put(t, logits, draw(t, 0, a.classes - 1), -INFINITY);
+    }
+    a.logits = logits;
+    a.labels = labels;
+    if (one_in(t, 4)) {
+        a.whole_lse = noisy(t, MS_F32, a.rows, 12, 0.5);
+    } else {
+        a.lse = one_in(t, 3) ? NULL : blank(t, MS_F32, a.rows);
+        a.picked = one_in(t, 3) ? NULL : blank(t, MS_F32, a.rows);
+        a.loss = one_in(t, 3) ? NULL : blank(t, MS_F32, a.rows);
+    }
+    if (a.whole_lse || !one_in(t, 4)) {
+        bool in_place = one_in(t, 2);
+        a.dloss = noisy(t, MS_F32, a.rows, 1, 0.2);
+        a.dlogits_pitch = in_place || one_in(t, 2) ? a.pitch : a.classes;
+        a.dlogits = in_place ? logits : blank(t, a.dtype, a.rows * a.dlogits_pitch);
+    }
+    t->noise = 4e-6;
+    describe(t, "[%lld, %lld] at pitch %lld, smoothing %g", (long long)a.rows, (long long)a.classes, (long long)a.pitch,
+             a.smoothing);
+    return RUN(cross_entropy, &a);
+}
+
+static ms_attention_args draw_attention(trial *t, bool fused) {
+    ms_attention_args a = {.dtype = t->dtype, .causal = !one_in(t, 3), .key = {t->state, 3}};
+    a.batch = draw_extent(t, 2, 3, 4);
+    a.kv_heads = draw(t, 1, 2);
+    a.heads = a.kv_heads * (one_in(t, 2) ? draw(t, 2, 3) : 1);
+    a.head_size = fused ? (one_in(t, 2) ? 64 : 8 * draw(t, 1, 16)) : draw_extent(t, 12, 64, 80);
+    a.q_length = draw_extent(t, 20, 300, 1100) + (fused ? 2 : 0);
+    if (t->size == SMALL && t->number % 8 == 7) { /* more than one tile of queries */
+        a.q_length = 260;
+        a.batch = a.heads = a.kv_heads = 1;
+    }
+    a.k_length = one_in(t, 2) ? a.q_length : (a.causal ? a.q_length : 2) + draw_extent(t, 20, 100, 300);
+    a.scale = 1 / sqrtf((float)a.head_size + 1);
+    a.first_row = draw(t, 0, 3);
+    a.first_head = draw(t, 0, 2);
+    a.whole_heads = a.first_head + a.heads + draw(t, 0, 1);
+    t->misaligned &= !fused;
+    return a;
+}
+
+static ms_status run_attention(trial *t, ms_attention_args *a) {
+    int64_t q_width = a->heads * a->head_size, kv_width = a->kv_heads * a->head_size, gap = one_in(t, 2) ? 0 : 24;
+    int64_t queries = a->batch * a->q_length, keys = a->batch * a->k_length;
+    a->q_pitch = q_width + gap;
+    a->kv_pitch = kv_width + 2 * gap;
+    a->q = pitched(t, a->dtype, queries, q_width, a->q_pitch, 1);
+    a->k = pitched(t, a->dtype, keys, kv_width, a->kv_pitch, 1);
+    a->v = pitched(t, a->dtype, keys, kv_width, a->kv_pitch, 1);
+    a->dy = noisy(t, a->dtype, queries * q_width, 0, 1);
+    a->y = blank(t, a->dtype, queries * q_width);
+    a->lse = blank(t, MS_F32, queries * a->heads);
+    a->dq = blank(t, a->dtype, queries * a->q_pitch);
+    a->dk = blank(t, a->dtype, keys * a->kv_pitch);
+    a->dv = blank(t, a->dtype, keys * a->kv_pitch);
+    /* Tensor cores take the weights and their gradient in 16 bits. A key's gradient sums those errors over queries. */
+    double readers = (double)(a->heads * a->q_length) / (double)(a->kv_heads * (a->k_length + 1));
+    t->noise = (2e-5 + 2 * precision_of(a->dtype)) * sqrt(1 + readers);
+    describe(t,
+             "batch %lld, %lld queries, %lld keys, %lld heads over %lld of size %lld, causal %d, dropout %g, gap %lld",
+             (long long)a->batch, (long long)a->q_length, (long long)a->k_length, (long long)a->heads,
+             (long long)a->kv_heads, (long long)a->head_size, a->causal, a->dropout, (long long)gap);
+    MS_TRY(RUN(attention, a));
+    return t->device->kernels->attention_grad(t->device, a, &t->err);
+}
+
+ms_status attention_case(trial *t) {
+    ms_attention_args a = draw_attention(t, false);
+    a.dropout = one_in(t, 2) ? 0 : 0.2f;
+    if (t->size == LARGE && t->number == 0) { /* more than one tile of batch rows */
+        a.batch = 70;
+        a.q_length = a.k_length = 1024;
+        a.heads = a.kv_heads = 1;
+        a.head_size = 8;
+    }
+    return run_attention(t, &a);
+}
+
+ms_status fused_attention_case(trial *t) {
+    ms_attention_args a = draw_attention(t, true);
+    return run_attention(t, &a);
+}
+
+/* The vendor's masks are not the CPU's. But y is linear in v, so y . dy = v . dv if both passes use the same mask. */
+ms_status fused_dropout_case(trial *t) {
+    ms_attention_args a = draw_attention(t, true);
+    a.batch = 2;
+    a.q_length = a.k_length = 128;
+    a.dropout = 0.5f;
+    MS_TRY(run_attention(t, &a));
+    MS_TRY(fetch_arrays(t));
+    int64_t q_width = a.heads * a.head_size, kv_width = a.kv_heads * a.head_size;
+    double difference = 0, squares = 0;
+    for (int64_t row = 0; row < a.batch * a.q_length; row++) {
+        for (int64_t i = row * q_width; i < (row + 1) * q_width; i++) {
+            double term = get(t, a.y, i) * get(t, a.dy, i);
+            difference += term;
+            squares += term * term;
+        }
+        for (int64_t i = row * a.kv_pitch; i < row * a.kv_pitch + kv_width; i++)
+            difference -= get(t, a.v, i) * get(t, a.dv, i);
+    }
+    if (!(fabs(difference) < 4 * precision_of(a.dtype) * sqrt(squares)))
+        return ms_fail(&t->err, MS_EDATA, "y . dy - v . dv is %g, for terms of norm %g", difference, sqrt(squares));
+    return MS_OK;
+}
