@@ -5,7 +5,7 @@
 #include "kernels/cpu/table.h"
 #include "kernels/formulas/random.h"
 
-enum { QUERIES = 32, KEYS = 256, SCORE_PITCH = KEYS + MS_PANEL /* so that rows do not share cache sets */ };
+enum { QUERIES = 16, KEYS = 256, SCORE_PITCH = KEYS + MS_PANEL /* so that rows do not share cache sets */ };
 
 /* One thread's fp32 copies of a head. Rows are `size` long: the head's size, padded with zeros to whole panels. */
 typedef struct head {
@@ -67,17 +67,36 @@ static float *block_lse(const head *h) {
     return h->args->lse + (h->row * h->args->heads + h->index) * h->args->q_length + h->first;
 }
 
+/* Whether a head's row is whole vectors of fp32, which are copied without a call. */
+static bool is_plain(const head *h) {
+    return h->args->dtype == MS_F32 && h->args->head_size == h->size;
+}
+
+static void copy_rows(const float *from, int64_t from_pitch, int64_t count, int64_t size, float *to, int64_t pitch) {
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t j = 0; j < size; j += MS_PANEL) {
+            ms_store(to + i * pitch + j, ms_load(from + i * from_pitch + j));
+            ms_store(to + i * pitch + j + MS_LANES, ms_load(from + i * from_pitch + j + MS_LANES));
+        }
+}
+
 static void read_rows(const head *h, const void *data, int64_t offset, int64_t pitch, int64_t count, float *to) {
     int64_t size = h->args->head_size;
-    for (int64_t i = 0; i < count; i++, to += h->size) {
-        ms_cpu_widen(data, h->args->dtype, offset + i * pitch, size, to);
-        ms_fill_row(0, h->size - size, to + size);
-    }
+    if (is_plain(h))
+        copy_rows((const float *)data + offset, pitch, count, size, to, size);
+    else
+        for (int64_t i = 0; i < count; i++, to += h->size) {
+            ms_cpu_widen(data, h->args->dtype, offset + i * pitch, size, to);
+            ms_fill_row(0, h->size - size, to + size);
+        }
 }
 
 static void write_rows(const head *h, void *data, int64_t offset, int64_t pitch, int64_t count, const float *from) {
-    for (int64_t i = 0; i < count; i++)
-        ms_cpu_narrow(data, h->args->dtype, offset + i * pitch, h->args->head_size, from + i * h->size);
+    if (is_plain(h))
+        copy_rows(from, h->size, count, h->size, (float *)data + offset, pitch);
+    else
+        for (int64_t i = 0; i < count; i++)
+            ms_cpu_narrow(data, h->args->dtype, offset + i * pitch, h->args->head_size, from + i * h->size);
 }
 
 static void pack_keys(const head *h, const void *data, float *panels) {
