@@ -39,11 +39,9 @@ static ms_status parse(cli_flags *flags, bool *help, ms_error *err) {
         int flag = 0;
         while (flag < FLAG_COUNT && (strlen(names[flag]) != length || strncmp(word, names[flag], length) != 0))
             flag++;
-        if (flag == FLAG_COUNT) {
-            ms_text hint = ms_suggest(word, names, FLAG_COUNT);
-            return ms_fail(err, MS_EINVAL, "unknown flag '%s'%s", word,
-                           *hint.text ? hint.text : "; a script's own flags go after its name");
-        }
+        if (flag == FLAG_COUNT)
+            return ms_fail(err, MS_EINVAL, "unknown flag '%s' (a script's own flags go after its name)%s", word,
+                           ms_suggest(word, names, FLAG_COUNT).text);
         if (flag >= HELP)
             *help = true;
         else if (word[length] || flags->argc > 0)
