@@ -12,10 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define STATE_ATTR                                                                                                     \
-    {                                                                                                                  \
-        "state", MS_ATTR_STRING, .fallback = {.s = "distributed_fused_lamb" }                                          \
-    }
+#define DEFAULT_STATE "distributed_fused_lamb"
 
 typedef struct fused_lamb {
     ms_optimizer *optimizer;
@@ -79,13 +76,13 @@ enum { STATE, APPLY_WEIGHT_DECAY, ALIGNMENT, RING_IDS, HIERARCHICAL, REDUCE_DTYP
 enum { MAX_ALIGNMENT = 1 << 20 };
 
 static const ms_attr_def init_attrs[] = {
-    [STATE] = STATE_ATTR,
-    [APPLY_WEIGHT_DECAY] = {"apply_weight_decay", MS_ATTR_INTS},
+    [STATE] = {"state", MS_ATTR_STRING, .fallback = {.s = DEFAULT_STATE}},
+    [APPLY_WEIGHT_DECAY] = {"apply_weight_decay", .type = MS_ATTR_INTS},
     [ALIGNMENT] = {"alignment", MS_ATTR_INT, .fallback = {.i = 128}},
-    [RING_IDS] = {"ring_ids", MS_ATTR_INTS},
-    [HIERARCHICAL] = {"use_hierarchical_allreduce", MS_ATTR_BOOL},
+    [RING_IDS] = {"ring_ids", .type = MS_ATTR_INTS},
+    [HIERARCHICAL] = {"use_hierarchical_allreduce", .type = MS_ATTR_BOOL},
     [REDUCE_DTYPE] = {"reduce_dtype", MS_ATTR_DTYPE, .fallback = {.i = MS_F32}},
-    [BUCKET_SIZE] = {"bucket_size", MS_ATTR_INT},
+    [BUCKET_SIZE] = {"bucket_size", .type = MS_ATTR_INT},
     {0},
 };
 
@@ -226,19 +223,19 @@ enum {
 };
 
 static const ms_attr_def update_attrs[] = {
-    [STATE] = STATE_ATTR,
+    [STATE] = {"state", MS_ATTR_STRING, .fallback = {.s = DEFAULT_STATE}},
     [WEIGHT_DECAY] = {"weight_decay", MS_ATTR_FLOAT, .fallback = {.f = 0.01}},
     [BETA1] = {"beta1", MS_ATTR_FLOAT, .fallback = {.f = 0.9}},
     [BETA2] = {"beta2", MS_ATTR_FLOAT, .fallback = {.f = 0.999}},
     [EPSILON] = {"epsilon", MS_ATTR_FLOAT, .fallback = {.f = 1e-6}},
-    [MAX_NORM] = {"max_global_grad_norm", MS_ATTR_FLOAT},
+    [MAX_NORM] = {"max_global_grad_norm", .type = MS_ATTR_FLOAT},
     [CLIP_AFTER_ALLREDUCE] = {"clip_after_allreduce", MS_ATTR_BOOL, .fallback = {.i = true}},
     [SCALED_BY_NRANKS] = {"is_grad_scaled_by_nranks", MS_ATTR_BOOL, .fallback = {.i = true}},
     [MASTER_NORM] = {"use_master_param_norm", MS_ATTR_BOOL, .fallback = {.i = true}},
     [ACC_STEPS] = {"acc_steps", MS_ATTR_INT, .fallback = {.i = 1}},
     [MASTER_ACC] = {"use_master_acc_grad", MS_ATTR_BOOL, .fallback = {.i = true}},
     [MAX_SKIPS] = {"max_skips", MS_ATTR_INT, .fallback = {.i = 10}},
-    [SCALE_INTERVAL] = {"scale_interval", MS_ATTR_INT},
+    [SCALE_INTERVAL] = {"scale_interval", .type = MS_ATTR_INT},
     [SCALE_HYSTERESIS] = {"scale_hysteresis", MS_ATTR_INT, .fallback = {.i = 2}},
     [SCALE_GROWTH] = {"scale_growth", MS_ATTR_FLOAT, .fallback = {.f = 2}},
     [SCALE_BACKOFF] = {"scale_backoff", MS_ATTR_FLOAT, .fallback = {.f = 0.5}},
@@ -404,7 +401,10 @@ static ms_status launch_update(const ms_launch *c, ms_error *err) {
 
 const ms_op_def ms_op_distributed_fused_lamb = {
     .name = "distributed_fused_lamb",
-    .inputs = {{"learning_rate"}, {"global_scale", .optional = true}, {"param", .list = true}, {"grad", .list = true}},
+    .inputs = {{.name = "learning_rate"},
+               {"global_scale", .optional = true},
+               {"param", .list = true},
+               {"grad", .list = true}},
     .outputs = {{"found_inf", .optional = true}, {"stop_update", .optional = true}, {"step", .optional = true}},
     .attrs = update_attrs,
     .flags = MS_OP_EFFECT | MS_OP_CONSTANT,

@@ -9,17 +9,18 @@
 enum { RING_ID, RANKS, RANK, NRANKS };
 
 static const ms_attr_def id_attrs[] = {
-    [RING_ID] = {"ring_id", MS_ATTR_INT}, [RANKS] = {"ranks", MS_ATTR_INTS},   [RANK] = {"rank", MS_ATTR_INT},
-    {"endpoint", MS_ATTR_STRING},         {"other_endpoints", MS_ATTR_STRING}, {0},
+    [RING_ID] = {"ring_id", .type = MS_ATTR_INT}, [RANKS] = {"ranks", .type = MS_ATTR_INTS},
+    [RANK] = {"rank", .type = MS_ATTR_INT},       {"endpoint", .type = MS_ATTR_STRING},
+    {"other_endpoints", .type = MS_ATTR_STRING},  {0},
 };
 
 static const ms_attr_def init_attrs[] = {
-    [RING_ID] = {"ring_id", MS_ATTR_INT},
-    [RANKS] = {"ranks", MS_ATTR_INTS},
-    [RANK] = {"rank", MS_ATTR_INT},
-    [NRANKS] = {"nranks", MS_ATTR_INT},
-    {"device_id", MS_ATTR_INT},
-    {"endpoints", MS_ATTR_STRING},
+    [RING_ID] = {"ring_id", .type = MS_ATTR_INT},
+    [RANKS] = {"ranks", .type = MS_ATTR_INTS},
+    [RANK] = {"rank", .type = MS_ATTR_INT},
+    [NRANKS] = {"nranks", .type = MS_ATTR_INT},
+    {"device_id", .type = MS_ATTR_INT},
+    {"endpoints", .type = MS_ATTR_STRING},
     {0},
 };
 
@@ -48,7 +49,7 @@ static ms_status launch_id(const ms_launch *c, ms_error *err) {
 
 const ms_op_def ms_op_c_gen_nccl_id = {
     .name = "c_gen_nccl_id",
-    .outputs = {{"out"}},
+    .outputs = {{.name = "out"}},
     .attrs = id_attrs,
     .flags = MS_OP_CONSTANT,
     .infer = infer_id,
@@ -102,7 +103,7 @@ static ms_status launch_init(const ms_launch *c, ms_error *err) {
 
 const ms_op_def ms_op_c_comm_init = {
     .name = "c_comm_init",
-    .inputs = {{"x"}},
+    .inputs = {{.name = "x"}},
     .attrs = init_attrs,
     .flags = MS_OP_EFFECT | MS_OP_CONSTANT,
     .infer = infer_init,
@@ -127,8 +128,8 @@ static ms_status launch_sync(const ms_launch *c, ms_error *err) {
 
 const ms_op_def ms_op_c_sync_calc_stream = {
     .name = "c_sync_calc_stream",
-    .inputs = {{"x"}},
-    .outputs = {{"out"}},
+    .inputs = {{.name = "x"}},
+    .outputs = {{.name = "out"}},
     .flags = MS_OP_EFFECT,
     .infer = infer_sync,
     .grad = grad_sync,

@@ -4,7 +4,7 @@ local check = require "moonshard.check"
 local ms = require "moonshard"
 local options = require "moonshard.optim.options"
 
-local optim = {}
+local optim = { DistributedFusedLamb = require "moonshard.optim.distributed_fused_lamb" }
 
 ---@class ms.Optimizer
 ---@field method "lamb"|"adamw"|"sgd"

@@ -1,4 +1,5 @@
 -- An optimizer bound to a Trainer's parameters: the native buffers, and the clocks that schedules read.
+local Buffers = require "moonshard.optim.buffers"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"
@@ -14,8 +15,7 @@ local BUCKET_SIZE = 1 << 23
 ---@field shard? boolean
 ---@field loss_scale? false|number|"dynamic"|ms.LossScale
 
----@class ms.OptimizerState
----@field handle any the native optimizer
+---@class ms.OptimizerState: ms.OptimizerBuffers
 ---@field scales_loss boolean
 ---@field private what string
 ---@field private rates table<string, ms.Rate>
@@ -23,7 +23,7 @@ local BUCKET_SIZE = 1 << 23
 ---@field private max_skips integer
 ---@field private updates integer
 ---@field private samples integer of the applied updates
-local State = {}
+local State = setmetatable({}, Buffers)
 State.__index = State
 
 ---@param name string
@@ -134,41 +134,6 @@ end
 ---@return boolean
 function State:has(name)
   return self.names[name] == true
-end
-
--- These give whole fp32 tensors, so every rank calls them.
-
----@param name string
-function State:param(name)
-  return self.handle:read(name, "weight")
-end
-
----@param name string
-function State:grad(name)
-  return self.handle:read(name, "gradient")
-end
-
----@param name string
----@param which 1|2 SGD's velocity is the first
-function State:moment(name, which)
-  check.argument("moment", "which", which, { "integer", min = 1, max = 2 })
-  return self.handle:read(name, which == 1 and "moment1" or "moment2")
-end
-
----@param name string
----@param value any the whole tensor
-function State:set_param(name, value)
-  self.handle:write(name, value)
-end
-
----@return table<string, number>
-function State:trust_ratios()
-  return self.handle:trust_ratios()
-end
-
----@return table layout this rank's: shards, buckets, gradient_bytes, state_bytes, and params by name
-function State:layout()
-  return self.handle:layout()
 end
 
 function State:close()
