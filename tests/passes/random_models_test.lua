@@ -1,0 +1,146 @@
+-- Promise 1 on models drawn at random, with parameters and activations placed at random.
+local ms = require "moonshard"
+local t = require "tests.support"
+
+local LENGTH, WIDTH = 5, 6
+
+-- A generator of its own, so that a model is the same on every rank and at every build.
+local function generator(seed)
+  local state = seed * 7919 + 13
+  return function(n)
+    state = (state * 6364136223846793005 + 1442695040888963407)
+    return (state >> 33) % n + 1
+  end
+end
+
+-- Each layer maps [rows, LENGTH, WIDTH] to the same. `g` has the draws, new parameters and an earlier activation.
+local layers = {
+  function(g, x)
+    return ms.matmul(x, g.param { WIDTH, WIDTH }, { transpose_y = g.draw(2) == 1 }) + g.param { WIDTH }
+  end,
+  function(g, x)
+    local h = ms.gelu(ms.matmul(x, g.param { 7, WIDTH }, { transpose_y = true }))
+    return g.earlier() + ms.matmul(h, g.param { 7, WIDTH })
+  end,
+  function(g, x) -- a value computed only from parameters
+    local w = g.param { WIDTH, WIDTH }
+    return ms.matmul(x, w * ms.rsqrt((w * w):sum(g.draw(2), { keepdim = true }) + 1))
+  end,
+  function(g, x)
+    return ms.layer_norm(x, g.param { WIDTH }, g.param { WIDTH }) + x
+  end,
+  function(g, x)
+    return ms.softmax(x, 1 + g.draw(2)) * g.earlier()
+  end,
+  function(g, x)
+    return ms.place(x, { tp = ({ "replicated", ms.split(2), ms.split(3), ms.split(3, 2) })[g.draw(4)] })
+  end,
+  function(g, x)
+    return ms.dropout(x, 0.25) + g.earlier()
+  end,
+  function(g, x) -- noise that goes through a parameter before it meets the batch
+    return x + ms.tanh(ms.matmul(ms.randn(x.shape), g.param { WIDTH, WIDTH }))
+  end,
+  function(g, x)
+    return ms.attention(x, g.earlier(), x * g.param { WIDTH }, { heads = 3, causal = true })
+  end,
+  function(g, x)
+    local flat = x:reshape { -1, WIDTH }
+    return (ms.sigmoid(flat) * g.param { 1, WIDTH }):reshape(x.shape)
+  end,
+  function(g, x)
+    return ms.matmul(x:transpose(2, 3), g.param { LENGTH, LENGTH }):transpose(2, 3)
+  end,
+  function(g, x)
+    return ms.concat({ x:slice(3, 3, WIDTH), g.earlier():slice(3, 1, 2) }, 3)
+  end,
+  function(g, x)
+    return x - x:mean(1 + g.draw(2), { keepdim = true }) + x:max(1 + g.draw(2), { keepdim = true })
+  end,
+  function(g, x) -- a statistic of the whole batch, from feeds alone
+    return x * (g.batch.x:mean(1) + g.batch.x:max()) * g.param { LENGTH, 1 }
+  end,
+  function(g, x)
+    return x + ms.embedding(g.table, g.batch.ids) + g.param({ 1, LENGTH, WIDTH }):expand(x.shape)
+  end,
+}
+
+local function random_model(seed)
+  return function(batch)
+    local g, seen, params = { draw = generator(seed), batch = batch }, { batch.x }, {}
+    function g.param(shape)
+      local axis = g.draw(#shape + 1)
+      params[#params + 1] = ms.param("p" .. #params, shape, {
+        init = ms.initializers.normal { std = 0.5 },
+        placement = axis <= #shape and shape[axis] >= ms.world_size() and { tp = ms.split(axis) } or nil,
+      })
+      return params[#params]
+    end
+    function g.earlier()
+      return seen[g.draw(#seen)]
+    end
+    g.table = g.param { 11, WIDTH }
+    for _ = 1, 2 + g.draw(5) do
+      seen[#seen + 1] = layers[g.draw(#layers)](g, seen[#seen])
+    end
+    local y = seen[#seen]
+    local loss = ms.cross_entropy(ms.matmul(y, g.table, { transpose_y = true }), batch.labels)
+    if g.draw(2) == 1 then
+      loss = loss + 0.1 * params[g.draw(#params)]:square():sum() + ms.mse_loss(g.earlier(), batch.x * 0.5)
+    end
+    return loss, { y = y, top = y:max(), perplexity = ms.exp(loss * 0.1) }
+  end
+end
+
+local function run(seed, mesh, wrap, micro_batch_size)
+  local rows = generator(seed + 1000)(7)
+  ms.init(mesh)
+  local labels = ms.randint({ rows, LENGTH }, { high = 11, seed = 3 })
+  local batch = {
+    x = wrap(ms.randn({ rows, LENGTH, WIDTH }, { seed = seed })),
+    ids = wrap(ms.randint({ rows, LENGTH }, { high = 11, seed = 2 })),
+    labels = wrap(ms.where(labels:eq(4), -100, labels)),
+  }
+  local trainer =
+    ms.Trainer { model = random_model(seed), optimizer = ms.optim.sgd { lr = 0 }, micro_batch_size = micro_batch_size }
+  local step = trainer:step(batch)
+  local result = { scalars = { step.loss, step.grad_norm, step.top, step.perplexity }, gradients = {} }
+  for i, param in ipairs(trainer:params()) do
+    local reached, gradient = pcall(trainer.grad, trainer, param.name)
+    result.gradients[i] = reached and gradient:totable() or {}
+  end
+  result.y = trainer:predict(batch, { outputs = { "y" } }).y:totable()
+  trainer:close()
+  return result
+end
+
+local function as_it_is(feed)
+  return feed
+end
+
+local function compare(first_seed, last_seed)
+  for seed = first_seed, last_seed do
+    -- With tp = 1 and no batched feed, every rank computes the whole model as one rank would.
+    local expected = run(seed, { seed = seed }, ms.unbatched)
+    local draw, sizes = generator(seed + 2000), {}
+    for size = 1, ms.world_size() do
+      sizes[#sizes + 1] = ms.world_size() % size == 0 and size or nil
+    end
+    local tp, micro = sizes[draw(#sizes)], ({ 1, 2, 3, 100 })[draw(4)]
+    local ok, why = pcall(function()
+      local got, scale = run(seed, { seed = seed, tp = tp }, as_it_is, micro), expected.scalars[2]
+      t.close(got.scalars, expected.scalars, { rtol = 1e-4, atol = 1e-6 })
+      t.close(got.gradients, expected.gradients, { rtol = 1e-4, atol = 1e-5 * scale })
+      t.close(got.y, expected.y, { rtol = 1e-4, atol = 1e-4 })
+    end)
+    assert(ok, ("seed %d, tp = %d, micro batch %d: %s"):format(seed, tp, micro, why))
+  end
+end
+
+t.test("random models give the one-rank loss, gradients and outputs", { ranks = { 1, 2, 3, 4 } }, function()
+  compare(1, 40)
+end)
+
+t.test("many more random models do", { ranks = { 4, 6 }, slow = true }, function()
+  compare(41, 160)
+end)
