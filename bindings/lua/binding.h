@@ -9,7 +9,7 @@
 #include <lauxlib.h>
 
 /* The chunk names of the standard library start with this. Errors skip its lines. */
-#define MS_LUA_CHUNK_PREFIX "=moonshard:"
+#define MS_LUA_CHUNK_PREFIX "@stdlib/"
 
 ms_context *ms_lua_context(lua_State *L);
 
@@ -28,20 +28,40 @@ static inline void ms_lua_try(lua_State *L, ms_status status, const ms_error *er
 /* Registers a metatable. `methods` (may be NULL) become its __index; `release` serves as __gc and __close. */
 void ms_lua_define(lua_State *L, const char *type, const luaL_Reg *methods, lua_CFunction release);
 
+/* Adds metamethods to such a type, and stores its metatable in the module's table for the standard library to extend.
+ */
+void ms_lua_export_type(lua_State *L, const char *type, const char *field, const luaL_Reg *metamethods);
+
 /* Pushes a zeroed userdata of such a type, with one user value. */
 void *ms_lua_new(lua_State *L, const char *type, size_t bytes);
 
 /* Zeroed memory that lives while the userdata that this pushes does. */
 void *ms_lua_scratch(lua_State *L, size_t count, size_t item_bytes);
 
+/* Tells the collector of native memory that a userdata has just come to hold. */
+void ms_lua_count_bytes(lua_State *L, size_t bytes);
+
 /* Checked values. `what` names the thing in the message, as in "the shape of 'x'". */
 ms_text ms_lua_describe(lua_State *L, int index); /* "the string 'abc'", "a table" */
+_Noreturn void ms_lua_wrong_value(lua_State *L, int index, const char *what, const char *wanted);
+bool ms_lua_test_integer(lua_State *L, int index, int64_t *out);
 int64_t ms_lua_check_integer(lua_State *L, int index, const char *what);
+int ms_lua_check_int(lua_State *L, int index, const char *what);
 double ms_lua_check_number(lua_State *L, int index, const char *what);
 const char *ms_lua_check_string(lua_State *L, int index, const char *what);
 ms_dtype ms_lua_check_dtype(lua_State *L, int index, const char *what);
 ms_desc ms_lua_check_shape(lua_State *L, int index, ms_dtype dtype, const char *what);
 void ms_lua_push_shape(lua_State *L, const ms_desc *desc);
+void ms_lua_push_integers(lua_State *L, const int64_t *values, int count);
+
+/* Fields of the table on top of the stack. */
+void ms_lua_set_integer(lua_State *L, const char *key, int64_t value);
+void ms_lua_set_boolean(lua_State *L, const char *key, bool value);
+void ms_lua_set_string(lua_State *L, const char *key, const char *value); /* NULL is nil */
+void ms_lua_set_desc(lua_State *L, const ms_desc *desc);                  /* `dtype` and `shape` */
+
+bool ms_lua_get_boolean(lua_State *L, int table, const char *key);
+int64_t ms_lua_get_integer(lua_State *L, int table, const char *key, int64_t fallback);
 
 /* Tensors. A userdata owns one reference. */
 ms_tensor *ms_lua_test_tensor(lua_State *L, int index);            /* NULL if it is something else */
@@ -50,17 +70,33 @@ ms_tensor **ms_lua_new_tensor(lua_State *L);                       /* pushes an 
 void ms_lua_count_tensor(lua_State *L, const ms_tensor *filled);   /* tells the collector how much it now holds */
 ms_tensor *ms_lua_alloc_tensor(lua_State *L, const ms_desc *desc); /* those three steps, on the host; uninitialised */
 
+/* A list of tensors, in which false is NULL. Pushes the scratch memory that holds the array. */
+ms_tensor **ms_lua_check_tensors(lua_State *L, int index, int *count);
+
+/* For a call with several results. The first pushes an array for it to fill, then a list of empty tensors; the second,
+ * with that list on top, moves the results into it. */
+ms_tensor **ms_lua_new_tensors(lua_State *L, int count);
+void ms_lua_fill_tensors(lua_State *L, ms_tensor *const *results, int count);
+
+/* Element by element, between dense host arrays. */
+ms_status ms_lua_convert(ms_context *ctx, void *to, ms_dtype to_dtype, const void *from, ms_dtype from_dtype,
+                         int64_t count, ms_error *err);
+
 /* Scopes. Borrowed: retain it to keep it. Raises if it is closed. */
 ms_scope *ms_lua_check_scope(lua_State *L, int index);
+
+/* ms_handshake_group, with the script's line after `what`. */
+void ms_lua_handshake(lua_State *L, int ring_id, uint64_t hash, const char *what, const char *hint);
 
 /* Each of these adds its functions to the module's table, which is on top of the stack. */
 void ms_lua_open_errors(lua_State *L);
 void ms_lua_open_tensor(lua_State *L);
+void ms_lua_open_elements(lua_State *L);
 void ms_lua_open_scope(lua_State *L);
 void ms_lua_open_program(lua_State *L);
+void ms_lua_open_variable(lua_State *L);
 void ms_lua_open_ops(lua_State *L);
 void ms_lua_open_job(lua_State *L);
 void ms_lua_open_mesh(lua_State *L);
-void ms_lua_open_optimizer(lua_State *L);
 
 #endif

@@ -1,0 +1,182 @@
+/* Compiled programs, and the arenas that they run in. */
+#include "vm/runtime/job.h"
+#include "bindings/lua/graph.h"
+#include "bindings/lua/optimizer.h"
+
+#define JOB "ms.Job"
+#define ARENA "ms.Arena"
+
+enum { BYTES_PER_LAUNCH = 4096 }; /* roughly, for the collector */
+
+typedef struct job_handle {
+    ms_job *job;
+    int n_feeds, n_fetches;
+    bool trains;
+} job_handle;
+
+static job_handle *check_job(lua_State *L) {
+    job_handle *handle = luaL_checkudata(L, 1, JOB);
+    if (!handle->job)
+        ms_lua_error(L, "this job has been freed");
+    return handle;
+}
+
+static int l_close_job(lua_State *L) {
+    job_handle *handle = luaL_checkudata(L, 1, JOB);
+    ms_job_free(handle->job);
+    handle->job = NULL;
+    return 0;
+}
+
+/* From { tp_size, tp_rank, dp_size, dp_rank, micro_batch_size, first_row }. Leaves scratch memory on the stack. */
+static void read_layout(lua_State *L, int table, ms_layout *out) {
+    out->size[MS_TP] = (int)ms_lua_get_integer(L, table, "tp_size", 1);
+    out->rank[MS_TP] = (int)ms_lua_get_integer(L, table, "tp_rank", 0);
+    out->size[MS_DP] = (int)ms_lua_get_integer(L, table, "dp_size", 1);
+    out->rank[MS_DP] = (int)ms_lua_get_integer(L, table, "dp_rank", 0);
+    out->micro_batch_size = ms_lua_get_integer(L, table, "micro_batch_size", 0);
+    if (lua_getfield(L, table, "first_row") != LUA_TTABLE)
+        return;
+    int64_t *first_row = ms_lua_scratch(L, (size_t)out->size[MS_DP] + 1, sizeof *first_row);
+    for (int d = 0; d <= out->size[MS_DP]; d++) {
+        lua_rawgeti(L, -2, d + 1);
+        first_row[d] = ms_lua_check_integer(L, -1, "a rank's first row");
+        lua_pop(L, 1);
+    }
+    out->first_row = first_row;
+}
+
+static ms_var **request_list(lua_State *L, const char *key, int *count) {
+    lua_getfield(L, 2, key);
+    return ms_lua_check_variables(L, 1, -1, count);
+}
+
+static ms_var *request_variable(lua_State *L, const char *key) {
+    lua_getfield(L, 2, key);
+    return ms_lua_check_variable(L, 1, -1);
+}
+
+/* compile(program, request), where the request is ms_request as a table. */
+static int l_compile(lua_State *L) {
+    ms_program *program = ms_lua_check_program(L, 1);
+    luaL_checktype(L, 2, LUA_TTABLE);
+    luaL_checkstack(L, 2 * LUA_MINSTACK, "compiling a program");
+    ms_layout layout = {0};
+    ms_request request = {.fetch_own_rows = ms_lua_get_boolean(L, 2, "fetch_own_rows"),
+                          .scale_loss = ms_lua_get_boolean(L, 2, "scale_loss")};
+    request.feeds = request_list(L, "feeds", &request.n_feeds);
+    request.fetches = request_list(L, "fetches", &request.n_fetches);
+    request.trainable = request_list(L, "trainable", &request.n_trainable);
+    request.loss = request_variable(L, "loss");
+    request.scored = request_variable(L, "scored");
+    if (lua_getfield(L, 2, "layout") == LUA_TTABLE) {
+        read_layout(L, lua_gettop(L), &layout);
+        request.layout = &layout;
+    }
+    job_handle *handle = ms_lua_new(L, JOB, sizeof *handle);
+    *handle = (job_handle){.n_feeds = request.n_feeds, .n_fetches = request.n_fetches, .trains = request.loss != NULL};
+    ms_error err;
+    ms_lua_try(L, ms_job_new(ms_lua_context(L), program, &request, &handle->job, &err), &err);
+    ms_lua_count_bytes(L, (size_t)ms_job_lowered(handle->job)->program->n_ops * BYTES_PER_LAUNCH);
+    return 1;
+}
+
+static const bool *read_own_rows(lua_State *L, int index, int count) {
+    if (!lua_istable(L, index))
+        return NULL;
+    bool *own = ms_lua_scratch(L, (size_t)count, sizeof *own);
+    for (int i = 0; i < count; i++) {
+        lua_rawgeti(L, index, i + 1);
+        own[i] = lua_toboolean(L, -1);
+        lua_pop(L, 1);
+    }
+    return own;
+}
+
+/* job:run(scope, arena, feeds, own_rows, step, optimizer, hyper): the fetched tensors, and a training step's result. */
+static int l_run(lua_State *L) {
+    lua_settop(L, 8);
+    const job_handle *handle = check_job(L);
+    ms_text origin = ms_lua_origin(L);
+    ms_hyper hyper;
+    ms_update_result result = {0};
+    ms_run run = {.scope = ms_lua_check_scope(L, 2),
+                  .arena = luaL_checkudata(L, 3, ARENA),
+                  .step = (uint64_t)luaL_checkinteger(L, 6),
+                  .origin = origin.text};
+    int n_feeds;
+    run.feeds = ms_lua_check_tensors(L, 4, &n_feeds);
+    luaL_argcheck(L, n_feeds == handle->n_feeds, 4, "not one for each feed");
+    run.own_rows = read_own_rows(L, 5, n_feeds);
+    if (handle->trains) {
+        run.optimizer = ms_lua_check_optimizer(L, 7);
+        ms_lua_read_hyper(L, 8, &hyper);
+        run.hyper = &hyper;
+        run.result = &result;
+    }
+    run.fetched = ms_lua_new_tensors(L, handle->n_fetches);
+    ms_error err;
+    ms_lua_try(L, ms_job_run(handle->job, &run, &err), &err);
+    ms_lua_fill_tensors(L, run.fetched, handle->n_fetches);
+    if (!handle->trains)
+        return 1;
+    ms_lua_push_update_result(L, &result);
+    return 2;
+}
+
+/* job:summary(): { microbatches, arena_bytes, sum_over_tp, warnings } */
+static int l_summary(lua_State *L) {
+    const ms_job *job = check_job(L)->job;
+    const ms_lowered *lowered = ms_job_lowered(job);
+    lua_newtable(L);
+    ms_lua_set_integer(L, "microbatches", lowered->microbatches);
+    ms_lua_set_integer(L, "arena_bytes", (int64_t)ms_job_arena_bytes(job));
+    ms_lua_set_boolean(L, "sum_over_tp", lowered->sum_over_tp);
+    lua_createtable(L, lowered->n_warnings, 0);
+    for (int i = 0; i < lowered->n_warnings; i++) {
+        lua_pushstring(L, lowered->warnings[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_setfield(L, -2, "warnings");
+    return 1;
+}
+
+/* job:program(): the ops that this rank runs, and their listing. */
+static int l_program(lua_State *L) {
+    const ms_program *program = ms_job_lowered(check_job(L)->job)->program;
+    lua_createtable(L, program->n_ops, 0);
+    for (int i = 0; i < program->n_ops; i++) {
+        ms_lua_push_op(L, program->ops[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    ms_lua_push_listing(L, program);
+    return 2;
+}
+
+static int l_new_arena(lua_State *L) {
+    ms_lua_new(L, ARENA, sizeof(ms_arena));
+    return 1;
+}
+
+static int l_arena_bytes(lua_State *L) {
+    const ms_arena *arena = luaL_checkudata(L, 1, ARENA);
+    lua_pushinteger(L, arena->memory ? (lua_Integer)ms_desc_bytes(&arena->memory->desc) : 0);
+    return 1;
+}
+
+static int l_close_arena(lua_State *L) {
+    ms_arena *arena = luaL_checkudata(L, 1, ARENA);
+    ms_arena_free(arena);
+    *arena = (ms_arena){0};
+    return 0;
+}
+
+void ms_lua_open_job(lua_State *L) {
+    static const luaL_Reg job[] = {
+        {"run", l_run}, {"summary", l_summary}, {"program", l_program}, {"close", l_close_job}, {NULL, NULL}};
+    static const luaL_Reg arena[] = {{"bytes", l_arena_bytes}, {"close", l_close_arena}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"compile", l_compile}, {"new_arena", l_new_arena}, {NULL, NULL}};
+    ms_lua_define(L, JOB, job, l_close_job);
+    ms_lua_define(L, ARENA, arena, l_close_arena);
+    luaL_setfuncs(L, functions, 0);
+}

@@ -1,0 +1,156 @@
+/* The context as Lua sees it: ranks, groups, the device, and checks that ranks agree. */
+#include "bindings/lua/binding.h"
+#include "kernels/cuda_loader.h"
+#include "vm/base/hash.h"
+#include "vm/runtime/lockstep.h"
+
+static ms_group *check_group(lua_State *L, int index) {
+    ms_group *group;
+    ms_error err;
+    ms_lua_try(L, ms_find_group(ms_lua_context(L), ms_lua_check_int(L, index, "a ring's id"), &group, &err), &err);
+    return group;
+}
+
+static int push_group(lua_State *L, const ms_group *group) {
+    lua_newtable(L);
+    ms_lua_set_integer(L, "ring_id", group->id);
+    ms_lua_set_integer(L, "rank", group->rank);
+    ms_lua_set_integer(L, "size", group->size);
+    ms_lua_set_integer(L, "source", group->ranks[0]);
+    lua_createtable(L, group->size, 0);
+    for (int i = 0; i < group->size; i++) {
+        lua_pushinteger(L, group->ranks[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_setfield(L, -2, "ranks");
+    return 1;
+}
+
+/* group(ring_id) */
+static int l_group(lua_State *L) {
+    return push_group(L, check_group(L, 1));
+}
+
+/* new_group(ring_id, ranks) */
+static int l_new_group(lua_State *L) {
+    int ring_id = ms_lua_check_int(L, 1, "new_group: the ring's id");
+    if (!lua_istable(L, 2))
+        ms_lua_wrong_value(L, 2, "new_group: the ranks", "a list");
+    int size = (int)lua_rawlen(L, 2), *ranks = ms_lua_scratch(L, (size_t)size, sizeof *ranks);
+    for (int i = 0; i < size; i++) {
+        lua_rawgeti(L, 2, i + 1);
+        ranks[i] = ms_lua_check_int(L, -1, "new_group: each rank");
+        lua_pop(L, 1);
+    }
+    ms_group *group;
+    ms_error err;
+    ms_lua_try(L, ms_make_group(ms_lua_context(L), ring_id, ranks, size, &group, &err), &err);
+    return push_group(L, group);
+}
+
+static int l_process(lua_State *L) {
+    const ms_context *ctx = ms_lua_context(L);
+    lua_newtable(L);
+    ms_lua_set_integer(L, "rank", ctx->rank);
+    ms_lua_set_integer(L, "size", ctx->size);
+    ms_lua_set_integer(L, "local_rank", ctx->local_rank);
+    ms_lua_set_integer(L, "local_size", ctx->local_size);
+    ms_lua_set_integer(L, "seed", (int64_t)ctx->seed);
+    lua_pushnumber(L, ctx->deadline);
+    lua_setfield(L, -2, "deadline");
+    return 1;
+}
+
+/* init_mesh(tp, pp, seed, deadline) */
+static int l_init_mesh(lua_State *L) {
+    ms_context *ctx = ms_lua_context(L);
+    int tp = ms_lua_check_int(L, 1, "tp"), pp = ms_lua_check_int(L, 2, "pp");
+    ctx->seed = (uint64_t)luaL_checkinteger(L, 3);
+    ctx->deadline = luaL_checknumber(L, 4);
+    ms_error err;
+    ms_lua_try(L, ms_mesh_init(ctx, tp, pp, &err), &err);
+    return 0;
+}
+
+static ms_status use_device(ms_context *ctx, const char *name, const ms_device_options *options, ms_error *err) {
+    ms_group *world;
+    MS_TRY(ms_find_group(ctx, MS_RING_WORLD, &world, err));
+    ms_device *device = ctx->host;
+    ms_status status = ms_agree_group(ctx, world, ms_open_device(name, ctx->host, options, &device, err), err);
+    if (status == MS_OK)
+        return ms_context_use_device(ctx, device, err);
+    if (device != ctx->host)
+        device->ops->close(device);
+    return status;
+}
+
+/* use_device(name, tf32, attention) */
+static int l_use_device(lua_State *L) {
+    static const char *const paths[] = {
+        [MS_ATTENTION_AUTO] = "auto", [MS_ATTENTION_PLAIN] = "plain", [MS_ATTENTION_FUSED] = "fused", NULL};
+    ms_context *ctx = ms_lua_context(L);
+    ms_device_options options = {.local_rank = ctx->local_rank,
+                                 .tf32 = lua_toboolean(L, 2),
+                                 .attention = (ms_attention_path)luaL_checkoption(L, 3, NULL, paths)};
+    ms_error err;
+    ms_lua_try(L, use_device(ctx, luaL_checkstring(L, 1), &options, &err), &err);
+    return 0;
+}
+
+static int l_device(lua_State *L) {
+    const ms_device *device = ms_lua_context(L)->device;
+    lua_pushstring(L, device->name);
+    lua_pushstring(L, device->description);
+    return 2;
+}
+
+static int l_free_memory(lua_State *L) {
+    ms_device *device = ms_lua_context(L)->device;
+    size_t bytes = device->ops->free_bytes(device);
+    lua_pushinteger(L, bytes > (size_t)LUA_MAXINTEGER ? LUA_MAXINTEGER : (lua_Integer)bytes);
+    return 1;
+}
+
+/* hash(...), of strings and tensors. */
+static int l_hash(lua_State *L) {
+    uint64_t hash = 0;
+    for (int i = 1; i <= lua_gettop(L); i++) {
+        const ms_tensor *tensor = ms_lua_test_tensor(L, i);
+        size_t bytes = tensor ? ms_desc_bytes(&tensor->desc) : 0;
+        const void *data = tensor ? tensor->data : luaL_checklstring(L, i, &bytes);
+        hash = ms_hash_bytes(hash, data, bytes);
+    }
+    lua_pushinteger(L, (lua_Integer)hash);
+    return 1;
+}
+
+void ms_lua_handshake(lua_State *L, int ring_id, uint64_t hash, const char *what, const char *hint) {
+    ms_context *ctx = ms_lua_context(L);
+    const char *located = lua_pushfstring(L, "%s at %s", what, ms_lua_origin(L).text);
+    ms_group *group;
+    ms_error err;
+    ms_lua_try(L, ms_find_group(ctx, ring_id, &group, &err), &err);
+    ms_lua_try(L, ms_handshake_group(ctx, group, hash, located, hint, &err), &err);
+    lua_pop(L, 1);
+}
+
+/* handshake(ring_id, hash, what, hint) */
+static int l_handshake(lua_State *L) {
+    ms_lua_handshake(L, ms_lua_check_int(L, 1, "a ring's id"), (uint64_t)luaL_checkinteger(L, 2),
+                     luaL_checkstring(L, 3), luaL_optstring(L, 4, NULL));
+    return 0;
+}
+
+void ms_lua_open_mesh(lua_State *L) {
+    static const luaL_Reg functions[] = {{"group", l_group},
+                                         {"new_group", l_new_group},
+                                         {"process", l_process},
+                                         {"init_mesh", l_init_mesh},
+                                         {"use_device", l_use_device},
+                                         {"device", l_device},
+                                         {"free_memory", l_free_memory},
+                                         {"hash", l_hash},
+                                         {"handshake", l_handshake},
+                                         {NULL, NULL}};
+    luaL_setfuncs(L, functions, 0);
+}

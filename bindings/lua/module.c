@@ -1,0 +1,119 @@
+/* Installs the native module and the searcher that finds the standard library. */
+#include "bindings/lua/module.h"
+
+#include "bindings/lua/binding.h"
+#include "bindings/lua/optimizer.h"
+#include "bindings/lua/sources.h"
+
+#include <lualib.h>
+#include <time.h>
+
+static const char context_key = 0; /* its address names the context in the registry */
+
+ms_context *ms_lua_context(lua_State *L) {
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &context_key);
+    ms_context *ctx = lua_touserdata(L, -1);
+    lua_pop(L, 1);
+    return ctx;
+}
+
+static int search(lua_State *L) {
+    const char *name = luaL_checkstring(L, 1);
+    const ms_lua_source *source = ms_find_source(ms_modules, name);
+    if (!source) {
+        lua_pushfstring(L, "no module '%s' in Moonshard's standard library", name);
+        return 1;
+    }
+    const char *chunk_name = lua_pushfstring(L, "@%s", source->path);
+    if (luaL_loadbufferx(L, source->text, source->length, chunk_name, "t") != LUA_OK)
+        return lua_error(L);
+    lua_pushstring(L, source->path);
+    return 2;
+}
+
+static int l_sources(lua_State *L) {
+    lua_newtable(L);
+    for (const ms_lua_source *source = ms_modules; source->name; source++) {
+        lua_pushlstring(L, source->text, source->length);
+        lua_setfield(L, -2, source->path);
+    }
+    return 1;
+}
+
+static int l_time(lua_State *L) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    lua_pushnumber(L, (double)now.tv_sec + 1e-9 * (double)now.tv_nsec);
+    return 1;
+}
+
+/* write(text) */
+static int l_write(lua_State *L) {
+    size_t length;
+    const char *text = luaL_checklstring(L, 1, &length);
+    const ms_context *ctx = ms_lua_context(L);
+    if (ctx->write)
+        ctx->write(ctx->write_user, MS_OUTPUT, text, length);
+    return 0;
+}
+
+static int l_notice(lua_State *L) {
+    ms_notice(ms_lua_context(L), "%s", ms_lua_check_string(L, 1, "notice: the text"));
+    return 0;
+}
+
+static int l_count_bytes(lua_State *L) {
+    ms_lua_count_bytes(L, (size_t)luaL_checkinteger(L, 1));
+    return 0;
+}
+
+static int l_bytes_text(lua_State *L) {
+    lua_pushstring(L, ms_bytes_str(luaL_checknumber(L, 1)).text);
+    return 1;
+}
+
+static void open_core(lua_State *L) {
+    static const luaL_Reg functions[] = {{"sources", l_sources},
+                                         {"time", l_time},
+                                         {"write", l_write},
+                                         {"notice", l_notice},
+                                         {"count_bytes", l_count_bytes},
+                                         {"bytes_text", l_bytes_text},
+                                         {NULL, NULL}};
+    lua_newtable(L);
+    luaL_setfuncs(L, functions, 0);
+    ms_lua_open_errors(L);
+    ms_lua_open_tensor(L);
+    ms_lua_open_elements(L);
+    ms_lua_open_scope(L);
+    ms_lua_open_program(L);
+    ms_lua_open_variable(L);
+    ms_lua_open_ops(L);
+    ms_lua_open_job(L);
+    ms_lua_open_mesh(L);
+    ms_lua_open_optimizer(L);
+}
+
+/* Second, after package.preload, so that a file on the path cannot stand in for a part of the library. */
+static void add_searcher(lua_State *L, int loaded) {
+    if (lua_getfield(L, loaded, LUA_LOADLIBNAME) != LUA_TTABLE || lua_getfield(L, -1, "searchers") != LUA_TTABLE)
+        luaL_error(L, "Moonshard needs Lua's package library; call luaL_openlibs first");
+    lua_Integer count = luaL_len(L, -1), place = count > 0 ? 2 : 1;
+    for (lua_Integer i = count; i >= place; i--) {
+        lua_rawgeti(L, -1, i);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_pushcfunction(L, search);
+    lua_rawseti(L, -2, place);
+    lua_pop(L, 2);
+}
+
+void ms_lua_install(lua_State *L, ms_context *ctx) {
+    lua_pushlightuserdata(L, ctx);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &context_key);
+    luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
+    open_core(L);
+    lua_setfield(L, -2, "moonshard.core");
+    add_searcher(L, lua_gettop(L));
+    lua_pop(L, 1);
+}

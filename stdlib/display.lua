@@ -1,0 +1,69 @@
+-- Tensors and variables as text.
+local check = require "moonshard.check"
+
+local display = {}
+
+local MOST_SHOWN, EDGE = 256, 3 -- a larger tensor shows this many rows at each end of each axis
+local DIGITS = { float32 = "%.6g", bfloat16 = "%.3g", float16 = "%.4g" }
+
+---@param tensor ms.Tensor
+---@param edge integer|false
+---@param indent string
+---@return string
+local function elements(tensor, edge, indent)
+  if tensor.ndim == 0 then
+    local value = tensor:item()
+    return value ~= value and "nan" or (DIGITS[tensor.dtype] or "%s"):format(value)
+  end
+  local parts, rows, row = {}, tensor.shape[1], 1
+  while row <= rows do
+    if edge and row == edge + 1 and rows > 2 * edge then
+      parts[#parts + 1], row = "...", rows - edge + 1
+    end
+    parts[#parts + 1], row = elements(tensor[row], edge, indent .. " "), row + 1
+  end
+  return "{" .. table.concat(parts, tensor.ndim == 1 and ", " or ",\n" .. indent) .. "}"
+end
+
+---@param tensor ms.Tensor
+---@return string
+function display.tensor(tensor)
+  local title, count = tensor.dtype .. check.shape_text(tensor.shape), tensor:numel()
+  if count == 0 then
+    return title .. " {}"
+  end
+  local edge = count > MOST_SHOWN and (tensor.ndim <= 3 and EDGE or 1)
+  return title .. (tensor.ndim > 1 and "\n" or " ") .. elements(tensor, edge, " ")
+end
+
+---@param variable ms.Variable
+---@return string
+function display.variable(variable)
+  return ("%s '%s': %s%s"):format(
+    variable.is_parameter and "parameter" or "variable",
+    variable.name,
+    variable.dtype or "",
+    variable.shape and check.shape_text(variable.shape) or "[?]"
+  )
+end
+
+---Like `tostring`, but a plain list of numbers, or of such lists, shows its elements.
+---@param value any
+---@param depth? integer
+---@return string
+function display.value(value, depth)
+  depth = depth or 0
+  if type(value) ~= "table" or getmetatable(value) or next(value, #value > 0 and #value or nil) or depth == 8 then
+    return tostring(value)
+  end
+  local parts = {}
+  for i, element in ipairs(value) do
+    if type(element) ~= "number" and (type(element) ~= "table" or element == value) then
+      return tostring(value)
+    end
+    parts[i] = display.value(element, depth + 1)
+  end
+  return "{" .. table.concat(parts, ", ") .. "}"
+end
+
+return display

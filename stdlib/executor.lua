@@ -1,0 +1,86 @@
+-- Runs hand-built programs, each op as written.
+local Cache = require "moonshard.cache"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local mesh = require "moonshard.mesh"
+local programs = require "moonshard.program"
+local scopes = require "moonshard.scope"
+local sorted = require "moonshard.sorted"
+
+local JOBS_PER_PROGRAM = 16
+
+---@class ms.Executor
+---@field private arena any
+---@field private jobs table<ms.Program, ms.Cache>
+local Executor = { __name = "ms.Executor" }
+Executor.__index = Executor
+
+local RUN = { feed = { "table", {} }, fetch = { "table" }, fetch_list = { "table" }, scope = { "scope" } }
+
+---A feed in its variable's dtype. Tables and numbers are converted, and tensors must match.
+---@param variable ms.Variable
+---@param value any
+---@return ms.Tensor
+local function feed_tensor(variable, value)
+  if not variable.shape then
+    check.fail("run: '%s' is fed, so it needs its whole shape; build a program for each batch size", variable.name)
+  end
+  check.argument("run", ("the feed '%s'"):format(variable.name), value, "tensor|number|table")
+  return check.is_tensor(value) and value or core.tensor(value, variable.dtype)
+end
+
+---Runs every op, whatever is fetched, and gives one host tensor for each fetch.
+---@param program? ms.Program the default main program, if absent
+---@param given? { feed: table<string, ms.Tensor|table|number>?, fetch: (ms.Variable|string)[]?, scope: ms.Scope? }
+---@return ms.Tensor ...
+function Executor:run(program, given)
+  if getmetatable(self) ~= Executor then
+    check.fail "run is a method; call it with a colon, as in ms.Executor():run(program)"
+  end
+  program = programs.check("run", "the program", program or programs.default_main_program())
+  if program.logical then
+    check.fail "run: this is a model's program, which only its Trainer runs"
+  end
+  local options = check.options("run", given, RUN)
+  if options.fetch and options.fetch_list then
+    check.fail "run: fetch and fetch_list are one option; give either"
+  end
+  local request, tensors = { feeds = {}, fetches = {} }, {}
+  local key = { mesh.epoch(), (select(3, program.handle:counts())) }
+  for name, value in sorted.pairs(options.feed) do
+    local variable = program.block:var(name)
+    request.feeds[#tensors + 1], key[#key + 1] = variable, name
+    tensors[#tensors + 1] = feed_tensor(variable, value)
+  end
+  key[#key + 1] = ""
+  local fetches = options.fetch or options.fetch_list or {}
+  for i = 1, #sorted.keys(fetches) do
+    local fetch = check.argument("run", ("fetch %d"):format(i), fetches[i], "variable|string")
+    -- By name, so that a clone can be asked for the original's variables.
+    request.fetches[i] = program.block:var(type(fetch) == "string" and fetch or fetch.name)
+    key[#key + 1] = request.fetches[i].name
+  end
+
+  local jobs, text = self.jobs[program] or Cache.new(JOBS_PER_PROGRAM), table.concat(key, "\0")
+  self.jobs[program] = jobs
+  local job = jobs:get(text) or jobs:add(text, core.compile(program.handle, request))
+  local fetched = job:run(options.scope or scopes.global_scope(), self.arena, tensors, nil, program.runs)
+  program.runs = program.runs + 1
+  return table.unpack(fetched)
+end
+
+---Frees its compiled programs and their working memory. It can still be used afterwards.
+function Executor:close()
+  for _, jobs in pairs(self.jobs) do
+    jobs:close()
+  end
+  self.arena:close()
+end
+Executor.__close = Executor.close
+
+check.entries(Executor)
+
+---@return ms.Executor
+return function()
+  return setmetatable({ arena = core.new_arena(), jobs = setmetatable({}, { __mode = "k" }) }, Executor)
+end

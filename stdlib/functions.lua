@@ -1,0 +1,343 @@
+-- The functions over tensors and variables. Each is also a method of its first operand.
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local ops = require "moonshard.ops"
+
+local apply, FLOATS = ops.apply, check.FLOATS
+
+local functions = {}
+
+---For the functions that look at their operand's shape or dtype.
+---@param what string
+---@param x any
+---@return integer ndim
+local function rank_of(what, x)
+  if not check.argument(what, "x", x, "value").ndim then
+    check.fail("%s: the variable '%s' has no shape yet; give it one, or append the op that writes it first", what, x.name)
+  end
+  return x.ndim
+end
+
+---@param what string
+---@param x ms.Value
+---@param axis any
+---@return integer axis from 1
+local function resolve_axis(what, x, axis)
+  local ndim = rank_of(what, x)
+  axis = check.argument(what, "the axis", axis, "integer")
+  if axis == 0 or axis > ndim or axis < -ndim then
+    local message = "%s: there is no axis %d in shape %s; axes count from 1, or from -1 at the end"
+    check.fail(message, what, axis, check.shape_text(x.shape))
+  end
+  return axis < 0 and ndim + 1 + axis or axis
+end
+
+---@param x ms.Value
+---@param axis integer
+---@return integer
+function functions.size(x, axis)
+  axis = resolve_axis("size", x, axis)
+  return x.shape[axis]
+end
+
+---@param x ms.Value
+---@return integer
+function functions.numel(x)
+  local count = 1
+  for axis = 1, rank_of("numel", x) do
+    count = count * x.shape[axis]
+  end
+  return count
+end
+
+-- Element-wise ---------------------------------------------------------------------------------------------------
+
+local UNARY = "abs sign floor exp log sqrt rsqrt sin cos tanh sigmoid erf relu silu softplus logical_not detach"
+for name in UNARY:gmatch "%S+" do
+  functions[name] = function(x)
+    return apply(name, { x })
+  end
+end
+
+for name in ("div pow floor_div mod maximum minimum eq ne lt le gt ge logical_and logical_or"):gmatch "%S+" do
+  functions[name] = function(x, y)
+    return apply(name, { x, y })
+  end
+end
+
+---Whether one `scale` op can stand for arithmetic between these two, with no constant in memory.
+---@param x any
+---@param number any
+local function scales(x, number)
+  return type(number) == "number" and type(x) == "userdata" and FLOATS[x.dtype]
+end
+
+---@param x ms.Operand
+---@param y ms.Operand
+---@return ms.Value
+function functions.add(x, y)
+  if scales(y, x) then
+    x, y = y, x
+  end
+  return scales(x, y) and apply("scale", { x }, { offset = y }) or apply("add", { x, y })
+end
+
+---@param x ms.Operand
+---@param y ms.Operand
+---@return ms.Value
+function functions.sub(x, y)
+  if scales(y, x) then
+    return apply("scale", { y }, { scale = -1, offset = x })
+  end
+  return scales(x, y) and apply("scale", { x }, { offset = -(y + 0.0) }) or apply("sub", { x, y })
+end
+
+---@param x ms.Operand
+---@param y ms.Operand
+---@return ms.Value
+function functions.mul(x, y)
+  if scales(y, x) then
+    x, y = y, x
+  end
+  return scales(x, y) and apply("scale", { x }, { scale = y }) or apply("mul", { x, y })
+end
+
+---@param x ms.Operand
+---@return ms.Value
+function functions.neg(x)
+  return functions.mul(x, -1)
+end
+
+---@param x ms.Operand
+---@return ms.Value
+function functions.square(x)
+  return apply("mul", { x, x })
+end
+
+---`yes` where `condition` holds, else `no`.
+---@param condition ms.Value bool
+---@param yes ms.Operand
+---@param no ms.Operand
+---@return ms.Value
+function functions.where(condition, yes, no)
+  return apply("where", { condition, yes, no })
+end
+
+---@param x ms.Value
+---@param slope? number 0.01 by default
+---@return ms.Value
+function functions.leaky_relu(x, slope)
+  return apply("relu", { x }, { slope = slope or 0.01 })
+end
+
+---The tanh form, unless `exact`.
+---@param x ms.Value
+---@param options? { exact: boolean? }
+---@return ms.Value
+function functions.gelu(x, options)
+  return apply("gelu", { x }, check.options("gelu", options, { exact = { "boolean" } }))
+end
+
+---@param x ms.Value
+---@param min? number
+---@param max? number
+---@return ms.Value
+function functions.clamp(x, min, max)
+  return apply("clamp", { x }, { min = min, max = max })
+end
+
+---`x` itself if it has that dtype.
+---@param x ms.Value
+---@param dtype string
+---@return ms.Value
+function functions.cast(x, dtype)
+  check.argument("cast", "the dtype", dtype, "dtype")
+  return type(x) == "userdata" and x.dtype == dtype and x or apply("cast", { x }, { dtype = dtype })
+end
+
+-- Reductions -----------------------------------------------------------------------------------------------------
+
+local REDUCE = { keepdim = { "boolean" } }
+
+for name, suffix in pairs { sum = "sum", mean = "mean", max = "max", min = "min", prod = "product" } do
+  functions[name] = function(x, axes, options)
+    if type(axes) == "userdata" then
+      check.fail("%s reduces along axes; for the element-wise kind, use maximum, minimum or an operator", name)
+    end
+    local attrs = check.options(name, options, REDUCE)
+    attrs.axes = axes
+    return apply("reduce_" .. suffix, { x }, attrs)
+  end
+end
+
+for _, name in ipairs { "argmax", "argmin" } do
+  functions[name] = function(x, axis, options)
+    local attrs = check.options(name, options, REDUCE)
+    attrs.axis = axis
+    return apply(name, { x }, attrs)
+  end
+end
+
+---The Euclidean norm, in float32.
+---@param x ms.Value
+---@param axes? integer|integer[] all by default
+---@param options? { keepdim: boolean? }
+---@return ms.Value
+function functions.norm(x, axes, options)
+  return functions.sqrt(functions.sum(functions.square(functions.cast(x, "float32")), axes, options))
+end
+
+for _, name in ipairs { "softmax", "log_softmax" } do
+  functions[name] = function(x, axis)
+    return apply(name, { x }, { axis = axis })
+  end
+end
+
+-- Shapes ---------------------------------------------------------------------------------------------------------
+
+---@param x ms.Value
+---@param shape integer[] one size may be -1
+---@return ms.Value
+function functions.reshape(x, shape)
+  return apply("reshape", { x }, { shape = shape })
+end
+
+---Broadcasts to a shape.
+---@param x ms.Value
+---@param shape integer[]
+---@return ms.Value
+function functions.expand(x, shape)
+  return apply("expand", { x }, { shape = shape })
+end
+
+---@param x ms.Value
+---@param axes integer[] the result's axis i is axis `axes[i]` of x
+---@return ms.Value
+function functions.permute(x, axes)
+  return apply("transpose", { x }, { axes = check.argument("permute", "the axes", axes, "table") })
+end
+
+---Swaps two axes, by default the last two.
+---@param x ms.Value
+---@param a? integer
+---@param b? integer
+---@return ms.Value
+function functions.transpose(x, a, b)
+  if a == nil and b == nil then
+    return apply("transpose", { x })
+  end
+  local axes = {}
+  for axis = 1, rank_of("transpose", x) do
+    axes[axis] = axis
+  end
+  a, b = resolve_axis("transpose", x, a), resolve_axis("transpose", x, b)
+  axes[a], axes[b] = b, a
+  return functions.permute(x, axes)
+end
+
+---From `first` to `last` inclusive, as in string.sub.
+---@param x ms.Value
+---@param axis integer
+---@param first? integer
+---@param last? integer
+---@param step? integer
+---@return ms.Value
+function functions.slice(x, axis, first, last, step)
+  check.argument("slice", "the axis", axis, "integer")
+  return apply("slice", { x }, { axis = axis, first = first, last = last, step = step })
+end
+
+---@param values ms.Value[]
+---@param axis? integer the first by default
+---@return ms.Value
+function functions.concat(values, axis)
+  return apply("concat", { x = check.argument("concat", "the values", values, "table") }, { axis = axis })
+end
+
+---Picks elements along an axis. `index` has the shape of x along the others, and counts from 0.
+---@param x ms.Value
+---@param index ms.Value
+---@param axis? integer the last by default
+---@return ms.Value
+function functions.gather(x, index, axis)
+  return apply("gather", { x, index }, { axis = axis })
+end
+
+-- Layers' arithmetic ---------------------------------------------------------------------------------------------
+
+local MATMUL = { transpose_x = { "boolean" }, transpose_y = { "boolean" } }
+
+---`y` is a vector, a matrix, or has the batch dimensions of `x`.
+---@param x ms.Value
+---@param y ms.Value
+---@param options? { transpose_x: boolean?, transpose_y: boolean? }
+---@return ms.Value
+function functions.matmul(x, y, options)
+  local attrs = check.options("matmul", options, MATMUL)
+  if type(y) ~= "userdata" or y.ndim ~= 1 then
+    return apply("matmul", { x, y }, attrs)
+  end
+  attrs.transpose_y = nil
+  local column = apply("matmul", { x, functions.reshape(y, { y.shape[1], 1 }) }, attrs)
+  return functions.reshape(column, table.move(column.shape, 1, column.ndim - 1, 1, {}))
+end
+
+---Rows of `weight`. Ids count from 0.
+---@param weight ms.Value
+---@param ids ms.Value
+---@return ms.Value
+function functions.embedding(weight, ids)
+  return apply("embedding", { weight, ids })
+end
+
+local LAYER_NORM = { epsilon = { "number" } }
+
+---Over the last axis.
+---@param x ms.Value
+---@param gain? ms.Value
+---@param bias? ms.Value
+---@param options? { epsilon: number? }
+---@return ms.Value
+function functions.layer_norm(x, gain, bias, options)
+  return (apply("layer_norm", { x, gain, bias }, check.options("layer_norm", options, LAYER_NORM)))
+end
+
+local RATE = { "number", 0, min = 0, below = 1 }
+local DROPOUT = { name = { "string" }, seed = { "integer" } }
+
+---`x` itself at a rate of 0, and in a model that is not training.
+---@param x ms.Value
+---@param rate number
+---@param options? { name: string?, seed: integer? }
+---@return ms.Value
+function functions.dropout(x, rate, options)
+  local attrs = check.options("dropout", options, DROPOUT)
+  check.argument("dropout", "x", x, "value")
+  attrs.rate = check.argument("dropout", "the rate", rate, RATE)
+  attrs.name = attrs.name and building.scoped_name(attrs.name)
+  return rate > 0 and building.is_training() and apply("dropout", { x }, attrs) or x
+end
+
+local ATTENTION = {
+  heads = { "integer", 1 },
+  causal = { "boolean" },
+  scale = { "number" },
+  dropout = RATE,
+  name = DROPOUT.name,
+  seed = DROPOUT.seed,
+}
+
+---softmax(scale * q k') v for each head, without storing the scores.
+---@param q ms.Value [..., length, heads * size]
+---@param k ms.Value [..., key length, key heads * size]
+---@param v ms.Value like k
+---@param options? { heads: integer?, causal: boolean?, scale: number?, dropout: number?, name: string?, seed: integer? }
+---@return ms.Value
+function functions.attention(q, k, v, options)
+  local attrs = check.options("attention", options, ATTENTION)
+  attrs.dropout = building.is_training() and attrs.dropout or 0
+  attrs.name = attrs.name and building.scoped_name(attrs.name)
+  return (apply("attention", { q, k, v }, attrs))
+end
+
+return functions

@@ -1,0 +1,145 @@
+-- The ranks, their mesh and their device.
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local ops = require "moonshard.ops"
+
+local mesh = {}
+
+---@class ms.Group
+---@field name string
+---@field ring_id integer
+---@field rank integer this rank's place in it, from 0
+---@field size integer
+---@field ranks integer[] the members, as ranks of the world
+---@field source integer the first of those
+
+---@class ms.Mesh
+---@field world ms.Group
+---@field tp ms.Group
+---@field dp ms.Group
+---@field pp ms.Group
+---@field model ms.Group tp and pp together: the ranks that hold one copy of the model
+---@field seed integer
+
+---@type { rank: integer, size: integer, local_rank: integer, local_size: integer, seed: integer, deadline: number }
+local process = core.process()
+mesh.process = process
+
+local RINGS = { world = 0, tp = -1, dp = -2, pp = -3, model = -4 }
+
+local current ---@type ms.Mesh?
+local epoch = 0
+local chosen_device ---@type string? the options that opened the device in use
+
+---@return ms.Mesh
+function mesh.current()
+  if not current then
+    local made = { seed = core.process().seed }
+    for name, ring_id in pairs(RINGS) do
+      made[name] = core.group(ring_id)
+      made[name].name = name
+    end
+    current = made
+  end
+  return current
+end
+
+---Grows whenever the mesh is replaced.
+---@return integer
+function mesh.epoch()
+  return epoch
+end
+
+---@param tp integer
+---@param pp integer
+---@param seed integer
+---@param deadline number
+local function replace(tp, pp, seed, deadline)
+  core.init_mesh(tp, pp, seed, deadline)
+  current, epoch = nil, epoch + 1
+end
+
+---@param name string
+---@param options table
+local function use_device(name, options)
+  local choice = ("%s %s %s"):format(name, options.tf32, options.attention)
+  if choice ~= chosen_device then -- a device stays open until the end, so it is not opened twice
+    core.use_device(name, options.tf32, options.attention)
+    chosen_device, current, epoch = choice, nil, epoch + 1
+  end
+end
+
+---@param what string
+local function check_not_in_model(what)
+  if building.frame.model then
+    check.fail("%s cannot be called inside a model; call it before the Trainer is made", what)
+  end
+end
+
+local DEVICE = { "string", choices = { "auto", "cpu", "cuda" } }
+local INIT = {
+  tp = { "integer", 1, min = 1, max = 1 << 30 },
+  pp = { "integer", 1, min = 1, max = 1 << 30 },
+  dp = { "integer", min = 1, max = 1 << 30 },
+  seed = { "integer", process.seed },
+  device = DEVICE,
+  tf32 = { "boolean", false },
+  attention = { "string", "auto", choices = { "auto", "plain", "fused" } },
+  deadline = { "number", process.deadline, above = 0 },
+}
+
+---@class ms.InitOptions
+---@field tp? integer
+---@field pp? integer
+---@field dp? integer the remaining ranks; give it only to have that checked
+---@field seed? integer
+---@field device? "auto"|"cpu"|"cuda" MOONSHARD_DEVICE by default, and otherwise the CPU
+---@field tf32? boolean
+---@field attention? "auto"|"plain"|"fused"
+---@field deadline? number seconds that any wait for another rank may take
+
+---Lays the ranks out, picks the device and seeds the random numbers, math.random too. Every rank calls it. Calling it
+---again replaces the mesh, and ends the Trainers and rings made before.
+---@param given? ms.InitOptions
+---@return ms.Mesh
+function mesh.init(given)
+  check_not_in_model "ms.init"
+  local options = check.options("ms.init", given, INIT)
+  local tp, pp, dp, seed = options.tp, options.pp, options.dp, options.seed
+  if dp and (dp + 0.0) * tp * pp ~= process.size then
+    local message = "ms.init: tp = %d x pp = %d x dp = %d is not the job's %d ranks; leave dp out, or change -n"
+    check.fail(message, tp, pp, dp, process.size)
+  end
+  local device, variable = options.device, os.getenv "MOONSHARD_DEVICE"
+  if not device then
+    device = variable and variable ~= "" and check.argument("ms.init", "MOONSHARD_DEVICE", variable, DEVICE) or "cpu"
+  end
+  local what = ("ms.init { tp = %d, pp = %d, seed = %d, device = '%s' }"):format(tp, pp, seed, device)
+  local hash = core.hash(what, tostring(options.tf32), options.attention)
+  core.handshake(RINGS.world, hash, what, "every rank must call ms.init at the same point, with the same options")
+  use_device(device, options)
+  replace(tp, pp, seed, options.deadline)
+  ops.restart_random()
+  math.randomseed(seed)
+  return mesh.current()
+end
+
+---Frees the mesh's groups and users' rings, leaving every rank in dp. Every rank calls it.
+function mesh.teardown()
+  check_not_in_model "ms.teardown"
+  local now = core.process()
+  replace(1, 1, now.seed, now.deadline)
+end
+
+---Makes a ring. Only its members call this.
+---@param ring_id integer from 1
+---@param ranks integer[]
+---@return ms.Group
+function mesh.new_group(ring_id, ranks)
+  local group = core.new_group(ring_id, ranks)
+  group.name = "ring " .. group.ring_id
+  return group
+end
+
+return mesh

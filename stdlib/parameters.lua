@@ -1,0 +1,188 @@
+-- Parameters, and the placements that split them and activations over the tp axis.
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local initializers = require "moonshard.initializers"
+local ops = require "moonshard.ops"
+local programs = require "moonshard.program"
+
+local parameters = {}
+
+---@class ms.Split
+---@field axis integer
+---@field unit integer
+local Split = { __name = "ms.Split" }
+
+---Ranks hold slices of this axis, in whole multiples of `unit`. The slices may be uneven.
+---@param axis integer from 1, or from -1 at the end
+---@param unit? integer
+---@return ms.Split
+function parameters.split(axis, unit)
+  axis = check.argument("split", "the axis", axis, "integer")
+  if axis == 0 then
+    check.fail "split: the axis is 0, but dimensions count from 1 (and from -1 at the end)"
+  end
+  unit = check.argument("split", "the unit", unit or 1, { "integer", min = 1 })
+  return setmetatable({ axis = axis, unit = unit }, Split)
+end
+
+local PLACEMENT = {
+  tp = { "table|string", choices = { "replicated" } },
+  dp = { "string", choices = { "replicated" } },
+}
+
+---@param what string
+---@param given? table
+---@param shape integer[]
+---@return table placement
+---@return integer? axis the one that tp splits, from 1
+local function check_placement(what, given, shape)
+  local placement = check.options(what .. ": placement", given, PLACEMENT)
+  local split = placement.tp
+  if type(split) ~= "table" then
+    return placement
+  elseif getmetatable(split) ~= Split then
+    check.fail("%s: tp must be ms.split(axis) or 'replicated', not %s", what, check.describe(split))
+  end
+  local axis = split.axis < 0 and #shape + 1 + split.axis or split.axis
+  if not shape[axis] then
+    check.fail("%s: there is no axis %d to split in the shape %s", what, split.axis, check.shape_text(shape))
+  elseif shape[axis] % split.unit ~= 0 then
+    check.fail("%s: axis %d of %s is not a multiple of the unit %d", what, axis, check.shape_text(shape), split.unit)
+  end
+  return placement, axis
+end
+
+---The same logical value, laid out as asked. Outside a model it does nothing.
+---@param x ms.Value
+---@param given { tp: ms.Split|"replicated"?, dp: "replicated"? }
+---@return ms.Value
+function parameters.place(x, given)
+  check.argument("place", "x", x, "value")
+  local placement, axis = check_placement("place", given, x.shape or {})
+  local tp = axis and "split" or placement.tp
+  return (ops.apply("place", { x }, { tp = tp, tp_axis = axis, tp_unit = axis and placement.tp.unit, dp = placement.dp }))
+end
+
+---What a parameter is, apart from its values.
+---@class ms.ParamSpec
+---@field name string
+---@field shape integer[]
+---@field dtype string
+---@field trainable boolean
+---@field split? integer the axis that tp splits
+---@field parts? integer how many units lie along it
+
+---@param spec { shape: integer[], dtype: string, split: integer?, parts: integer? }
+---@return string text such as "float32[4, 8] split along axis 1 in 4 units"
+function parameters.describe(spec)
+  local text = spec.dtype .. check.shape_text(spec.shape)
+  return spec.split and ("%s split along axis %d in %d units"):format(text, spec.split, spec.parts) or text
+end
+
+---@param program ms.Program
+---@param spec ms.ParamSpec
+---@param init? ms.Init
+---@return ms.Variable
+function parameters.declare(program, spec, init)
+  local parameter = program.block:create_parameter {
+    name = spec.name,
+    shape = spec.shape,
+    dtype = spec.dtype,
+    trainable = spec.trainable,
+    initializer = init,
+  }
+  if spec.split then
+    core.split_variable(parameter, spec.split, spec.parts)
+  end
+  return parameter
+end
+
+---@param what string
+---@return ms.Program
+local function current_program(what)
+  local program = building.frame.program
+  if not program then
+    check.fail("%s: parameters belong to a model or a program; call this in a Trainer's model or a program_guard", what)
+  end
+  return program --[[@as ms.Program]]
+end
+
+---@param what string
+---@param old ms.Variable
+---@param spec ms.ParamSpec
+---@return ms.Variable
+local function reuse(what, old, spec)
+  local model = building.frame.model
+  if not (building.frame.reuse and old.is_parameter) then
+    check.fail(
+      "%s was made already, at %s; give this one another name, or share it under ms.name_scope(name, { reuse = true })",
+      what,
+      old.origin
+    )
+  end
+  local was, now = parameters.describe(model and model.params[spec.name] or old), parameters.describe(spec)
+  if was ~= now then
+    check.fail("%s was made as %s at %s, so it cannot be reused as %s", what, was, old.origin, now)
+  end
+  return old
+end
+
+local PARAM = {
+  init = initializers.RULE,
+  placement = { "table" },
+  dtype = { "dtype" },
+  trainable = { "boolean", true },
+}
+
+---Makes a parameter in the present name scope.
+---@param name string
+---@param shape integer[]
+---@param given? { init: ms.Init?, placement: { tp: ms.Split? }?, dtype: string?, trainable: boolean? }
+---@return ms.Variable
+function parameters.param(name, shape, given)
+  building.check_name("param", name)
+  name = building.scoped_name(name)
+  local what, model = ("param '%s'"):format(name), building.frame.model
+  local program, options = current_program(what), check.options(what, given, PARAM)
+  local dtype = options.dtype or building.compute_dtype()
+  local spec = { name = name, shape = {}, dtype = dtype, trainable = options.trainable and check.FLOATS[dtype] == true }
+  for d, size in ipairs(check.argument(what, "the shape", shape, "shape")) do
+    spec.shape[d] = check.argument(what, "each size", size, { "integer", min = 1 })
+  end
+  local placement, axis = check_placement(what, options.placement, spec.shape)
+  if model and axis then -- each rank of a hand-built program holds what it declares
+    spec.split, spec.parts = axis, spec.shape[axis] // placement.tp.unit
+  end
+
+  local old = program.handle:find_var(name)
+  if old then
+    return reuse(what, old, spec)
+  end
+  local init = options.init or initializers.public.xavier()
+  if model then
+    return model:add_parameter(spec, init)
+  end
+  parameters.declare(programs.default_startup_program(), spec, init)
+  return parameters.declare(program, spec)
+end
+
+---A parameter that has been made. The name is looked up in the present scope, then in each one around it.
+---@param name string
+---@return ms.Variable
+function parameters.get_param(name)
+  check.argument("get_param", "the name", name, "string")
+  local program, prefix = current_program "get_param", building.scoped_name ""
+  local found = program.handle:find_var(prefix .. name)
+  while not found and prefix ~= "" do
+    prefix = prefix:gsub("[^.]*%.$", "")
+    found = program.handle:find_var(prefix .. name)
+  end
+  if not (found and found.is_parameter) then
+    local hint = check.nearest(name, program:all_parameters(), "; make it with ms.param")
+    check.fail("get_param: there is no parameter '%s'%s", name, hint)
+  end
+  return found
+end
+
+return parameters

@@ -1,0 +1,330 @@
+-- Programs and their blocks, as in Paddle's static graph.
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local initializers = require "moonshard.initializers"
+local ops = require "moonshard.ops"
+local sorted = require "moonshard.sorted"
+
+local programs = {}
+
+---@class ms.Op a description; changing it changes nothing
+---@field type string
+---@field inputs ({ name: string?, shape: integer[], dtype: string }|false)[]
+---@field outputs ({ name: string?, shape: integer[], dtype: string }|false)[]
+---@field attrs table<string, any>
+---@field role integer
+---@field scope? string
+---@field origin? string
+---@field layer integer
+---@field phase "before"|"microbatch"|"after"
+---@field communicates boolean
+
+---@class ms.Program
+---@field handle any the native program
+---@field block ms.Block
+---@field logical? boolean it was built by a Trainer
+---@field layer integer how many ms.layer marks it has
+---@field role integer of the ops being appended
+---@field runs integer keys its random streams
+---@field constants table<ms.Tensor, ms.Variable>
+local Program = { __name = "ms.Program" }
+Program.__index = Program
+
+---@class ms.Block
+---@field program ms.Program
+---@field ops ms.Op[]
+---@field vars ms.Variable[] in order of creation
+local Block = {}
+
+local BlockType = { __name = "ms.Block" }
+
+---@param block ms.Block
+---@param key string
+function BlockType.__index(block, key)
+  if key == "vars" then
+    return block.program.handle:variables()
+  elseif key ~= "ops" then
+    return Block[key]
+  end
+  local handle, list = block.program.handle, {}
+  for i = 1, select(2, handle:counts()) do
+    list[i] = handle:op(i)
+  end
+  return list
+end
+
+local ROLES = { forward = 0, backward = 1, optimize = 2, lr_schedule = 16, loss = 256 }
+local ROLE = { "integer|string", min = 0, max = 511, choices = sorted.keys(ROLES) }
+
+---@param make fun(owner: ms.Program): any gives the native program
+---@return ms.Program
+local function wrap(make)
+  local program = setmetatable({ layer = 0, role = 0, runs = 0, constants = {} }, Program)
+  program.block = setmetatable({ program = program }, BlockType)
+  program.handle = make(program)
+  return program
+end
+
+---@return ms.Program
+function programs.new()
+  return wrap(core.new_program)
+end
+
+---@param what string
+---@param name string
+---@param value any
+---@return ms.Program
+function programs.check(what, name, value)
+  if getmetatable(value) ~= Program then
+    check.fail("%s: %s must be an ms.Program, not %s", what, name, check.describe(value))
+  end
+  return value
+end
+
+local default_main, default_startup = programs.new(), programs.new()
+
+---The main program of the innermost program_guard, or else the interpreter's own.
+---@return ms.Program
+function programs.default_main_program()
+  return building.frame.program or default_main
+end
+
+---@return ms.Program
+function programs.default_startup_program()
+  return building.frame.startup or default_startup
+end
+
+---Inside it, every op is appended to `main`, and ms.param fills its parameters in `startup`.
+---@param main ms.Program
+---@param startup? ms.Program
+---@return ms.Guard
+function programs.program_guard(main, startup)
+  programs.check("program_guard", "the main program", main)
+  if startup ~= nil then
+    programs.check("program_guard", "the startup program", startup)
+  end
+  return building.enter("ms.program_guard", { program = main, startup = startup, model = false })
+end
+
+---@return ms.Block
+function Program:global_block()
+  return programs.check("global_block", "what comes before the colon", self).block
+end
+
+---@return string
+function Program:__tostring()
+  return (self.handle:listing():gsub("\n$", ""))
+end
+
+---Copies descriptions, never values. `for_test` drops the backward and optimizer ops, and turns dropout off.
+---@param options? boolean|{ for_test: boolean? }
+---@return ms.Program
+function Program:clone(options)
+  if type(options) == "boolean" then
+    options = { for_test = options }
+  end
+  local for_test = check.options("clone", options, { for_test = { "boolean", false } }).for_test
+  local copy = wrap(function(owner)
+    return self.handle:clone(owner, for_test)
+  end)
+  copy.layer = self.layer
+  return copy
+end
+
+---@return ms.Variable[]
+function Program:all_parameters()
+  local parameters = {}
+  for _, variable in ipairs(self.handle:variables()) do
+    parameters[#parameters + 1] = variable.is_parameter and variable or nil
+  end
+  return parameters
+end
+
+---Until it is closed, the ops appended to this program have the optimizer's role, so `clone(true)` drops them.
+---@return { close: function }
+function Program:optimized_guard()
+  local outer = self.role
+  local function close()
+    self.role = outer
+  end
+  self.role = ROLES.optimize
+  return setmetatable({ close = close }, { __close = close })
+end
+
+---@param block any
+---@param method string
+---@return ms.Program
+local function program_of(block, method)
+  if getmetatable(block) ~= BlockType then
+    check.fail("%s is a method; call it with a colon, as in block:%s", method, method)
+  end
+  return block.program
+end
+
+---@param name string
+---@return boolean
+function Block:has_var(name)
+  return program_of(self, "has_var").handle:find_var(name) ~= nil
+end
+
+---The variable of this name. A variable is given back as it is.
+---@param name string|ms.Variable
+---@return ms.Variable
+function Block:var(name)
+  local handle = program_of(self, "var").handle
+  if check.is_variable(name) then
+    return name --[[@as ms.Variable]]
+  end
+  local variable = handle:find_var(name)
+  if not variable then
+    local hint = check.nearest(tostring(name), handle:variables(), "; make it with block:create_var")
+    check.fail("the program has no variable '%s'%s", name, hint)
+  end
+  return variable
+end
+
+local VAR = {
+  name = { "string" },
+  shape = { "table" },
+  dtype = { "dtype" },
+  persistable = { "boolean" },
+  stop_gradient = { "boolean" },
+  type = { "string", choices = { "dense_tensor", "raw", "RAW" } },
+}
+
+---Shape and dtype may be left to the op that writes it. A name that exists is reused, unless they conflict.
+---@param given? { name: string?, shape: integer[]?, dtype: string?, persistable: boolean?, stop_gradient: boolean? }
+---@return ms.Variable
+function Block:create_var(given)
+  local handle = program_of(self, "create_var").handle
+  local options = check.options("create_var", given, VAR)
+  local name, shape = options.name or building.unique_name.generate "_generated_var", options.shape
+  for _, size in ipairs(shape or {}) do
+    shape = size ~= -1 and shape or nil -- one size that is not yet known leaves the whole shape open
+  end
+  local old = handle:find_var(name)
+  local persistable = options.persistable
+  if persistable == nil then
+    persistable = old ~= nil and old.persistable
+  end
+  local dtype = options.dtype or shape and old and old.dtype
+  local variable = handle:create_var(name, shape, dtype, persistable)
+  if options.stop_gradient ~= nil then
+    variable.stop_gradient = options.stop_gradient
+  end
+  return variable
+end
+
+local PARAMETER = {
+  name = { "string" },
+  shape = { "shape", required = true },
+  dtype = { "dtype", "float32" },
+  initializer = initializers.RULE,
+  trainable = { "boolean", true },
+}
+
+---A persistable variable that gets a gradient. An `initializer` appends the ops that fill it, unless one does already.
+---@param given { name: string?, shape: integer[], dtype: string?, initializer: ms.Init?, trainable: boolean? }
+---@return ms.Variable
+function Block:create_parameter(given)
+  local program = program_of(self, "create_parameter")
+  local options = check.options("create_parameter", given, PARAMETER)
+  local name = options.name or building.unique_name.generate "param"
+  local parameter = program.handle:create_var(name, options.shape, options.dtype, true)
+  parameter.is_parameter = true
+  parameter.trainable = options.trainable and check.FLOATS[options.dtype] == true
+  parameter.stop_gradient = not parameter.trainable
+  if options.initializer and not parameter.written then
+    initializers.fill(parameter, options.initializer)
+  end
+  return parameter
+end
+
+local OP = { type = { "string", required = true }, inputs = { "table" }, outputs = { "table" }, attrs = { "table" } }
+
+---Checks an op and records it. Slots map to a variable, a name or a list of them.
+---@param given { type: string, inputs: table?, outputs: table?, attrs: table? }
+---@return ms.Op
+function Block:append_op(given)
+  local program = program_of(self, "append_op")
+  local options = check.options("append_op", given, OP)
+  local schema = ops.schema(options.type)
+  local inputs = ops.arrange(schema, "inputs", options.inputs, true)
+  local outputs = ops.arrange(schema, "outputs", options.outputs, true)
+  for i, output in ipairs(outputs) do
+    outputs[i] = output and self:var(check.argument(options.type, "an output", output, "variable|string"))
+  end
+  for i, input in ipairs(inputs) do
+    inputs[i] = type(input) == "string" and self:var(input) or input and ops.variable_in(program, input)
+  end
+  local attrs, role = {}, nil
+  for name, value in pairs(options.attrs or attrs) do
+    if name == "op_role" then
+      role = ROLES[value] or check.argument(options.type, name, value, ROLE)
+    else
+      attrs[name] = value
+    end
+  end
+  ops.record(program, options.type, inputs, outputs, attrs, role)
+  return program.handle:op((select(2, program.handle:counts())))
+end
+
+---@param what string
+---@param name string
+---@param loss ms.Variable
+---@param list any[] variables or names
+---@return ms.Variable[]
+local function resolve(what, name, loss, list)
+  local variables = {}
+  for i, item in ipairs(check.argument(what, name, list, "table")) do
+    variables[i] = loss.block:var(check.argument(what, "each of " .. name, item, "variable|string"))
+  end
+  return variables
+end
+
+---@param what string
+---@param loss any
+local function check_loss(what, loss)
+  if check.argument(what, "the loss", loss, "variable").program.logical then
+    check.fail("%s: a Trainer derives its model's gradients itself; return the loss from the model", what)
+  end
+end
+
+local GRADIENTS = { no_grad_set = { "table", {} } }
+
+---Appends the ops that compute the gradients of `loss`. One that does not reach the loss is false.
+---@param loss ms.Variable
+---@param inputs (ms.Variable|string)[]
+---@param options? { no_grad_set: (ms.Variable|string)[]? }
+---@return (ms.Variable|false)[]
+function programs.gradients(loss, inputs, options)
+  check_loss("gradients", loss)
+  local frozen = resolve("gradients", "no_grad_set", loss, check.options("gradients", options, GRADIENTS).no_grad_set)
+  return loss.program.handle:backward(loss, resolve("gradients", "the inputs", loss, inputs), frozen)
+end
+
+local BACKWARD = { parameter_list = { "table" }, no_grad_set = GRADIENTS.no_grad_set }
+
+---Gives a { parameter, gradient } pair for each trainable parameter that reaches the loss, in order of creation.
+---@param loss ms.Variable
+---@param given? { parameter_list: (ms.Variable|string)[]?, no_grad_set: (ms.Variable|string)[]? }
+---@return { [1]: ms.Variable, [2]: ms.Variable }[]
+function programs.append_backward(loss, given)
+  check_loss("append_backward", loss)
+  local options = check.options("append_backward", given, BACKWARD)
+  local parameters = resolve("append_backward", "parameter_list", loss, options.parameter_list or {})
+  for _, parameter in ipairs(options.parameter_list and {} or loss.program:all_parameters()) do
+    parameters[#parameters + 1] = parameter.trainable and parameter or nil
+  end
+  local frozen, result = resolve("append_backward", "no_grad_set", loss, options.no_grad_set), {}
+  for i, gradient in ipairs(loss.program.handle:backward(loss, parameters, frozen)) do
+    result[#result + 1] = gradient and { parameters[i], gradient } or nil
+  end
+  return result
+end
+
+check.entries(Program)
+check.entries(Block)
+
+return programs

@@ -1,0 +1,154 @@
+-- Reads a batch: which feeds it has, their shapes over all ranks, and which rows each dp rank owns.
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local sorted = require "moonshard.sorted"
+
+local feeds = {}
+
+---@class ms.Feed
+---@field tensor ms.Tensor
+---@field kind "own"|"unbatched"
+local Feed = { __name = "ms.Feed" }
+
+---A feed made of each dp rank's own rows, any number of them.
+---@param tensor ms.Tensor
+---@return ms.Feed
+function feeds.from_rows(tensor)
+  if check.argument("from_rows", "the rows", tensor, "tensor").ndim == 0 then
+    check.fail "from_rows: a scalar has no rows; reshape it to { 1 }"
+  end
+  return setmetatable({ tensor = tensor, kind = "own" }, Feed)
+end
+
+---A feed that every rank and microbatch gets whole.
+---@param tensor ms.Tensor
+---@return ms.Feed
+function feeds.unbatched(tensor)
+  return setmetatable({ tensor = check.argument("unbatched", "the feed", tensor, "tensor"), kind = "unbatched" }, Feed)
+end
+
+---@class ms.Batch
+---@field names string[] sorted; the other lists follow it
+---@field tensors ms.Tensor[]
+---@field shapes integer[][] over all ranks
+---@field batched boolean[]
+---@field own boolean[]
+---@field has_own boolean
+---@field alone boolean this rank's rows are a whole batch, and it runs without the others
+---@field rows? integer over all ranks; nil if no feed is batched
+---@field first_row? integer[] dp rank d owns the rows from first_row[d + 1] up to first_row[d + 2], from 0
+---@field key string equal for batches that give the same graph
+
+---@param what string
+---@param name any
+---@param value any
+---@return ms.Tensor, "own"|"unbatched"|"global"
+local function unwrap(what, name, value)
+  if type(name) ~= "string" then
+    check.fail("%s: a batch names its feeds, as in { x = tensor }, but one has the key %s", what, name)
+  elseif check.is_tensor(value) then
+    return value, value.ndim > 0 and "global" or "unbatched"
+  elseif type(value) == "number" then
+    return core.tensor(value), "unbatched"
+  elseif getmetatable(value) ~= Feed then
+    local message = "%s: the feed '%s' must be a tensor or a number, not %s; make a tensor with ms.tensor"
+    check.fail(message, what, name, check.describe(value))
+  end
+  return value.tensor, value.kind
+end
+
+---@param what string
+---@param mesh ms.Mesh
+---@param rows integer this rank's
+---@return integer[] first_row
+local function exchange_rows(what, mesh, rows)
+  if mesh.world.size == 1 then
+    return { 0, rows }
+  end
+  core.handshake(0, 0, what .. " on ms.from_rows feeds", "every rank must make this call with such feeds, even if empty")
+  local counts = core.run_op("all_gather", { core.tensor({ rows }, "int64") }, nil, 1, 0)[1]:totable()
+  local first_row, tp = { 0 }, mesh.tp.size
+  for rank = 0, #counts - 1 do
+    local source = rank - rank % tp
+    if counts[rank + 1] ~= counts[source + 1] then
+      local message = "%s: ranks %d and %d are one tp group, but have %d and %d rows; choose rows by mesh.dp.rank"
+      check.fail(message, what, source, rank, counts[source + 1], counts[rank + 1])
+    elseif rank == source then
+      first_row[#first_row + 1] = first_row[#first_row] + counts[rank + 1]
+    end
+  end
+  return first_row
+end
+
+---The first ranks take one more when the rows do not divide.
+---@param rows integer
+---@param ranks integer
+---@return integer[] first_row
+local function share_rows(rows, ranks)
+  local first_row = {}
+  for rank = 0, ranks do
+    first_row[rank + 1] = rows // ranks * rank + math.min(rank, rows % ranks)
+  end
+  return first_row
+end
+
+---@param what string
+---@param given table<string, any>
+---@param mesh ms.Mesh
+---@param may_run_alone boolean
+---@return ms.Batch
+function feeds.read(what, given, mesh, may_run_alone)
+  if type(given) ~= "table" or getmetatable(given) == Feed then
+    check.fail("%s: the batch must be a table of feeds such as { x = tensor }, not %s", what, check.describe(given))
+  end
+  local names, tensors, shapes, batched, own = sorted.keys(given), {}, {}, {}, {}
+  local first = {} -- of each kind of batched feed, the first one's index
+  for i, name in ipairs(names) do
+    local tensor, kind = unwrap(what, name, given[name])
+    tensors[i], shapes[i], batched[i], own[i] = tensor, tensor.shape, kind ~= "unbatched", kind == "own"
+    first[kind] = first[kind] or i
+    if batched[i] and shapes[i][1] ~= shapes[first[kind]][1] then
+      check.fail(
+        "%s: the feed '%s' has %d rows, but '%s' has %d; dimension 1 is the batch, unless a feed is ms.unbatched(tensor)",
+        what,
+        name,
+        shapes[i][1],
+        names[first[kind]],
+        shapes[first[kind]][1]
+      )
+    end
+  end
+
+  local alone = may_run_alone and first.own ~= nil and not first.global and mesh.model.size == 1
+  local first_row
+  if first.own then
+    first_row = alone and { 0, shapes[first.own][1] } or exchange_rows(what, mesh, shapes[first.own][1])
+  elseif first.global then
+    first_row = share_rows(shapes[first.global][1], mesh.dp.size)
+  end
+  local rows = first_row and first_row[#first_row]
+  if first.global and shapes[first.global][1] ~= rows then
+    local message = "%s: the feed '%s' has %d rows, but the ranks' own rows of '%s' come to %d; use ms.from_rows on both"
+    check.fail(message, what, names[first.global], shapes[first.global][1], names[first.own], rows)
+  end
+
+  local key = {}
+  for i, name in ipairs(names) do
+    shapes[i][1] = batched[i] and rows or shapes[i][1]
+    key[i] = ("%q %s %s %s"):format(name, batched[i], tensors[i].dtype, table.concat(shapes[i], " "))
+  end
+  return {
+    names = names,
+    tensors = tensors,
+    shapes = shapes,
+    batched = batched,
+    own = own,
+    has_own = first.own ~= nil,
+    alone = alone,
+    rows = rows,
+    first_row = first_row,
+    key = table.concat(key),
+  }
+end
+
+return feeds

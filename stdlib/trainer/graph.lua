@@ -1,0 +1,187 @@
+-- One call of a model: its logical program for one mode and one shape of batch.
+local Cache = require "moonshard.cache"
+local absent = require "moonshard.absent"
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local functions = require "moonshard.functions"
+local ops = require "moonshard.ops"
+local parameters = require "moonshard.parameters"
+local programs = require "moonshard.program"
+local sorted = require "moonshard.sorted"
+
+local PLANS_PER_GRAPH = 16 -- one for each use, and for each way that the ranks share the rows
+
+---@class ms.Graph
+---@field program ms.Program
+---@field training boolean
+---@field dtype string
+---@field store ms.ParamStore
+---@field feeds ms.Variable[] in the batch's order
+---@field lacking string[] the feeds that the model asked for and the batch does not have
+---@field params table<string|integer, ms.ParamSpec> by name, and in order of creation
+---@field startups table<string, ms.Program> for the parameters that had no value
+---@field loss? ms.Variable|table the absent value, if it needs a lacking feed
+---@field count? ms.Variable of the scored items
+---@field outputs table<string, ms.Variable|table>
+---@field plans ms.Cache
+---@field private items ms.Variable[] of each loss
+---@field private counts ms.Operand[] likewise
+local Graph = {}
+Graph.__index = Graph
+
+---@param spec ms.ParamSpec
+---@param init ms.Init
+---@return ms.Variable
+function Graph:add_parameter(spec, init)
+  self.startups[spec.name] = self.store:admit(spec, init)
+  self.params[#self.params + 1], self.params[spec.name] = spec, spec
+  return parameters.declare(self.program, spec)
+end
+
+---@param items ms.Variable
+---@param count ms.Operand
+function Graph:add_loss(items, count)
+  self.items[#self.items + 1], self.counts[#self.counts + 1] = items, count
+end
+
+---What the model returned, as a variable of its program.
+---@private
+---@param name string
+---@param value any
+---@return ms.Variable|table
+function Graph:result(name, value)
+  if rawequal(value, absent.value) then
+    return value
+  end
+  local variable = ops.variable_in(self.program, check.argument("the model", name, value, "value|number"))
+  if variable.program ~= self.program then
+    check.fail("the model: %s was kept from another call; a model's variables last only for one", name)
+  end
+  return variable
+end
+
+---Checks the loss, and adds up the counts of the losses that it is made of. A loss written by hand scores each row.
+---@private
+---@param loss ms.Variable
+---@param rows? integer
+function Graph:set_loss(loss, rows)
+  if functions.numel(loss) ~= 1 or not check.FLOATS[loss.dtype] then
+    local message = "the model: the loss must be one float, not %s%s; take its mean, and return other values as outputs"
+    check.fail(message, loss.dtype, check.shape_text(loss.shape))
+  end
+  loss = functions.cast(loss.ndim > 0 and functions.sum(loss) or loss, "float32") --[[@as ms.Variable]]
+  local total
+  for i, read in ipairs(self.program.handle:reads({ loss }, self.items)) do
+    if read then
+      total = total and functions.add(total, self.counts[i]) or self.counts[i]
+    end
+  end
+  self.loss, self.count = loss, ops.variable_in(self.program, total or (rows or 1) + 0.0)
+end
+
+---@private
+---@param model function
+---@param batch ms.Batch
+---@param stand_ins table<string, table> for feeds that the batch lacks
+function Graph:call(model, batch, stand_ins)
+  local _ <close> = building.enter("the model", {
+    program = self.program,
+    startup = false,
+    model = self,
+    scope = false,
+    reuse = false,
+    names = { prefix = "", counts = {} },
+  })
+  local variables = setmetatable({}, {
+    __index = function(_, name)
+      self.lacking[#self.lacking + 1] = name
+      return stand_ins[name]
+    end,
+  })
+  for i, name in ipairs(batch.names) do
+    local feed = self.program.handle:create_var("batch." .. name, batch.shapes[i], batch.tensors[i].dtype)
+    feed.batched, feed.stop_gradient = batch.batched[i], true
+    self.feeds[i], variables[name] = feed, feed
+  end
+
+  local loss, outputs = model(variables, { training = self.training, dtype = self.dtype })
+  if type(loss) == "table" and not getmetatable(loss) then
+    check.fail "the model: it must return the loss first, and its outputs second; without a loss, return nil, outputs"
+  end
+  self.loss = loss ~= nil and self:result("the loss", loss) or nil
+  if check.is_variable(self.loss) then
+    self:set_loss(self.loss, batch.rows)
+  end
+  if outputs ~= nil and (type(outputs) ~= "table" or getmetatable(outputs) or #outputs > 0) then
+    check.fail("the model: its second result must name the outputs, as in { y = y }, not be %s", check.describe(outputs))
+  end
+  for name, output in sorted.pairs(outputs or {}) do
+    check.argument("the model", "an output's name", name, "string")
+    self.outputs[name] = self:result(("the output '%s'"):format(name), output)
+  end
+end
+
+---@param trainer ms.Trainer
+---@param training boolean
+---@return ms.Graph
+local function empty(trainer, training)
+  local program = programs.new()
+  program.logical = true
+  return setmetatable({
+    program = program,
+    training = training,
+    dtype = trainer.options.dtype,
+    store = trainer.store,
+    feeds = {},
+    lacking = {},
+    params = {},
+    startups = {},
+    outputs = {},
+    items = {},
+    counts = {},
+    plans = Cache.new(PLANS_PER_GRAPH),
+  }, Graph)
+end
+
+---Calls the model. Outside training, one that fails after asking for a feed that the batch lacks is called again with
+---a stand-in for it, since the outputs that are wanted may not depend on it.
+---@param trainer ms.Trainer
+---@param batch ms.Batch
+---@param training boolean
+---@return ms.Graph
+function Graph.build(trainer, batch, training)
+  local graph, stand_ins = empty(trainer, training), {}
+  if training then
+    graph:call(trainer.options.model, batch, stand_ins)
+    return graph
+  end
+  local done, first_error = pcall(graph.call, graph, trainer.options.model, batch, stand_ins)
+  while not done do
+    local last = graph.lacking[#graph.lacking]
+    if last == nil or stand_ins[last] then
+      error(first_error, 0)
+    end
+    graph, stand_ins[last] = empty(trainer, training), absent.value
+    done = pcall(graph.call, graph, trainer.options.model, batch, stand_ins)
+  end
+  return graph
+end
+
+---Raises unless a result of the model can be computed from this batch.
+---@param what string
+---@param name string
+---@param result ms.Variable|table
+---@return ms.Variable
+function Graph:need(what, name, result)
+  if not check.is_variable(result) then
+    check.fail("%s: %s needs the feed '%s', which the batch lacks", what, name, self.lacking[#self.lacking])
+  end
+  return result
+end
+
+function Graph:close()
+  self.plans:close()
+  self.program.handle:close()
+end
+
+return Graph

@@ -1,0 +1,416 @@
+-- Trains a model that is written as if for one device, on whatever mesh ms.init made.
+local Cache = require "moonshard.cache"
+local Graph = require "moonshard.trainer.graph"
+local Plan = require "moonshard.trainer.plan"
+local Store = require "moonshard.trainer.store"
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local feeds = require "moonshard.trainer.feeds"
+local mesh = require "moonshard.mesh"
+
+local GRAPHS_PER_MODE = 16
+
+---@class ms.TrainerOptions
+---@field model fun(batch: table<string, ms.Variable>, ctx: { training: boolean, dtype: string }): ms.Value?, table?
+---@field optimizer? table from ms.optim; without one, it only evaluates and predicts
+---@field micro_batch_size? integer all of a rank's rows by default
+---@field dtype? "float32"|"bfloat16"|"float16" of the parameters that do not name their own
+---@field loss_scale? false|number|"dynamic"|table
+---@field shard_optimizer? boolean
+---@field trainable? fun(name: string): any
+---@field scope? ms.Scope another Trainer's, to share parameters by name
+---@field schedule? string|function has no effect on one stage
+
+---@class ms.Trainer
+---@field steps integer those that were to update, skipped ones too
+---@field updates integer those that did
+---@field samples integer the rows of `steps`
+---@field last_batch? table that of the latest call of `step`
+---@field scope ms.Scope
+---@field optimizer? ms.OptimizerState once the first step is prepared
+---@field options ms.TrainerOptions
+---@field mesh ms.Mesh
+---@field store ms.ParamStore
+---@field trained ms.ParamSpec[] the optimizer's parameters
+---@field package graphs table<string, ms.Cache>
+---@field package arena any
+---@field package warned table<string, boolean>
+---@field package has_gradients boolean
+---@field package closed boolean
+local Trainer = { __name = "ms.Trainer" }
+Trainer.__index = Trainer
+
+---@param self any
+---@param what string
+local function check_open(self, what)
+  if getmetatable(self) ~= Trainer then
+    check.fail("%s is a method; call it with a colon, as in trainer:%s(...)", what, what)
+  elseif self.closed then
+    check.fail("%s: this Trainer is closed, and its parameters are gone", what)
+  elseif self.mesh ~= mesh.current() then
+    check.fail("%s: this Trainer was made before the latest ms.init or ms.teardown; make a new one", what)
+  elseif building.frame.model and building.frame.model.store == self.store then
+    check.fail("%s: a model cannot use its own Trainer; for a parameter, use ms.get_param", what)
+  end
+end
+
+---Binds the optimizer to the trainable parameters that reach the loss, or checks a later graph against them.
+---@param self ms.Trainer
+---@param graph ms.Graph
+local function bind_optimizer(self, graph)
+  local handle, specs, variables = graph.program.handle, {}, {}
+  for _, spec in ipairs(graph.params) do
+    if spec.trainable then
+      specs[#specs + 1], variables[#variables + 1] = spec, handle:find_var(spec.name)
+    end
+  end
+  local trained, params = {}, {}
+  for i, reaches in ipairs(handle:reaches(Plan.loss_of("step", graph), variables)) do
+    local spec = specs[i]
+    if reaches and self.optimizer and not self.optimizer:has(spec.name) then
+      local message = "step: this batch trains '%s', which the first one did not; the first step fixes the optimizer's "
+        .. "parameters, so prepare with a batch that reaches them all, or use a second Trainer with scope = this.scope"
+      check.fail(message, spec.name)
+    elseif reaches then
+      trained[#trained + 1] = spec
+      params[#params + 1] = { name = spec.name, shape = { table.unpack(spec.shape) } }
+    end
+  end
+  if self.optimizer then
+    return
+  elseif #trained == 0 then
+    local message = "step: none of the model's %d parameters is trainable and reaches the loss; "
+      .. "look at `trainable` and ms.detach, or use evaluate"
+    check.fail(message, #graph.params)
+  end
+  local options = self.options
+  self.optimizer = options.optimizer:bind {
+    scope = self.scope,
+    params = params,
+    dtype = options.dtype,
+    shard = options.shard_optimizer,
+    loss_scale = options.loss_scale,
+  }
+  self.trained = trained
+end
+
+---@param self ms.Trainer
+---@param graph ms.Graph
+---@param batch ms.Batch
+---@param use ms.Use
+---@param outputs? string[]
+---@return ms.Plan
+local function compile(self, graph, batch, use, outputs)
+  local _ <close> = building.eager()
+  self.store:initialise(graph)
+  if not batch.alone then
+    self.store:confirm(graph)
+  end
+  if use == "step" then
+    bind_optimizer(self, graph)
+  end
+  local plan = Plan.compile(self, graph, batch, use, outputs)
+  for _, warning in ipairs(plan.job:summary().warnings) do
+    if not self.warned[warning] then
+      self.warned[warning] = true
+      core.notice(warning)
+    end
+  end
+  return plan
+end
+
+---Everything up to the run. It costs two look-ups when the batch has a shape that was seen before.
+---@param self ms.Trainer
+---@param what string
+---@param given table
+---@param use ms.Use
+---@param outputs? string[]
+---@return ms.Plan, ms.Batch
+local function plan_for(self, what, given, use, outputs)
+  check_open(self, what)
+  if use == "step" and not self.options.optimizer then
+    check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
+  end
+  local batch = feeds.read(what, given, self.mesh, use == "predict")
+  -- What a rank does alone is kept apart, so that all ranks rebuild the rest at the same moments.
+  local graphs = self.graphs[use == "step" and "training" or batch.alone and "alone" or "inference"]
+  local graph = graphs:get(batch.key) or graphs:add(batch.key, Graph.build(self, batch, use == "step"))
+  local rows = batch.has_own and table.concat(batch.first_row, " ") or ""
+  local key = use .. rows .. (outputs and "\0" .. table.concat(outputs, "\0") or "")
+  return graph.plans:get(key) or graph.plans:add(key, compile(self, graph, batch, use, outputs)), batch
+end
+
+---@param result table
+---@param plan ms.Plan
+---@param fetched ms.Tensor[]
+---@return table result
+local function add_scalars(result, plan, fetched)
+  for i, name in ipairs(plan.names) do
+    result[name] = core.item(fetched[i])
+  end
+  result.count = math.tointeger(result.count)
+  return result
+end
+
+---Builds the graph for this shape of batch and initialises the parameters, without running a step.
+---@param batch table
+function Trainer:prepare(batch)
+  check_open(self, "prepare")
+  if self.options.optimizer then
+    plan_for(self, "prepare", batch, "step")
+    return
+  end
+  local read = feeds.read("prepare", batch, self.mesh, false)
+  local graphs = self.graphs.inference
+  local graph = graphs:get(read.key) or graphs:add(read.key, Graph.build(self, read, false))
+  self.store:initialise(graph)
+  self.store:confirm(graph)
+end
+
+local STEP = { update = { "boolean", true } }
+
+---@class ms.StepResult the same on every rank; the model's scalar outputs are in it too
+---@field loss number before the update
+---@field count integer of the scored items
+---@field grad_norm number before clipping
+---@field lr number
+---@field skipped boolean
+---@field reason? string why it was skipped
+
+---One update from one global batch. With `update = false`, only the gradients.
+---@param given table
+---@param options? { update: boolean? }
+---@return ms.StepResult
+function Trainer:step(given, options)
+  local update = options == nil or check.options("step", options, STEP).update
+  local plan, batch = plan_for(self, "step", given, "step")
+  local optimizer = self.optimizer --[[@as ms.OptimizerState]]
+  local hyper =
+    optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = batch.rows, update = update }
+  self.last_batch, self.has_gradients = given, false
+  local fetched, result =
+    plan.job:run(self.scope, self.arena, batch.tensors, batch.own, self.steps, optimizer.handle, hyper)
+  self.has_gradients = true
+  if update then
+    self.steps, self.samples, self.updates = self.steps + 1, self.samples + (batch.rows or 0), result.updates
+  end
+  optimizer:after(add_scalars(result, plan, fetched), hyper)
+  return result
+end
+
+---The loss, its count and the scalar outputs, with dropout off.
+---@param given table
+---@return { loss: number, count: integer }
+function Trainer:evaluate(given)
+  local plan, batch = plan_for(self, "evaluate", given, "evaluate")
+  return add_scalars({}, plan, plan.job:run(self.scope, self.arena, batch.tensors, batch.own, self.steps))
+end
+
+local PREDICT = { outputs = { "table" } }
+
+---The named outputs, with dropout off. They are whole on every rank, but ms.from_rows feeds give each its own rows.
+---@param given table it may lack the feeds that those outputs do not read
+---@param options? { outputs: string[]? }
+---@return table<string, ms.Tensor>
+function Trainer:predict(given, options)
+  local wanted = check.options("predict", options, PREDICT).outputs
+  for i = 1, wanted and math.max(#wanted, 1) or 0 do
+    check.argument("predict", "each of outputs", wanted[i], "string")
+  end
+  local plan, batch = plan_for(self, "predict", given, "predict", wanted)
+  local outputs = {}
+  for i, tensor in ipairs(plan.job:run(self.scope, self.arena, batch.tensors, batch.own, self.steps)) do
+    outputs[plan.names[i]] = tensor
+  end
+  return outputs
+end
+
+local USE = { "string", choices = { "step", "evaluate", "predict" } }
+
+---The program that this rank runs for such a batch, after all passes.
+---@param batch table
+---@param use? ms.Use "step" by default
+---@return { ops: ms.Op[], listing: string, microbatches: integer, arena_bytes: integer, warnings: string[] }
+function Trainer:lowered(batch, use)
+  local job = plan_for(self, "lowered", batch, check.argument("lowered", "the use", use or "step", USE)).job
+  local lowered = job:summary()
+  lowered.ops, lowered.listing = job:program()
+  return lowered
+end
+
+---@class ms.ParamSummary
+---@field name string
+---@field shape integer[]
+---@field dtype string
+---@field trainable boolean
+---@field split? integer the axis that tp splits
+---@field elements integer
+---@field local_elements integer on this rank
+
+---The parameters that the model has made so far, in order of creation.
+---@return ms.ParamSummary[]
+function Trainer:params()
+  check_open(self, "params")
+  local list = {}
+  for i, spec in ipairs(self.store.specs) do
+    local elements, local_elements = self.store:elements(spec)
+    list[i] = {
+      name = spec.name,
+      shape = { table.unpack(spec.shape) },
+      dtype = spec.dtype,
+      trainable = spec.trainable,
+      split = spec.split,
+      elements = elements,
+      local_elements = local_elements,
+    }
+  end
+  return list
+end
+
+---@param self ms.Trainer
+---@param what string
+---@param name any
+---@return ms.OptimizerState? optimizer if it holds this parameter
+local function find_parameter(self, what, name)
+  check_open(self, what)
+  if not self.store:stored(check.argument(what, "the name", name, "string")) then
+    local names = self.scope:names()
+    local advice = #names == 0 and "; call trainer:prepare(batch) first" or "; trainer:params() lists them"
+    check.fail("%s: there is no parameter '%s'%s", what, name, check.nearest(name, names, advice))
+  end
+  return self.optimizer and self.optimizer:has(name) and self.optimizer or nil
+end
+
+---The whole parameter, with floats as float32. Every rank calls it.
+---@param name string
+---@return ms.Tensor
+function Trainer:param(name)
+  local optimizer = find_parameter(self, "param", name)
+  local tensor = optimizer and optimizer:param(name) or core.scope_read(self.scope, name)
+  return check.FLOATS[tensor.dtype] and core.tensor(tensor, "float32") or tensor
+end
+
+---The whole gradient of the latest step, unscaled and unclipped. Every rank calls it.
+---@param name string
+---@return ms.Tensor
+function Trainer:grad(name)
+  local optimizer = find_parameter(self, "grad", name)
+  if not self.has_gradients then
+    check.fail "grad: there are no gradients until a step has run; call trainer:step(batch, { update = false })"
+  elseif not optimizer then
+    check.fail("grad: '%s' has none, since it is not trainable or does not reach the loss", name)
+  end
+  ---@cast optimizer ms.OptimizerState
+  return optimizer:grad(name)
+end
+
+---Replaces a parameter's values. Every rank calls it, with the same whole tensor.
+---@param name string
+---@param tensor ms.Tensor
+function Trainer:set_param(name, tensor)
+  local optimizer = find_parameter(self, "set_param", name)
+  check.argument("set_param", "the value", tensor, "tensor")
+  local wanted, found = check.shape_text(self.store:stored(name).shape), check.shape_text(tensor.shape)
+  if wanted ~= found then
+    check.fail("set_param: '%s' is %s, but the tensor is %s; give the whole tensor, not a slice", name, wanted, found)
+  end
+  local hint = "every rank must set a parameter at the same point, to the same values"
+  core.handshake(0, core.hash(name, tensor), ("set_param('%s')"):format(name), hint)
+  if optimizer then
+    optimizer:set_param(name, core.tensor(tensor, "float32"))
+  else
+    core.scope_write(self.scope, name, tensor)
+  end
+end
+
+---@param self ms.Trainer
+---@param what string
+---@return ms.OptimizerState
+local function bound_optimizer(self, what)
+  check_open(self, what)
+  if not self.optimizer then
+    local advice = self.options.optimizer and "call trainer:prepare(batch) first" or "give the Trainer one"
+    check.fail("%s: there is no optimizer yet; %s", what, advice)
+  end
+  return self.optimizer
+end
+
+---Changes the rate or the weight decay from the next step on.
+---@param settings { lr: number|function?, weight_decay: number|function? }
+function Trainer:set(settings)
+  bound_optimizer(self, "set"):set(settings)
+end
+
+---LAMB's ratios in the latest update, by parameter. Every rank calls it.
+---@return table<string, number>
+function Trainer:trust_ratios()
+  return bound_optimizer(self, "trust_ratios"):trust_ratios()
+end
+
+---Frees the graphs, the optimizer's state, and the parameters unless another Trainer shares them.
+function Trainer:close()
+  if getmetatable(self) == Trainer and self.closed then
+    return
+  elseif getmetatable(self) ~= Trainer or building.frame.model then
+    check_open(self, "close")
+  end
+  self.closed, self.last_batch = true, nil
+  for _, graphs in pairs(self.graphs) do
+    graphs:close()
+  end
+  if self.optimizer then
+    self.optimizer:close()
+  end
+  self.arena:close()
+  self.scope:close()
+end
+Trainer.__close = Trainer.close
+
+check.entries(Trainer)
+
+local OPTIONS = {
+  model = { "function", required = true },
+  optimizer = { "table" },
+  micro_batch_size = { "integer", min = 1 },
+  dtype = { "string", "float32", choices = { "float32", "bfloat16", "float16" } },
+  loss_scale = { "any" },
+  shard_optimizer = { "boolean", false },
+  trainable = { "function" },
+  scope = { "scope" },
+  schedule = { "string|function", choices = { "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v" } },
+  recompute = { "any" },
+  sequence_parallel = { "boolean" },
+}
+
+---@param given ms.TrainerOptions
+---@return ms.Trainer
+return function(given)
+  local options, current = check.options("Trainer", given, OPTIONS), mesh.current()
+  if current.pp.size > 1 then
+    check.fail("Trainer: pipeline stages are not supported, but the mesh has pp = %d; use pp = 1", current.pp.size)
+  elseif options.recompute or options.sequence_parallel then
+    check.fail("Trainer: %s is not supported; leave it out", options.recompute and "recompute" or "sequence_parallel")
+  elseif options.optimizer and not options.optimizer.bind then
+    check.fail "Trainer: the optimizer must come from ms.optim, as in ms.optim.adamw { lr = 1e-3 }"
+  end
+  local scope = options.scope and core.share_scope(options.scope) or core.new_scope()
+  return setmetatable({
+    steps = 0,
+    updates = 0,
+    samples = 0,
+    scope = scope,
+    options = options,
+    mesh = current,
+    store = Store.new(scope, current.tp, options.trainable),
+    graphs = {
+      training = Cache.new(GRAPHS_PER_MODE),
+      inference = Cache.new(GRAPHS_PER_MODE),
+      alone = Cache.new(GRAPHS_PER_MODE),
+    },
+    arena = core.new_arena(),
+    warned = {},
+    has_gradients = false,
+    closed = false,
+  }, Trainer)
+end

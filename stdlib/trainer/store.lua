@@ -1,0 +1,151 @@
+-- A Trainer's parameters: what they are, and their first values.
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local parameters = require "moonshard.parameters"
+local process = require("moonshard.mesh").process
+local programs = require "moonshard.program"
+
+---@class ms.ParamStore
+---@field scope ms.Scope
+---@field specs table<string|integer, ms.ParamSpec> those with values, by name and in order of creation
+---@field private tp ms.Group
+---@field private trainable? fun(name: string): any
+---@field private unconfirmed table<string, integer> the hashes of initializers that ranks have yet to compare
+local Store = {}
+Store.__index = Store
+
+---@param scope ms.Scope
+---@param tp ms.Group
+---@param trainable? fun(name: string): any
+---@return ms.ParamStore
+function Store.new(scope, tp, trainable)
+  return setmetatable({ scope = scope, tp = tp, trainable = trainable, specs = {}, unconfirmed = {} }, Store)
+end
+
+---@param name string
+---@return table? entry its shape, dtype and split, if the scope has a value for it
+function Store:stored(name)
+  local entry = core.scope_entry(self.scope, name)
+  return entry and entry.shape and entry
+end
+
+---Takes a parameter from a model. Gives the program that fills it, or nil if the scope has it already.
+---@param spec ms.ParamSpec
+---@param init ms.Init
+---@return ms.Program?
+function Store:admit(spec, init)
+  if spec.split and spec.parts < self.tp.size then
+    local message = "param '%s': %s cannot be shared by tp = %d ranks; use tp = %d or less"
+    check.fail(message, spec.name, parameters.describe(spec), self.tp.size, spec.parts)
+  end
+  if self.trainable and not self.trainable(spec.name) then
+    spec.trainable = false
+  end
+  local entry = self:stored(spec.name)
+  if not entry then
+    local startup = programs.new()
+    startup.logical = true
+    parameters.declare(startup, spec, init)
+    return startup
+  end
+  if self.tp.size == 1 then
+    entry.split, entry.parts = spec.split, spec.parts
+  end
+  local was, now = parameters.describe(entry), parameters.describe(spec)
+  if was ~= now then
+    local message = "param '%s' exists as %s, but this call of the model makes it %s; it must be the same in every call"
+    check.fail(message, spec.name, was, now)
+  elseif not entry.current then
+    check.fail("param '%s' was made for the mesh or device of an earlier ms.init; use a new scope", spec.name)
+  end
+end
+
+---@param spec ms.ParamSpec
+---@return integer whole
+---@return integer on_this_rank
+function Store:elements(spec)
+  local whole, tp = 1, self.tp
+  for _, size in ipairs(spec.shape) do
+    whole = whole * size
+  end
+  if not spec.split then
+    return whole, whole
+  end
+  return whole, whole // spec.parts * (spec.parts // tp.size + (tp.rank < spec.parts % tp.size and 1 or 0))
+end
+
+---On a CPU, memory that is not there is only missed when the kernel kills the job, so this asks first.
+---@private
+---@param specs ms.ParamSpec[]
+---@param with_gradients boolean
+---@return number bytes
+function Store:check_room(specs, with_gradients)
+  local bytes, largest = 0.0, specs[1]
+  for _, spec in ipairs(specs) do
+    local whole, own = self:elements(spec)
+    bytes = bytes + own * (check.DTYPE_BYTES[spec.dtype] + (with_gradients and spec.trainable and 4.0 or 0.0))
+    largest = whole > self:elements(largest) and spec or largest
+  end
+  local device = core.device()
+  local sharers = device == "cpu" and process.local_size or 1
+  if bytes * sharers > core.free_memory() then
+    collectgarbage() -- a Trainer that was dropped without being closed still holds its memory
+  end
+  if bytes * sharers > core.free_memory() then
+    local message = "the parameters%s need %s on each rank, but %s has %s free for %d rank%s. The largest is '%s', %s; "
+      .. "make the model smaller, or raise tp over more machines"
+    local free, needed = core.bytes_text(core.free_memory()), core.bytes_text(bytes)
+    local extra, plural = with_gradients and " and their gradients" or "", sharers > 1 and "s" or ""
+    core.fail(message:format(extra, needed, device, free, sharers, plural, largest.name, parameters.describe(largest)), true)
+  end
+  return bytes
+end
+
+---Gives the graph's new parameters their first values. Each rank draws only its own slices, and dp ranks do not meet.
+---@param graph ms.Graph
+function Store:initialise(graph)
+  local new = {}
+  for _, spec in ipairs(graph.params) do
+    new[#new + 1] = not self:stored(spec.name) and spec or nil
+  end
+  local bytes = #new > 0 and self:check_room(new, graph.training) or 0
+  local arena <close> = core.new_arena()
+  local request = { layout = { tp_size = self.tp.size, tp_rank = self.tp.rank } }
+  for _, spec in ipairs(new) do
+    local startup = graph.startups[spec.name].handle
+    local job <close> = core.compile(startup, request)
+    job:run(self.scope, arena, {}, nil, 0)
+    self.unconfirmed[spec.name] = startup:hash()
+  end
+  for _, startup in pairs(graph.startups) do
+    startup.handle:close()
+  end
+  graph.startups = {}
+  for _, spec in ipairs(graph.params) do
+    if not self.specs[spec.name] then
+      self.specs[#self.specs + 1], self.specs[spec.name] = spec, spec
+    end
+  end
+  core.count_bytes(math.tointeger(bytes))
+end
+
+---Makes sure that all ranks started the graph's parameters alike. Copies that start apart would stay so, unseen.
+---@param graph ms.Graph
+function Store:confirm(graph)
+  local hash, count = 0, 0
+  for _, spec in ipairs(graph.params) do
+    if self.unconfirmed[spec.name] then
+      hash, count = hash + self.unconfirmed[spec.name], count + 1
+    end
+  end
+  if count > 0 then
+    local hint = "every rank must make the same parameters, from the same initial values; "
+      .. "walk tables with ms.sorted_pairs, and let nothing depend on the rank or the clock"
+    core.handshake(0, hash, ("the making of %d parameter%s"):format(count, count > 1 and "s" or ""), hint)
+  end
+  for _, spec in ipairs(graph.params) do
+    self.unconfirmed[spec.name] = nil
+  end
+end
+
+return Store
