@@ -66,6 +66,7 @@ Range device_space() {
         size_t size = 2 * capacity();
         void *start = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         STANDIN_REQUIRE(start != MAP_FAILED, "no room for device memory");
+        madvise(start, size, MADV_HUGEPAGE); /* protecting it costs time for each page, at every wait */
         return Range{(uintptr_t)start, size};
     }();
     return space;

@@ -1,0 +1,16 @@
+# make dist        a relocatable archive for machines that have only glibc and, for a GPU, NVIDIA's libraries
+# make gpu-check   every test and benchmark that needs a GPU. STEPS="kernels nccl" picks steps
+.PHONY: dist gpu-check gpu-check-programs
+
+GPU_CHECK_PROGRAMS := $(addprefix $(BUILD)/tests/,node_comm gpu_check gpu_speed)
+
+gpu-check-programs: $(PROGRAM) $(GPU_CHECK_PROGRAMS) cuda
+
+dist:
+	@$(SETUP) install dist
+	@+$(BUILD_NOW) gpu-check-programs
+	@scripts/dist.sh $(BUILD)/dist $(PROGRAM) $(if $(NVCC),$(CUDA_LIBRARY)) $(GPU_CHECK_PROGRAMS)
+
+gpu-check:
+	@+$(BUILD_NOW) gpu-check-programs
+	@$(if $(filter file,$(origin PYTHON)),,PYTHON='$(PYTHON)') tests/node/gpu-check.sh --build $(BUILD) $(STEPS)

@@ -1,0 +1,35 @@
+# shellcheck shell=sh
+# What the programs of the archive need in their environment, given its folder as $root. It runs no other program but
+# Python, and that only if there is one. The archive's own libraries are found through each program's RPATH.
+: "${root:?}"
+
+export OPAL_PREFIX="$root" PMIX_INSTALL_PREFIX="$root"
+export OPAL_PKGDATADIR="$root/share/openmpi" OPAL_SYSCONFDIR="$root/etc"
+export PMIX_PKGDATADIR="$root/share/pmix" PMIX_SYSCONFDIR="$root/etc"
+export OMPI_MCA_mca_base_component_path="$root/lib/openmpi" PMIX_MCA_mca_base_component_path="$root/lib/pmix"
+export HWLOC_PLUGINS_PATH="$root/lib/hwloc" # has none: the host's belong to another hwloc
+export MOONSHARD_MPIRUN="${MOONSHARD_MPIRUN:-$root/bin/mpirun}"
+export OMPI_MCA_orte_launch_agent="${OMPI_MCA_orte_launch_agent:-$root/bin/orted}"
+export HOME="${HOME:-/}" # Open MPI crashes with neither this nor a line in /etc/passwd
+command -v ssh >/dev/null || export OMPI_MCA_plm_rsh_agent="${OMPI_MCA_plm_rsh_agent-}"
+case ${LUA_PATH_5_4-} in
+*"$root/share/lua/"*) ;;
+*) export LUA_PATH_5_4="$root/share/lua/?.lua;${LUA_PATH_5_4:-${LUA_PATH:-;}}" ;;
+esac
+
+add_libraries() {
+    for folder; do
+        case :${LD_LIBRARY_PATH-}: in
+        *:"$folder":*) ;;
+        *) [ ! -d "$folder" ] || export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder" ;;
+        esac
+    done
+}
+
+# NVIDIA's libraries: the user's own path first, then a container's driver, a toolkit, and a Python environment.
+add_libraries /usr/local/nvidia/lib64 "${CUDA_HOME:-/usr/local/cuda}/lib64"
+python_path=$("${PYTHON:-python3}" -c 'import sys; print(":".join(filter(None, sys.path)))' 2>/dev/null </dev/null) || :
+while [ -n "$python_path" ]; do
+    add_libraries "${python_path%%:*}"/nvidia/*/lib
+    case $python_path in *:*) python_path=${python_path#*:} ;; *) python_path='' ;; esac
+done

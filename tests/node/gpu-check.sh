@@ -1,0 +1,188 @@
+#!/bin/sh
+# Every test and benchmark that needs a GPU. It goes on after a failure and ends with a table.
+#   gpu-check [--logs FOLDER] [--seconds TOTAL] [--build FOLDER] [STEP...]
+# It runs from a checkout, or from the archive of `make dist`. PYTHON names an interpreter that has PyTorch.
+# shellcheck disable=SC2317 # the steps are called by name
+set -u
+
+# Name, most seconds, and what it does. Together they may take --seconds.
+steps='doctor 40 versions and self-tests
+kernels 90 every kernel against the CPU
+ops 120 the op harness on the GPU
+training 40 20 training steps against the CPU
+staged 45 two ranks through host memory
+nccl 75 two ranks over NCCL
+sanitizer 75 compute-sanitizer on a small training run
+bench-kernels 45 the time of each kernel
+bench-lamb 40 LAMB beside a device copy
+bench-gpt 240 GPT-2 124M beside compiled PyTorch'
+total=470
+SKIPPED=77 TIMED_OUT=124 KILLED=137
+
+self=$(readlink -f "$0")
+root=${self%/tests/node/*}
+build=$root/build
+[ ! -d "$root/libexec" ] || build=$root/libexec
+
+step_doctor() {
+    "$build/moonshard" doctor && "$build/moonshard" run tests/node/training.lua --steps 1 sgd,float32
+}
+
+step_kernels() {
+    each "$build/tests/gpu_check" --size large --cases 1
+    each "$build/tests/gpu_check" --cases 12
+}
+
+step_ops() {
+    MOONSHARD_DEVICE=cuda "$build/moonshard" run tests/run.lua --build "$build" tests/ops/*_test.lua
+}
+
+step_training() {
+    "$build/moonshard" run tests/node/training.lua lamb,float32 adamw,float32 sgd,float32 lamb,bfloat16 adamw,float16
+}
+
+two_ranks() {
+    each "$build/moonshard" launch -n 2 "$build/tests/node_comm"
+    each "$build/moonshard" run -n 2 --deadline 30 tests/node/training.lua --tp 2 lamb,float32 lamb,bfloat16
+    each "$build/moonshard" run -n 2 --deadline 30 tests/node/training.lua --shard-optimizer lamb,float32 lamb,bfloat16
+}
+
+step_staged() {
+    export MOONSHARD_CUDA_TRANSPORT=host
+    two_ranks
+}
+
+step_nccl() {
+    export MOONSHARD_CUDA_TRANSPORT=nccl-loopback NCCL_DEBUG="${NCCL_DEBUG:-WARN}"
+    if [ "$("$build/moonshard" doctor -n 1 | grep -c '^GPU [0-9]')" -ge 2 ]; then
+        MOONSHARD_CUDA_TRANSPORT=auto
+    fi
+    echo "MOONSHARD_CUDA_TRANSPORT=$MOONSHARD_CUDA_TRANSPORT"
+    two_ranks
+}
+
+step_sanitizer() {
+    sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer) ||
+        skip "compute-sanitizer was not found"
+    # cuBLASLt probes the driver with calls that fail, and our own calls are all checked.
+    each "$sanitizer" --tool memcheck --report-api-errors no --error-exitcode 1 "$build/moonshard" run \
+        tests/node/training.lua --steps 2 lamb,float32 adamw,bfloat16
+    # Our own kernels only: racecheck does not know how cuBLASLt's wait for their copies.
+    each "$sanitizer" --tool racecheck --kernel-name kns=_GLOBAL__N_ --report-api-errors no \
+        --error-exitcode 1 "$build/moonshard" run tests/node/training.lua --steps 1 --context 16 lamb,bfloat16
+}
+
+step_bench_kernels() {
+    "$build/tests/gpu_speed"
+}
+
+step_bench_lamb() {
+    "$build/moonshard" run tests/bench/lamb.lua --device cuda
+}
+
+# PyTorch must find its own libraries, so this step is left the caller's environment.
+step_bench_gpt() {
+    program=$build/moonshard sides=moonshard,compiled
+    [ ! -f "$build/environment.sh" ] || program=$root/bin/moonshard
+    command -v "${PYTHON:=python3}" >/dev/null || skip "$PYTHON was not found"
+    "$PYTHON" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))' || sides=moonshard
+    PYTHONUNBUFFERED=1 "$PYTHON" tests/bench/compare.py gpu --program "$program" --sides "$sides"
+}
+
+each() {
+    "$@" || {
+        echo "FAILED with status $?: $*"
+        failed=1
+    }
+}
+
+skip() {
+    echo "$1"
+    exit "$SKIPPED"
+}
+
+# A step is a process of its own, so that a timeout ends all of it.
+if [ "${1-}" = --step ]; then
+    build=$2 failed=0
+    cd "$root" || exit
+    if [ -f "$build/environment.sh" ] && [ "$3" != bench-gpt ]; then
+        # shellcheck source=scripts/dist/environment.sh
+        . "$build/environment.sh"
+    fi
+    export MOONSHARD_CUDA_OBJECT="${MOONSHARD_CUDA_OBJECT:-$build/libmoonshard_cuda.so}"
+    "step_$(echo "$3" | tr - _)" || exit
+    exit "$failed"
+fi
+
+usage() {
+    echo 'usage: gpu-check [--logs FOLDER] [--seconds TOTAL] [--build FOLDER] [STEP...]'
+    echo "$steps" | while read -r name seconds what; do
+        printf '  %-14s %3d s  %s\n' "$name" "$seconds" "$what"
+    done
+}
+
+refuse() {
+    echo "gpu-check: $1" >&2
+    usage >&2
+    exit 2
+}
+
+names=$(echo "$steps" | cut -d' ' -f1)
+logs='' chosen=''
+while [ $# -gt 0 ]; do
+    case $1 in
+    --help) usage && exit ;;
+    --logs | --seconds | --build)
+        [ $# -ge 2 ] || refuse "$1 needs a value"
+        case $1 in --logs) logs=$2 ;; --seconds) total=$2 ;; *) build=$(readlink -f "$2") ;; esac
+        shift
+        ;;
+    *)
+        echo "$names" | grep -qxF -e "$1" || refuse "there is no step '$1'"
+        chosen="$chosen $1"
+        ;;
+    esac
+    shift
+done
+case $total in '' | 0* | *[!0-9]*) refuse "--seconds takes a whole number above 0, not '$total'" ;; esac
+[ -x "$build/moonshard" ] || refuse "$build/moonshard is missing; run 'make gpu-check'"
+[ -n "$logs" ] || logs=$(mktemp -d "${TMPDIR:-/tmp}/gpu-check.XXXXXX") || exit
+mkdir -p "$logs" || exit
+
+row() {
+    printf '%-14s %-8s %7s  %s\n' "$@"
+}
+
+table=$(row step result seconds 'last line')
+started=$(date +%s) status=0 running=''
+trap '[ -z "$running" ] || kill "$running"; exit 130' INT TERM
+for name in ${chosen:-$names}; do
+    begun=$(date +%s)
+    limit=$(echo "$steps" | grep "^$name " | cut -d' ' -f2)
+    left=$((started + total - begun))
+    [ "$limit" -le "$left" ] || limit=$left
+    log=$logs/$name.log
+    echo "== $name"
+    if [ "$limit" -gt 0 ]; then
+        timeout -k 3 "$limit" "$self" --step "$build" "$name" >"$log" 2>&1 </dev/null &
+        running=$!
+        wait "$running"
+        code=$? running=''
+    else
+        echo "the $total seconds were used up before it" >"$log"
+        code=$TIMED_OUT
+    fi
+    case $code in
+    0) result=passed ;;
+    "$SKIPPED") result=skipped ;;
+    "$TIMED_OUT" | "$KILLED") result=TIMEOUT status=1 ;;
+    *) result=FAILED status=1 ;;
+    esac
+    tail -n 40 "$log" | cut -c1-200
+    table="$table
+$(row "$name" "$result" "$(($(date +%s) - begun))" "$(grep . "$log" | tail -n 1 | cut -c1-120)")"
+done
+
+printf '\nThe whole logs are in %s.\n\n' "$logs"
+echo "$table" | tee "$logs/summary.txt"
+exit "$status"
