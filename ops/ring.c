@@ -9,9 +9,12 @@
 enum { RING_ID, RANKS, RANK, NRANKS };
 
 static const ms_attr_def id_attrs[] = {
-    [RING_ID] = {"ring_id", .type = MS_ATTR_INT}, [RANKS] = {"ranks", .type = MS_ATTR_INTS},
-    [RANK] = {"rank", .type = MS_ATTR_INT},       {"endpoint", .type = MS_ATTR_STRING},
-    {"other_endpoints", .type = MS_ATTR_STRING},  {0},
+    [RING_ID] = {"ring_id", .type = MS_ATTR_INT},
+    [RANKS] = {"ranks", .type = MS_ATTR_INTS},
+    {"rank", .type = MS_ATTR_UNUSED},
+    {"endpoint", .type = MS_ATTR_UNUSED},
+    {"other_endpoints", .type = MS_ATTR_UNUSED},
+    {0},
 };
 
 static const ms_attr_def init_attrs[] = {
@@ -19,8 +22,8 @@ static const ms_attr_def init_attrs[] = {
     [RANKS] = {"ranks", .type = MS_ATTR_INTS},
     [RANK] = {"rank", .type = MS_ATTR_INT},
     [NRANKS] = {"nranks", .type = MS_ATTR_INT},
-    {"device_id", .type = MS_ATTR_INT},
-    {"endpoints", .type = MS_ATTR_STRING},
+    {"device_id", .type = MS_ATTR_UNUSED},
+    {"endpoints", .type = MS_ATTR_UNUSED},
     {0},
 };
 

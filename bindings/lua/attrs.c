@@ -57,6 +57,7 @@ static ms_attr read_attr(lua_State *L, const ms_op_def *op, const ms_attr_def *d
     const char *what = label.text;
     ms_attr attr = {.name = def->name, .given = true};
     switch (def->type) {
+    case MS_ATTR_UNUSED: break;
     case MS_ATTR_INT: attr.i = read_integer(L, def->name, what); break;
     case MS_ATTR_FLOAT: attr.f = ms_lua_check_number(L, -1, what); break;
     case MS_ATTR_STRING: attr.s = ms_lua_check_string(L, -1, what); break;
@@ -109,6 +110,7 @@ const ms_attr *ms_lua_check_attrs(lua_State *L, int index, const ms_op_def *def)
 
 void ms_lua_push_attr(lua_State *L, const ms_attr_def *def, const ms_attr *attr) {
     switch (def->type) {
+    case MS_ATTR_UNUSED: lua_pushnil(L); break;
     case MS_ATTR_INT: lua_pushinteger(L, attr->i); break;
     case MS_ATTR_FLOAT: lua_pushnumber(L, attr->f); break;
     case MS_ATTR_BOOL: lua_pushboolean(L, attr->i != 0); break;

@@ -23,9 +23,10 @@ static void set_slots(lua_State *L, const char *key, const ms_slot *slots) {
 
 static void push_attr_schema(lua_State *L, const ms_attr_def *def) {
     static const char *const types[] = {
-        [MS_ATTR_INT] = "int",       [MS_ATTR_FLOAT] = "float",  [MS_ATTR_BOOL] = "bool", [MS_ATTR_STRING] = "string",
-        [MS_ATTR_CHOICE] = "choice", [MS_ATTR_DTYPE] = "dtype",  [MS_ATTR_AXIS] = "axis", [MS_ATTR_INTS] = "ints",
-        [MS_ATTR_AXES] = "axes",     [MS_ATTR_TENSOR] = "tensor"};
+        [MS_ATTR_INT] = "int",       [MS_ATTR_FLOAT] = "float",   [MS_ATTR_BOOL] = "bool",
+        [MS_ATTR_STRING] = "string", [MS_ATTR_CHOICE] = "choice", [MS_ATTR_DTYPE] = "dtype",
+        [MS_ATTR_AXIS] = "axis",     [MS_ATTR_INTS] = "ints",     [MS_ATTR_AXES] = "axes",
+        [MS_ATTR_TENSOR] = "tensor", [MS_ATTR_UNUSED] = "unused"};
     lua_newtable(L);
     ms_lua_set_string(L, "name", def->name);
     ms_lua_set_string(L, "type", types[def->type]);

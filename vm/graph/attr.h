@@ -17,7 +17,8 @@ typedef enum ms_attr_type {
     MS_ATTR_AXIS,   /* i */
     MS_ATTR_INTS,   /* ints, count */
     MS_ATTR_AXES,   /* ints, count */
-    MS_ATTR_TENSOR  /* tensor, on the host; never changed afterwards */
+    MS_ATTR_TENSOR, /* tensor, on the host; never changed afterwards */
+    MS_ATTR_UNUSED  /* nothing: any value is accepted and dropped */
 } ms_attr_type;
 
 typedef struct ms_attr {

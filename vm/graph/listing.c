@@ -35,6 +35,7 @@ static void print_attr(FILE *f, const ms_attr_def *def, const ms_attr *attr) {
     case MS_ATTR_CHOICE: fputs(def->choices[attr->i], f); break;
     case MS_ATTR_DTYPE: fputs(ms_dtype_name((ms_dtype)attr->i), f); break;
     case MS_ATTR_TENSOR: fputs(ms_desc_str(&attr->tensor->desc).text, f); break;
+    case MS_ATTR_UNUSED: fputs("(unused)", f); break;
     case MS_ATTR_INTS:
     case MS_ATTR_AXES:
         fputs("{", f);
