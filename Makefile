@@ -145,7 +145,8 @@ export ONLY
 run:
 	@$(SETUP) install build
 	@+$(BUILD_NOW) $(PROGRAM)
-	$(PROGRAM) run -n 2 pretrain_gpt --optimizer lamb
+	$(PROGRAM) run -n 2 pretrain_gpt --optimizer lamb --lr 0.02 --lr-warmup-iters 20 --train-iters 600 \
+	    --num-layers 2 --seq-length 32 --hidden-dropout 0 --attention-dropout 0
 
 test:
 	@$(SETUP) install test
