@@ -5,7 +5,7 @@ local nn = ms.nn
 
 ms.init { seed = 7 }
 
-local STEPS, BATCH, MEAN, DEVIATION = 1500, 128, 3, 0.5
+local STEPS, BATCH, MEAN, DEVIATION = 1500, 128, 1, 2
 
 local function network(name, x, reuse)
   local _ <close> = ms.name_scope(name, { reuse = reuse })

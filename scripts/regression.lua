@@ -6,12 +6,12 @@ local nn = ms.nn
 ms.init { tp = ms.world_size() % 2 == 0 and 2 or 1, seed = 7 }
 
 local function model(batch)
-  local hidden = ms.tanh(nn.column_linear("up", batch.x, 64, { init = ms.initializers.normal { std = 1 } }))
+  local hidden = ms.gelu(nn.column_linear("up", batch.x, 64, { init = ms.initializers.normal { std = 1 } }))
   local y = nn.row_linear("down", hidden, 1)
   return batch.y and ms.mse_loss(y, batch.y), { y = y }
 end
 
-local STEPS = 500
+local STEPS = 2000
 local trainer = ms.Trainer {
   model = model,
   optimizer = ms.optim.adamw { lr = ms.schedules.decay { lr = 0.02, warmup = 20, total = STEPS, style = "cosine" } },
@@ -20,7 +20,7 @@ local trainer = ms.Trainer {
 for step = 1, STEPS do
   local x = ms.rand({ 64, 1 }, { low = -3, high = 3, seed = step })
   local result = trainer:step { x = x, y = ms.sin(x) }
-  if step % 100 == 0 then
+  if step % 400 == 0 then
     ms.print(("step %d  loss %.5f"):format(step, result.loss))
   end
 end

@@ -8,8 +8,6 @@ common.SIZE = { "integer", min = 1 }
 common.INIT = { "number|tensor|function" }
 common.RATE = { "number", 0, min = 0, below = 1 }
 
-local FLOATS = { float32 = true, bfloat16 = true, float16 = true }
-
 ---How messages name a layer: "attention 'block3.attn'".
 ---@param kind string
 ---@param name string
@@ -27,7 +25,7 @@ function common.width(title, x)
   check.argument(title, "x", x, "value")
   if x.ndim == 0 then
     check.fail("%s: x is a scalar; reshape it to [..., features]", title)
-  elseif not FLOATS[x.dtype] then
+  elseif not check.FLOATS[x.dtype] then
     check.fail("%s: x is %s, not a float type; cast it, or look ids up with nn.embedding", title, x.dtype)
   end
   return x.shape[x.ndim]

@@ -268,6 +268,21 @@ local function parse_split(text)
   return weights
 end
 
+---Writes "--lr -1" as "--lr=-1", since argparse would take the number for a flag.
+---@param words string[]
+---@return string[]
+local function join_negatives(words)
+  local joined = {}
+  for i, word in ipairs(words) do
+    if i > 1 and word:find "^%-" and tonumber(word) and words[i - 1]:find "^%-%-[^=]+$" then
+      joined[#joined] = words[i - 1] .. "=" .. word
+    else
+      joined[#joined + 1] = word
+    end
+  end
+  return joined
+end
+
 ---Reads and checks a script's command line. A flag's value is under its first name: `--train-iters` is `train_iters`.
 ---@param words string[] the script's `arg`
 ---@param given? { name?: string, description?: string, flags?: table[] } a flag is { "--name", rule, "help" }
@@ -279,7 +294,7 @@ function flags.parse(words, given)
     description = TEXT,
     flags = { "table", {} },
   }))
-  local ok, args = parser:pparse(table.move(words, 1, #words, 1, {}))
+  local ok, args = parser:pparse(join_negatives(words))
   if not ok then
     check.fail("%s (--help lists the flags)", (args:gsub("\n", ". ")))
   elseif args.help then

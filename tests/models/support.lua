@@ -1,0 +1,64 @@
+-- Runs the real training script, and reads what it wrote.
+local t = require "tests.support"
+
+local support = {}
+
+support.TINY = "--num-layers 2 --hidden-size 24 --num-attention-heads 4 --seq-length 13 --sample-length 0 --device cpu "
+
+function support.words(text)
+  local words = {}
+  for word in text:gmatch "%S+" do
+    words[#words + 1] = word
+  end
+  return words
+end
+
+-- ASCII with something to learn, which unlike the built-in text never changes.
+function support.text_file()
+  local lines = {}
+  for i = 1, 400 do
+    local a, b = i % 13, i % 7
+    lines[i] = ("%d times %d is %d, said the %s.\n"):format(a, b, a * b, i % 3 == 0 and "cat" or "owl")
+  end
+  return t.file(table.concat(lines))
+end
+
+local function read_metrics(path)
+  local metrics = { validations = {} }
+  for line in io.lines(path) do
+    local record = assert(load("return " .. line:gsub('"([%w_]+)":', "%1 =")))()
+    table.insert(record.val_loss and metrics.validations or metrics, record)
+  end
+  return metrics
+end
+
+-- Runs the script once for each string of flags, all in one job. Returns each run's metrics, and the job's output.
+function support.train(ranks, runs)
+  local script, paths = {}, {}
+  for i, flags in ipairs(runs) do
+    paths[i] = t.path()
+    local words = support.words(support.TINY .. flags .. " --metrics " .. paths[i])
+    script[i] = ('arg = { "%s" } dofile "scripts/pretrain_gpt.lua"'):format(table.concat(words, '", "'))
+  end
+  local result = t.run { "run", "-n", tostring(ranks), "--threads", "1", t.file(table.concat(script, "\n")) }
+  assert(result.code == 0, result.stderr)
+  local metrics = {}
+  for i, path in ipairs(paths) do
+    metrics[i] = read_metrics(path)
+  end
+  return metrics, result.stdout, result.stderr
+end
+
+function support.column(records, key)
+  local values = {}
+  for i, record in ipairs(records) do
+    values[i] = record[key]
+  end
+  return values
+end
+
+function support.occurrences(text, part)
+  return select(2, text:gsub(part:gsub("%p", "%%%0"), ""))
+end
+
+return support
