@@ -4,12 +4,14 @@
 #include <errno.h>
 #include <limits.h>
 #include <mpi.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -126,24 +128,43 @@ static void exec_mpirun(char **words) {
                strerror(errno));
 }
 
-/* Open MPI's mpirun kills the ranks on Ctrl-C, so it never sees that signal; it passes SIGUSR2 on instead. */
-static int supervise(pid_t mpirun, const sigset_t *watched) {
-    int status, interrupts = 0;
-    bool killed = false;
+/* The next signal. That nobody reads stdout any more, as after `| head`, counts once as SIGPIPE. */
+static int next_signal(struct pollfd watched[2], bool *from_terminal) {
+    if (poll(watched, 2, -1) < 0)
+        return 0;
+    if (watched[1].revents) {
+        watched[1].fd = -1;
+        return watched[1].revents & POLLERR ? SIGPIPE : 0;
+    }
+    struct signalfd_siginfo info;
+    if (read(watched[0].fd, &info, sizeof info) != sizeof info)
+        return 0;
+    *from_terminal = info.ssi_code == SI_KERNEL;
+    return (int)info.ssi_signo;
+}
+
+/* Open MPI's mpirun kills the ranks on SIGINT and crashes on SIGPIPE, so it sees neither. It passes SIGUSR2 on. */
+static int supervise(pid_t mpirun, int signals) {
+    struct pollfd watched[2] = {{.fd = signals, .events = POLLIN}, {.fd = STDOUT_FILENO}};
+    int status, interrupts = 0, ended_by = 0;
     while (waitpid(mpirun, &status, WNOHANG) != mpirun) {
-        siginfo_t info;
-        int number = sigwaitinfo(watched, &info);
-        if (number == SIGINT && interrupts++ > 0)
-            number = SIGTERM;
-        else if (number == SIGINT)
-            number = open_mpi ? SIGUSR2 : info.si_code == SI_KERNEL ? 0 : SIGINT;
-        if (number > 0 && number != SIGCHLD)
-            kill(mpirun, number);
-        killed |= number == SIGTERM;
+        bool from_terminal = false;
+        int number = next_signal(watched, &from_terminal);
+        if (number == SIGUSR1) {
+            kill(mpirun, SIGUSR1);
+        } else if (number == SIGINT && interrupts++ == 0) {
+            if (open_mpi || !from_terminal)
+                kill(mpirun, open_mpi ? SIGUSR2 : SIGINT);
+        } else if (number != 0 && number != SIGCHLD && ended_by == 0) {
+            ended_by = number;
+            kill(mpirun, SIGTERM);
+        }
     }
     int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-    if (killed || (interrupts > 0 && code == 128 + SIGUSR2))
-        return interrupts > 0 ? EXIT_INTERRUPTED : 128 + SIGTERM;
+    if (ended_by != 0)
+        return 128 + ended_by;
+    if (interrupts > 0 && code == 128 + SIGUSR2) /* before the ranks had set their handler */
+        return EXIT_INTERRUPTED;
     if (code > 128 && code <= 128 + SIGSYS && code != EXIT_INTERRUPTED)
         cli_refuse(code, "the job ended because a process was killed by signal %d (%s)%s", code - 128,
                    strsignal(code - 128), code == 128 + SIGKILL ? "; this host may have run out of memory" : "");
@@ -151,22 +172,25 @@ static int supervise(pid_t mpirun, const sigset_t *watched) {
 }
 
 static int run_mpirun(char **words, const cli_flags *flags) {
+    static const int numbers[] = {SIGINT, SIGTERM, SIGUSR1, SIGCHLD};
     sigset_t watched, before;
     sigemptyset(&watched);
-    static const int signals[] = {SIGINT, SIGTERM, SIGUSR1, SIGCHLD};
-    for (int i = 0; i < MS_COUNT(signals); i++)
-        sigaddset(&watched, signals[i]);
+    for (int i = 0; i < MS_COUNT(numbers); i++)
+        sigaddset(&watched, numbers[i]);
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &watched, &before);
-    pid_t child = fork();
+    int signals = signalfd(-1, &watched, SFD_CLOEXEC);
+    pid_t child = signals < 0 ? -1 : fork();
     if (child < 0)
         return cli_refuse(EXIT_FAILURE, "cannot start mpirun: %s", strerror(errno));
     if (child > 0)
-        return supervise(child, &watched);
+        return supervise(child, signals);
 
     prctl(PR_SET_PDEATHSIG, SIGTERM);
-    if (open_mpi)
+    if (open_mpi) {
         sigaddset(&before, SIGINT);
+        sigaddset(&before, SIGPIPE);
+    }
     sigprocmask(SIG_SETMASK, &before, NULL);
     apply_settings(flags);
     exec_mpirun(words);

@@ -144,6 +144,11 @@ t.test("output that cannot be written is an error", function()
     "could not be written")
 end)
 
+t.test("a job whose output is no longer read ends quietly", function()
+  local words = { "-c", '"$0" run -n 2 "$1" | head -n 1', t.program, script("while true do print(1) ms.barrier() end") }
+  t.equal(t.run(words, { program = "sh" }), { code = 0, stdout = "1\n", stderr = "" })
+end)
+
 t.test("the prompt prints expressions, joins lines and survives errors", function()
   local input = "1 + 1, 'a'\nfunction f(x)\n  return 2 * x -- twice\nend\n\nf(21)\n1 +\n2\nms.world_size()"
   t.equal(t.run({}, { stdin = input }), { code = 0, stdout = "2\ta\n42\n3\n1\n", stderr = "" })
@@ -154,4 +159,15 @@ t.test("the prompt prints expressions, joins lines and survives errors", functio
   })
   t.equal(t.run({ "repl", script("given = ..."), "word" }, { stdin = "given\nos.exit(5)\n8\n" }),
     { code = 5, stdout = "word\n", stderr = "" })
+end)
+
+t.test("at a terminal the prompt edits lines and recalls earlier ones", function()
+  -- Keys are typed only once the prompt has put the terminal in raw mode.
+  local log = t.file("")
+  local typist = [[(until grep -q '> ' "$1"; do sleep 0.05; done; printf '* 7\0016 \n'
+    until grep -q '^42' "$1" && tail -n 1 "$1" | grep -q '^> '; do sleep 0.05; done; printf '\020 + 1\n'
+    until grep -q '^43' "$1"; do sleep 0.05; done; printf 'os.exit(6)\n') | script -qefc "$0" "$1"]]
+  local result = t.run({ "-c", typist, t.program, log }, { program = "sh", env = { TERM = "vt100" }, timeout = 20 })
+  t.contains(result.stdout, "\n42\r\n", "\n43\r\n")
+  t.equal(result.code, 6)
 end)
