@@ -154,18 +154,23 @@ local function gpt(layers)
 end
 
 local function tokens(n)
-  return { tokens = ms.randint({ n, 8 }, { high = 101, seed = 1 }), labels = ms.randint({ n, 8 }, { high = 101, seed = 2 }) }
+  local ids = ms.randint({ n, 8 }, { high = 101, seed = 1 })
+  return { tokens = ids, labels = ids }
+end
+
+local function gpt_step(layers, batch_size)
+  return trainer_for(gpt(layers), 2):lowered(tokens(batch_size), "step")
 end
 
 t.test("biases, residuals, accumulation and the loss's gradient are fused", function()
-  local one, three = trainer_for(gpt(1), 2):lowered(tokens(4), "step"), trainer_for(gpt(3), 2):lowered(tokens(4), "step")
+  local one, three = gpt_step(1, 4), gpt_step(3, 4)
   t.equal(count(three, "add"), count(one, "add"))
   t.equal(count(three, "accumulate"), count(one, "accumulate"))
   t.equal({ count(one, "cross_entropy"), count(one, "cross_entropy_with_grad") }, { 0, 1 })
 end)
 
 t.test("activation memory follows the microbatch, not the batch", function()
-  local small, large = trainer_for(gpt(2), 2):lowered(tokens(4), "step"), trainer_for(gpt(2), 2):lowered(tokens(64), "step")
+  local small, large = gpt_step(2, 4), gpt_step(2, 64)
   local per_row = 8 * 4 * 8 -- two feeds and the count's temporaries, of 8 tokens at 8 bytes
   assert(large.arena_bytes - small.arena_bytes <= 60 * per_row, large.arena_bytes - small.arena_bytes)
 end)
