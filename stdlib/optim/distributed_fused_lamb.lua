@@ -67,7 +67,9 @@ local function block_rings(o)
     across[#across + 1] = (i - 1) % size == dp.rank % size and rank or nil
   end
   local id = BLOCK_RINGS + 2 * size
-  return { { ring_id = id, ranks = block }, o.use_hierarchical_allreduce and { ring_id = id + 1, ranks = across } or nil }
+  local rings = { { ring_id = id, ranks = block } }
+  rings[2] = o.use_hierarchical_allreduce and { ring_id = id + 1, ranks = across } or nil
+  return rings
 end
 
 ---@param refused any
