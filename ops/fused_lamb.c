@@ -341,7 +341,7 @@ static ms_status meet(const ms_launch *c, const fused_lamb *lamb, const ms_group
         hash = ms_hash_bytes(ms_hash_int(hash, c->attrs[i].i), &c->attrs[i].f, sizeof c->attrs[i].f);
     char what[256];
     const char *origin = c->op->source.origin;
-    snprintf(what, sizeof what, "distributed_fused_lamb%s%s", origin ? " at " : "", origin ? origin : "");
+    snprintf(what, sizeof what, "running distributed_fused_lamb%s%s", origin ? " at " : "", origin ? origin : "");
     return ms_handshake_group(c->context, group, hash, what,
                               "its ranks must update together, with the same parameters and attributes", err);
 }

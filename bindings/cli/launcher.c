@@ -35,7 +35,7 @@ static const struct {
     const char *name, *rank, *size;
 } launchers[] = {
     {"Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-    {"MPICH's mpirun or srun --mpi=pmi2", "PMI_RANK", "PMI_SIZE"},
+    {"a PMI launcher such as MPICH's", "PMI_RANK", "PMI_SIZE"},
     {"torchrun", "RANK", "LOCAL_WORLD_SIZE"},
     {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
 };

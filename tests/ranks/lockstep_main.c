@@ -50,7 +50,7 @@ static void rings(void) {
         FAILS(ms_find_group(ctx, 8, &group, &err), MS_EINVAL, "(0, 7)");
     }
     uint64_t epoch = ctx->mesh_epoch;
-    FAILS(ms_mesh_init(ctx, me == 0 ? 3 : 1, 1, &err), MS_EMISMATCH, "rank 0 is at ms.init with tp = 3");
+    FAILS(ms_mesh_init(ctx, me == 0 ? 3 : 1, 1, &err), MS_EMISMATCH, "rank 0 is calling ms.init with tp = 3");
     EXPECT(ctx->mesh_epoch == epoch);
     OK(ms_mesh_init(ctx, 3, 1, &err));
     EXPECT(ctx->mesh_epoch > epoch);
@@ -60,26 +60,27 @@ static void rings(void) {
 
 static void mismatches(void) {
     for (int round = 0; round < 20; round++) {
-        FAILS(meet(me == 2, me == 2 ? "b" : "a"), MS_EMISMATCH, "is at a, but rank 2 is at b; the hint");
-        FAILS(meet(me == 0, "a"), MS_EMISMATCH, "disagree about a; the hint");
-        OK(meet(5, "a"));
+        FAILS(meet(me == 2, me == 2 ? "reading" : "adding"), MS_EMISMATCH,
+              "is adding, but rank 2 is reading; the hint");
+        FAILS(meet(me == 0, "adding"), MS_EMISMATCH, "disagree while adding; the hint");
+        OK(meet(5, "adding"));
     }
     /* Rank 0 agrees with its only peer, but must not start, since that peer will not. */
     ms_peer chain[] = {{1, me == 2 ? 3 : 1}, {0, 1}, {2, 2}};
-    FAILS(ms_handshake(ctx, chain, me == 1 ? 3 : 1, "a", NULL, &err), MS_EMISMATCH, "ranks 1 and 2 disagree");
-    OK(meet(5, "a"));
+    FAILS(ms_handshake(ctx, chain, me == 1 ? 3 : 1, "adding", NULL, &err), MS_EMISMATCH, "ranks 1 and 2 disagree");
+    OK(meet(5, "adding"));
 }
 
 static void interrupts(void) {
     /* Rank 1 has left before the others arrive. */
     if (me == 1) {
         ctx->interrupt = true;
-        FAILS(meet(1, "a"), MS_EINTERRUPT, "interrupted");
+        FAILS(meet(1, "adding"), MS_EINTERRUPT, "interrupted");
     }
     MPI_Barrier(MPI_COMM_WORLD);
     if (me != 1)
-        FAILS(meet(1, "a"), MS_EINTERRUPT, "interrupted");
-    OK(meet(2, "b"));
+        FAILS(meet(1, "adding"), MS_EINTERRUPT, "interrupted");
+    OK(meet(2, "reading"));
 }
 
 static void agreement(void) {
@@ -100,22 +101,22 @@ static void endings(void) {
     if (me == 2)
         ms_error_set(&err, MS_ELUA, "typo");
     else
-        FAILS(meet(1, "a"), MS_EMISMATCH, "rank 2 has failed: typo");
+        FAILS(meet(1, "adding"), MS_EMISMATCH, "rank 2 has failed: typo");
     FAILS(ms_end_together(ctx, err.code, &ending, &err), MS_ELUA, "typo");
     EXPECT(ending.rank == 2 && !ending.unanimous && ending.complete);
 
-    ms_status mine = me == 1 ? meet(1, "a barrier") : MS_OK;
-    FAILS(ms_end_together(ctx, mine, &ending, &err), MS_EMISMATCH, "has ended while rank 1 waits for it at a barrier");
+    ms_status mine = me == 1 ? meet(1, "reading") : MS_OK;
+    FAILS(ms_end_together(ctx, mine, &ending, &err), MS_EMISMATCH, "has ended while rank 1 waits for it, reading");
     EXPECT(ending.rank == 1 && ending.complete);
-    OK(meet(2, "b"));
+    OK(meet(2, "reading"));
 }
 
 static void deadline(void) {
     if (me != 1)
         return;
     OK(ms_context_set_deadline(ctx, 0.05, &err));
-    FAILS(meet(1, "a step"), MS_ECOMM, "rank 1 has waited 0.05 s for ranks 0, 2 at a step");
-    FAILS(meet(1, "a step"), MS_ECOMM, "lost touch");
+    FAILS(meet(1, "stepping"), MS_ECOMM, "rank 1 has waited 0.05 s for ranks 0, 2 while stepping");
+    FAILS(meet(1, "stepping"), MS_ECOMM, "lost touch");
 }
 
 int main(int argc, char **argv) {

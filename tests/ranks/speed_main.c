@@ -44,7 +44,7 @@ static void handshake(void) {
     double seconds[REPEATS];
     for (int repeat = 0; repeat < REPEATS; repeat++) {
         double start = start_together();
-        OK(ms_handshake_group(ctx, ring(0), 0, "a step", NULL, &err));
+        OK(ms_handshake_group(ctx, ring(0), 0, "stepping", NULL, &err));
         OK(ms_agree_group(ctx, ring(0), MS_OK, &err));
         seconds[repeat] = MPI_Wtime() - start;
     }

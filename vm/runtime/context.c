@@ -96,7 +96,7 @@ ms_status ms_context_use_device(ms_context *ctx, ms_device *device, ms_error *er
     ms_group *world;
     MS_TRY(ms_find_group(ctx, MS_RING_WORLD, &world, err));
     ms_text what;
-    snprintf(what.text, sizeof what.text, "the choice of device '%s'", device->name);
+    snprintf(what.text, sizeof what.text, "choosing device '%s'", device->name);
     MS_TRY(ms_handshake_group(ctx, world, ms_hash_string(0, what.text), what.text,
                               "name one device that every rank has", err));
 

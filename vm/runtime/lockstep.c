@@ -22,7 +22,7 @@ typedef struct letter {
     letter_kind kind;
     ms_status status;
     bool echo;                              /* the failure only follows from another rank's */
-    char text[sizeof(ms_error){0}.message]; /* the failure, or else what the sender is at */
+    char text[sizeof(ms_error){0}.message]; /* the failure, or else what the sender is doing */
 } letter;
 
 typedef struct contact {
@@ -145,7 +145,7 @@ static ms_status peer_ended(ms_context *ctx, int rank, const char *what, ms_erro
     ms_lockstep *s = ctx->lockstep;
     if (s->culprit < 0)
         return ms_fail(err, MS_EMISMATCH,
-                       "rank %d has ended while rank %d waits for it at %s; every member of a group must make the same "
+                       "rank %d has ended while rank %d waits for it, %s; every member of a group must make the same "
                        "calls",
                        rank, ctx->rank, what);
     s->echo = true;
@@ -159,9 +159,8 @@ static ms_status mismatch(int rank, const char *what, int peer, const char *thei
     const char *gap = hint ? "; " : "";
     hint = hint ? hint : "";
     if (strcmp(what, theirs) == 0)
-        return ms_fail(err, MS_EMISMATCH, "ranks %d and %d disagree about %s%s%s", rank, peer, what, gap, hint);
-    return ms_fail(err, MS_EMISMATCH, "rank %d is at %s, but rank %d is at %s%s%s", rank, what, peer, theirs, gap,
-                   hint);
+        return ms_fail(err, MS_EMISMATCH, "ranks %d and %d disagree while %s%s%s", rank, peer, what, gap, hint);
+    return ms_fail(err, MS_EMISMATCH, "rank %d is %s, but rank %d is %s%s%s", rank, what, peer, theirs, gap, hint);
 }
 
 typedef struct round_state {
@@ -212,8 +211,8 @@ static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
             return r->failed_rank < 0 ? MS_OK : r->failure->code;
         if (ms_pause(&wait) > r->deadline) {
             ctx->network->broken = true;
-            return ms_fail(err, MS_ECOMM, MS_DEADLINE_FORMAT("%s at %s"), ctx->rank, r->deadline, awaited_str(s).text,
-                           r->what);
+            return ms_fail(err, MS_ECOMM, MS_DEADLINE_FORMAT("%s while %s"), ctx->rank, r->deadline,
+                           awaited_str(s).text, r->what);
         }
     }
 }
@@ -254,7 +253,7 @@ static ms_status agree(ms_context *ctx, ms_status mine, ms_error *err) {
     if (ctx->lockstep->count == 0)
         return mine;
     letter l;
-    round_state r = {OUTCOME, "the end of a run", NULL, ctx->deadline, mine == MS_OK ? -1 : ctx->rank, err};
+    round_state r = {OUTCOME, "ending a run", NULL, ctx->deadline, mine == MS_OK ? -1 : ctx->rank, err};
     write_letter(ctx, &l, OUTCOME, mine, mine == MS_OK ? r.what : err->message);
     MS_TRY(post_round(ctx, &l, err));
     if (mine == MS_ECOMM) /* some peer will not answer */
@@ -309,7 +308,7 @@ static ms_status end(ms_context *ctx, letter *l, ms_error *err) {
     if (s->count > 0)
         MS_TRY(ms_network_check(ctx->network, err));
     open_meeting(ctx, NULL, NULL, ctx->size, 0);
-    write_letter(ctx, l, OUTCOME, MS_OK, "the end of the script");
+    write_letter(ctx, l, OUTCOME, MS_OK, "ending the script");
     MS_TRY(post_round(ctx, l, err));
     return read_round(ctx, &(round_state){OUTCOME, l->text, NULL, 5 * GRACE, -1, err}, err);
 }

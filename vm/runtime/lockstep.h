@@ -10,7 +10,7 @@ typedef struct ms_peer {
     uint64_t hash; /* of what the two are about to do together */
 } ms_peer;
 
-/* Returns once every peer has arrived with an equal hash. `what` ("a training step at train.lua:12") travels along, so
+/* Returns once every peer has arrived with an equal hash. `what` ("calling barrier at train.lua:12") travels along, so
  * that MS_EMISMATCH can say what each side is doing, followed by `hint` (may be NULL). A peer whose script has failed
  * or ended is a mismatch too. Gives MS_EINTERRUPT on an interrupt, and MS_ECOMM at the deadline. */
 ms_status ms_handshake(ms_context *ctx, const ms_peer *peers, int count, const char *what, const char *hint,

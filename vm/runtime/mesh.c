@@ -121,7 +121,7 @@ ms_status ms_mesh_init(ms_context *ctx, int tp, int pp, ms_error *err) {
     ms_group *world;
     MS_TRY(ms_find_group(ctx, MS_RING_WORLD, &world, err));
     ms_text what;
-    snprintf(what.text, sizeof what.text, "ms.init with tp = %d, pp = %d", tp, pp);
+    snprintf(what.text, sizeof what.text, "calling ms.init with tp = %d, pp = %d", tp, pp);
     MS_TRY(ms_handshake_group(ctx, world, ms_hash_string(0, what.text), what.text,
                               "every rank must call ms.init at the same point, with the same sizes", err));
     MS_TRY(ms_context_set_deadline(ctx, ctx->deadline, err));
@@ -179,7 +179,7 @@ ms_status ms_make_group(ms_context *ctx, int ring_id, const int *ranks, int size
                        ranks_str(group->ranks, group->size).text, ranks_str(ranks, size).text);
     if (!group) {
         char what[sizeof(ms_text) + 64];
-        snprintf(what, sizeof what, "the making of ring %d from ranks %s", ring_id, ranks_str(ranks, size).text);
+        snprintf(what, sizeof what, "making ring %d from ranks %s", ring_id, ranks_str(ranks, size).text);
         const ms_group members = {.size = size, .ranks = (int *)ranks};
         MS_TRY(ms_handshake_group(ctx, &members, ms_hash_bytes(ms_hash_string(0, what), ranks, bytes), what,
                                   "members must make their rings in the same order, from the same list", err));
