@@ -13,6 +13,7 @@ enum {
     BLOCK_ROWS = 1536,
     BLOCK_COLUMNS = USES_BLAS ? 1536 : 384,
     SLAB = USES_BLAS ? 512 : 192,
+    THIN_ROWS = 3,
     STRIP = 24, /* rows of the left factor that are copied at a time, where they cannot be read in place */
 };
 
@@ -120,6 +121,24 @@ static void multiply_by_blas(const ms_matmul_args *a, const slab *s, float *scra
     omp_set_num_threads(threads);
 }
 
+/* A linear layer on a row or two, as in decoding, reads each weight too few times to repay packing it. */
+static bool is_thin(const ms_matmul_args *a) {
+    return a->m <= THIN_ROWS && !a->a.transposed && a->b.transposed;
+}
+
+static void multiply_by_dots(const ms_matmul_args *a, const slab *s, float *scratch) {
+    const float *rows[THIN_ROWS];
+    for (int64_t i = 0; i < s->rows; i++, scratch += s->depth)
+        rows[i] = ms_cpu_read(a->a.data, a->dtype, offset_of(&a->a, s->batch, s->row + i, s->k), s->depth, scratch);
+    start_sums(s);
+    for (int64_t j = 0; j < s->columns; j++) {
+        int64_t offset = offset_of(&a->b, s->batch, s->k, s->column + j);
+        const float *column = ms_cpu_read(a->b.data, a->dtype, offset, s->depth, scratch);
+        for (int64_t i = 0; i < s->rows; i++)
+            s->out[i * s->pitch + j] += ms_dot(rows[i], column, s->depth);
+    }
+}
+
 /* Otherwise a block adds up in scratch memory, and is rounded once. */
 static bool sums_in_place(const ms_matmul_args *a) {
     return a->out.dtype == MS_F32 && a->out_pitch >= a->n && a->out_pitch <= INT_MAX;
@@ -147,11 +166,14 @@ static void multiply_block(const void *context, ms_cpu_part part) {
         s.addend = a->out.addend ? (const float *)a->out.addend + offset : NULL;
         s.pitch = a->out_pitch;
     }
+    void (*multiply)(const ms_matmul_args *, const slab *, float *) = is_thin(a)  ? multiply_by_dots
+                                                                      : USES_BLAS ? multiply_by_blas
+                                                                                  : multiply_here;
     if (a->k == 0)
         start_sums(&s);
     for (; s.k < a->k; s.k += s.depth, s.addend = s.out, s.bias = NULL) {
         s.depth = ms_lesser(p->depth, a->k - s.k);
-        (USES_BLAS ? multiply_by_blas : multiply_here)(a, &s, part.scratch + p->columns + sums_size(p));
+        multiply(a, &s, part.scratch + p->columns + sums_size(p));
     }
     for (int64_t i = 0; !sums_in_place(a) && i < s.rows; i++)
         ms_cpu_emit(&a->out, offset + i * a->out_pitch, s.columns, s.out + i * s.pitch);
@@ -162,14 +184,14 @@ static void multiply_block(const void *context, ms_cpu_part part) {
 static plan make_plan(const ms_matmul_args *a, int threads) {
     enum { EDGE = 12 };
     int64_t fewest_rows = ms_divide_up(a->m, BLOCK_ROWS), fewest_columns = ms_divide_up(a->n, BLOCK_COLUMNS);
-    plan best = {0};
+    plan best = {.args = a};
     double soonest = INFINITY;
     for (int64_t row_blocks = fewest_rows + threads - 1; row_blocks >= fewest_rows; row_blocks--) {
         int64_t bands = a->batch * row_blocks, column_blocks = ms_round_up(bands * fewest_columns, threads) / bands;
         plan p = {.args = a,
                   .rows = ms_round_up(ms_divide_up(a->m, row_blocks), 2),
                   .columns = ms_round_up(ms_divide_up(a->n, column_blocks), MS_PANEL),
-                  .depth = a->k ? ms_divide_up(a->k, ms_divide_up(a->k, SLAB)) : 0};
+                  .depth = is_thin(a) || a->k == 0 ? a->k : ms_divide_up(a->k, ms_divide_up(a->k, SLAB))};
         p.row_blocks = ms_divide_up(a->m, p.rows);
         p.column_blocks = ms_divide_up(a->n, p.columns);
         double time = (double)ms_divide_up(a->batch * p.row_blocks * p.column_blocks, threads) *
@@ -187,7 +209,7 @@ ms_status MS_CPU_KERNEL(matmul)(ms_device *d, const ms_matmul_args *a, ms_error 
         return MS_OK;
     int64_t cost = a->k / MS_PANEL + 1; /* of one element */
     plan p = make_plan(a, ms_cpu_parts(d, a->batch * a->m * a->n, cost));
-    int64_t copies = (p.columns + (USES_BLAS ? p.rows : STRIP)) * p.depth;
+    int64_t copies = (is_thin(a) ? THIN_ROWS + 1 : p.columns + (USES_BLAS ? p.rows : STRIP)) * p.depth;
     MS_TRY(ms_cpu_reserve(d, 0, p.columns + sums_size(&p) + copies, err));
     ms_cpu_each(d, a->batch * p.row_blocks * p.column_blocks, p.rows * p.columns * cost, multiply_block, &p);
     return MS_OK;

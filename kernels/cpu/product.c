@@ -103,6 +103,12 @@ static void pack_rows(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_
         }
 }
 
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
+#endif
+
 /* Four columns of a panel, from four runs of `depth` elements. */
 static void transpose_four(const float *const from[4], int64_t depth, float *to) {
     int64_t k = 0;
@@ -110,12 +116,10 @@ static void transpose_four(const float *const from[4], int64_t depth, float *to)
         ms_quad in[4];
         for (int j = 0; j < 4; j++)
             memcpy(&in[j], from[j] + k, sizeof *in);
-        ms_quad a = __builtin_shufflevector(in[0], in[1], 0, 4, 1, 5),
-                b = __builtin_shufflevector(in[2], in[3], 0, 4, 1, 5);
-        ms_quad c = __builtin_shufflevector(in[0], in[1], 2, 6, 3, 7),
-                d = __builtin_shufflevector(in[2], in[3], 2, 6, 3, 7);
-        ms_quad out[4] = {__builtin_shufflevector(a, b, 0, 1, 4, 5), __builtin_shufflevector(a, b, 2, 3, 6, 7),
-                          __builtin_shufflevector(c, d, 0, 1, 4, 5), __builtin_shufflevector(c, d, 2, 3, 6, 7)};
+        ms_quad a = SHUFFLE(in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(in[2], in[3], 0, 4, 1, 5);
+        ms_quad c = SHUFFLE(in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
+        ms_quad out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5),
+                          SHUFFLE(c, d, 2, 3, 6, 7)};
         for (int i = 0; i < 4; i++)
             memcpy(to + (k + i) * MS_PANEL, &out[i], sizeof *out);
     }

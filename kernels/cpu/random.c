@@ -53,17 +53,37 @@ static int64_t run_length(const ms_window *w, int64_t i, int64_t end) {
     return ms_lesser(ms_lesser(PIECE, width - i % width), end - i);
 }
 
+/* A block's lanes are made together, so that they share a logarithm and an angle. */
+static void make_floats(const ms_random_args *a, const ms_random_block *blocks, int64_t count, float *values) {
+    for (int64_t i = 0; i < count; i++, values += 4) {
+        ms_random_block block = blocks[i];
+        float first = (float)a->a, second = (float)a->b;
+        if (a->distribution == MS_NORMAL)
+            for (int lane = 0; lane < 4; lane++)
+                values[lane] = ms_normal(block, lane, first, second);
+        else
+            for (int lane = 0; lane < 4; lane++)
+                values[lane] = ms_uniform(block, lane, first, second, a->dtype);
+    }
+}
+
 static void sample(const void *context, ms_cpu_part part) {
     const ms_random_args *a = context;
     ms_random_block blocks[BLOCKS];
+    float values[PIECE + 4];
     int lanes = ms_random_lanes(a->distribution);
     for (int64_t i = part.begin, count; i < part.end; i += count) {
         count = run_length(&a->window, i, part.end);
-        int64_t index = ms_window_index(&a->window, i);
+        int64_t index = ms_window_index(&a->window, i), drawn = ms_divide_up(index % lanes + count, lanes);
         int skipped = (int)(index % lanes);
-        draw_blocks(a->key, index / lanes, ms_divide_up(skipped + count, lanes), blocks);
-        for (int j = 0; j < count; j++)
-            ms_store_sample(a, i + j, blocks[(skipped + j) / lanes], (skipped + j) % lanes);
+        draw_blocks(a->key, index / lanes, drawn, blocks);
+        if (a->distribution == MS_INTEGERS) {
+            for (int j = 0; j < count; j++)
+                ms_store_sample(a, i + j, blocks[(skipped + j) / lanes], (skipped + j) % lanes);
+        } else {
+            make_floats(a, blocks, drawn, values);
+            ms_cpu_narrow(a->out, a->dtype, i, count, values + skipped);
+        }
     }
 }
 
@@ -92,6 +112,7 @@ void ms_cpu_drop(ms_random_key key, float rate, int64_t index, int64_t count, co
 #pragma omp simd
         for (int64_t i = 0; i < length; i++) {
             float kept = x[done + i] * scale;
+            /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the blocks cover these lanes */
             y[done + i] = ms_choose(drawn.lanes[skipped + i] >= threshold, kept, 0);
         }
     }

@@ -89,10 +89,10 @@ MS_FORMULA float ms_uniform(ms_random_block block, int lane, float a, float b, m
 }
 
 /* Box-Muller: lanes 0 and 1 share the first two words, and lanes 2 and 3 the others. */
-MS_FORMULA float ms_standard_normal(ms_random_block block, int lane) {
+MS_FORMULA float ms_normal(ms_random_block block, int lane, float mean, float deviation) {
     float radius = sqrtf(-2.0f * logf(1.0f - ms_unit_interval(ms_block_word(block, lane & 2))));
     float angle = 6.283185307f * ms_unit_interval(ms_block_word(block, lane | 1));
-    return radius * (lane & 1 ? sinf(angle) : cosf(angle));
+    return fmaf(radius * (lane & 1 ? sinf(angle) : cosf(angle)), deviation, mean);
 }
 
 /* a <= result < b, from 64 bits. */
@@ -114,7 +114,7 @@ MS_FORMULA void ms_store_sample(const ms_random_args *a, int64_t i, ms_random_bl
     else if (a->distribution == MS_UNIFORM)
         ms_store_float(a->out, a->dtype, i, ms_uniform(block, lane, (float)a->a, (float)a->b, a->dtype));
     else
-        ms_store_float(a->out, a->dtype, i, fmaf(ms_standard_normal(block, lane), (float)a->b, (float)a->a));
+        ms_store_float(a->out, a->dtype, i, ms_normal(block, lane, (float)a->a, (float)a->b));
 }
 
 enum { MS_DROPOUT_LANES = 8 }; /* of 16 bits; a word gives its low half first */

@@ -45,7 +45,8 @@ Test(device, bad_settings_are_refused) {
 static float *square(rig *r, const float *x, int64_t size) {
     float *out = poison(r, MS_F32, size * size);
     ms_matrix matrix = {x, .pitch = size};
-    RUN(r, matmul, (&(ms_matmul_args){1, size, size, size, MS_F32, matrix, matrix, .out = {out}, .out_pitch = size}));
+    RUN(r, matmul,
+        (&(ms_matmul_args){1, size, size, size, MS_F32, matrix, matrix, .out.data = out, .out_pitch = size}));
     return out;
 }
 

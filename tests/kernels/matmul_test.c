@@ -47,8 +47,8 @@ Test(matmul, every_mix_of_transposes_pitches_sinks_and_bias_is_right) {
 }
 
 Test(matmul, sizes_beyond_one_block_in_each_direction_are_right) {
-    static const int64_t sizes[][4] = {{1, 101, 211, 263}, {1, 3203, 5, 9},  {1, 3, 3203, 17}, {1, 7, 19, 1543},
-                                       {5, 50, 33, 40},    {1, 1, 203, 531}, {1, 2, 37, 300},  {1, 53, 1, 300}};
+    static const int64_t sizes[][4] = {{1, 101, 211, 263}, {1, 3203, 5, 9},  {1, 5, 3203, 17}, {1, 7, 19, 1543},
+                                       {5, 50, 33, 40},    {1, 1, 203, 531}, {2, 3, 37, 300},  {1, 53, 1, 300}};
     for (rig r = {0}; next_rig(&r);)
         for (int c = 0; c < 4 * MS_COUNT(sizes); c++) {
             const int64_t *s = sizes[c / 4];
