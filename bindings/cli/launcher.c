@@ -63,7 +63,7 @@ void cli_mark_as_rank(void) {
 }
 
 static void forget_parents_job(void) {
-    static const char *const prefixes[] = {"OMPI_", "PMI_", "PMIX_", "SLURM_STEP_NUM_TASKS=", RANK_MARK "="};
+    static const char *const prefixes[] = {"OMPI_", "PMI_", "PMIX_", "SLURM_STEP_NUM_TASKS", RANK_MARK};
     char **kept = environ;
     for (char **entry = environ; *entry; entry++) {
         bool keep = true;

@@ -70,7 +70,7 @@ static int32_t label(int from, int to, int64_t i) {
 }
 
 static void check_all_gather(int64_t unit, bool even, bool in_place) {
-    int64_t counts[MOST_RANKS], first[MOST_RANKS + 1] = {0};
+    int64_t counts[MOST_RANKS] = {0}, first[MOST_RANKS + 1] = {0};
     for (int rank = 0; rank < ranks; rank++) {
         counts[rank] = even ? unit : rank == 1 ? 0 : unit + rank;
         first[rank + 1] = first[rank] + counts[rank];
