@@ -49,8 +49,8 @@ return function(corpus, given)
       tokens[row], labels[row] = window:sub(1, -2), window:sub(2)
     end
     return {
-      tokens = ms.from_bytes(table.concat(tokens), { size, length }, "uint8", "int32"),
-      labels = ms.from_bytes(table.concat(labels), { size, length }, "uint8", "int32"),
+      tokens = ms.from_bytes(table.concat(tokens), { size, length }, "uint8"),
+      labels = ms.from_bytes(table.concat(labels), { size, length }, "uint8"),
     }
   end
 

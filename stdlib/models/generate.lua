@@ -55,7 +55,7 @@ return function(trainer, prompt, given)
       padded = 2 * padded
     end
     padded = math.min(padded, options.context)
-    local tokens = ms.from_bytes(window .. ("\0"):rep(padded - #window), { 1, padded }, "uint8", "int32")
+    local tokens = ms.from_bytes(window .. ("\0"):rep(padded - #window), { 1, padded }, "uint8")
     local logits = trainer:predict({ tokens = tokens }, { outputs = { "logits" } }).logits[1][#window]
     local of_bytes = logits:rows(1, math.min(256, logits:numel())):totable()
     text = text .. string.char(choose(of_bytes, options.temperature, random.uniform(options.seed, i)))

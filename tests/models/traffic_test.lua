@@ -4,7 +4,7 @@ local t = require "tests.support"
 
 local ROWS, LENGTH, WIDTH, LAYERS = 3, 5, 16, 3
 
--- Counts a microbatch's collectives by their layer, type and size.
+-- Counts the collectives by their block, direction, type and size.
 local function traffic(tp, mode)
   ms.init { tp = tp }
   local sizes = { layers = LAYERS, heads = 4, width = WIDTH, context = LENGTH, vocabulary = 31 }
@@ -21,7 +21,9 @@ local function traffic(tp, mode)
         elements = elements * extent
       end
       local size = ({ [ROWS * LENGTH * WIDTH] = "activations", [ROWS * LENGTH] = "tokens", [1] = "scalar" })[elements]
-      local key = ("%s %s of %s"):format(op.phase, op.type, size or elements)
+      local place = op.phase ~= "microbatch" and "step" or (op.scope or ""):match "^block%d+" or "outside"
+      local direction = op.role & 1 == 0 and "forward" or "backward"
+      local key = ("%s %s %s of %s"):format(place, direction, op.type, size or elements)
       counts[key] = (counts[key] or 0) + 1
     end
   end
@@ -29,18 +31,19 @@ local function traffic(tp, mode)
 end
 
 t.test("a layer takes two all-reduces each way; the embedding and the head one each", { ranks = 2 }, function()
-  t.equal(traffic(2, "step"), {
-    ["microbatch all_reduce of activations"] = 4 * LAYERS + 2,
-    ["microbatch all_reduce of tokens"] = 3,
-  })
-  t.equal(traffic(2, "evaluate"), {
-    ["microbatch all_reduce of activations"] = 2 * LAYERS + 1,
-    ["microbatch all_reduce of tokens"] = 3,
-  })
+  local expected = { ["outside forward all_reduce of activations"] = 1, ["outside forward all_reduce of tokens"] = 3 }
+  for i = 1, LAYERS do
+    expected[("block%d forward all_reduce of activations"):format(i)] = 2
+  end
+  t.equal(traffic(2, "evaluate"), expected)
+
+  expected["outside backward all_reduce of activations"] = 1
+  for i = 1, LAYERS do
+    expected[("block%d backward all_reduce of activations"):format(i)] = 2
+  end
+  t.equal(traffic(2, "step"), expected)
 end)
 
-t.test("data parallelism sends nothing within a microbatch", { ranks = 2 }, function()
-  for key in pairs(traffic(1, "step")) do
-    assert(not key:find "^microbatch" and key:find "scalar$", key)
-  end
+t.test("beside the gradients, data parallelism sums only the count and the loss, once a step", { ranks = 2 }, function()
+  t.equal(traffic(1, "step"), { ["step forward all_reduce of scalar"] = 2 })
 end)
