@@ -282,6 +282,8 @@ static ms_status perform(ms_job *job, const ms_run *run, ms_error *err) {
         job->device->ops->sync(job->device, err) != MS_OK || collect_fetches(job, run, err) != MS_OK) {
         if (job->together || job->n_peers) /* the others are left inside a collective */
             err->code = MS_ECOMM;
+        if (err->code != MS_ECOMM) /* queued uploads still read the feeds, which the caller is about to free */
+            job->device->ops->sync(job->device, &(ms_error){0});
         return err->code;
     }
     if (job->n_trainable) {
