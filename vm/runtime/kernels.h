@@ -187,7 +187,8 @@ typedef struct ms_embedding_args {
 /* y = dropout(softmax(scale * q k')) v for each head, in memory linear in the lengths.
  * q, y: [batch, q_length, heads, head_size]. k, v: [batch, k_length, kv_heads, head_size], where query head h reads
  * head h / (heads / kv_heads). Causal: query i sees keys j <= i + k_length - q_length, and k_length >= q_length.
- * The dropout mask is that of a logical [all rows, whole_heads, q_length, k_length] tensor. */
+ * The dropout mask is that of a logical [all rows, whole_heads, q_length, k_length] tensor.
+ * A GPU rounds the probabilities, and the scores' gradient, to `dtype` for its products; scores and lse stay fp32. */
 typedef struct ms_attention_args {
     int64_t batch, q_length, k_length, heads, kv_heads, head_size;
     bool causal;
