@@ -29,6 +29,17 @@ static ms_status infer_made(const ms_op_def *def, ms_infer *c, ms_error *err) {
     return ms_desc_check(&c->out[0], err);
 }
 
+static ms_status infer_fill(const ms_op_def *def, ms_infer *c, ms_error *err) {
+    MS_TRY(infer_made(def, c, err));
+    double value = c->attrs[FIRST].f, limit = c->out[0].dtype == MS_I32 ? 0x1p31 : 0x1p63;
+    /* The largest int64 rounds up to the limit as a double, and saturates back. */
+    bool fits = value == floor(value) && value >= -limit && value <= limit - 1;
+    if (ms_is_integer(c->out[0].dtype) && !fits)
+        return ms_fail(err, MS_EDTYPE, "value = %.17g is not an %s; use dtype float32, or a whole number in range",
+                       value, ms_dtype_name(c->out[0].dtype));
+    return MS_OK;
+}
+
 static ms_status launch_fill(const ms_launch *c, ms_error *err) {
     ms_map_args map = ms_map_into(MS_FN_FILL, &c->out[0]);
     map.a = c->attrs[FIRST].f;
@@ -39,7 +50,7 @@ const ms_op_def ms_op_fill_constant = {
     .name = "fill_constant",
     .outputs = {{.name = "out"}},
     .attrs = (const ms_attr_def[]){SHAPE_AND_DTYPE(MS_F32), {.name = "value", .type = MS_ATTR_FLOAT}, {0}},
-    .infer = infer_made,
+    .infer = infer_fill,
     .place = ms_place_elementwise,
     .launch = launch_fill,
 };

@@ -1,0 +1,229 @@
+-- The cases of the op harness: case(op, inputs, attributes, options). The expected values come from references.lua.
+-- A `dtype` attribute of "any" is the float dtype under test. Options:
+--   gives      the first output's dtype, if it is not the one under test
+--   whole      per input, the axes that the op needs whole: a split there may gather, and microbatches may be refused
+--   spans      likewise the axes that it works along without gathering, though not in microbatches
+--   unit       per input, the unit in which its last axis is split
+--   linear     a sum over the batch may be its first input, in microbatches too
+--   condition  how much larger than the result the numbers on the way to it are, if that is by far
+--   staged     results on the way to the first output are rounded to the dtype under test
+--   build, reference   functions of the attributes and the inputs, in place of the op alone and of its reference
+local inputs = require "tests.ops.inputs"
+local ms = require "moonshard"
+local references = require "tests.ops.references"
+
+local as, bools, given, ids = inputs.as, inputs.bools, inputs.given, inputs.ids
+local integers, positive, x = inputs.integers, inputs.positive, inputs.x
+local BOOL, FLOAT32, INT64 = { gives = "bool" }, { gives = "float32" }, { gives = "int64" }
+
+local cases, LINEAR = {}, {}
+for op in ([[assign detach place add sub mul div matmul reduce_sum reduce_mean reshape expand transpose slice concat
+  gather embedding dropout]]):gmatch("%S+") do
+  LINEAR[op] = true
+end
+
+local function case(op, operands, attrs, options)
+  local new = { op = op, inputs = operands, attrs = attrs or {}, linear = LINEAR[op] }
+  for key, value in pairs(options or {}) do
+    new[key] = value
+  end
+  new.name = ("%s (cases.lua:%d)"):format(op, debug.getinfo(2, "l").currentline)
+  cases[#cases + 1] = new
+end
+
+case("fill_constant", {}, { shape = { 3, 5 }, dtype = "any", value = 1.25 })
+case("fill_constant", {}, { shape = {}, dtype = "int64", value = -2 ^ 40 }, INT64)
+case("constant", {}, { value = x(3, 5) }, {
+  reference = function(attrs)
+    return attrs.value
+  end,
+})
+case("arange", {}, { count = 7 }, INT64)
+case("arange", {}, { count = 5, start = 1.5, step = -0.75, dtype = "any" })
+case("random_uniform", {}, { shape = { 3, 7 }, dtype = "any", min = -1, max = 3, seed = 1 })
+case("random_normal", {}, { shape = { 3, 7 }, dtype = "any", mean = 1, std = 0.5, seed = 2 })
+case("random_integers", {}, { shape = { 5, 3 }, min = -3, max = 40, seed = 3 }, INT64)
+
+case("assign", { x(3, 5) })
+case("detach", { x(3, 5) })
+case("place", { x(3, 5) })
+case("cast", { x(3, 5) }, { dtype = "float32" }, FLOAT32)
+case("cast", { x(5) }, { dtype = "int64" }, INT64)
+case("cast", { integers(5) }, { dtype = "any" })
+case("cast", { ids(3, 5) }, { dtype = "bool" }, BOOL)
+
+for _, op in ipairs { "add", "sub", "mul", "div", "maximum", "minimum" } do
+  case(op, { x(3, 5), x(3, 5) })
+  case(op, { x(3, 1, 5), x(2, 1) })
+end
+for _, op in ipairs { "add", "mul", "floor_div", "mod", "minimum" } do
+  case(op, { integers(5), as("int32", integers(5)) }, {}, INT64)
+end
+case("add", { x(2, 3, 5), as("float32", x(5)) }, {}, FLOAT32)
+case("add", { bools(5), bools(5) }, {}, INT64)
+case("mul", { x(5), as("float32", x()) })
+case("mul", { bools(3, 5), x(5) })
+case("mul", { x(0, 3), x(3) })
+case("div", { integers(5), integers(5) }, {}, FLOAT32)
+case("div", { x(), as("int64", given({}, { 7 })) })
+case("pow", { positive(3, 5), x(5) })
+case("pow", { given({ 5 }, { -1.5, 0, 0, 2, 0.5 }), given({ 5 }, { 3, 2, 0, -1, 0 }, "int64") })
+case("pow", { given({ 3 }, { 0, 1.5, 0 }, "float32"), given({ 3 }, { 2, 2, 3 }) }, {}, FLOAT32)
+case("pow", { as("int32", integers(5)), given({ 5 }, { -1, 2, 0, -2, 3 }, "int32") }, {}, FLOAT32)
+case("floor_div", { x(3, 5), given({ 5 }, { 0.5, -0.25, 1, 0.75, -1.5 }) })
+case("mod", { x(3, 5), given({ 5 }, { 0.5, -0.25, 1, 0.75, -1.5 }) })
+case("maximum", { given({ 3 }, { 1, 2, 3 }), given({ 3 }, { 1, 0, 3 }) })
+
+for _, op in ipairs { "eq", "ne", "lt", "le", "gt", "ge" } do
+  case(op, { given({ 5 }, { -1, 0.5, 2, 0, 3 }), given({ 2, 1 }, { 0.5, 2 }) }, {}, BOOL)
+end
+case("eq", { given({ 3 }, { 1 << 40, (1 << 40) + 1, 0 }, "int64"), given({}, { 1 << 40 }, "int64") }, {}, BOOL)
+case("logical_and", { bools(3, 5), bools(5) }, {}, BOOL)
+case("logical_or", { bools(5), ids(2, 5) }, {}, BOOL)
+case("logical_not", { bools(5) }, {}, BOOL)
+case("where", { bools(3, 5), x(3, 5), x(5) })
+case("where", { bools(5), integers(5), integers() }, {}, INT64)
+
+for op in ("abs sign floor exp sin cos erf softplus tanh sigmoid silu relu gelu"):gmatch("%S+") do
+  case(op, { x(3, 5) })
+end
+for _, op in ipairs { "log", "sqrt", "rsqrt" } do
+  case(op, { positive(3, 5) })
+end
+case("abs", { integers(5) }, {}, INT64)
+case("exp", { integers(5) }, {}, FLOAT32)
+case("gelu", { x(3, 5) }, { exact = true })
+case("relu", { x(7) }, { slope = 0.125 })
+case("relu", { x(7) }, { slope = -0.5 })
+case("scale", { x(3, 5) }, { scale = -1.5 }, { linear = true })
+case("scale", { x(5) }, { scale = 0.3, offset = 2 })
+case("scale", { integers(5) }, { scale = 3, offset = -1 }, INT64)
+case("scale", { as("int32", integers(5)) }, { scale = 0.5 }, FLOAT32)
+case("clamp", { x(3, 5) }, { min = -0.5, max = 1 })
+case("clamp", { integers(5) }, { max = 2 }, INT64)
+case("clamp", { integers(5) }, { min = 1.5 }, FLOAT32)
+
+for _, transpose_x in ipairs { false, true } do
+  for _, transpose_y in ipairs { false, true } do
+    local attrs = { transpose_x = transpose_x, transpose_y = transpose_y }
+    local m, k, rows, columns = transpose_x and 5 or 3, transpose_x and 3 or 5, 5, 4
+    if transpose_y then
+      rows, columns = columns, rows
+    end
+    case("matmul", { x(m, k), x(rows, columns) }, attrs)
+    case("matmul", { x(2, m, k), x(rows, columns) }, attrs)
+    case("matmul", { x(3, m, k), x(3, rows, columns) }, attrs)
+  end
+end
+case("matmul", { x(5), x(5, 3) })
+case("matmul", { x(3, 0), x(0, 2) })
+case("matmul", { x(2, 3, 5), x(3, 5), x(3) }, { transpose_y = true }, { whole = { { 3 }, { 2 } }, linear = false })
+
+for _, op in ipairs { "reduce_sum", "reduce_mean", "reduce_max", "reduce_min" } do
+  local extreme = op == "reduce_max" or op == "reduce_min"
+  case(op, { x(3, 5) }, {}, { spans = extreme and { { 1, 2 } } })
+  case(op, { x(3, 5, 2) }, { axes = { 2 } }, { spans = extreme and { { 2 } } })
+  case(op, { x(3, 2, 5, 2) }, { axes = { -2, 1 }, keepdim = true }, { spans = extreme and { { 1, 3 } } })
+end
+case("reduce_sum", { x(3, 0, 2) }, { axes = { 2 } })
+case("reduce_sum", { x(3) }, { axes = {} })
+case("reduce_sum", { integers(3, 5) }, { axes = { 1 } }, INT64)
+case("reduce_sum", { bools(3, 2, 5) }, { axes = { 1, 3 } }, INT64)
+case("reduce_mean", { bools(3, 5) }, { axes = { 1 } }, FLOAT32)
+case("reduce_max", { given({ 2, 3 }, { 2, 1, 2, -1, -3, -2 }) }, { axes = { 2 } }, { spans = { { 2 } } })
+case("reduce_min", { as("int32", integers(3, 5)) }, { axes = { 2 } }, { gives = "int32" })
+case("reduce_max", { bools(3, 2) }, { axes = { 1 } }, BOOL)
+case("reduce_product", { x(3, 2, 3) }, { axes = { 1, 3 } }, { whole = { { 1, 3 } } })
+case("reduce_product", { given({ 3, 3 }, { 2, 0, 3, 0, 0, 5, 1, 2, -3 }) }, { axes = { 2 } }, { whole = { { 2 } } })
+case("argmax", { x(3, 5) }, {}, { gives = "int64", spans = { { 2 } } })
+case("argmin", { x(3, 5, 2) }, { axis = 2, keepdim = true }, { gives = "int64", spans = { { 2 } } })
+case("argmax", { ids(3, 7, 2) }, { axis = 1 }, { gives = "int64", spans = { { 1 } } })
+case("argmin", { given({ 2, 3 }, { -1, 0, 0 / 0, math.huge, math.huge, math.huge }) }, {}, {
+  gives = "int64",
+  spans = { { 2 } },
+})
+
+case("reshape", { x(3, 2, 6) }, { shape = { 3, 2, 3, 2 } }, { unit = { 2 } })
+case("reshape", { x(3, 5, 2) }, { shape = { 3, -1 } }, { whole = { { 3 } } })
+case("reshape", { x(3, 2, 5) }, { shape = { -1, 1, 5 } }, { whole = { { 2 } } })
+case("reshape", { x(1, 3, 5) }, { shape = { 3, 5, 1 } })
+case("reshape", { x(4, 3) }, { shape = { 3, 4 } }, { whole = { { 1, 2 } } })
+case("expand", { x(3, 1) }, { shape = { 2, 3, 5 } })
+case("transpose", { x(2, 3, 5) })
+case("transpose", { x(2, 3, 5, 2) }, { axes = { 3, 1, -1, 2 } })
+case("slice", { x(3, 7, 2) }, { axis = 2, first = 2, last = -2 }, { whole = { { 2 } } })
+case("slice", { x(3, 7) }, { axis = -1, first = -6, step = 2 }, { whole = { { 2 } } })
+case("slice", { x(3, 2) }, { axis = 1, first = 3, last = 2 }, { whole = { { 1 } } })
+case("slice", { integers(3, 2) }, { axis = 1 }, INT64)
+case("concat", { x(3, 2, 2), x(3, 0, 2), x(3, 3, 2) }, { axis = 2 }, { whole = { { 2 }, { 2 }, { 2 } } })
+case("concat", { integers(2, 3), x(1, 3) }, {}, { whole = { { 1 }, { 1 } } })
+case("gather", { x(3, 5), ids(5, 3, 2) }, {}, { whole = { { 2 }, { 2 } } })
+case("gather", { x(2, 3, 3), as("int32", ids(3, 2, 5, 3)) }, { axis = 2 }, { whole = { { 2 }, { 2 } } })
+
+for _, op in ipairs { "softmax", "log_softmax" } do
+  case(op, { x(3, 7) }, {}, { spans = { { 2 } } })
+  case(op, { x(2, 5, 3) }, { axis = 2 }, { spans = { { 2 } } })
+end
+case("softmax", { given({ 1, 5 }, { 200, 201, -math.huge, 199, -math.huge }) }, {}, { spans = { { 2 } } })
+
+case("embedding", { x(7, 3), ids(7, 3, 5) })
+case("embedding", { x(5, 2, 3), as("int32", ids(5, 3)) })
+
+local ROWS = { whole = { { 3 }, { 1 }, { 1 } } }
+case("layer_norm", { x(3, 2, 7), x(7), x(7) }, {}, ROWS)
+case("layer_norm", { x(2, 3, 5), as("float32", x(5)) }, { epsilon = 0.5 }, ROWS)
+case("layer_norm", { x(2, 3, 5), false, x(5) }, {}, ROWS)
+
+case("dropout", { x(3, 5, 3) }, { rate = 0.4, seed = 4 })
+case("dropout", { x(5) }, { rate = 0.4, seed = 4, is_test = true })
+
+local HEADS = { whole = { { 2 }, { 2 }, { 2 } }, unit = { 2, 2, 2 } }
+case("attention", { x(3, 4, 6), x(3, 4, 6), x(3, 4, 6) }, { heads = 3, causal = true }, HEADS)
+case("attention", { x(3, 2, 6), x(3, 3, 6), x(3, 3, 6) }, { heads = 3, scale = 0.3, dropout = 0.3, seed = 5 }, HEADS)
+case("attention", { x(2, 2, 12), x(2, 3, 6), x(2, 3, 6) }, { heads = 6, causal = true }, {
+  whole = { { 2, 3 }, { 2 }, { 2 } },
+  unit = { 4, 2, 2 },
+})
+case("attention", { x(3, 2, 2, 4), x(3, 2, 2, 2), x(3, 2, 2, 2) }, { heads = 2, dropout = 0.5, seed = 6 }, {
+  whole = { { 2, 3, 4 }, { 2, 3, 4 }, { 2, 3, 4 } },
+})
+case("attention", { x(3, 4), x(3, 4), x(3, 4) }, { heads = 2, dropout = 0.5, is_test = true, seed = 6 }, {
+  whole = { { 1 }, { 1 }, { 1 } },
+  unit = { 2, 2, 2 },
+})
+
+local labels = given({ 3, 2 }, { 0, 6, -100, 3, 4, -100 }, "int64")
+case("cross_entropy", { x(3, 2, 7), labels }, {}, { gives = "float32", spans = { { 3 } } })
+case("cross_entropy", { x(5, 3), as("int32", ids(3, 5)) }, { label_smoothing = 0.2, ignore_index = 1 }, {
+  gives = "float32",
+  spans = { { 2 } },
+})
+case("cross_entropy", { given({ 1, 3 }, { 100, 101, -math.huge }), ids(2, 1) }, {}, {
+  gives = "float32",
+  spans = { { 2 } },
+  condition = 100,
+})
+
+-- Between these ops the memory plan pads rows of an odd width, and the gradient takes the logits' place.
+case("cross_entropy", { x(3, 2), x(131, 2), ids(131, 3) }, {}, {
+  gives = "float32",
+  staged = true,
+  build = function(_, hidden, head, targets)
+    return (ms.op("cross_entropy", { ms.matmul(hidden, head, { transpose_y = true }), targets }))
+  end,
+  reference = function(_, hidden, head, targets)
+    return (references.cross_entropy({}, references.matmul({ transpose_y = true }, hidden, head), targets))
+  end,
+  spans = { { 2 }, { 1, 2 } },
+})
+case("matmul", { x(2, 2, 1), x(2, 1, 67), x(2, 67, 1) }, {}, {
+  staged = true,
+  build = function(_, first, second, third)
+    return ms.matmul(ms.matmul(first, second), third)
+  end,
+  reference = function(_, first, second, third)
+    return references.matmul({}, references.matmul({}, first, second), third)
+  end,
+})
+
+return cases

@@ -1,0 +1,103 @@
+-- Every registered op against its reference, and under every placement. docs/ops.md says how to add a case.
+local cases = require "tests.ops.cases"
+local collectives = require "tests.ops.collectives"
+local harness = require "tests.ops.harness"
+local ms = require "moonshard"
+local placements = require "tests.ops.placements"
+local t = require "tests.support"
+
+local FLOATS = { "float32", "bfloat16", "float16" }
+
+-- These act on rings and scopes and have no result to compare, so their tests are the optimizer's.
+local ELSEWHERE = {
+  c_gen_nccl_id = "tests/optimizer/rings_test.lua",
+  c_comm_init = "tests/optimizer/rings_test.lua",
+  c_sync_calc_stream = "tests/optimizer/rings_test.lua",
+  distributed_fused_lamb_init = "tests/optimizer/rings_test.lua",
+  distributed_fused_lamb = "tests/optimizer/fused_lamb_test.lua",
+}
+
+local function each_trial(dtype, check)
+  for _, case in ipairs(cases) do
+    if dtype == "float32" or harness.varies(case) then
+      check(harness.trial(case, dtype))
+    end
+  end
+end
+
+local function check_placements(tp, dtype, list)
+  ms.init { tp = tp, device = harness.device }
+  each_trial(dtype, function(trial)
+    placements.check(trial, list)
+  end)
+end
+
+local function in_microbatches(size)
+  return function(trial, out)
+    return placements.over_dp(trial, out, size)
+  end
+end
+
+local function check_collectives()
+  ms.init { device = harness.device }
+  for _, dtype in ipairs(FLOATS) do
+    for _, trial in ipairs(collectives(dtype)) do
+      harness.check(trial)
+    end
+  end
+end
+
+-- A public op needs a case of its own. An internal one must have been in a program that ran.
+local function unchecked_ops()
+  local has_case, missing = {}, {}
+  for _, case in ipairs(cases) do
+    has_case[case.op] = true
+  end
+  for _, trial in ipairs(collectives("float32")) do
+    has_case[trial.case.op] = true
+  end
+  for _, op in ipairs(harness.schemas()) do
+    local elsewhere = ELSEWHERE[op.name] and t.read(ELSEWHERE[op.name]):find(op.name, 1, true)
+    if not (elsewhere or harness.ran[op.name] and (op.internal or has_case[op.name])) then
+      missing[#missing + 1] = op.name
+    end
+  end
+  return table.concat(missing, ", ")
+end
+
+for _, dtype in ipairs(FLOATS) do
+  t.test(("in %s, results match the fp64 reference and gradients its differences"):format(dtype), function()
+    ms.init { device = harness.device }
+    each_trial(dtype, harness.check)
+  end)
+end
+
+t.test("every registered op is checked, and gives the unsplit result under each placement", { ranks = 2 }, function()
+  check_collectives()
+  check_placements(2, "float32", placements.over_tp)
+  check_placements(1, "float32", in_microbatches(2))
+  t.equal(unchecked_ops(), "", "the ops that no case runs")
+end)
+
+t.test("collectives match their references on three ranks", { ranks = 3, slow = true }, check_collectives)
+
+t.test("any unit of a tp split gives the unsplit result", { ranks = 3, slow = true }, function()
+  check_placements(3, "float32", function(trial, out)
+    return placements.over_tp(trial, out, true)
+  end)
+end)
+
+t.test("without microbatches, any axis may be the batch", { ranks = 2, slow = true }, function()
+  check_placements(1, "float32", placements.over_dp)
+end)
+
+t.test("placements hold in 16 bits, where gradients are summed in 32", { ranks = 2, slow = true }, function()
+  check_placements(2, "bfloat16", placements.over_tp)
+  check_placements(1, "float16", in_microbatches(1))
+end)
+
+t.test("placements over tp and dp combine", { ranks = 4, slow = true }, function()
+  check_placements(2, "float32", function(trial, out)
+    return placements.paired(placements.over_dp(trial, out), placements.over_tp(trial, out))
+  end)
+end)

@@ -1,0 +1,306 @@
+-- What the ops compute, in doubles and from their definitions. Each is reference(attrs, input, ...) -> outputs.
+local array = require "tests.ops.array"
+local philox = require "tests.ops.philox"
+
+local at, line, make, sum, with = array.at, array.line, array.make, array.sum, array.with
+local exp, log = math.exp, math.log
+
+-- By its Taylor series, which loses nothing that matters below 4.
+local function erf(x)
+  local term, total = x, x
+  for n = 1, 80 do
+    term = -term * x * x / n
+    total = total + term / (2 * n + 1)
+  end
+  return total * 2 / math.sqrt(math.pi)
+end
+
+local function logsumexp(list)
+  local top = math.max(table.unpack(list))
+  return top + log(sum(#list, function(i)
+    return exp(list[i] - top)
+  end))
+end
+
+local function axis_of(x, axis)
+  return axis < 0 and #x.shape + 1 + axis or axis
+end
+
+local references = {}
+
+-- Element-wise ops are Lua expressions in the elements x, y, z and the attributes a.
+local names = setmetatable({ erf = erf }, { __index = math })
+for op, expression in pairs {
+  assign = "x",
+  detach = "x",
+  place = "x",
+  cast = "a.dtype == 'bool' and x ~= 0 or a.dtype:find('int') and (modf(x)) or x",
+  add = "x + y",
+  sub = "x - y",
+  mul = "x * y",
+  div = "x / y",
+  pow = "x ^ y",
+  floor_div = "x // y",
+  mod = "x % y",
+  maximum = "max(x, y)",
+  minimum = "min(x, y)",
+  eq = "x == y",
+  ne = "x ~= y",
+  lt = "x < y",
+  le = "x <= y",
+  gt = "x > y",
+  ge = "x >= y",
+  logical_and = "x ~= 0 and y ~= 0",
+  logical_or = "x ~= 0 or y ~= 0",
+  logical_not = "x == 0",
+  where = "x == 1 and y or z",
+  scale = "x * (a.scale or 1) + (a.offset or 0)",
+  clamp = "min(max(x, a.min or -huge), a.max or huge)",
+  abs = "abs(x)",
+  sign = "x > 0 and 1 or x < 0 and -1 or 0",
+  floor = "floor(x)",
+  exp = "exp(x)",
+  log = "log(x)",
+  sqrt = "sqrt(x)",
+  rsqrt = "1 / sqrt(x)",
+  sin = "sin(x)",
+  cos = "cos(x)",
+  erf = "erf(x)",
+  softplus = "log(1 + exp(x))",
+  tanh = "1 - 2 / (exp(2 * x) + 1)",
+  sigmoid = "1 / (1 + exp(-x))",
+  silu = "x / (1 + exp(-x))",
+  relu = "x > 0 and x or x * (a.slope or 0)",
+  gelu = "x * (a.exact and (1 + erf(x / sqrt(2))) / 2 or 1 - 1 / (exp(2 * sqrt(2 / pi) * (x + 0.044715 * x ^ 3)) + 1))",
+} do
+  local bind = assert(load("local a = ...; return function(x, y, z) return " .. expression .. " end", op, "t", names))
+  references[op] = function(attrs, ...)
+    return array.map(bind(attrs), ...)
+  end
+end
+
+-- element(attrs, i) gives row-major element i, from 0.
+local function generated(element)
+  return function(a)
+    return make(a.shape or { a.count }, function(_, position)
+      return element(a, position - 1)
+    end)
+  end
+end
+
+references.fill_constant = generated(function(a)
+  return a.value or 0
+end)
+references.arange = generated(function(a, i)
+  return (a.start or 0) + i * (a.step or 1)
+end)
+references.random_uniform = generated(function(a, i)
+  return a.min + (a.max - a.min) * philox.uniform(a.seed, i)
+end)
+references.random_normal = generated(function(a, i)
+  return a.mean + a.std * philox.normal(a.seed, i)
+end)
+references.random_integers = generated(function(a, i)
+  return a.min + philox.integer(a.seed, i, a.max - a.min)
+end)
+
+local function total(list)
+  return sum(#list, function(i)
+    return list[i]
+  end)
+end
+
+local function first_best(best)
+  return function(list)
+    local found = 1
+    for i, element in ipairs(list) do
+      if element ~= element then -- a NaN wins
+        return i - 1
+      end
+      found = best(list[found], element) == list[found] and found or i
+    end
+    return found - 1
+  end
+end
+
+-- Each makes one number of a list. The collectives use them too.
+references.combine = {
+  sum = total,
+  mean = function(list)
+    return total(list) / #list
+  end,
+  max = function(list)
+    return math.max(-math.huge, table.unpack(list))
+  end,
+  min = function(list)
+    return math.min(math.huge, table.unpack(list))
+  end,
+  product = function(list)
+    local product = 1
+    for _, element in ipairs(list) do
+      product = product * element
+    end
+    return product
+  end,
+}
+
+for name, combine in pairs(references.combine) do
+  references["reduce_" .. name] = function(a, x)
+    return array.reduce(combine, x, a.axes, a.keepdim)
+  end
+end
+
+for _, name in ipairs { "max", "min" } do
+  references["arg" .. name] = function(a, x)
+    return array.reduce(first_best(math[name]), x, { a.axis or -1 }, a.keepdim)
+  end
+end
+
+function references.reshape(a, x)
+  local shape = with(a.shape)
+  for d, size in ipairs(shape) do
+    shape[d] = size == -1 and #x // -array.count(a.shape) or size
+  end
+  return make(shape, function(_, position)
+    return x[position]
+  end)
+end
+
+function references.expand(a, x)
+  return make(a.shape, function(index)
+    return at(x, index)
+  end)
+end
+
+function references.transpose(a, x)
+  local axes, shape, source, n = {}, {}, {}, #x.shape
+  for d = 1, n do
+    axes[d] = a.axes and axis_of(x, a.axes[d]) or d == n and n - 1 or d == n - 1 and n or d
+    shape[d] = x.shape[axes[d]]
+  end
+  return make(shape, function(index)
+    for d = 1, n do
+      source[axes[d]] = index[d]
+    end
+    return at(x, source)
+  end)
+end
+
+function references.slice(a, x)
+  local axis, step = axis_of(x, a.axis), a.step or 1
+  local function place(position)
+    return position < 0 and x.shape[axis] + 1 + position or position
+  end
+  local first, last = place(a.first or 1), place(a.last or -1)
+  return array.slice(x, axis, first, (last - first) // step + 1, step)
+end
+
+function references.concat(a, ...)
+  return array.concat({ ... }, axis_of(..., a.axis or 1))
+end
+
+function references.gather(a, x, indices)
+  return make(indices.shape, function(index, position)
+    return at(x, with(index, axis_of(x, a.axis or -1), indices[position] + 1))
+  end)
+end
+
+function references.matmul(a, x, y, bias)
+  x = a.transpose_x and references.transpose({}, x) or x
+  y = a.transpose_y and references.transpose({}, y) or y
+  local last = #x.shape
+  return make(with(x.shape, last, y.shape[#y.shape]), function(index)
+    local row, column = line(x, last, index), last == 1 and { 0, index[1] } or with(index)
+    return (bias and bias[index[last]] or 0)
+      + sum(#row, function(k)
+        column[#column - 1] = k
+        return row[k] * at(y, column)
+      end)
+  end)
+end
+
+function references.log_softmax(a, x)
+  return array.map(function(element, lse)
+    return element - lse
+  end, x, array.reduce(logsumexp, x, { a.axis or -1 }, true))
+end
+
+function references.softmax(a, x)
+  return array.map(exp, references.log_softmax(a, x))
+end
+
+function references.embedding(_, rows, ids)
+  local n = #ids.shape
+  return make(table.move(rows.shape, 2, #rows.shape, n + 1, with(ids.shape)), function(index)
+    return at(rows, { at(ids, array.part(index, 1, n)) + 1, table.unpack(index, n + 1) })
+  end)
+end
+
+function references.layer_norm(a, x, gain, bias)
+  local width = x.shape[#x.shape]
+  local mean = array.reduce(references.combine.mean, x, { -1 })
+  local rstd = array.reduce(function(row)
+    local centre = total(row) / width
+    return (sum(width, function(i)
+      return (row[i] - centre) ^ 2
+    end) / width + (a.epsilon or 1e-5)) ^ -0.5
+  end, x, { -1 })
+  local out = make(x.shape, function(index, position)
+    local row, column = (position - 1) // width + 1, index[#index]
+    return (x[position] - mean[row]) * rstd[row] * (gain and gain[column] or 1) + (bias and bias[column] or 0)
+  end)
+  return out, mean, rstd
+end
+
+function references.dropout(a, x)
+  return make(x.shape, function(_, position)
+    return x[position] * (a.is_test and 1 or philox.dropout(a.seed, position - 1, a.rate))
+  end)
+end
+
+function references.attention(a, q, k, v)
+  local n = #q.shape
+  local queries, keys, width, kv_width = q.shape[n - 1], k.shape[n - 1], q.shape[n], k.shape[n]
+  local size, rate = width // a.heads, not a.is_test and a.dropout
+  local out = { shape = q.shape }
+  local lse = make(with(with(q.shape, n - 1, a.heads), n, queries), function(index, position)
+    local row, head, query = (position - 1) // (a.heads * queries), index[n - 1] - 1, index[n]
+    local own = (row * queries + query - 1) * width + head * size
+    local function of_key(key)
+      return (row * keys + key - 1) * kv_width + head // (width // kv_width) * size
+    end
+    local scores = {}
+    for key = 1, a.causal and query + keys - queries or keys do
+      scores[key] = (a.scale or size ^ -0.5) * sum(size, function(i)
+        return q[own + i] * k[of_key(key) + i]
+      end)
+    end
+    local normaliser, weights = logsumexp(scores), {}
+    for key, score in ipairs(scores) do
+      local kept = rate and philox.dropout(a.seed, (position - 1) * keys + key - 1, rate) or 1
+      weights[key] = exp(score - normaliser) * kept
+    end
+    for i = 1, size do
+      out[own + i] = sum(#weights, function(key)
+        return weights[key] * v[of_key(key) + i]
+      end)
+    end
+    return normaliser
+  end)
+  return out, lse
+end
+
+function references.cross_entropy(a, logits, labels)
+  local classes, smoothing = logits.shape[#logits.shape], a.label_smoothing or 0
+  local lse = array.reduce(logsumexp, logits, { -1 })
+  local loss = make(labels.shape, function(_, item)
+    return labels[item] == (a.ignore_index or -100) and 0
+      or sum(classes, function(class)
+        local target = (class - 1 == labels[item] and 1 - smoothing or 0) + smoothing / classes
+        return target == 0 and 0 or target * (lse[item] - logits[(item - 1) * classes + class])
+      end)
+  end)
+  return loss, lse
+end
+
+return references
