@@ -124,7 +124,7 @@ static ms_status repack(const ms_launch *c, const pieces *p, bool pack, ms_error
 }
 
 static size_t padded_bytes(const ms_desc *x) {
-    return (ms_desc_bytes(x) + MS_ALIGNMENT - 1) / MS_ALIGNMENT * MS_ALIGNMENT;
+    return ms_aligned(ms_desc_bytes(x));
 }
 
 static size_t workspace(const ms_op *op) {

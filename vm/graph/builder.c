@@ -39,6 +39,7 @@ static ms_value *push(ms_builder *b, ms_op *op) {
     if (b->status != MS_OK)
         return NULL;
     op->phase = b->phase;
+    op->segment = b->segment;
     ms_push_op(b, op);
     return b->status == MS_OK && op->n_out ? op->out[0] : NULL;
 }

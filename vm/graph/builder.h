@@ -9,6 +9,7 @@ struct ms_builder {
     ms_program *program;
     ms_source source; /* given to each op */
     ms_phase phase;
+    int segment;
     ms_status status;
     ms_error *err;
 };

@@ -35,6 +35,11 @@ ms_op_list ms_take_ops(ms_program *p);
 
 bool ms_op_is(const ms_op *op, const char *type); /* accepts NULL */
 
+/* Whether one always runs right along with the other. */
+static inline bool ms_run_together(const ms_op *a, const ms_op *b) {
+    return a->phase == b->phase && a->segment == b->segment;
+}
+
 static inline bool ms_has_effect(const ms_op *op) {
     return op->def->flags & (MS_OP_EFFECT | MS_OP_COMMUNICATES);
 }

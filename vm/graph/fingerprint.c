@@ -31,7 +31,7 @@ uint64_t ms_program_hash(const ms_program *p) {
     uint64_t hash = 0;
     for (int at = 0; at < p->n_ops; at++) {
         const ms_op *op = p->ops[at];
-        hash = ms_hash_string(hash, op->def->name);
+        hash = ms_hash_int(ms_hash_string(hash, op->def->name), op->source.layer);
         for (int i = 0; i < op->n_in; i++)
             hash = hash_value(hash, op->in[i]);
         for (int i = 0; i < op->n_out; i++)

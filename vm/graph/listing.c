@@ -82,6 +82,16 @@ static void print_op(FILE *f, const ms_op *op) {
     fputs("\n", f);
 }
 
+static void print_heading(FILE *f, const ms_op *op) {
+    static const char *const parts[MS_PARTS] = {"forward", "backward", "weight gradients"};
+    if (op->phase == MS_AFTER)
+        fputs("after the microbatches\n", f);
+    else if (op->segment == 0)
+        fputs("for each microbatch\n", f);
+    else
+        fprintf(f, "for each microbatch: stage %d, %s\n", op->segment / MS_PARTS, parts[op->segment % MS_PARTS]);
+}
+
 ms_status ms_program_listing(const ms_program *p, char **out, ms_error *err) {
     char *text = NULL;
     size_t length = 0;
@@ -98,11 +108,9 @@ ms_status ms_program_listing(const ms_program *p, char **out, ms_error *err) {
             print_type(f, var->initial);
         fputs("\n", f);
     }
-    ms_phase phase = MS_BEFORE;
     for (int i = 0; i < p->n_ops; i++) {
-        if (p->ops[i]->phase != phase)
-            fputs(p->ops[i]->phase == MS_AFTER ? "after the microbatches\n" : "for each microbatch\n", f);
-        phase = p->ops[i]->phase;
+        if (i ? !ms_run_together(p->ops[i], p->ops[i - 1]) : p->ops[i]->phase != MS_BEFORE)
+            print_heading(f, p->ops[i]);
         print_op(f, p->ops[i]);
     }
     fputs("end", f);

@@ -91,7 +91,7 @@ typedef struct ms_launch {
     void *workspace; /* device memory of the size that the op asked for */
     ms_guard guard;
     uint64_t seed, step;
-    bool first_microbatch, last_microbatch;
+    bool first_microbatch;
     ms_context *context;
     ms_scope *scope;         /* NULL in an eager call */
     ms_optimizer *optimizer; /* in a training step */

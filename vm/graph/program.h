@@ -35,9 +35,8 @@ enum {
 /* How a value written in each microbatch relates to what the earlier ones left there. */
 typedef enum ms_carry {
     MS_CARRY_NONE,
-    MS_CARRY_SUM,      /* it is added to that, except in the first microbatch */
-    MS_CARRY_SUM_MORE, /* it is always added: a later part of a parameter's gradient */
-    MS_CARRY_ROWS      /* each microbatch fills its own rows */
+    MS_CARRY_SUM, /* it is added to that, except the first time */
+    MS_CARRY_ROWS /* each microbatch fills its own rows */
 } ms_carry;
 
 /* One version of a variable, or a nameless intermediate. Written once. */
@@ -64,11 +63,19 @@ typedef enum ms_role { MS_FORWARD = 0, MS_BACKWARD = 1, MS_OPTIMIZE = 2, MS_LR_S
 /* When an op of a per-rank program runs. The ops of one phase are adjacent. */
 typedef enum ms_phase { MS_BEFORE, MS_EACH_MICROBATCH, MS_AFTER } ms_phase;
 
+/* A pipeline runs each stage's ops in up to three parts: forward, the input gradient, and the rest of backward. */
+typedef enum ms_part { MS_PART_FORWARD, MS_PART_INPUT, MS_PART_WEIGHT, MS_PARTS } ms_part;
+
+static inline int ms_segment_of(int stage, ms_part part) {
+    return stage * MS_PARTS + (int)part;
+}
+
 /* Where an op came from. The ops that gradients and passes emit inherit it. */
 typedef struct ms_source {
     const char *origin; /* the script's line, "train.lua:14"; may be NULL */
     const char *scope;  /* the name scope, "block1.attn"; may be NULL */
     int layer;          /* the ms.layer mark that it lies in or after, from 1; 0 before the first */
+    bool in_layer;      /* rather than after it */
     unsigned role;
 } ms_source;
 
@@ -79,6 +86,7 @@ struct ms_op {
     ms_attr *attrs; /* in schema order */
     ms_source source;
     ms_phase phase;
+    int segment;       /* in a pipeline's loop: ms_segment_of its stage and part. Else 0 */
     ms_value **addend; /* set by fusion: per output, what is added to it; the array may be NULL */
 };
 

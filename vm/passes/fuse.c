@@ -26,7 +26,7 @@ static bool has_addend(const ms_value *value) {
 
 /* Whether `reader` alone sees this value, so that its producer is free to make something else. */
 static bool is_private(const fusion *f, const ms_value *value, const ms_op *reader) {
-    return value->producer && f->readers[value->id] == 1 && value->producer->phase == reader->phase &&
+    return value->producer && f->readers[value->id] == 1 && ms_run_together(value->producer, reader) &&
            f->made_at[value->id] > f->last_effect && !has_addend(value);
 }
 
@@ -107,7 +107,7 @@ static void fuse_cross_entropy(fusion *f, int to) {
     enum { LOGITS, LABELS, LSE, DLOSS };
     ms_builder *b = &f->l->b;
     ms_op *grad = f->ops.at[to], *loss = grad->in[LSE]->producer;
-    if (!ms_op_is(loss, "cross_entropy") || loss->phase != grad->phase || loss->in[LOGITS] != grad->in[LOGITS] ||
+    if (!ms_op_is(loss, "cross_entropy") || !ms_run_together(loss, grad) || loss->in[LOGITS] != grad->in[LOGITS] ||
         f->readers[grad->in[LSE]->id] != 1)
         return;
     int from = f->made_at[grad->in[LSE]->id], count = 0;

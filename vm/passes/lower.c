@@ -99,27 +99,26 @@ static void add_inputs(ms_lowering *l, const ms_request *request) {
     }
 }
 
-/* A gradient's first part replaces the last step's; its last tells the optimizer that it is ready. */
-static void order_gradient_parts(ms_lowering *l, int n_trainable) {
-    ms_program *p = l->b.program;
-    ms_port **latest = MS_BUILD_NEW(&l->b, ms_port *, n_trainable);
-    if (!latest)
-        return;
-    ms_clear_notes(p);
-    for (int i = 0; i < l->out->n_ports; i++)
-        if (l->out->ports[i].kind == MS_PORT_GRADIENT)
-            l->out->ports[i].value->note = &l->out->ports[i];
-    for (int at = 0; at < p->n_ops; at++)
-        for (int i = 0; i < p->ops[at]->n_out; i++) {
-            ms_port *port = p->ops[at]->out[i]->note;
-            if (port) {
-                port->value->carry = latest[port->index] ? MS_CARRY_SUM_MORE : MS_CARRY_SUM;
-                latest[port->index] = port;
-            }
-        }
-    for (int i = 0; i < n_trainable; i++)
-        if (latest[i])
-            latest[i]->last = true;
+/* Only now: until the ops are final, a carry would keep them from being fused or moved. */
+static void carry_gradients(const ms_lowered *out) {
+    for (int i = 0; i < out->n_ports; i++)
+        if (out->ports[i].kind == MS_PORT_GRADIENT)
+            out->ports[i].value->carry = MS_CARRY_SUM;
+}
+
+static void keep_pipeline(ms_lowering *l, const ms_pipeline *pipeline) {
+    ms_pool *pool = &l->b.program->pool;
+    ms_pipeline *copy = ms_pool_copy(pool, pipeline, sizeof *copy);
+    if (copy) {
+        copy->layer_stage = NULL;
+        copy->stage_rank = ms_pool_copy(pool, pipeline->stage_rank, (size_t)pipeline->n_stages * sizeof(int));
+        copy->actions = ms_pool_copy(pool, pipeline->actions, (size_t)pipeline->n_actions * sizeof(ms_action));
+    }
+    if (!copy || !copy->stage_rank || !copy->actions)
+        ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
+    l->out->pipeline = copy;
+    l->out->microbatches = pipeline->microbatches;
+    l->microbatched = true;
 }
 
 static void measure_batch(ms_lowering *l) {
@@ -139,24 +138,35 @@ static void measure_batch(ms_lowering *l) {
     }
 }
 
+static void distribute(ms_lowering *l, const ms_request *request) {
+    ms_pass_place(l);
+    ms_pass_prune(l, NULL);
+    if (l->microbatched && l->b.status == MS_OK)
+        ms_pass_microbatch(l);
+    if (request->recompute || request->gather_again)
+        ms_pass_recompute(l, request);
+    ms_pass_prune(l, NULL);
+    if (l->layout->pipeline && l->b.status == MS_OK)
+        ms_pass_stage(l);
+    ms_pass_localize(l);
+    if (l->layout->pipeline)
+        ms_pass_pack_boxes(l);
+}
+
 static void run_passes(ms_lowering *l, const ms_request *request) {
     ms_value *loss = request->loss && request->n_trainable ? value_of(l, request->loss) : NULL;
     measure_batch(l);
+    if (l->layout && l->layout->pipeline)
+        keep_pipeline(l, l->layout->pipeline);
     add_results(l, request);
     if (loss)
         add_gradients(l, request, loss);
     ms_pass_prune(l, loss); /* gradients follow the placements of the forward values, so those stay for now */
     add_inputs(l, request);
-    if (l->layout && l->b.status == MS_OK) {
-        ms_pass_place(l);
-        ms_pass_prune(l, NULL);
-        if (l->microbatched && l->b.status == MS_OK)
-            ms_pass_microbatch(l);
-        ms_pass_prune(l, NULL);
-        ms_pass_localize(l);
-    }
+    if (l->layout && l->b.status == MS_OK)
+        distribute(l, request);
     ms_pass_fuse(l);
-    order_gradient_parts(l, request->n_trainable);
+    carry_gradients(l->out);
     ms_pass_trim(l);
 }
 

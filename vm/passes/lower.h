@@ -3,14 +3,21 @@
 #ifndef MS_LOWER_H
 #define MS_LOWER_H
 
-#include "vm/graph/program.h"
+#include "vm/passes/pipeline.h"
 
 typedef struct ms_layout {
     int size[MS_AXES], rank[MS_AXES];
     const int64_t *first_row; /* size[MS_DP] + 1 entries: dp rank d owns rows [first_row[d], first_row[d + 1]) of every
                                  batched feed. NULL if there is none */
     int64_t micro_batch_size; /* 0 takes all of a rank's rows at once */
+    const ms_pipeline *pipeline; /* NULL on one stage */
 } ms_layout;
+
+typedef enum ms_recompute {
+    MS_RECOMPUTE_NONE,
+    MS_RECOMPUTE_SELECTIVE, /* attention, norms and activation functions inside layers */
+    MS_RECOMPUTE_FULL       /* all that is inside layers, from the inputs of each group of them */
+} ms_recompute;
 
 typedef struct ms_request {
     /* NULL for a per-rank program, every op of which runs as written. Otherwise the program is logical, and only what
@@ -26,8 +33,12 @@ typedef struct ms_request {
     ms_var *loss;
     ms_var *const *trainable;
     int n_trainable;
-    ms_var *scored;  /* may be NULL: a float32 scalar, the count of scored items. If it is 0 there is no update */
-    bool scale_loss; /* by the optimizer's loss scale */
+    const bool *held; /* per trainable parameter: whether this rank has it. NULL is all */
+    ms_var *scored;   /* may be NULL: a float32 scalar, the count of scored items. If it is 0 there is no update */
+    bool scale_loss;  /* by the optimizer's loss scale */
+    ms_recompute recompute;
+    int recompute_layers; /* in a group; 0 is 1 */
+    bool gather_again;    /* backward gathers a tp-split activation again, rather than keep it whole */
 } ms_request;
 
 /* Memory that a per-rank program uses but does not own. */
@@ -38,15 +49,23 @@ typedef enum ms_port_kind {
     MS_PORT_STORE,    /* a version of it that the run writes */
     MS_PORT_GRADIENT, /* the optimizer's accumulator */
     MS_PORT_LOSS_SCALE,
-    MS_PORT_SCORED
+    MS_PORT_SCORED,
+    MS_PORT_INBOX, /* from a neighbouring stage */
+    MS_PORT_OUTBOX
 } ms_port_kind;
+
+/* One direction over the cut after a stage. */
+static inline int ms_crossing(int cut, bool back) {
+    return 2 * cut + back;
+}
 
 typedef struct ms_port {
     ms_port_kind kind;
-    int index; /* in the request's feeds, fetches or trainable */
+    int index;     /* in the request's feeds, fetches or trainable; for a box, its ms_crossing */
+    size_t offset; /* in its box */
     const ms_var *var;
     ms_value *value;
-    bool last; /* a store: of the variable's last version. A gradient: its last part */
+    bool last; /* a store: of the variable's last version */
 } ms_port;
 
 typedef struct ms_lowered {
@@ -58,6 +77,8 @@ typedef struct ms_lowered {
     bool sum_over_tp;         /* gradients of parameters that tp replicates are partial sums, not copies */
     const char **warnings;    /* ops that forced a gather, each with its line */
     int n_warnings;
+    const ms_pipeline *pipeline; /* a copy of the layout's, without its layers */
+    const size_t *box_bytes;     /* by ms_crossing, for those beside this rank's stages */
 } ms_lowered;
 
 /* On success the caller frees out->program, which owns the rest. */

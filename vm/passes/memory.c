@@ -13,6 +13,7 @@ typedef struct buffer {
     const ms_value *value;
     int last;
     bool pinned; /* it outlives its last reader in the list: a port, or something read by every microbatch */
+    bool framed; /* read in another part of its stage */
     bool unpitchable;
     bool placed, given_away;
     size_t bytes;
@@ -24,14 +25,18 @@ typedef struct hole {
     struct hole *next; /* at a higher offset */
 } hole;
 
+typedef struct heap {
+    hole *holes;
+    size_t top;
+} heap;
+
 typedef struct planner {
     const ms_lowered *lowered;
     const ms_program *p;
     ms_pool pool;
-    buffer *buffers; /* by value id */
-    buffer **ending; /* by time */
-    hole *holes;
-    size_t top;
+    buffer *buffers;     /* by value id */
+    buffer **ending;     /* by time */
+    heap arena, *frames; /* by stage */
     bool failed;
 } planner;
 
@@ -43,14 +48,10 @@ static const ms_value *addend_of(const ms_op *op, int i) {
     return op->addend ? op->addend[i] : NULL;
 }
 
-static size_t aligned(size_t bytes) {
-    return (bytes + MS_ALIGNMENT - 1) / MS_ALIGNMENT * MS_ALIGNMENT;
-}
-
 /* The smallest hole that fits, or else the end of the arena. */
-static size_t take(planner *m, size_t bytes) {
+static size_t take(planner *m, heap *in, size_t bytes) {
     hole **best = NULL, **last = NULL;
-    for (hole **h = &m->holes; *h; last = h, h = &(*h)->next)
+    for (hole **h = &in->holes; *h; last = h, h = &(*h)->next)
         if ((*h)->bytes >= bytes && (!best || (*h)->bytes < (*best)->bytes))
             best = h;
     if (best) {
@@ -61,18 +62,18 @@ static size_t take(planner *m, size_t bytes) {
             *best = (*best)->next;
         return offset;
     }
-    if (last && (*last)->offset + (*last)->bytes == m->top) {
-        m->top = (*last)->offset;
+    if (last && (*last)->offset + (*last)->bytes == in->top) {
+        in->top = (*last)->offset;
         *last = NULL;
     }
-    m->failed |= __builtin_add_overflow(m->top, bytes, &m->top);
-    return m->top - bytes;
+    m->failed |= __builtin_add_overflow(in->top, bytes, &in->top);
+    return in->top - bytes;
 }
 
-static void give_back(planner *m, size_t offset, size_t bytes) {
+static void give_back(planner *m, heap *in, size_t offset, size_t bytes) {
     if (bytes == 0)
         return;
-    hole **next = &m->holes, *h = NULL;
+    hole **next = &in->holes, *h = NULL;
     for (; *next && (*next)->offset < offset; next = &(*next)->next)
         h = *next;
     if (!h || h->offset + h->bytes != offset) {
@@ -99,6 +100,7 @@ static void note_read(planner *m, const ms_value *value, const ms_op *op, int at
     int last = repeated ? loop_end : at;
     b->last = last > b->last ? last : b->last;
     b->pinned |= repeated;
+    b->framed |= producer && producer->phase == op->phase && producer->segment != op->segment;
     b->unpitchable |= !pitched;
 }
 
@@ -128,7 +130,7 @@ static void find_lifetimes(planner *m) {
         const ms_port *port = &m->lowered->ports[i];
         buffer *b = buffer_of(m, port->value);
         b->unpitchable = true;
-        if (ms_port_is_result(port) && (port->kind != MS_PORT_STORE || port->last)) {
+        if (ms_port_is_result(port) && port->kind != MS_PORT_OUTBOX && (port->kind != MS_PORT_STORE || port->last)) {
             b->last = p->n_ops;
             b->pinned = true;
         }
@@ -141,7 +143,7 @@ static void find_size(buffer *b) {
     if (!b->unpitchable && width && *width > PITCH_MULTIPLE && (size_t)*width * ms_dtype_size(desc.dtype) % 16 != 0 &&
         b->value->batch_dim != desc.ndim - 1)
         b->at.pitch = *width = (*width + PITCH_MULTIPLE - 1) / PITCH_MULTIPLE * PITCH_MULTIPLE;
-    b->bytes = aligned(ms_desc_bytes(&desc));
+    b->bytes = ms_aligned(ms_desc_bytes(&desc));
 }
 
 /* Whether output `index` can be written over `old`, given that this op is the last to read it. */
@@ -198,6 +200,10 @@ static void place_ports(planner *m) {
             place_outside(b, MS_IN_LOSS_SCALE, 0);
         else if (port->kind == MS_PORT_STORE)
             stores[port->value->id] = port;
+        else if (port->kind == MS_PORT_INBOX || port->kind == MS_PORT_OUTBOX) {
+            place_outside(b, port->kind == MS_PORT_INBOX ? MS_IN_INBOX : MS_IN_OUTBOX, 0);
+            b->at.offset = port->offset;
+        }
     }
     for (int at = 0; at < p->n_ops && !m->failed; at++)
         for (int i = 0; i < p->ops[at]->n_out; i++)
@@ -205,14 +211,23 @@ static void place_ports(planner *m) {
                 place_in_scope(m, p->ops[at], at, i, stores[p->ops[at]->out[i]->id], occupants);
 }
 
+static heap *heap_of(planner *m, const buffer *b) {
+    return b->at.home == MS_IN_FRAME ? &m->frames[b->at.index] : &m->arena;
+}
+
 /* `donor`, if given, is a buffer that ends now and whose memory this one takes over. */
 static void place_in_arena(planner *m, buffer *b, buffer *donor) {
     if (b->placed)
         return;
     b->placed = true;
-    b->at.offset = donor ? donor->at.offset : take(m, b->bytes);
-    if (donor)
+    if (donor) {
+        b->at = donor->at;
         donor->given_away = true;
+    } else {
+        b->at.home = b->framed ? MS_IN_FRAME : MS_IN_ARENA;
+        b->at.index = b->framed ? b->value->producer->segment / MS_PARTS : 0;
+        b->at.offset = take(m, heap_of(m, b), b->bytes);
+    }
     b->next_ending = m->ending[b->last];
     m->ending[b->last] = b;
 }
@@ -220,8 +235,9 @@ static void place_in_arena(planner *m, buffer *b, buffer *donor) {
 static buffer *find_donor(const planner *m, const ms_op *op, int at, int index) {
     for (int i = -1; i < op->n_in; i++) {
         buffer *old = buffer_of(m, i < 0 ? addend_of(op, index) : op->in[i]);
-        if (old && old->at.home == MS_IN_ARENA && old->last == at && !old->pinned && !old->given_away &&
-            can_overwrite(m, op, index, old))
+        bool lasts = old && (old->at.home == MS_IN_FRAME ||
+                             (old->at.home == MS_IN_ARENA && !buffer_of(m, op->out[index])->framed));
+        if (lasts && old->last == at && !old->pinned && !old->given_away && can_overwrite(m, op, index, old))
             return old;
     }
     return NULL;
@@ -240,22 +256,50 @@ static void fill_arena(planner *m, size_t *workspaces) {
         for (int i = 0; i < op->n_out; i++)
             if (op->out[i] && !buffer_of(m, op->out[i])->placed)
                 place_in_arena(m, buffer_of(m, op->out[i]), find_donor(m, op, at, i));
-        size_t workspace = op->def->workspace ? aligned(op->def->workspace(op)) : 0;
-        workspaces[at] = workspace ? take(m, workspace) : 0;
-        give_back(m, workspaces[at], workspace);
+        size_t workspace = op->def->workspace ? ms_aligned(op->def->workspace(op)) : 0;
+        workspaces[at] = workspace ? take(m, &m->arena, workspace) : 0;
+        give_back(m, &m->arena, workspaces[at], workspace);
         for (const buffer *b = m->ending[at]; b; b = b->next_ending)
             if (!b->given_away)
-                give_back(m, b->at.offset, b->bytes);
+                give_back(m, heap_of(m, b), b->at.offset, b->bytes);
     }
+}
+
+static size_t append(planner *m, size_t bytes, int count) {
+    size_t start = m->arena.top;
+    m->failed |= __builtin_mul_overflow(bytes, count, &bytes) || __builtin_add_overflow(start, bytes, &m->arena.top);
+    return start;
+}
+
+/* As many frames and boxes as the schedule has in use at once. */
+static void add_slots(planner *m, const ms_pipeline *pipeline, ms_memory_plan *plan) {
+    int boxes = 0, *frames = MS_NEW(&m->pool, int, pipeline->n_stages);
+    m->failed |= !frames;
+    for (int i = 0; frames && i < pipeline->n_actions; i++) {
+        const ms_action *a = &pipeline->actions[i];
+        frames[a->stage] = a->frame >= frames[a->stage] ? a->frame + 1 : frames[a->stage];
+        boxes = a->inbox >= boxes ? a->inbox + 1 : boxes;
+        boxes = a->outbox >= boxes ? a->outbox + 1 : boxes;
+    }
+    for (int s = 0; frames && s < pipeline->n_stages; s++)
+        plan->frames[s] = (ms_slots){append(m, m->frames[s].top, frames[s]), m->frames[s].top};
+    for (int i = 0; i < ms_crossing(pipeline->n_stages, false); i++)
+        if (m->lowered->box_bytes[i] > plan->boxes.bytes)
+            plan->boxes.bytes = m->lowered->box_bytes[i];
+    plan->boxes.start = append(m, plan->boxes.bytes, boxes);
 }
 
 ms_status ms_plan_memory(const ms_lowered *lowered, ms_memory_plan *out, ms_error *err) {
     ms_program *p = lowered->program;
-    planner m = {.lowered = lowered, .p = p, .top = MS_ALIGNMENT};
-    ms_memory_plan plan = {MS_NEW(&p->pool, ms_location, p->n_values), MS_NEW(&p->pool, size_t, p->n_ops), 0};
+    planner m = {.lowered = lowered, .p = p, .arena.top = MS_ALIGNMENT};
+    int stages = lowered->pipeline ? lowered->pipeline->n_stages : 0;
+    ms_memory_plan plan = {.values = MS_NEW(&p->pool, ms_location, p->n_values),
+                           .workspaces = MS_NEW(&p->pool, size_t, p->n_ops),
+                           .frames = MS_NEW(&p->pool, ms_slots, stages)};
+    m.frames = MS_NEW(&m.pool, heap, stages);
     m.buffers = MS_NEW(&m.pool, buffer, p->n_values);
     m.ending = MS_NEW(&m.pool, buffer *, p->n_ops + 1);
-    m.failed = !plan.values || !plan.workspaces || !m.buffers || !m.ending;
+    m.failed = !plan.frames || !m.frames || !plan.values || !plan.workspaces || !m.buffers || !m.ending;
     if (!m.failed) {
         find_lifetimes(&m);
         for (int i = 0; i < p->n_values; i++)
@@ -264,7 +308,9 @@ ms_status ms_plan_memory(const ms_lowered *lowered, ms_memory_plan *out, ms_erro
         fill_arena(&m, plan.workspaces);
         for (int i = 0; i < p->n_values; i++)
             plan.values[i] = m.buffers[i].root->at;
-        plan.bytes = m.top;
+        if (lowered->pipeline)
+            add_slots(&m, lowered->pipeline, &plan);
+        plan.bytes = m.arena.top;
         *out = plan;
     }
     ms_pool_free(&m.pool);

@@ -11,7 +11,7 @@ typedef struct ms_lowering {
     ms_lowered *out;
     const ms_layout *layout; /* NULL for a per-rank program */
     bool fetch_own_rows;
-    bool microbatched; /* some dp rank has more than one */
+    bool microbatched; /* some dp rank has more than one, or there is a pipeline */
     int64_t batch_rows;
 } ms_lowering;
 
@@ -28,8 +28,16 @@ void ms_pass_place(ms_lowering *l);
 /* Sorts the ops into those before, in and after the loop over microbatches. */
 void ms_pass_microbatch(ms_lowering *l);
 
+void ms_pass_recompute(ms_lowering *l, const ms_request *request);
+
+/* Keeps this rank's stages of a pipeline. */
+void ms_pass_stage(ms_lowering *l);
+
 /* Shrinks shapes to this rank's slices, and turns conversions into collectives and copies. */
 void ms_pass_localize(ms_lowering *l);
+
+/* Lays out what crosses each cut of a pipeline. */
+void ms_pass_pack_boxes(ms_lowering *l);
 
 void ms_pass_fuse(ms_lowering *l);
 
@@ -39,7 +47,8 @@ void ms_pass_trim(ms_lowering *l);
 void ms_add_port(ms_lowering *l, ms_port_kind kind, int index, const ms_var *var, ms_value *value);
 
 static inline bool ms_port_is_result(const ms_port *port) {
-    return port->kind != MS_PORT_FEED && port->kind != MS_PORT_LOAD && port->kind != MS_PORT_LOSS_SCALE;
+    return port->kind != MS_PORT_FEED && port->kind != MS_PORT_LOAD && port->kind != MS_PORT_LOSS_SCALE &&
+           port->kind != MS_PORT_INBOX;
 }
 
 /* By value id: how many ops and ports read it. NULL once the builder has failed. */

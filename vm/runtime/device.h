@@ -17,6 +17,10 @@ typedef struct ms_comm ms_comm;
 
 enum { MS_ALIGNMENT = 256 }; /* bytes; of every allocation and of every value in an arena */
 
+static inline size_t ms_aligned(size_t bytes) {
+    return (bytes + MS_ALIGNMENT - 1) / MS_ALIGNMENT * MS_ALIGNMENT;
+}
+
 typedef struct ms_device_ops {
     /* Uninitialised memory; never NULL, even for 0 bytes. The error gives the sizes asked for and free. */
     ms_status (*alloc)(ms_device *d, size_t bytes, void **out, ms_error *err);

@@ -84,7 +84,7 @@ static ms_status run(eager *e, ms_tensor *const *in, int n_in, uint64_t step, ms
                             .seed = ~e->ctx->seed, /* apart from programs' streams */
                             .step = step,
                             .first_microbatch = true,
-                            .last_microbatch = true,
+
                             .context = e->ctx,
                             .op = op};
     ms_status status = ms_needs_launch(&call) ? op->def->launch(&call, err) : MS_OK;

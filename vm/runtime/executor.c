@@ -6,14 +6,16 @@
 #include <inttypes.h>
 #include <string.h>
 
-typedef struct microbatch {
-    int64_t first_row, rows; /* within this rank's rows */
-    bool first, last;
-} microbatch;
+static char *slot(const ms_job *job, ms_slots slots, int index) {
+    return job->arena + slots.start + (size_t)index * slots.bytes;
+}
 
 void *ms_job_address(const ms_job *job, const ms_run *run, const ms_value *value) {
     const ms_location *at = &job->memory.values[value->id];
     switch (at->home) {
+    case MS_IN_FRAME: return slot(job, job->memory.frames[at->index], job->action.frame) + at->offset;
+    case MS_IN_INBOX: return slot(job, job->memory.boxes, job->action.inbox) + at->offset;
+    case MS_IN_OUTBOX: return slot(job, job->memory.boxes, job->action.outbox) + at->offset;
     case MS_IN_SCOPE: return job->entries[at->index]->tensor->data;
     case MS_IN_GRADIENT: return ms_optimizer_gradient(run->optimizer, at->index);
     case MS_IN_LOSS_SCALE: return (void *)ms_optimizer_loss_scale(run->optimizer);
@@ -29,13 +31,15 @@ ms_arg ms_arg_of(const ms_value *value, void *data) {
     return arg;
 }
 
-static ms_arg arg_for(const ms_job *job, const ms_run *run, const ms_value *value, const microbatch *m) {
+static ms_arg arg_for(const ms_job *job, const ms_run *run, const ms_value *value) {
     if (!value)
         return (ms_arg){0};
     ms_arg arg = ms_arg_of(value, ms_job_address(job, run, value));
     if (value->batch_dim >= 0) {
-        arg.desc.dims[value->batch_dim] = m->rows * value->batch_unit;
-        arg.offset[value->batch_dim] += m->first_row * value->batch_unit;
+        int64_t full = job->lowered.micro_rows, all = job->lowered.rows, first = job->action.microbatch * full;
+        first = first < all ? first : all;
+        arg.desc.dims[value->batch_dim] = (all - first < full ? all - first : full) * value->batch_unit;
+        arg.offset[value->batch_dim] += first * value->batch_unit;
         arg.pitch = arg.desc.dims[arg.desc.ndim - 1];
     }
     if (job->memory.values[value->id].pitch)
@@ -56,18 +60,30 @@ ms_status ms_explain_fault(const ms_op *op, const ms_fault *fault, ms_error *err
                    fault->value, fault->limit - 1, way_out ? "; " : "", way_out ? way_out + 1 : "");
 }
 
-static ms_status launch(ms_job *job, const ms_run *run, int at, const microbatch *m, ms_error *err) {
+/* The parameter whose gradient this is a part of, or -1. */
+static int gradient_index(const ms_job *job, const ms_value *value) {
+    const ms_location *at = value ? &job->memory.values[value->id] : NULL;
+    return at && at->home == MS_IN_GRADIENT ? at->index : -1;
+}
+
+/* A sum's first term replaces what the last run left there. */
+static bool continues_sum(const ms_job *job, const ms_op *op, const ms_value *value) {
+    int parameter = gradient_index(job, value);
+    return parameter >= 0 ? job->parts_done[parameter] > 0
+                          : value && value->carry == MS_CARRY_SUM && job->begun[op->segment];
+}
+
+static ms_status launch(ms_job *job, const ms_run *run, int at, ms_error *err) {
     const ms_op *op = job->lowered.program->ops[at];
     ms_context *ctx = job->ctx;
     ms_arg *in = job->args, *out = job->args + op->n_in;
     for (int i = 0; i < op->n_in; i++)
-        in[i] = arg_for(job, run, op->in[i], m);
+        in[i] = arg_for(job, run, op->in[i]);
     for (int i = 0; i < op->n_out; i++) {
-        out[i] = arg_for(job, run, op->out[i], m);
-        ms_carry carry = op->out[i] ? op->out[i]->carry : MS_CARRY_NONE;
+        out[i] = arg_for(job, run, op->out[i]);
         if (op->addend && op->addend[i])
             out[i].addend = ms_job_address(job, run, op->addend[i]);
-        else if (carry == MS_CARRY_SUM_MORE || (carry == MS_CARRY_SUM && !m->first))
+        else if (continues_sum(job, op, op->out[i]))
             out[i].addend = out[i].data;
     }
     const ms_launch call = {.in = in,
@@ -81,8 +97,7 @@ static ms_status launch(ms_job *job, const ms_run *run, int at, const microbatch
                             .guard = {(ms_fault *)(void *)job->arena, at},
                             .seed = ctx->seed,
                             .step = run->step,
-                            .first_microbatch = m->first,
-                            .last_microbatch = m->last,
+                            .first_microbatch = job->action.microbatch == 0,
                             .context = ctx,
                             .scope = run->scope,
                             .optimizer = run->optimizer,
@@ -93,34 +108,76 @@ static ms_status launch(ms_job *job, const ms_run *run, int at, const microbatch
 }
 
 /* Gradients are handed over as they are finished, so that their reduction overlaps the rest of backward. */
-static ms_status hand_over(const ms_job *job, const ms_run *run, const ms_op *op, bool *reducing, ms_error *err) {
-    for (int i = 0; i < op->n_out; i++)
-        if (op->out[i] && job->finishes[op->out[i]->id]) {
-            MS_TRY(ms_optimizer_ready(run->optimizer, job->finishes[op->out[i]->id] - 1, err));
-            *reducing = true;
+static ms_status hand_over(ms_job *job, const ms_run *run, const ms_op *op, ms_error *err) {
+    for (int i = 0; i < op->n_out; i++) {
+        int parameter = gradient_index(job, op->out[i]);
+        if (parameter >= 0 && ++job->parts_done[parameter] == job->parts[parameter] * job->lowered.microbatches) {
+            MS_TRY(ms_optimizer_ready(run->optimizer, parameter, err));
+            job->reducing = true;
         }
-    return *reducing ? ms_optimizer_progress(run->optimizer, err) : MS_OK;
+    }
+    return job->reducing ? ms_optimizer_progress(run->optimizer, err) : MS_OK;
+}
+
+static ms_status run_range(ms_job *job, const ms_run *run, ms_range range, ms_error *err) {
+    for (int at = range.begin; at < range.end; at++) {
+        MS_TRY(launch(job, run, at, err));
+        MS_TRY(hand_over(job, run, job->lowered.program->ops[at], err));
+    }
+    return MS_OK;
+}
+
+static ms_status run_part(ms_job *job, const ms_run *run, ms_part part, ms_error *err) {
+    int segment = ms_segment_of(job->action.stage, part);
+    MS_TRY(run_range(job, run, job->segments[segment], err));
+    job->begun[segment] = true;
+    return MS_OK;
+}
+
+static ms_status transfer(ms_job *job, ms_error *err) {
+    const ms_action *a = &job->action;
+    bool sends = a->kind == MS_SEND_FORWARD || a->kind == MS_SEND_BACKWARD;
+    bool back = a->kind == MS_SEND_BACKWARD || a->kind == MS_RECV_BACKWARD;
+    int other = sends == back ? a->stage - 1 : a->stage + 1;
+    size_t bytes = job->lowered.box_bytes[ms_crossing(other < a->stage ? other : a->stage, back)];
+    char *box = slot(job, job->memory.boxes, sends ? a->outbox : a->inbox);
+    const ms_collective call = {.kind = sends ? MS_SEND : MS_RECV,
+                                .dtype = MS_I32,
+                                .in = sends ? box : NULL,
+                                .out = sends ? NULL : box,
+                                .count = (int64_t)(bytes / sizeof(int32_t)),
+                                .peer = job->lowered.pipeline->stage_rank[other]};
+    ms_group *pp = NULL;
+    MS_TRY(ms_find_group(job->ctx, MS_RING_PP, &pp, err));
+    if (bytes && ms_comm_run(pp->device, &call, err) != MS_OK)
+        return ms_wrap(err, "stage %d, %s the %s of microbatch %d", a->stage, sends ? "sending" : "waiting for",
+                       back ? "gradients" : "activations", a->microbatch + 1);
+    return MS_OK;
+}
+
+static ms_status act(ms_job *job, const ms_run *run, ms_error *err) {
+    switch (job->action.kind) {
+    case MS_RUN_FORWARD: return run_part(job, run, MS_PART_FORWARD, err);
+    case MS_RUN_BACKWARD_INPUT: return run_part(job, run, MS_PART_INPUT, err);
+    case MS_RUN_BACKWARD_WEIGHT: return run_part(job, run, MS_PART_WEIGHT, err);
+    case MS_RUN_BACKWARD:
+        MS_TRY(run_part(job, run, MS_PART_INPUT, err));
+        return run_part(job, run, MS_PART_WEIGHT, err);
+    default: return transfer(job, err);
+    }
 }
 
 ms_status ms_execute(ms_job *job, const ms_run *run, ms_error *err) {
-    const ms_lowered *lowered = &job->lowered;
-    const ms_program *p = lowered->program;
-    bool reducing = false;
-    for (int begin = 0, end = 0; begin < p->n_ops; begin = end) {
-        ms_phase phase = p->ops[begin]->phase;
-        while (end < p->n_ops && p->ops[end]->phase == phase)
-            end++;
-        int count = phase == MS_EACH_MICROBATCH ? lowered->microbatches : 1;
-        for (int i = 0; i < count; i++) {
-            microbatch m = {i * lowered->micro_rows, lowered->micro_rows, i == 0, i + 1 == count};
-            if (m.rows > lowered->rows - m.first_row)
-                m.rows = lowered->rows - m.first_row;
-            for (int at = begin; at < end; at++) {
-                MS_TRY(launch(job, run, at, &m, err));
-                if (m.last && job->n_trainable)
-                    MS_TRY(hand_over(job, run, p->ops[at], &reducing, err));
-            }
-        }
+    const ms_pipeline *pipeline = job->lowered.pipeline;
+    memset(job->parts_done, 0, (size_t)job->n_trainable * sizeof *job->parts_done);
+    memset(job->begun, 0, (size_t)job->n_segments * sizeof *job->begun);
+    job->reducing = false;
+    job->action = (ms_action){0};
+    MS_TRY(run_range(job, run, job->before, err));
+    /* Without a pipeline the whole loop, backward too, is one segment. */
+    for (int i = 0; i < (pipeline ? pipeline->n_actions : job->lowered.microbatches); i++) {
+        job->action = pipeline ? pipeline->actions[i] : (ms_action){.kind = MS_RUN_FORWARD, .microbatch = i};
+        MS_TRY(act(job, run, err));
     }
-    return MS_OK;
+    return run_range(job, run, job->after, err);
 }

@@ -8,6 +8,10 @@
 #include "vm/runtime/job.h"
 #include "vm/runtime/lockstep.h"
 
+typedef struct ms_range {
+    int begin, end;
+} ms_range;
+
 struct ms_job {
     ms_context *ctx;
     ms_device *device;
@@ -15,11 +19,12 @@ struct ms_job {
     ms_lowered lowered; /* its program's pool holds the arrays below */
     ms_memory_plan memory;
     bool logical;
-    int n_fetches, n_trainable;
-    int *finishes;            /* by value id: from 1, the parameter whose gradient it completes; else 0 */
-    int64_t *unreached_bytes; /* by parameter: of its gradient, if the loss does not depend on it; else -1 */
-    ms_arg *args;             /* room for any one launch's */
-    char *staging;            /* from the device: the fault record, then a slot per fetch */
+    int n_fetches, n_trainable, n_segments;
+    int *parts;                        /* by parameter: how many ops add to its gradient */
+    ms_range before, *segments, after; /* of the ops */
+    int64_t *unreached_bytes;          /* by parameter: of its gradient, if the loss does not depend on it; else -1 */
+    ms_arg *args;                      /* room for any one launch's */
+    char *staging;                     /* from the device: the fault record, then a slot per fetch */
 
     int ring; /* logical: the ranks that run it together, if `together` */
     bool together, feeds_checked;
@@ -30,6 +35,10 @@ struct ms_job {
 
     /* During a run. */
     char *arena;
+    ms_action action;   /* the current one */
+    int *parts_done;    /* by parameter */
+    bool *begun;        /* by segment: it has run for some microbatch */
+    bool reducing;      /* some gradient has been handed to the optimizer */
     ms_entry **entries; /* by variable id */
     bool *created;      /* likewise */
 };
@@ -41,7 +50,7 @@ ms_status ms_execute(ms_job *job, const ms_run *run, ms_error *err);
 
 void ms_plan_meeting(ms_job *job, const ms_program *p, const ms_request *request);
 ms_status ms_meet(ms_job *job, const ms_run *run, ms_error *err);
-ms_status ms_part(ms_job *job, ms_status mine, ms_error *err); /* the outcome that all who met share */
+ms_status ms_leave(ms_job *job, ms_status mine, ms_error *err); /* the outcome that all who met share */
 
 /* Shared with eager calls. */
 ms_arg ms_arg_of(const ms_value *value, void *data);

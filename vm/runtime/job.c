@@ -15,25 +15,34 @@ static ms_status index_job(ms_job *job, const ms_request *request, ms_error *err
         if (p->ops[at]->n_in + p->ops[at]->n_out > most_args)
             most_args = p->ops[at]->n_in + p->ops[at]->n_out;
     job->args = MS_NEW(&p->pool, ms_arg, most_args);
-    job->finishes = MS_NEW(&p->pool, int, p->n_values);
+    job->n_segments = job->lowered.pipeline ? ms_segment_of(job->lowered.pipeline->n_stages, MS_PART_FORWARD) : 1;
+    job->segments = MS_NEW(&p->pool, ms_range, job->n_segments);
+    job->begun = MS_NEW(&p->pool, bool, job->n_segments);
+    job->parts = MS_NEW(&p->pool, int, job->n_trainable);
+    job->parts_done = MS_NEW(&p->pool, int, job->n_trainable);
     job->unreached_bytes = MS_NEW(&p->pool, int64_t, job->n_trainable);
     job->entries = MS_NEW(&p->pool, ms_entry *, p->n_vars);
     job->created = MS_NEW(&p->pool, bool, p->n_vars);
     job->peers = MS_NEW(&p->pool, ms_peer, job->ctx->size);
-    if (!job->args || !job->finishes || !job->unreached_bytes || !job->entries || !job->created || !job->peers)
+    if (!job->args || !job->segments || !job->begun || !job->parts || !job->parts_done || !job->unreached_bytes ||
+        !job->entries || !job->created || !job->peers)
         return ms_no_memory(err);
+    for (int at = p->n_ops - 1; at >= 0; at--) {
+        const ms_op *op = p->ops[at];
+        ms_range *range = op->phase == MS_BEFORE  ? &job->before
+                          : op->phase == MS_AFTER ? &job->after
+                                                  : &job->segments[op->segment];
+        *range = (ms_range){at, range->end ? range->end : at + 1};
+    }
+    for (int i = 0; i < job->lowered.n_ports; i++)
+        if (job->lowered.ports[i].kind == MS_PORT_GRADIENT)
+            job->parts[job->lowered.ports[i].index]++;
     for (int i = 0; i < job->n_trainable; i++) {
         const ms_var *var = request->trainable[i];
-        ms_desc slice =
-            ms_shard_desc(&var->desc, var->tp, request->layout->size[MS_TP], request->layout->rank[MS_TP], NULL);
-        job->unreached_bytes[i] = ms_numel(&slice) * (int64_t)sizeof(float);
-    }
-    for (int i = 0; i < job->lowered.n_ports; i++) {
-        const ms_port *port = &job->lowered.ports[i];
-        if (port->kind == MS_PORT_GRADIENT && port->last) {
-            job->finishes[port->value->id] = port->index + 1;
-            job->unreached_bytes[port->index] = -1;
-        }
+        const ms_layout *layout = request->layout;
+        ms_desc slice = ms_shard_desc(&var->desc, var->tp, layout->size[MS_TP], layout->rank[MS_TP], NULL);
+        bool unreached = !job->parts[i] && (!request->held || request->held[i]);
+        job->unreached_bytes[i] = unreached ? ms_numel(&slice) * (int64_t)sizeof(float) : -1;
     }
     return MS_OK;
 }
@@ -229,6 +238,8 @@ static ms_status queue_results(ms_job *job, const ms_run *run, ms_error *err) {
     const float *scored = NULL;
     for (int i = 0; i < job->lowered.n_ports; i++) {
         const ms_port *port = &job->lowered.ports[i];
+        if (port->kind != MS_PORT_SCORED && port->kind != MS_PORT_FETCH && port->kind != MS_PORT_STORE)
+            continue;
         void *data = ms_job_address(job, run, port->value);
         size_t bytes = ms_desc_bytes(&port->value->desc);
         if (port->kind == MS_PORT_SCORED)
@@ -291,7 +302,7 @@ static ms_status perform(ms_job *job, const ms_run *run, ms_error *err) {
         if (!run->result->faulted) /* the flags travelled with the gradient norm */
             return MS_OK;
     }
-    return ms_part(job, own_outcome(job, err), err);
+    return ms_leave(job, own_outcome(job, err), err);
 }
 
 ms_status ms_job_run(ms_job *job, const ms_run *run, ms_error *err) {

@@ -80,9 +80,17 @@ void ms_plan_meeting(ms_job *job, const ms_program *p, const ms_request *request
         return;
     }
     bool tp = layout->size[MS_TP] > 1, dp = layout->size[MS_DP] > 1;
-    job->together = tp || dp;
-    job->ring = tp && dp ? MS_RING_WORLD : tp ? MS_RING_TP : MS_RING_DP;
+    const ms_pipeline *pipeline = layout->pipeline;
+    job->together = tp || dp || pipeline;
+    job->ring = dp ? (tp || pipeline ? MS_RING_WORLD : MS_RING_DP) : pipeline ? MS_RING_MODEL : MS_RING_TP;
     job->hash = ms_hash_int(ms_program_hash(p), layout->micro_batch_size);
+    const int options[] = {request->recompute, request->recompute_layers, request->gather_again};
+    job->hash = ms_hash_bytes(job->hash, options, sizeof options);
+    if (pipeline) {
+        job->hash =
+            ms_hash_bytes(job->hash ^ pipeline->hash, pipeline->stage_rank, (size_t)pipeline->n_stages * sizeof(int));
+        job->hash = ms_hash_bytes(job->hash, pipeline->layer_stage, (size_t)pipeline->n_layers * sizeof(int));
+    }
     if (layout->first_row)
         job->hash = ms_hash_bytes(job->hash, layout->first_row, ((size_t)layout->size[MS_DP] + 1) * sizeof(int64_t));
     for (int i = 0; i < request->n_fetches; i++)
@@ -96,8 +104,8 @@ static const char *origin_of(const ms_run *run) {
 }
 
 static ms_status compare_feeds(ms_job *job, const ms_run *run, ms_group *all, ms_error *err) {
-    ms_group *tp = NULL;
-    MS_TRY(ms_find_group(job->ctx, MS_RING_TP, &tp, err));
+    ms_group *replica = NULL;
+    MS_TRY(ms_find_group(job->ctx, job->lowered.pipeline ? MS_RING_MODEL : MS_RING_TP, &replica, err));
     for (int i = 0; i < job->lowered.n_ports; i++) {
         const ms_port *port = &job->lowered.ports[i];
         if (port->kind != MS_PORT_FEED)
@@ -109,8 +117,8 @@ static ms_status compare_feeds(ms_job *job, const ms_run *run, ms_group *all, ms
         snprintf(what, sizeof what, "feeding '%s' with data of checksum %08" PRIx32 " at %s", port->var->name,
                  (uint32_t)checksum, origin_of(run));
         ms_status status = ms_handshake_group(
-            job->ctx, own_rows ? tp : all, checksum, what,
-            own_rows ? "ranks that differ only in tp must be given the same rows"
+            job->ctx, own_rows ? replica : all, checksum, what,
+            own_rows ? "ranks that differ only in tp or pp must be given the same rows"
                      : "a feed is the global batch, equal on all ranks; use ms.from_rows for each rank's own rows",
             err);
         MS_TRY(own_rows && status != MS_ECOMM ? ms_agree_group(job->ctx, all, status, err) : status);
@@ -169,7 +177,7 @@ ms_status ms_meet(ms_job *job, const ms_run *run, ms_error *err) {
     return !job->logical ? meet_per_rank(job, run, err) : job->together ? meet_logical(job, run, err) : MS_OK;
 }
 
-ms_status ms_part(ms_job *job, ms_status mine, ms_error *err) {
+ms_status ms_leave(ms_job *job, ms_status mine, ms_error *err) {
     if (!job->together)
         return job->n_peers ? ms_agree(job->ctx, job->peers, job->n_peers, mine, err) : mine;
     ms_group *group = NULL;

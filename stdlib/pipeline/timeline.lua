@@ -1,0 +1,121 @@
+-- Adds the communication to a schedule. Every transfer gets a place in one order for the whole pipeline, and each rank
+-- follows that order, so sends need no buffering and cannot deadlock.
+
+---What the executor does next. All of these count from 0, and -1 is no box.
+---@class ms.Move
+---@field kind string an action's, or "send_forward", "recv_forward", "send_backward" or "recv_backward"
+---@field stage integer
+---@field microbatch integer
+---@field frame integer
+---@field inbox integer
+---@field outbox integer
+
+---Small numbers that are reused as soon as they are given back.
+---@return { take: (fun(): integer), give: fun(slot: integer) }
+local function new_slots()
+  local free, count = {}, 0
+  return {
+    take = function()
+      if #free > 0 then
+        return table.remove(free)
+      end
+      count = count + 1
+      return count - 1
+    end,
+    give = function(slot)
+      free[#free + 1] = slot
+    end,
+  }
+end
+
+---The first moment at which neither end is in the middle of a task, if there is one before the reader starts.
+---@param reader ms.Task
+---@param midway table<integer, boolean>[] by rank + 1
+---@return integer
+local function moment(reader, midway)
+  local source = reader.source --[[@as ms.Task]]
+  for time = source.finish, reader.start do
+    if not midway[source.rank + 1][time] and not midway[reader.rank + 1][time] then
+      return time
+    end
+  end
+  return source.finish
+end
+
+---This rank's tasks and transfers, in the pipeline's order.
+---@param simulation ms.Simulation
+---@param rank integer
+---@return { task: ms.Task, transfer: boolean }[] events a transfer's task is its reader
+---@return table<ms.Task, ms.Task> readers
+local function order(simulation, rank)
+  local midway, events, readers, stages = {}, {}, {}, #simulation.owners
+  for r, tasks in ipairs(simulation.tasks) do
+    midway[r] = {}
+    for _, task in ipairs(tasks) do
+      midway[r][task.start + 1] = task.finish > task.start + 1
+    end
+  end
+  for _, tasks in ipairs(simulation.tasks) do
+    for _, task in ipairs(tasks) do
+      local source = task.source
+      if source then
+        readers[source] = task
+      end
+      if task.rank == rank then
+        events[#events + 1] = { task = task, time = task.start, turn = math.huge }
+      end
+      if source and source.rank ~= task.rank and (task.rank == rank or source.rank == rank) then
+        -- Even cuts go first, so that transfers at one moment pair off rather than ripple down the pipeline.
+        local cut = math.min(task.stage, source.stage)
+        local turn = 2 * (cut % 2 * stages + cut) + (task.kind == "forward" and 0 or 1)
+        events[#events + 1] = { task = task, transfer = true, time = moment(task, midway), turn = turn }
+      end
+    end
+  end
+  table.sort(events, function(a, b)
+    if a.time ~= b.time then
+      return a.time < b.time
+    end
+    return a.turn < b.turn or a.turn == b.turn and a.task.microbatch < b.task.microbatch
+  end)
+  return events, readers
+end
+
+---@param simulation ms.Simulation
+---@param rank integer
+---@param forward_only? boolean
+---@return ms.Move[]
+return function(simulation, rank, forward_only)
+  local events, readers = order(simulation, rank)
+  local moves, boxes, box_for, frames, frame_of = {}, new_slots(), {}, {}, {}
+  for i, event in ipairs(events) do
+    local task = event.task
+    local move = { kind = task.kind, stage = task.stage, microbatch = task.microbatch - 1, frame = 0, inbox = -1, outbox = -1 }
+    local direction = task.kind == "forward" and "forward" or "backward"
+    if event.transfer and task.rank == rank then
+      box_for[task] = boxes.take()
+      move.kind, move.inbox = "recv_" .. direction, box_for[task]
+    elseif event.transfer then
+      move.kind, move.stage, move.outbox = "send_" .. direction, task.source.stage, box_for[task]
+      boxes.give(move.outbox)
+    else
+      local key, reader = task.stage .. " " .. task.microbatch, readers[task]
+      frames[task.stage] = frames[task.stage] or new_slots()
+      frame_of[key] = frame_of[key] or frames[task.stage].take()
+      move.frame = frame_of[key]
+      if reader then
+        box_for[reader] = boxes.take()
+        move.outbox = box_for[reader]
+      end
+      if task.source then
+        move.inbox = box_for[task]
+        boxes.give(move.inbox)
+      end
+      if forward_only or task.kind == "backward" or task.kind == "backward_weight" then
+        frames[task.stage].give(move.frame)
+      end
+    end
+    moves[i] = move
+  end
+  return moves
+end
