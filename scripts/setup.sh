@@ -1,6 +1,6 @@
 #!/bin/sh
 # Finds what is missing for a goal, and names it or installs it with apt.
-#   scripts/setup.sh check|install build|test|lint|dist
+#   scripts/setup.sh check|install build|test|lint|dist|bench
 # MPI and BLAS in the environment are the pkg-config names that the build uses.
 set -eu
 
@@ -26,6 +26,9 @@ openblas) need_library openblas libopenblas-openmp-dev ;;
 esac
 if [ "$goal" = dist ]; then
     need_program patchelf patchelf
+elif [ "$goal" = bench ]; then
+    python3 -c 'import ensurepip' 2>/dev/null || packages="$packages python3-venv"
+    need_program python3-config python3-dev # torch.compile includes Python.h
 elif [ "$goal" != build ]; then
     need_library criterion libcriterion-dev
 fi

@@ -9,6 +9,7 @@ PEER_NEEDS = $(if $(filter $(PEER)/bin/python,$(PYTHON)),$(PEER)/installed)
 .PHONY: bench bench-gpu
 
 $(PEER)/installed: tests/bench/requirements.txt
+	@$(SETUP) install bench
 	@echo 'Installing PyTorch under $(PEER). To use your own, set PYTHON.'
 	python3 -m venv $(PEER)
 	$(PEER)/bin/pip install --quiet --requirement $<
