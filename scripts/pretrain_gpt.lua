@@ -7,7 +7,7 @@ local args = training.parse(arg, {
   description = "Trains a GPT on the bytes of a file.",
   flags = {
     { "--sample-length", { "integer", 200, min = 0 }, "Bytes of text to write at the end" },
-    { "--prompt", { "string" }, "What that text follows (the data's first byte)" },
+    { "--prompt", { "string" }, "What that text follows (the data's first bytes)" },
   },
 })
 if not args then
@@ -35,7 +35,7 @@ local trainer = training.trainer(args, model)
 training.run(trainer, datasets, training.plan(args))
 
 if args.sample_length > 0 then
-  local prompt = args.prompt or corpus.read(0, 1)
+  local prompt = args.prompt or corpus.read(0, math.min(32, args.seq_length))
   local options = { context = args.seq_length, length = args.sample_length, seed = args.seed }
   ms.print("sample:\n" .. ms.data.printable(prompt .. ms.models.generate(trainer, prompt, options)))
 end

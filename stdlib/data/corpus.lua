@@ -68,8 +68,8 @@ function corpus.file(path, given)
 
   local file = need(io.open(path, "rb"))
   file:setvbuf "no" -- samples are scattered, so reading ahead is wasted
+  need(file:read(0)) -- a directory opens, and only fails here
   local size = need(file:seek "end")
-  need(file:read(0)) -- a directory opens and seeks, and only fails here
   local function read(offset, count)
     need(file:seek("set", offset))
     local bytes = need(file:read(count))
@@ -81,14 +81,14 @@ function corpus.file(path, given)
   return checked({ name = name, size = size, read = read }, options.vocabulary)
 end
 
----The standard library's own source, for trying things with no file at hand.
+---The standard library's own source, in ASCII, for trying things with no file at hand.
 ---@param given? { vocabulary?: integer }
 ---@return ms.data.Corpus
 function corpus.builtin(given)
   local options = check.options("data.builtin", given, OPTIONS)
   local files = {}
   for _, source in ms.sorted_pairs(ms.sources()) do
-    files[#files + 1] = source
+    files[#files + 1] = source:gsub("[\128-\255]", "")
   end
   options.name = options.name or "the built-in text"
   return corpus.text(table.concat(files, "\n"), options)

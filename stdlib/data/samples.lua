@@ -3,6 +3,7 @@ local ms = require "moonshard"
 local check = require "moonshard.check"
 local random = require "moonshard.data.random"
 
+local MOST_TOKENS = 1 << 27 -- every rank builds the whole batch, at 16 bytes a token
 local OPTIONS = {
   length = { "integer", min = 1, required = true },
   seed = { "integer", 0 },
@@ -42,7 +43,10 @@ return function(corpus, given)
 
   local function batch(_, first, size)
     check.argument("samples:batch", "first", first, { "integer", min = 0 })
-    check.argument("samples:batch", "size", size, { "integer", min = 1, max = 1 << 24 })
+    check.argument("samples:batch", "size", size, { "integer", min = 1 })
+    if size > MOST_TOKENS // length then
+      check.fail("a batch of %d samples of %d tokens is above the limit of 2^27 tokens; lower either", size, length)
+    end
     local tokens, labels = {}, {}
     for row = 1, size do
       local window = corpus.read(offset(first + row - 1), length + 1)

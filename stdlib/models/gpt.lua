@@ -39,7 +39,7 @@ return function(given)
   local output_init = ms.initializers.normal { std = o.init_std / math.sqrt(2 * o.layers) }
   local attention = { causal = true, dropout = o.attention_dropout, init = init, output_init = output_init }
   local mlp = { init = init, output_init = output_init }
-  local norm = { epsilon = o.epsilon }
+  local hidden, norm = o.hidden or (4 * o.width), { epsilon = o.epsilon }
 
   local function embed(tokens)
     check.argument("gpt", "batch.tokens", tokens, "value")
@@ -60,7 +60,7 @@ return function(given)
     for i = 1, o.layers do
       local _ <close> = ms.layer("block" .. i)
       x = x + ms.dropout(nn.attention("attn", nn.layer_norm("norm1", x, norm), o.heads, attention), o.dropout)
-      x = x + ms.dropout(nn.mlp("mlp", nn.layer_norm("norm2", x, norm), o.hidden or 4 * o.width, mlp), o.dropout)
+      x = x + ms.dropout(nn.mlp("mlp", nn.layer_norm("norm2", x, norm), hidden, mlp), o.dropout)
     end
     local tied = { weight = ms.get_param("tokens.weight"), bias = false }
     local logits = nn.column_linear("head", nn.layer_norm("norm", x, norm), o.vocabulary, tied)

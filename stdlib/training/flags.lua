@@ -32,7 +32,7 @@ local DEFAULT_ITERS = 500
 local GROUPS = {
   {
     "Model",
-    { "--num-layers", count(4), "Transformer layers" },
+    { "--num-layers", { "integer", 4, min = 1, max = 1024 }, "Transformer layers" },
     { "--hidden-size", count(128), "Width of the residual stream" },
     { "--ffn-hidden-size", count(), "Width of the MLP (4 x hidden size)" },
     { "--num-attention-heads", count(4), "Attention heads" },
@@ -127,40 +127,45 @@ local function spelled(key)
   return "--" .. key:gsub("_", "-")
 end
 
+---@param flag string such as "--train-iters"
+---@return string key
+local function key_of(flag)
+  return (flag:gsub("^%-+", ""):gsub("%-", "_"))
+end
+
+---@param word string
+---@return number|string
+local function to_number(word)
+  local number = tonumber(word)
+  return number and (math.tointeger(number) or number) or word
+end
+
 ---@param parser table
 ---@param flag table
 ---@return table option
 local function declare(parser, flag)
   local names, rule, help = table.unpack(flag)
-  local name = names:match "%S+"
   if rule[1] == "boolean" then
     return parser:flag(names):description(help):init(false)
   end
   if rule.choices then
     help = ("%s: %s"):format(help, table.concat(rule.choices, ", "))
   end
-  local function convert(word)
-    local number = rule[1] ~= "string" and tonumber(word)
-    local value = number and (math.tointeger(number) or number) or word
-    check.argument("command line", name, value, rule)
-    return value
-  end
   return parser
     :option(names)
     :description(rule[2] and ("%s (%s)"):format(help, rule[2]) or help)
     :argname(rule[1] == "string" and "TEXT" or rule[1] == "integer" and "N" or "X")
     :args(flag.args or 1)
-    :convert(convert)
+    :convert(rule[1] == "string" and tostring or to_number)
     :init(rule[2])
 end
 
----@param about { name?: string, description?: string, flags?: table[] }
+---@param about { name: string, description?: string }
+---@param groups table[]
 ---@return table parser
-local function make_parser(about)
+local function make_parser(about, groups)
   local parser = argparse(about.name, about.description):add_help(false):help_max_width(110):help_description_margin(40)
   parser:usage(("Usage: moonshard run [-n RANKS] %s [FLAGS...]"):format(about.name))
-  local groups = table.move(GROUPS, 1, #GROUPS, 1, {})
-  groups[#groups + 1] = { "This script", { "--help -h", SWITCH, "Show this text" }, table.unpack(about.flags) }
   for _, group in ipairs(groups) do
     local options = {}
     for i = 2, #group do
@@ -168,17 +173,41 @@ local function make_parser(about)
     end
     parser:group(group[1], table.unpack(options))
   end
+  for name in (UNSUPPORTED .. " " .. MEANINGLESS):gmatch "%S+" do
+    parser:option(name):args("?"):hidden(true)
+  end
+  parser:argument("strays"):args("*"):hidden(true)
+  return parser
+end
+
+---Checks each flag by itself. This follows the parse because argparse adds a traceback to its callbacks' errors.
+---@param args table
+---@param groups table[]
+local function check_each(args, groups)
   for name in UNSUPPORTED:gmatch "%S+" do
-    parser:option(name):args("*"):hidden(true):action(function()
+    if args[key_of(name)] then
       check.fail("%s is not supported yet; leave it out", name)
-    end)
+    end
+  end
+  if args.strays[1] then
+    check.fail("command line: '%s' belongs to no flag (--help lists the flags)", args.strays[1])
+  end
+  for _, group in ipairs(groups) do
+    for i = 2, #group do
+      local name, rule = group[i][1]:match "%S+", group[i][2]
+      local given = args[key_of(name)]
+      for _, value in ipairs(type(given) == "table" and given or { given }) do
+        if check.argument("command line", name, value, rule) == "" then
+          check.fail("command line: %s is empty; give it a value or leave it out", name)
+        end
+      end
+    end
   end
   for name in MEANINGLESS:gmatch "%S+" do
-    parser:option(name):args("?"):hidden(true):action(function()
+    if args[key_of(name)] then
       ms.notice(("%s has no meaning in Moonshard and is ignored"):format(name))
-    end)
+    end
   end
-  return parser
 end
 
 ---@param args table
@@ -289,11 +318,14 @@ end
 ---@return table? args nil once --help has been answered
 function flags.parse(words, given)
   check.argument("training.parse", "words", words, "table")
-  local parser = make_parser(check.options("training.parse", given, {
+  local about = check.options("training.parse", given, {
     name = { "string", words[0] or "SCRIPT" },
     description = TEXT,
     flags = { "table", {} },
-  }))
+  })
+  local groups = { table.unpack(GROUPS) }
+  groups[#groups + 1] = { "This script", { "--help -h", SWITCH, "Show this text" }, table.unpack(about.flags) }
+  local parser = make_parser(about, groups)
   local ok, args = parser:pparse(join_negatives(words))
   if not ok then
     check.fail("%s (--help lists the flags)", (args:gsub("\n", ". ")))
@@ -301,9 +333,10 @@ function flags.parse(words, given)
     ms.print(parser:get_help())
     return nil
   end
+  check_each(args, groups)
   check_length(args)
   check_together(args)
-  args.split = parse_split(args.split)
+  args.split = parse_split(args.split --[[@as string]])
   return args
 end
 

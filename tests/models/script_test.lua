@@ -125,12 +125,15 @@ t.test("a bad flag is refused by name", function()
     ["--split 0,1"] = "--split '0,1'",
     ["--data-path 0.5 a 0.5 b"] = "give one file",
     ["--data-path a --metrics a"] = "would overwrite the data",
+    ["--bf16 true"] = "'true' belongs to no flag",
+    ["--data-path="] = "--data-path is empty",
     ["--pp 2"] = "--pp 2 is not supported",
     ["--save out"] = "--save is not supported",
     ["--sequence-parallel"] = "--sequence-parallel is not supported",
   } do
-    t.fails(function()
+    local text = t.fails(function()
       parse(flags)
     end, message)
+    assert(not text:find "\n", text)
   end
 end)
