@@ -251,6 +251,7 @@ ms_status ms_optimizer_new(ms_context *ctx, ms_scope *scope, const ms_optimizer_
     };
     ms_status status = build(o, config, err);
     if (status != MS_OK) {
+        o->device->ops->sync(o->device, &(ms_error){0}); /* queued uploads read the tables */
         ms_optimizer_free(o);
         return status;
     }
