@@ -152,12 +152,10 @@ function placements.paired(over_dp, over_tp)
     local layout = { name = dp.name .. " and " .. tp.name, rows = dp.rows, may_clash = true }
     for _, part in ipairs { dp, tp } do
       for key, place in pairs(part) do
-        local before = layout[key] or function(x)
-          return x
-        end
+        local before = layout[key]
         if type(place) == "function" then
           layout[key] = function(x, batch)
-            return place(before(x, batch), batch)
+            return place(before and before(x, batch) or x, batch)
           end
         end
       end
@@ -247,10 +245,11 @@ function placements.check(trial, list)
       micro_batch_size = layout.micro_batch_size,
       loss_scale = trial.dtype == "float16" and 2 or nil, -- the dynamic one starts by overflowing
     }
-    local ok, message = pcall(run, trial, layout, trainer, outputs, gradients)
+    local ok, failure = pcall(run, trial, layout, trainer, outputs, gradients)
+    local message = tostring(failure)
     trainer:close()
-    local refused = not ok and layout.may_refuse and layout.micro_batch_size and message:find("last microbatch")
-    local clashed = not ok and layout.may_clash and message:find("cannot be split over tp too")
+    local refused = layout.may_refuse and layout.micro_batch_size and message:find("last microbatch")
+    local clashed = layout.may_clash and message:find("cannot be split over tp too")
     if not (ok or refused or clashed) then
       error(("%s, with %s: %s"):format(trial.case.name, layout.name, message), 0)
     end
