@@ -239,7 +239,8 @@ function check.options(what, given, spec)
   for name, value in sorted.pairs(given or options) do
     if not spec[name] then
       local names = sorted.keys(spec)
-      check.fail("%s: unknown option '%s'%s", what, name, check.nearest(tostring(name), names, "; use " .. either(names)))
+      local hint = check.nearest(tostring(name), names, "; use " .. either(names))
+      check.fail("%s: unknown option '%s'%s", what, name, hint)
     end
     options[name] = check.argument(what, name, value, spec[name])
   end

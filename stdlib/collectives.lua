@@ -123,7 +123,8 @@ function collectives.broadcast_table(tensors, options)
   ---@param shape integer[]
   ---@param dtype string
   local function share(tensor, shape, dtype)
-    return ops.apply("broadcast", { tensor or ops.apply("fill_constant", nil, { shape = shape, dtype = dtype }) }, attrs)
+    tensor = tensor or ops.apply("fill_constant", nil, { shape = shape, dtype = dtype }) --[[@as ms.Tensor]]
+    return ops.apply("broadcast", { tensor }, attrs) --[[@as ms.Tensor]]
   end
 
   local own = is_root and tensors or {}

@@ -82,6 +82,7 @@ creation.randn = random("randn", "random_normal", { mean = { "number", 0 }, std 
 ---Uniform in [low, high).
 creation.rand = random("rand", "random_uniform", { low = { "number", 0 }, high = { "number", 1 } })
 ---Integers in [low, high).
-creation.randint = random("randint", "random_integers", { low = { "integer", 0 }, high = { "integer", required = true } })
+creation.randint =
+  random("randint", "random_integers", { low = { "integer", 0 }, high = { "integer", required = true } })
 
 return creation

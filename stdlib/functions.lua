@@ -13,7 +13,7 @@ local functions = {}
 ---@return integer ndim
 local function rank_of(what, x)
   if not check.argument(what, "x", x, "value").ndim then
-    check.fail("%s: the variable '%s' has no shape yet; give it one, or append the op that writes it first", what, x.name)
+    check.fail("%s: the variable '%s' has no shape yet; give it one, or write it first", what, x.name)
   end
   return x.ndim
 end
@@ -331,7 +331,7 @@ local ATTENTION = {
 ---@param q ms.Value [..., length, heads * size]
 ---@param k ms.Value [..., key length, key heads * size]
 ---@param v ms.Value like k
----@param options? { heads: integer?, causal: boolean?, scale: number?, dropout: number?, name: string?, seed: integer? }
+---@param options? { heads: integer?, causal: boolean?, scale: number?, dropout: number?, name: string? }
 ---@return ms.Value
 function functions.attention(q, k, v, options)
   local attrs = check.options("attention", options, ATTENTION)

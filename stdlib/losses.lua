@@ -30,7 +30,8 @@ local function reduce(items, count, reduction)
   elseif reduction == "sum" then
     return functions.sum(items)
   end
-  return functions.div(functions.sum(items), type(count) == "number" and math.max(count, 1) or functions.clamp(count, 1))
+  local divisor = type(count) == "number" and math.max(count, 1) or functions.clamp(count --[[@as ms.Value]], 1)
+  return functions.div(functions.sum(items), divisor)
 end
 
 ---The mean squared error. The shapes must be equal, since broadcasting [n, 1] against [n] is a silent mistake.

@@ -81,7 +81,7 @@ return function(functions)
   for _, name in ipairs { "item", "totable", "bytes", "rows" } do
     core.Tensor.methods[name] = core[name]
     core.Variable.methods[name] = check.entry(function(variable)
-      local message = "%s: '%s' is a variable, with no values until its program runs; fetch it, or return it as an output"
+      local message = "%s: '%s' is a variable, with no values until it runs; fetch it, or return it as an output"
       check.fail(message, name, variable.name)
     end)
   end

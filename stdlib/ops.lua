@@ -54,7 +54,7 @@ local function check_operand(op_type, value, names)
     )
   elseif not (kind == "number" or names and kind == "string" or check.is_tensor(value) or check.is_variable(value)) then
     local hint = kind == "table" and "; make a tensor of it with ms.tensor" or ""
-    check.fail("%s: an operand must be a tensor, a variable or a number, not %s%s", op_type, check.describe(value), hint)
+    check.fail("%s: an operand must be a tensor, variable or number, not %s%s", op_type, check.describe(value), hint)
   end
   return value
 end
@@ -157,7 +157,7 @@ local function destination(op_type, inputs)
     if check.is_variable(input) and input.program ~= program then
       if input.program.logical then
         check.fail(
-          "%s: '%s' was kept from a call of a model; a model's variables last only for that call. Return it as an output",
+          "%s: '%s' was kept from a call of a model, and lasts only for that call; return it as an output",
           op_type,
           input.name
         )

@@ -60,8 +60,10 @@ end
 function parameters.place(x, given)
   check.argument("place", "x", x, "value")
   local placement, axis = check_placement("place", given, x.shape or {})
-  local tp = axis and "split" or placement.tp
-  return (ops.apply("place", { x }, { tp = tp, tp_axis = axis, tp_unit = axis and placement.tp.unit, dp = placement.dp }))
+  if axis then
+    placement.tp, placement.tp_axis, placement.tp_unit = "split", axis, placement.tp.unit
+  end
+  return (ops.apply("place", { x }, placement))
 end
 
 ---What a parameter is, apart from its values.

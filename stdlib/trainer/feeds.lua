@@ -65,7 +65,7 @@ local function exchange_rows(what, mesh, rows)
   if mesh.world.size == 1 then
     return { 0, rows }
   end
-  core.handshake(0, 0, what .. " on ms.from_rows feeds", "every rank must make this call with such feeds, even if empty")
+  core.handshake(0, 0, what .. " on ms.from_rows feeds", "every rank must pass such feeds, even with no rows")
   local counts = core.run_op("all_gather", { core.tensor({ rows }, "int64") }, nil, 1, 0)[1]:totable()
   local first_row, tp = { 0 }, mesh.tp.size
   for rank = 0, #counts - 1 do
@@ -109,7 +109,7 @@ function feeds.read(what, given, mesh, may_run_alone)
     first[kind] = first[kind] or i
     if batched[i] and shapes[i][1] ~= shapes[first[kind]][1] then
       check.fail(
-        "%s: the feed '%s' has %d rows, but '%s' has %d; dimension 1 is the batch, unless a feed is ms.unbatched(tensor)",
+        "%s: the feed '%s' has %d rows, but '%s' has %d; dimension 1 is the batch, except in ms.unbatched(tensor)",
         what,
         name,
         shapes[i][1],
@@ -128,7 +128,7 @@ function feeds.read(what, given, mesh, may_run_alone)
   end
   local rows = first_row and first_row[#first_row]
   if first.global and shapes[first.global][1] ~= rows then
-    local message = "%s: the feed '%s' has %d rows, but the ranks' own rows of '%s' come to %d; use ms.from_rows on both"
+    local message = "%s: the feed '%s' has %d rows, but the ranks' rows of '%s' come to %d; use ms.from_rows on both"
     check.fail(message, what, names[first.global], shapes[first.global][1], names[first.own], rows)
   end
 

@@ -113,7 +113,7 @@ function Graph:call(model, batch, stand_ins)
     self:set_loss(self.loss, batch.rows)
   end
   if outputs ~= nil and (type(outputs) ~= "table" or getmetatable(outputs) or #outputs > 0) then
-    check.fail("the model: its second result must name the outputs, as in { y = y }, not be %s", check.describe(outputs))
+    check.fail("the model: its second result must be named outputs, such as { y = y }, not %s", check.describe(outputs))
   end
   for name, output in sorted.pairs(outputs or {}) do
     check.argument("the model", "an output's name", name, "string")

@@ -37,6 +37,7 @@ local GRAPHS_PER_MODE = 16
 ---@field package arena any
 ---@field package warned table<string, boolean>
 ---@field package has_gradients boolean
+---@field package settings table what `set` was given before there was an optimizer
 ---@field package closed boolean
 local Trainer = { __name = "ms.Trainer" }
 Trainer.__index = Trainer
@@ -93,6 +94,7 @@ local function bind_optimizer(self, graph)
     loss_scale = options.loss_scale,
   }
   self.trained = trained
+  self.optimizer:set(self.settings)
 end
 
 ---@param self ms.Trainer
@@ -120,6 +122,16 @@ local function compile(self, graph, batch, use, outputs)
   return plan
 end
 
+---@param self ms.Trainer
+---@param batch ms.Batch
+---@param training boolean
+---@return ms.Graph
+local function graph_for(self, batch, training)
+  -- What a rank does alone is kept apart, so that all ranks rebuild the rest at the same moments.
+  local graphs = self.graphs[training and "training" or batch.alone and "alone" or "inference"]
+  return graphs:get(batch.key) or graphs:add(batch.key, Graph.build(self, batch, training))
+end
+
 ---Everything up to the run. It costs two look-ups when the batch has a shape that was seen before.
 ---@param self ms.Trainer
 ---@param what string
@@ -133,9 +145,7 @@ local function plan_for(self, what, given, use, outputs)
     check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
   end
   local batch = feeds.read(what, given, self.mesh, use == "predict")
-  -- What a rank does alone is kept apart, so that all ranks rebuild the rest at the same moments.
-  local graphs = self.graphs[use == "step" and "training" or batch.alone and "alone" or "inference"]
-  local graph = graphs:get(batch.key) or graphs:add(batch.key, Graph.build(self, batch, use == "step"))
+  local graph = graph_for(self, batch, use == "step")
   local rows = batch.has_own and table.concat(batch.first_row, " ") or ""
   local key = use .. rows .. (outputs and "\0" .. table.concat(outputs, "\0") or "")
   return graph.plans:get(key) or graph.plans:add(key, compile(self, graph, batch, use, outputs)), batch
@@ -161,9 +171,7 @@ function Trainer:prepare(batch)
     plan_for(self, "prepare", batch, "step")
     return
   end
-  local read = feeds.read("prepare", batch, self.mesh, false)
-  local graphs = self.graphs.inference
-  local graph = graphs:get(read.key) or graphs:add(read.key, Graph.build(self, read, false))
+  local graph = graph_for(self, feeds.read("prepare", batch, self.mesh, false), false)
   self.store:initialise(graph)
   self.store:confirm(graph)
 end
@@ -336,10 +344,19 @@ local function bound_optimizer(self, what)
   return self.optimizer
 end
 
+local RATE = { "number|function", min = 0, below = math.huge }
+
 ---Changes the rate or the weight decay from the next step on.
 ---@param settings { lr: number|function?, weight_decay: number|function? }
 function Trainer:set(settings)
-  bound_optimizer(self, "set"):set(settings)
+  check_open(self, "set")
+  if self.optimizer or not self.options.optimizer then
+    bound_optimizer(self, "set"):set(settings)
+    return
+  end
+  for name, value in pairs(check.options("set", settings, { lr = RATE, weight_decay = RATE })) do
+    self.settings[name] = value
+  end
 end
 
 ---LAMB's ratios in the latest update, by parameter. Every rank calls it.
@@ -410,6 +427,7 @@ return function(given)
     },
     arena = core.new_arena(),
     warned = {},
+    settings = {},
     has_gradients = false,
     closed = false,
   }, Trainer)

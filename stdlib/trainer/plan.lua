@@ -18,7 +18,8 @@ end
 
 ---Fields that a step's result has of its own.
 local RESERVED = {}
-for name in ("loss count grad_norm lr weight_decay loss_scale skipped reason found_inf empty updates culprit"):gmatch "%S+" do
+local FIELDS = "loss count grad_norm lr weight_decay loss_scale skipped reason found_inf empty updates culprit"
+for name in FIELDS:gmatch "%S+" do
   RESERVED[name] = true
 end
 
@@ -61,7 +62,8 @@ local function outputs(graph, wanted)
   for i, name in ipairs(wanted or all) do
     local output = graph.outputs[name]
     if not output then
-      check.fail("predict: the model has no output '%s'%s", name, check.nearest(name, all, "; it has " .. table.concat(all, ", ")))
+      local hint = check.nearest(name, all, "; it has " .. table.concat(all, ", "))
+      check.fail("predict: the model has no output '%s'%s", name, hint)
     elseif wanted or check.is_variable(output) or i == #all and #names == 0 then
       names[#names + 1], fetches[#fetches + 1] = name, graph:need("predict", ("the output '%s'"):format(name), output)
     end

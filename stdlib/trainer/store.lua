@@ -96,7 +96,8 @@ function Store:check_room(specs, with_gradients)
       .. "make the model smaller, or raise tp over more machines"
     local free, needed = core.bytes_text(core.free_memory()), core.bytes_text(bytes)
     local extra, plural = with_gradients and " and their gradients" or "", sharers > 1 and "s" or ""
-    core.fail(message:format(extra, needed, device, free, sharers, plural, largest.name, parameters.describe(largest)), true)
+    local name, shape = largest.name, parameters.describe(largest)
+    core.fail(message:format(extra, needed, device, free, sharers, plural, name, shape), true)
   end
   return bytes
 end
