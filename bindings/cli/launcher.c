@@ -97,6 +97,7 @@ static void apply_settings(const cli_flags *flags) {
         {"OMPI_MCA_mpi_yield_when_idle", "1"},
         {"OMPI_MCA_orte_execute_quiet", "1"},
         {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+        {"EVENT_NOEPOLL", "1"},
         {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
         {"PRTE_MCA_hwloc_default_binding_policy", "none"},
     };

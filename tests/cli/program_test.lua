@@ -109,7 +109,7 @@ end)
 t.test("processes that are not one MPI job are refused", function()
   local torchrun = { RANK = "0", WORLD_SIZE = "4", LOCAL_WORLD_SIZE = "4" }
   local srun = { SLURM_PROCID = "0", SLURM_STEP_NUM_TASKS = "4" }
-  local path = script("print('ran')")
+  local path = script("io.write('ran\\n')")
   refuses({ "run", path, options = { env = torchrun } }, 1, "torchrun started 4 processes", "not one MPI job")
   refuses({ "run", path, options = { env = srun } }, 1, "srun started 4 processes", "srun --mpi=pmi")
   refuses({ "run", "-n", "3", path, options = { ranks = 2 } }, 2, "has already started the ranks")
