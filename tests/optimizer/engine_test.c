@@ -1,4 +1,4 @@
-/* What a Lua script cannot see: the calls that a step makes of its device, and its dependence on threads. */
+/* What a Lua script cannot see: the calls that a step makes of its device and its rings, and its use of threads. */
 #include "kernels/cpu/cpu.h"
 #include "vm/runtime/optimizer.h"
 
@@ -59,7 +59,7 @@ static void bind_weights(rig *r, int i, ms_entry *entry) {
     ms_tensor_release(tensor);
 }
 
-static ms_status set_up(rig *r, int threads, int count, int64_t size) {
+static void make_parameters(rig *r, int threads, int count, int64_t size) {
     ms_device *cpu;
     OK(ms_cpu_open(&(ms_device_options){.threads = threads}, &cpu, &err));
     spy = real = *cpu->ops;
@@ -80,15 +80,25 @@ static ms_status set_up(rig *r, int threads, int count, int64_t size) {
         bind_weights(r, i, entry);
         r->parameters[i] = (ms_parameter){entry->name, 1, 1};
     }
+}
+
+static ms_status make_optimizer(rig *r, ms_optimizer_rings rings, int64_t bucket_size) {
     const ms_optimizer_config config = {
         .parameters = r->parameters,
-        .count = count,
+        .count = r->count,
         .rule = {MS_LAMB, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-6, .clip = 1, .divisor = 1},
         .loss_scale = 1,
-        .rings = {MS_RING_DP, MS_RING_NONE, MS_RING_NONE, MS_RING_TP, MS_RING_WORLD},
+        .rings = rings,
+        .bucket_size = bucket_size,
         .alignment = MS_ALIGNMENT,
     };
     return ms_optimizer_new(r->ctx, r->scope, &config, &r->optimizer, &err);
+}
+
+static ms_status set_up(rig *r, int threads, int count, int64_t size) {
+    make_parameters(r, threads, count, size);
+    return make_optimizer(r, (ms_optimizer_rings){MS_RING_DP, MS_RING_NONE, MS_RING_NONE, MS_RING_TP, MS_RING_WORLD},
+                          0);
 }
 
 static void tear_down(rig *r) {
@@ -97,11 +107,19 @@ static void tear_down(rig *r) {
     ms_context_free(r->ctx);
 }
 
+static char traffic[1024];
+
+static void note(const char *text) {
+    size_t used = strlen(traffic);
+    snprintf(traffic + used, sizeof traffic - used, "%s", text);
+}
+
 static ms_status step(rig *r, const ms_fault *fault) {
     OK(ms_optimizer_begin(r->optimizer, false, &err));
     for (int i = r->count - 1; i >= 0; i--) {
         for (int64_t k = 0; k < r->size; k++)
             ms_optimizer_gradient(r->optimizer, i)[k] = cosf((float)(3 * k + i));
+        note(".");
         OK(ms_optimizer_ready(r->optimizer, i, &err));
     }
     const ms_hyper hyper = {.lr = 0.1, .weight_decay = 0.01, .update = true};
@@ -175,4 +193,68 @@ Test(optimizer, a_size_beyond_free_memory_is_refused_with_the_sizes) {
                        err.message);
     cr_assert_not_null(strstr(err.message, "2.0 MiB is free"));
     tear_down(&r);
+}
+
+/* A ring that only writes down what it is asked for. */
+typedef struct recorder {
+    ms_comm comm;
+    ms_group group;
+    int ranks[4];
+} recorder;
+
+static ms_status record(ms_comm *c, const ms_collective *call, ms_error *error) {
+    static const char *const kinds[] = {
+        [MS_ALL_REDUCE] = "sum", [MS_REDUCE_SCATTER] = "scatter", [MS_ALL_GATHER] = "gather"};
+    char text[64];
+    snprintf(text, sizeof text, "%s%d:%d ", kinds[call->kind], ((recorder *)c)->group.id, (int)call->count);
+    note(text);
+    (void)error;
+    return MS_OK;
+}
+
+static ms_status record_start(ms_comm *c, const ms_collective *call, ms_error *error) {
+    note("start-");
+    return record(c, call, error);
+}
+
+static ms_status record_finish(ms_comm *c, ms_error *error) {
+    (void)c, (void)error;
+    note("finish ");
+    return MS_OK;
+}
+
+/* Of one step over two buckets of 256 elements, on the first of 4 ranks. A dot is a gradient that backward finishes. */
+static const char *traffic_of(int shard, int across) {
+    static const ms_comm_ops ops = {.run = record, .start = record_start, .finish = record_finish};
+    recorder rings[] = {{.group = {.id = 1, .size = 4}, .ranks = {0, 1, 2, 3}},
+                        {.group = {.id = 2, .size = 2}, .ranks = {0, 1}},
+                        {.group = {.id = 3, .size = 2}, .ranks = {0, 2}}};
+    rig r;
+    make_parameters(&r, 1, 4, 128);
+    ms_group *own = r.ctx->groups;
+    for (recorder *ring = rings; ring < rings + MS_COUNT(rings); ring++) {
+        ring->comm = (ms_comm){&ops, 0, ring->group.size};
+        ring->group.ranks = ring->ranks;
+        ring->group.device = &ring->comm;
+        ring->group.next = r.ctx->groups;
+        r.ctx->groups = &ring->group;
+    }
+    OK(make_optimizer(&r, (ms_optimizer_rings){1, shard, across, MS_RING_NONE, 1}, 256));
+    traffic[0] = 0;
+    allocations = syncs = uploads = copies = 0;
+    OK(step(&r, NULL));
+    cr_assert_eq(allocations + syncs + uploads + copies, 0);
+    r.ctx->groups = own;
+    tear_down(&r);
+    return traffic;
+}
+
+Test(optimizer, reduces_a_bucket_while_backward_goes_on_and_sends_no_more_than_it_must) {
+    cr_assert_str_eq(traffic_of(MS_RING_NONE, MS_RING_NONE), "..start-sum1:256 ..finish sum1:256 sum1:5 sum1:8 ");
+    cr_assert_str_eq(traffic_of(1, MS_RING_NONE),
+                     "..start-scatter1:64 ..finish scatter1:64 sum1:5 sum1:8 gather1:64 gather1:64 ");
+    cr_assert_str_eq(traffic_of(2, MS_RING_NONE),
+                     "..start-sum1:256 ..finish sum1:256 sum1:5 sum1:8 gather2:128 gather2:128 ");
+    cr_assert_str_eq(traffic_of(2, 3), "..start-scatter2:128 ..finish sum3:128 scatter2:128 sum3:128 sum1:5 sum1:8 "
+                                       "gather2:128 gather2:128 ");
 }

@@ -220,7 +220,7 @@ end)
 
 t.test("the hierarchical sum adds within the blocks first", { ranks = 4 }, function()
   -- Adding the ranks one after another, from either end, loses the ones of one element or the other.
-  local terms, rows = { 2 ^ 25, -2 ^ 25, 1, 1 }, {}
+  local terms, rows = { 2 ^ 30, -2 ^ 30, 1, 1 }, {}
   local tensors = problem.tensors { { name = "w", shape = { 2 } } }
   for rank = 1, 4 do
     rows[rank] = { w = { terms[rank], terms[5 - rank] } }
@@ -228,7 +228,9 @@ t.test("the hierarchical sum adds within the blocks first", { ranks = 4 }, funct
   local job = build(tensors, { nproc_per_node = 2, use_hierarchical_allreduce = true })
   job:call(rows)
   t.equal(job.state:grad "w", { 2, 2 })
-  t.contains(tostring(job.startup), "12004", "12005")
+  local trainer = problem.trainer(tensors, job.lamb)
+  trainer:step(problem.batch(tensors, rows))
+  t.equal(trainer:grad "w", { 2, 2 })
 end)
 
 t.test("its ranks are those of dp", { ranks = 4 }, function()

@@ -69,6 +69,30 @@ t.test("tp's copies have buckets of their own, alike on every holder", { ranks =
   t.equal(ms.broadcast(ms.tensor(places), { group = ms.mesh().tp, root = 0 }):totable(), places)
 end)
 
+t.test("a copied parameter's partial gradients are summed over tp, and its copies stay equal", { ranks = 4 }, function()
+  ms.init { tp = 2 }
+  local tensors = problem.tensors { { name = "w", shape = { 1, 70 } } }
+  for _, shard in ipairs { false, true } do
+    local trainer = ms.Trainer {
+      model = function(batch)
+        local w = ms.param("w", { 1, 70 }, { init = problem.tensor(tensors[1]) })
+        return (w * ms.place(batch.x, { tp = ms.split(2) })):sum()
+      end,
+      optimizer = ms.optim.lamb { lr = 0.1, clip = 1 },
+      shard_optimizer = shard,
+    }
+    local expected = oracle.new(tensors, { method = "lamb", lr = 0.1, clip = 1 })
+    for step = 1, 3 do
+      local rows = problem.rows(tensors, step)
+      local batch = { x = problem.batch(tensors, rows).w:reshape { 2, 2, 70 } }
+      t.close(trainer:step(batch).grad_norm, expected:step(problem.sum(rows)), { rtol = 1e-6 })
+      t.equal(trainer:lowered(batch, "step").sum_over_tp, true)
+    end
+    problem.check_weights(trainer, expected)
+    problem.same_on_all_ranks(trainer.scope:find_var("w"):get_tensor())
+  end
+end)
+
 t.test("two sharded trainers take turns on the same parameters", { ranks = 2 }, function()
   local tensors = problem.modest()
   local first = problem.trainer(tensors, ms.optim.lamb { lr = 0.1 }, { shard_optimizer = true })
