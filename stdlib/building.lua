@@ -11,6 +11,7 @@ local building = {}
 ---@field model? ms.Graph|false the Trainer's graph, while its model function runs
 ---@field scope? string|false
 ---@field reuse? boolean
+---@field in_layer? boolean
 ---@field names { prefix: string, counts: table<string, integer> }
 ---@field role? integer
 ---@field what? string the call that opened it
@@ -80,34 +81,29 @@ end
 
 local SCOPE = { reuse = { "boolean" } }
 
----@param what string
----@param name string
----@param given? { reuse: boolean? }
-local function enter_scope(what, name, given)
-  building.check_name(what, name)
-  local reuse = check.options(what, given, SCOPE).reuse
-  return building.enter(what, { scope = building.scoped_name(name), reuse = reuse })
-end
-
 ---Prefixes the names of the parameters made inside it. With `reuse`, a name that exists gives that parameter.
 ---@param name string
 ---@param options? { reuse: boolean? }
 ---@return ms.Guard
 function building.name_scope(name, options)
-  return enter_scope("ms.name_scope", name, options)
+  building.check_name("ms.name_scope", name)
+  local reuse = check.options("ms.name_scope", options, SCOPE).reuse
+  return building.enter("ms.name_scope", { scope = building.scoped_name(name), reuse = reuse })
 end
 
----A name scope, and a place where a pipeline may cut the model.
+local LAYER = { reuse = SCOPE.reuse, stage = { "integer", min = 0 } }
+
+---A name scope, and a place where a pipeline may cut the model. The first layer to ask for a `stage` begins it.
 ---@param name string
----@param options? { reuse: boolean? }
+---@param given? { reuse: boolean?, stage: integer? }
 ---@return ms.Guard
-function building.layer(name, options)
-  local guard = enter_scope("ms.layer", name, options)
-  local program = building.frame.program
+function building.layer(name, given)
+  building.check_name("ms.layer", name)
+  local options, scope, program = check.options("ms.layer", given, LAYER), building.scoped_name(name), building.frame.program
   if program then
-    program.layer = program.layer + 1
+    table.insert(program.marks, { name = scope, stage = options.stage })
   end
-  return guard
+  return building.enter("ms.layer", { scope = scope, reuse = options.reuse, in_layer = true })
 end
 
 ---Inside it, ops on tensors run at once, even in a model or a program_guard.
@@ -128,6 +124,13 @@ end
 function building.compute_dtype()
   local model = building.frame.model
   return model and model.dtype or "float32"
+end
+
+---Whether the Trainer that is calling its model keeps activations between layers split by sequence.
+---@return boolean
+function building.is_sequence_parallel()
+  local model = building.frame.model
+  return model and model.sequence_parallel or false
 end
 
 building.unique_name = {}

@@ -108,8 +108,8 @@ end
 ---@param attrs? table
 ---@param role? integer
 function ops.record(program, op_type, inputs, outputs, attrs, role)
-  local scope = building.frame.scope or nil
-  program.handle:append(op_type, inputs, outputs, attrs, scope, program.layer, role or program.role)
+  local frame, layer = building.frame, #program.marks
+  program.handle:append(op_type, inputs, outputs, attrs, frame.scope or nil, layer, role or program.role, frame.in_layer)
 end
 
 ---Records an op that writes new variables.

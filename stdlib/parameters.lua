@@ -73,6 +73,7 @@ end
 ---@field dtype string
 ---@field trainable boolean
 ---@field split? integer the axis that tp splits
+---@field holders? integer in a pipeline, a bit for each rank that has it
 ---@field parts? integer how many units lie along it
 
 ---@param spec { shape: integer[], dtype: string, split: integer?, parts: integer? }

@@ -24,7 +24,7 @@ local programs = {}
 ---@field handle any the native program
 ---@field block ms.Block
 ---@field logical? boolean it was built by a Trainer
----@field layer integer how many ms.layer marks it has
+---@field marks ms.LayerMark[] one for each ms.layer
 ---@field role integer of the ops being appended
 ---@field runs integer keys its random streams
 ---@field constants table<ms.Tensor, ms.Variable>
@@ -60,7 +60,7 @@ local ROLE = { "integer|string", min = 0, max = 511, choices = sorted.keys(ROLES
 ---@param make fun(owner: ms.Program): any gives the native program
 ---@return ms.Program
 local function wrap(make)
-  local program = setmetatable({ layer = 0, role = 0, runs = 0, constants = {} }, Program)
+  local program = setmetatable({ marks = {}, role = 0, runs = 0, constants = {} }, Program)
   program.block = setmetatable({ program = program }, BlockType)
   program.handle = make(program)
   return program
@@ -128,7 +128,7 @@ function Program:clone(options)
   local copy = wrap(function(owner)
     return self.handle:clone(owner, for_test)
   end)
-  copy.layer = self.layer
+  copy.marks = { table.unpack(self.marks) }
   return copy
 end
 

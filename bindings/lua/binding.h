@@ -97,6 +97,7 @@ void ms_lua_open_program(lua_State *L);
 void ms_lua_open_variable(lua_State *L);
 void ms_lua_open_ops(lua_State *L);
 void ms_lua_open_job(lua_State *L);
+void ms_lua_open_pipeline(lua_State *L);
 void ms_lua_open_mesh(lua_State *L);
 
 #endif

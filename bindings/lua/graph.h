@@ -3,7 +3,7 @@
 #define MS_LUA_GRAPH_H
 
 #include "bindings/lua/binding.h"
-#include "vm/graph/program.h"
+#include "vm/passes/pipeline.h"
 
 /* A program's user value is a table: `owner` is its Lua object, and [id] the one userdata of each variable. */
 ms_program *ms_lua_check_program(lua_State *L, int index);
@@ -20,6 +20,9 @@ const ms_op_def *ms_lua_check_op(lua_State *L, int index);
 /* Attributes from a table, or nil. Pushes one value, which with that table keeps the result alive. */
 const ms_attr *ms_lua_check_attrs(lua_State *L, int index, const ms_op_def *def);
 void ms_lua_push_attr(lua_State *L, const ms_attr_def *def, const ms_attr *attr);
+
+/* From an ms.PipelineRequest. Pushes the scratch memory that the result points to. */
+void ms_lua_read_pipeline(lua_State *L, int table, ms_pipeline *out);
 
 /* { type, attrs, inputs, outputs, phase, role, ... } */
 void ms_lua_push_op(lua_State *L, const ms_op *op);

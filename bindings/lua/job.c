@@ -46,6 +46,18 @@ static void read_layout(lua_State *L, int table, ms_layout *out) {
     out->first_row = first_row;
 }
 
+static const bool *read_booleans(lua_State *L, int index, int count) {
+    if (!lua_istable(L, index))
+        return NULL;
+    bool *flags = ms_lua_scratch(L, (size_t)count, sizeof *flags);
+    for (int i = 0; i < count; i++) {
+        lua_rawgeti(L, index, i + 1);
+        flags[i] = lua_toboolean(L, -1);
+        lua_pop(L, 1);
+    }
+    return flags;
+}
+
 static ms_var **request_list(lua_State *L, const char *key, int *count) {
     lua_getfield(L, 2, key);
     return ms_lua_check_variables(L, 1, -1, count);
@@ -60,7 +72,7 @@ static ms_var *request_variable(lua_State *L, const char *key) {
 static int l_compile(lua_State *L) {
     ms_program *program = ms_lua_check_program(L, 1);
     luaL_checktype(L, 2, LUA_TTABLE);
-    luaL_checkstack(L, 2 * LUA_MINSTACK, "compiling a program");
+    luaL_checkstack(L, 3 * LUA_MINSTACK, "compiling a program");
     ms_layout layout = {0};
     ms_request request = {.fetch_own_rows = ms_lua_get_boolean(L, 2, "fetch_own_rows"),
                           .scale_loss = ms_lua_get_boolean(L, 2, "scale_loss")};
@@ -69,6 +81,18 @@ static int l_compile(lua_State *L) {
     request.trainable = request_list(L, "trainable", &request.n_trainable);
     request.loss = request_variable(L, "loss");
     request.scored = request_variable(L, "scored");
+    lua_getfield(L, 2, "held");
+    request.held = read_booleans(L, lua_gettop(L), request.n_trainable);
+    lua_getfield(L, 2, "recompute");
+    request.recompute =
+        (ms_recompute)luaL_checkoption(L, -1, "none", (const char *const[]){"none", "selective", "full", NULL});
+    request.recompute_layers = (int)ms_lua_get_integer(L, 2, "recompute_layers", 1);
+    request.gather_again = ms_lua_get_boolean(L, 2, "gather_again");
+    ms_pipeline pipeline;
+    if (lua_getfield(L, 2, "pipeline") == LUA_TTABLE) {
+        ms_lua_read_pipeline(L, lua_gettop(L), &pipeline);
+        layout.pipeline = &pipeline;
+    }
     if (lua_getfield(L, 2, "layout") == LUA_TTABLE) {
         read_layout(L, lua_gettop(L), &layout);
         request.layout = &layout;
@@ -79,18 +103,6 @@ static int l_compile(lua_State *L) {
     ms_lua_try(L, ms_job_new(ms_lua_context(L), program, &request, &handle->job, &err), &err);
     ms_lua_count_bytes(L, (size_t)ms_job_lowered(handle->job)->program->n_ops * BYTES_PER_LAUNCH);
     return 1;
-}
-
-static const bool *read_own_rows(lua_State *L, int index, int count) {
-    if (!lua_istable(L, index))
-        return NULL;
-    bool *own = ms_lua_scratch(L, (size_t)count, sizeof *own);
-    for (int i = 0; i < count; i++) {
-        lua_rawgeti(L, index, i + 1);
-        own[i] = lua_toboolean(L, -1);
-        lua_pop(L, 1);
-    }
-    return own;
 }
 
 /* job:run(scope, arena, feeds, own_rows, step, optimizer, hyper): the fetched tensors, and a training step's result. */
@@ -107,7 +119,7 @@ static int l_run(lua_State *L) {
     int n_feeds;
     run.feeds = ms_lua_check_tensors(L, 4, &n_feeds);
     luaL_argcheck(L, n_feeds == handle->n_feeds, 4, "not one for each feed");
-    run.own_rows = read_own_rows(L, 5, n_feeds);
+    run.own_rows = read_booleans(L, 5, n_feeds);
     if (handle->trains) {
         run.optimizer = ms_lua_check_optimizer(L, 7);
         ms_lua_read_hyper(L, 8, &hyper);

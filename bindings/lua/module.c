@@ -90,6 +90,7 @@ static void open_core(lua_State *L) {
     ms_lua_open_variable(L);
     ms_lua_open_ops(L);
     ms_lua_open_job(L);
+    ms_lua_open_pipeline(L);
     ms_lua_open_mesh(L);
     ms_lua_open_optimizer(L);
 }

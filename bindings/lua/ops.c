@@ -114,6 +114,7 @@ void ms_lua_push_op(lua_State *L, const ms_op *op) {
     ms_lua_set_string(L, "origin", op->source.origin);
     ms_lua_set_string(L, "scope", op->source.scope);
     ms_lua_set_integer(L, "layer", op->source.layer);
+    ms_lua_set_integer(L, "stage", op->segment / MS_PARTS);
     ms_lua_set_integer(L, "role", op->source.role);
     set_values(L, "inputs", op->in, op->n_in);
     set_values(L, "outputs", op->out, op->n_out);

@@ -116,7 +116,8 @@ static int l_append(lua_State *L) {
     ms_source source = {.origin = origin.text[0] ? origin.text : NULL,
                         .scope = luaL_optstring(L, 6, NULL),
                         .layer = ms_lua_check_int(L, 7, "the layer"),
-                        .role = (unsigned)ms_lua_check_int(L, 8, "op_role")};
+                        .role = (unsigned)ms_lua_check_int(L, 8, "op_role"),
+                        .in_layer = lua_toboolean(L, 9)};
     ms_op *op;
     ms_error err;
     ms_lua_try(L, ms_append_op(program, def, in, n_in, out, n_out, attrs, &source, &op, &err), &err);

@@ -74,10 +74,12 @@ static bool is_current(lua_State *L, const ms_entry *entry) {
     ms_error err;
     ms_lua_try(L, ms_find_group(ctx, MS_RING_TP, &tp, &err), &err);
     ms_desc slice = ms_shard_desc(&entry->whole, entry->tp, tp->size, tp->rank, NULL);
+    slice = ms_holds(ctx, entry->holders) ? slice : MS_DESC(slice.dtype, 0);
     return entry->tensor->device == ctx->device && ms_same_shape(&slice, &entry->tensor->desc);
 }
 
-/* scope_entry(scope, name): nil, or { shape, dtype, split, parts, current }, which is empty until it holds a tensor. */
+/* scope_entry(scope, name): nil, or { shape, dtype, split, parts, holders, current }, which is empty until it holds a
+ * tensor. */
 static int l_entry(lua_State *L) {
     const ms_entry *entry = ms_scope_find(ms_lua_check_scope(L, 1), check_name(L));
     if (!entry)
@@ -87,6 +89,8 @@ static int l_entry(lua_State *L) {
         return 1;
     ms_lua_set_desc(L, &entry->whole);
     ms_lua_set_boolean(L, "current", is_current(L, entry));
+    if (entry->holders)
+        ms_lua_set_integer(L, "holders", (int64_t)entry->holders);
     if (entry->tp.kind == MS_SPLIT) {
         ms_lua_set_integer(L, "split", entry->tp.dim + 1);
         ms_lua_set_integer(L, "parts", entry->tp.parts);
@@ -98,7 +102,7 @@ static ms_entry *check_entry(lua_State *L) {
     ms_entry *entry = ms_scope_find(ms_lua_check_scope(L, 1), check_name(L));
     if (!entry)
         ms_lua_error(L, "the scope has no variable '%s'", check_name(L));
-    if (entry->tensor && entry->tp.kind == MS_SPLIT && !is_current(L, entry))
+    if (entry->tensor && (entry->tp.kind == MS_SPLIT || entry->holders) && !is_current(L, entry))
         ms_lua_error(L, "'%s' was split over the mesh of an earlier ms.init, which is gone", entry->name);
     return entry;
 }
@@ -108,13 +112,16 @@ static int l_read(lua_State *L) {
     const ms_entry *entry = check_entry(L);
     if (!entry->tensor)
         ms_lua_error(L, "'%s' holds no tensor; run the program that writes it, or call set_tensor", entry->name);
-    if (entry->tp.kind == MS_SPLIT)
-        ms_lua_handshake(L, MS_RING_TP, ms_hash_string(0, entry->name),
+    if (entry->tp.kind == MS_SPLIT || entry->holders)
+        ms_lua_handshake(L, entry->holders ? MS_RING_MODEL : MS_RING_TP, ms_hash_string(0, entry->name),
                          lua_pushfstring(L, "the reading of '%s'", entry->name),
                          "every rank must read a split parameter, at the same point");
     ms_tensor **slot = ms_lua_new_tensor(L);
     ms_error err;
-    ms_lua_try(L, ms_shard_gather(ms_lua_context(L), entry->tensor, &entry->whole, entry->tp, slot, &err), &err);
+    ms_context *ctx = ms_lua_context(L);
+    if (ms_holds(ctx, entry->holders))
+        ms_lua_try(L, ms_shard_gather(ctx, entry->tensor, &entry->whole, entry->tp, slot, &err), &err);
+    ms_lua_try(L, ms_shard_spread(ctx, entry->holders, &entry->whole, slot, &err), &err);
     ms_lua_count_tensor(L, *slot);
     return 1;
 }
@@ -135,7 +142,8 @@ static int l_write(lua_State *L) {
         entry->whole = whole->desc;
         entry->tp = (ms_placement){0};
     } else if (ms_same_shape(&whole->desc, &entry->whole)) {
-        ms_lua_try(L, ms_shard_fill(ctx, entry->tensor, whole, entry->tp, &err), &err);
+        if (ms_holds(ctx, entry->holders))
+            ms_lua_try(L, ms_shard_fill(ctx, entry->tensor, whole, entry->tp, &err), &err);
     } else {
         ms_lua_error(L, "'%s' has the shape %s, but the tensor given has %s", entry->name,
                      ms_shape_str(&entry->whole).text, ms_shape_str(&whole->desc).text);

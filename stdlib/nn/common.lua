@@ -1,5 +1,6 @@
 -- What the layers share: their checks, and the bodies that a plain layer has in common with its parallel forms.
 local ms = require "moonshard"
+local building = require "moonshard.building"
 local check = require "moonshard.check"
 
 local common = {}
@@ -46,6 +47,13 @@ local function split(title, what, size, axis, unit)
     check.fail("%s: %d %s cannot be split over tp = %d; use tp = %d or less", title, size, what, ranks, size // unit)
   end
   return { tp = ms.split(axis, unit) }
+end
+
+---Sums the ranks' parts of a result. Under sequence parallelism each keeps only its own positions.
+---@param y ms.Value [batch, length, ...], or with no sequence
+---@return ms.Value
+local function finish_sum(y)
+  return ms.place(y, { tp = building.is_sequence_parallel() and y.ndim >= 3 and ms.split(2) or "replicated" })
 end
 
 ---The caller's handle if there is one, else a new parameter.
@@ -105,7 +113,7 @@ function common.linear(kind, axis, name, x, outputs, given)
   })
   local y = ms.matmul(ms.cast(x, weight.dtype), weight, { transpose_y = true })
   if axis == 2 then
-    y = ms.place(y, { tp = "replicated" })
+    y = finish_sum(y)
   end
   if not options.bias then
     return y
@@ -144,7 +152,7 @@ function common.embedding(kind, parallel, name, ids, count, width, given)
     placement = parallel and split(title, "rows", count, 1, 1) or nil,
   })
   local rows = ms.embedding(weight, ids)
-  return parallel and ms.place(rows, { tp = "replicated" }) or rows
+  return parallel and finish_sum(rows) or rows
 end
 
 return common

@@ -69,9 +69,9 @@ local function exchange_rows(what, mesh, rows)
   local counts = core.run_op("all_gather", { core.tensor({ rows }, "int64") }, nil, 1, 0)[1]:totable()
   local first_row, tp = { 0 }, mesh.tp.size
   for rank = 0, #counts - 1 do
-    local source = rank - rank % tp
+    local source = rank // tp % mesh.dp.size * tp
     if counts[rank + 1] ~= counts[source + 1] then
-      local message = "%s: ranks %d and %d are one tp group, but have %d and %d rows; choose rows by mesh.dp.rank"
+      local message = "%s: ranks %d and %d share one model, but have %d and %d rows; choose rows by mesh.dp.rank"
       check.fail(message, what, source, rank, counts[source + 1], counts[rank + 1])
     elseif rank == source then
       first_row[#first_row + 1] = first_row[#first_row] + counts[rank + 1]

@@ -15,6 +15,7 @@ local PLANS_PER_GRAPH = 16 -- one for each use, and for each way that the ranks 
 ---@field program ms.Program
 ---@field training boolean
 ---@field dtype string
+---@field sequence_parallel boolean
 ---@field store ms.ParamStore
 ---@field feeds ms.Variable[] in the batch's order
 ---@field lacking string[] the feeds that the model asked for and the batch does not have
@@ -57,7 +58,8 @@ function Graph:result(name, value)
   if variable.program ~= self.program then
     check.fail("the model: %s was kept from another call; a model's variables last only for one", name)
   end
-  return variable
+  -- In a pipeline a result comes from the stage of the op that made it, so a parameter needs one too.
+  return variable.persistable and (ops.apply("assign", { variable })) or variable
 end
 
 ---Checks the loss, and adds up the counts of the losses that it is made of. A loss written by hand scores each row.
@@ -90,6 +92,7 @@ function Graph:call(model, batch, stand_ins)
     model = self,
     scope = false,
     reuse = false,
+    in_layer = false,
     names = { prefix = "", counts = {} },
   })
   local variables = setmetatable({}, {
@@ -131,6 +134,7 @@ local function empty(trainer, training)
     program = program,
     training = training,
     dtype = trainer.options.dtype,
+    sequence_parallel = trainer.options.sequence_parallel,
     store = trainer.store,
     feeds = {},
     lacking = {},

@@ -2,12 +2,15 @@
 local Cache = require "moonshard.cache"
 local Graph = require "moonshard.trainer.graph"
 local Plan = require "moonshard.trainer.plan"
+local Stages = require "moonshard.trainer.stages"
 local Store = require "moonshard.trainer.store"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local feeds = require "moonshard.trainer.feeds"
 local mesh = require "moonshard.mesh"
+local schedules = require "moonshard.pipeline.schedules"
+local sorted = require "moonshard.sorted"
 
 local GRAPHS_PER_MODE = 16
 
@@ -20,7 +23,11 @@ local GRAPHS_PER_MODE = 16
 ---@field shard_optimizer? boolean
 ---@field trainable? fun(name: string): any
 ---@field scope? ms.Scope another Trainer's, to share parameters by name
----@field schedule? string|function has no effect on one stage
+---@field schedule? string|ms.Schedule "1f1b" by default, or "interleaved" with chunks; has no effect with pp = 1
+---@field chunks? integer stages on each pipeline rank
+---@field recompute? "selective"|"full" what backward computes again inside ms.layer scopes, to save memory
+---@field recompute_layers? integer how many layers are computed again from one saved input
+---@field sequence_parallel? boolean split activations by sequence over tp, outside the column- and row-parallel pairs
 
 ---@class ms.Trainer
 ---@field steps integer those that were to update, skipped ones too
@@ -32,6 +39,7 @@ local GRAPHS_PER_MODE = 16
 ---@field options ms.TrainerOptions
 ---@field mesh ms.Mesh
 ---@field store ms.ParamStore
+---@field package stages? ms.Stages
 ---@field trained ms.ParamSpec[] the optimizer's parameters
 ---@field package graphs table<string, ms.Cache>
 ---@field package arena any
@@ -105,14 +113,15 @@ end
 ---@return ms.Plan
 local function compile(self, graph, batch, use, outputs)
   local _ <close> = building.eager()
-  self.store:initialise(graph)
+  local pipeline = self.stages and self.stages:request(graph, batch, use == "step")
+  self.store:initialise(graph, pipeline and pipeline.holders)
   if not batch.alone then
     self.store:confirm(graph)
   end
   if use == "step" then
     bind_optimizer(self, graph)
   end
-  local plan = Plan.compile(self, graph, batch, use, outputs)
+  local plan = Plan.compile(self, graph, batch, use, outputs, pipeline)
   for _, warning in ipairs(plan.job:summary().warnings) do
     if not self.warned[warning] then
       self.warned[warning] = true
@@ -172,7 +181,7 @@ function Trainer:prepare(batch)
     return
   end
   local graph = graph_for(self, feeds.read("prepare", batch, self.mesh, false), false)
-  self.store:initialise(graph)
+  self.store:initialise(graph, self.stages and self.stages:request(graph, read, false).holders)
   self.store:confirm(graph)
 end
 
@@ -253,6 +262,7 @@ end
 ---@field dtype string
 ---@field trainable boolean
 ---@field split? integer the axis that tp splits
+---@field ranks integer[] the pipeline ranks that hold it
 ---@field elements integer
 ---@field local_elements integer on this rank
 
@@ -269,6 +279,7 @@ function Trainer:params()
       dtype = spec.dtype,
       trainable = spec.trainable,
       split = spec.split,
+      ranks = self.store:ranks(spec.holders),
       elements = elements,
       local_elements = local_elements,
     }
@@ -395,20 +406,18 @@ local OPTIONS = {
   shard_optimizer = { "boolean", false },
   trainable = { "function" },
   scope = { "scope" },
-  schedule = { "string|function", choices = { "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v" } },
-  recompute = { "any" },
-  sequence_parallel = { "boolean" },
+  schedule = { "string|function", choices = sorted.keys(schedules) },
+  chunks = { "integer", min = 1 },
+  recompute = { "string", choices = { "selective", "full" } },
+  recompute_layers = { "integer", 1, min = 1 },
+  sequence_parallel = { "boolean", false },
 }
 
 ---@param given ms.TrainerOptions
 ---@return ms.Trainer
 return function(given)
   local options, current = check.options("Trainer", given, OPTIONS), mesh.current()
-  if current.pp.size > 1 then
-    check.fail("Trainer: pipeline stages are not supported, but the mesh has pp = %d; use pp = 1", current.pp.size)
-  elseif options.recompute or options.sequence_parallel then
-    check.fail("Trainer: %s is not supported; leave it out", options.recompute and "recompute" or "sequence_parallel")
-  elseif options.optimizer and not options.optimizer.bind then
+  if options.optimizer and not options.optimizer.bind then
     check.fail "Trainer: the optimizer must come from ms.optim, as in ms.optim.adamw { lr = 1e-3 }"
   end
   local scope = options.scope and core.share_scope(options.scope) or core.new_scope()
@@ -419,7 +428,8 @@ return function(given)
     scope = scope,
     options = options,
     mesh = current,
-    store = Store.new(scope, current.tp, options.trainable),
+    store = Store.new(scope, current, options.trainable),
+    stages = Stages.new(current.pp, options),
     graphs = {
       training = Cache.new(GRAPHS_PER_MODE),
       inference = Cache.new(GRAPHS_PER_MODE),

@@ -76,10 +76,12 @@ end
 ---@param batch ms.Batch
 ---@param use ms.Use
 ---@param wanted? string[] outputs
+---@param pipeline? ms.PipelineRequest
 ---@return ms.Plan
-function Plan.compile(trainer, graph, batch, use, wanted)
-  local mesh = trainer.mesh
+function Plan.compile(trainer, graph, batch, use, wanted, pipeline)
+  local mesh, options = trainer.mesh, trainer.options
   local request = {
+    pipeline = pipeline,
     feeds = graph.feeds,
     fetch_own_rows = use == "predict" and batch.has_own,
     layout = {
@@ -88,7 +90,7 @@ function Plan.compile(trainer, graph, batch, use, wanted)
       dp_size = batch.alone and 1 or mesh.dp.size,
       dp_rank = batch.alone and 0 or mesh.dp.rank,
       first_row = batch.first_row,
-      micro_batch_size = trainer.options.micro_batch_size,
+      micro_batch_size = options.micro_batch_size,
     },
   }
   local names
@@ -99,9 +101,11 @@ function Plan.compile(trainer, graph, batch, use, wanted)
   end
   if use == "step" then
     request.loss, request.scored, request.scale_loss = graph.loss, graph.count, trainer.optimizer.scales_loss
-    request.trainable = {}
+    request.recompute, request.recompute_layers = options.recompute, options.recompute_layers
+    request.gather_again, request.trainable, request.held = options.sequence_parallel, {}, {}
     for i, spec in ipairs(trainer.trained) do -- one that this graph leaves out gets a gradient of zero
       request.trainable[i] = graph.program.handle:find_var(spec.name) or parameters.declare(graph.program, spec)
+      request.held[i] = trainer.store:holds(spec)
     end
   end
   return setmetatable({ job = core.compile(graph.program.handle, request), names = names }, Plan)

@@ -9,17 +9,19 @@ local programs = require "moonshard.program"
 ---@field scope ms.Scope
 ---@field specs table<string|integer, ms.ParamSpec> those with values, by name and in order of creation
 ---@field private tp ms.Group
+---@field private pp ms.Group
 ---@field private trainable? fun(name: string): any
 ---@field private unconfirmed table<string, integer> the hashes of initializers that ranks have yet to compare
 local Store = {}
 Store.__index = Store
 
 ---@param scope ms.Scope
----@param tp ms.Group
+---@param mesh ms.Mesh
 ---@param trainable? fun(name: string): any
 ---@return ms.ParamStore
-function Store.new(scope, tp, trainable)
-  return setmetatable({ scope = scope, tp = tp, trainable = trainable, specs = {}, unconfirmed = {} }, Store)
+function Store.new(scope, mesh, trainable)
+  local store = { scope = scope, tp = mesh.tp, pp = mesh.pp, trainable = trainable, specs = {}, unconfirmed = {} }
+  return setmetatable(store, Store)
 end
 
 ---@param name string
@@ -61,6 +63,39 @@ function Store:admit(spec, init)
 end
 
 ---@param spec ms.ParamSpec
+---@return boolean
+function Store:holds(spec)
+  return not spec.holders or spec.holders >> self.pp.rank & 1 == 1
+end
+
+---The pipeline ranks that hold a parameter.
+---@param holders? integer a bit for each; nil is all
+---@return integer[]
+function Store:ranks(holders)
+  local ranks = {}
+  for rank = 0, self.pp.size - 1 do
+    ranks[#ranks + 1] = (not holders or holders >> rank & 1 == 1) and rank or nil
+  end
+  return ranks
+end
+
+---Sets each parameter's holders: those that this graph needs, or those that have it already.
+---@private
+---@param graph ms.Graph
+---@param needs table<string, integer>
+function Store:distribute(graph, needs)
+  for _, spec in ipairs(graph.params) do
+    local entry, needed = self:stored(spec.name), needs[spec.name] or 0
+    spec.holders = not entry and (needed ~= 0 and needed or 1) or entry and entry.holders
+    if spec.holders and needed & ~spec.holders ~= 0 then
+      local message = "param '%s' is on pipeline rank %s, but this call of the model reads it on %s; use it in the same "
+        .. "layers in every call, or give layers their stages with ms.layer(name, { stage = ... })"
+      check.fail(message, spec.name, table.concat(self:ranks(spec.holders), " and "), table.concat(self:ranks(needed), " and "))
+    end
+  end
+end
+
+---@param spec ms.ParamSpec
 ---@return integer whole
 ---@return integer on_this_rank
 function Store:elements(spec)
@@ -68,7 +103,9 @@ function Store:elements(spec)
   for _, size in ipairs(spec.shape) do
     whole = whole * size
   end
-  if not spec.split then
+  if not self:holds(spec) then
+    return whole, 0
+  elseif not spec.split then
     return whole, whole
   end
   return whole, whole // spec.parts * (spec.parts // tp.size + (tp.rank < spec.parts % tp.size and 1 or 0))
@@ -104,7 +141,11 @@ end
 
 ---Gives the graph's new parameters their first values. Each rank draws only its own slices, and dp ranks do not meet.
 ---@param graph ms.Graph
-function Store:initialise(graph)
+---@param needs? table<string, integer> in a pipeline, the ranks that read each parameter
+function Store:initialise(graph, needs)
+  if needs then
+    self:distribute(graph, needs)
+  end
   local new = {}
   for _, spec in ipairs(graph.params) do
     new[#new + 1] = not self:stored(spec.name) and spec or nil
@@ -114,8 +155,13 @@ function Store:initialise(graph)
   local request = { layout = { tp_size = self.tp.size, tp_rank = self.tp.rank } }
   for _, spec in ipairs(new) do
     local startup = graph.startups[spec.name].handle
-    local job <close> = core.compile(startup, request)
-    job:run(self.scope, arena, {}, nil, 0)
+    if self:holds(spec) then
+      local job <close> = core.compile(startup, request)
+      job:run(self.scope, arena, {}, nil, 0)
+    end
+    if spec.holders then
+      core.scope_hold(self.scope, startup, spec.name, spec.holders)
+    end
     self.unconfirmed[spec.name] = startup:hash()
   end
   for _, startup in pairs(graph.startups) do

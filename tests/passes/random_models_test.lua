@@ -1,4 +1,5 @@
--- Promise 1 on models drawn at random, with parameters and activations placed at random.
+-- Promise 1 on models drawn at random, with parameters and activations placed at random, under random layouts,
+-- schedules and options.
 local ms = require "moonshard"
 local t = require "tests.support"
 
@@ -80,7 +81,8 @@ local function random_model(seed)
       return seen[g.draw(#seen)]
     end
     g.table = g.param { 11, WIDTH }
-    for _ = 1, 2 + g.draw(5) do
+    for i = 1, 3 + g.draw(5) do
+      local _ <close> = ms.layer("layer" .. i)
       seen[#seen + 1] = layers[g.draw(#layers)](g, seen[#seen])
     end
     local y = seen[#seen]
@@ -92,7 +94,7 @@ local function random_model(seed)
   end
 end
 
-local function run(seed, mesh, wrap, micro_batch_size)
+local function run(seed, mesh, wrap, options)
   local rows = generator(seed + 1000)(7)
   ms.init(mesh)
   local labels = ms.randint({ rows, LENGTH }, { high = 11, seed = 3 })
@@ -101,8 +103,8 @@ local function run(seed, mesh, wrap, micro_batch_size)
     ids = wrap(ms.randint({ rows, LENGTH }, { high = 11, seed = 2 })),
     labels = wrap(ms.where(labels:eq(4), -100, labels)),
   }
-  local trainer =
-    ms.Trainer { model = random_model(seed), optimizer = ms.optim.sgd { lr = 0 }, micro_batch_size = micro_batch_size }
+  options.model, options.optimizer = random_model(seed), ms.optim.sgd { lr = 0 }
+  local trainer = ms.Trainer(options)
   local step = trainer:step(batch)
   local result = { scalars = { step.loss, step.grad_norm, step.top, step.perplexity }, gradients = {} }
   for i, param in ipairs(trainer:params()) do
@@ -118,22 +120,41 @@ local function as_it_is(feed)
   return feed
 end
 
+local function divisor(draw, n)
+  local sizes = {}
+  for size = 1, n do
+    sizes[#sizes + 1] = n % size == 0 and size or nil
+  end
+  return sizes[draw(#sizes)]
+end
+
+local function random_layout(seed)
+  local draw = generator(seed + 2000)
+  local pp = divisor(draw, ms.world_size())
+  pp = pp <= 4 and pp or 2 -- every model has four layers
+  local options = {
+    micro_batch_size = ({ 1, 2, 3, 100 })[draw(4)],
+    schedule = ({ "none", "gpipe", "1f1b", "zb-h1", pp <= 2 and "zb-v" or "zb-h1" })[draw(5)],
+    recompute = ({ "full", "selective" })[draw(4)],
+    recompute_layers = draw(3),
+    sequence_parallel = draw(2) == 1,
+  }
+  options.chunks = options.schedule == "gpipe" and pp <= 2 and 2 or nil
+  return { seed = seed, pp = pp, tp = divisor(draw, ms.world_size() // pp) }, options
+end
+
 local function compare(first_seed, last_seed)
   for seed = first_seed, last_seed do
-    -- With tp = 1 and no batched feed, every rank computes the whole model as one rank would.
-    local expected = run(seed, { seed = seed }, ms.unbatched)
-    local draw, sizes = generator(seed + 2000), {}
-    for size = 1, ms.world_size() do
-      sizes[#sizes + 1] = ms.world_size() % size == 0 and size or nil
-    end
-    local tp, micro = sizes[draw(#sizes)], ({ 1, 2, 3, 100 })[draw(4)]
+    -- With tp = pp = 1 and no batched feed, every rank computes the whole model as one rank would.
+    local expected = run(seed, { seed = seed }, ms.unbatched, {})
+    local mesh, options = random_layout(seed)
     local ok, why = pcall(function()
-      local got, scale = run(seed, { seed = seed, tp = tp }, as_it_is, micro), expected.scalars[2]
+      local got, scale = run(seed, mesh, as_it_is, options), expected.scalars[2]
       t.close(got.scalars, expected.scalars, { rtol = 1e-4, atol = 1e-6 })
       t.close(got.gradients, expected.gradients, { rtol = 1e-4, atol = 1e-5 * scale })
       t.close(got.y, expected.y, { rtol = 1e-4, atol = 1e-4 })
     end)
-    assert(ok, ("seed %d, tp = %d, micro batch %d: %s"):format(seed, tp, micro, why))
+    assert(ok, ("seed %d, tp = %d, pp = %d, %s: %s"):format(seed, mesh.tp, mesh.pp, options.schedule, why))
   end
 end
 

@@ -23,6 +23,8 @@ typedef struct ms_group {
 /* Ring 0 is all ranks. The mesh's groups have negative ids, leaving the positive ones to users. */
 enum { MS_RING_WORLD = 0, MS_RING_TP = -1, MS_RING_DP = -2, MS_RING_PP = -3, MS_RING_MODEL = -4 /* tp x pp */ };
 
+enum { MS_MOST_TIES = 256 }; /* rings for parameters on several pipeline ranks; their ids follow the mesh's */
+
 typedef enum ms_channel { MS_OUTPUT, MS_NOTICE } ms_channel;
 
 typedef struct ms_context {
@@ -34,7 +36,8 @@ typedef struct ms_context {
     ms_network *network;        /* NULL on one rank */
     ms_lockstep *lockstep;
     ms_group *groups;
-    uint64_t mesh_epoch; /* grows at each teardown; what was compiled for an earlier mesh refuses to run */
+    uint64_t ties[MS_MOST_TIES]; /* the holders of each; 0 past the last */
+    uint64_t mesh_epoch;         /* grows at each teardown; what was compiled for an earlier mesh refuses to run */
     uint64_t seed;
     double deadline;       /* seconds that any wait for another rank may take */
     atomic_bool interrupt; /* set from any thread or a signal handler; cleared by the run that honours it */
@@ -66,6 +69,10 @@ ms_status ms_make_group(ms_context *ctx, int ring_id, const int *ranks, int size
 /* For context.c: drops every group, then makes ring 0 and an all-dp mesh on ctx->device. */
 ms_status ms_mesh_reset(ms_context *ctx, ms_error *err);
 void ms_mesh_free(ms_context *ctx);
+
+/* The pp ranks that are the bits of `holders`, or NULL if this is not one of several. Every rank of the pipeline calls
+ * it, in the same order. */
+ms_status ms_tie_group(ms_context *ctx, uint64_t holders, ms_group **out, ms_error *err);
 
 /* One line on the notice channel, from rank 0 only. */
 void ms_notice(ms_context *ctx, const char *format, ...) MS_PRINTF(2, 3);

@@ -75,6 +75,7 @@ static void drop_groups(ms_context *ctx, ms_group **from) {
         free_group(group);
     }
     ctx->mesh_epoch++;
+    memset(ctx->ties, 0, sizeof ctx->ties);
 }
 
 enum { TP = 1, DP = 2, PP = 4 };
@@ -191,4 +192,21 @@ ms_status ms_make_group(ms_context *ctx, int ring_id, const int *ranks, int size
     }
     *out = group;
     return MS_OK;
+}
+
+ms_status ms_tie_group(ms_context *ctx, uint64_t holders, ms_group **out, ms_error *err) {
+    const ms_group *pp = find(ctx, MS_RING_PP);
+    int ranks[64], size = 0, index = 0;
+    for (int r = 0; r < pp->size && r < MS_COUNT(ranks); r++)
+        if (holders >> r & 1)
+            ranks[size++] = pp->ranks[r];
+    *out = NULL;
+    if (size < 2)
+        return MS_OK;
+    while (index < MS_MOST_TIES && ctx->ties[index] && ctx->ties[index] != holders)
+        index++;
+    if (index == MS_MOST_TIES)
+        return ms_fail(err, MS_ELAYOUT, "parameters are shared by more than %d different sets of stages", MS_MOST_TIES);
+    ctx->ties[index] = holders;
+    return holders >> pp->rank & 1 ? ms_make_group(ctx, MS_RING_MODEL - 1 - index, ranks, size, out, err) : MS_OK;
 }

@@ -1,5 +1,7 @@
 /* Makes an optimizer: its groups, buffers and tables. */
+
 #include "vm/runtime/optimizer_private.h"
+#include "vm/runtime/shard.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -56,12 +58,14 @@ static ms_status find_parameter(ms_optimizer *o, int i, const ms_parameter *give
         if (o->parameters[earlier].entry == entry)
             return ms_fail(err, MS_EINVAL, "parameter '%s' is given twice", given->name);
     bool split = o->tensor && entry->tp.kind == MS_SPLIT;
-    o->parameters[i] = (ms_held_parameter){.entry = entry, .slice = *slice, .version = entry->version - 1};
+    o->parameters[i] = (ms_held_parameter){
+        .entry = entry, .slice = *slice, .here = ms_holds(o->context, entry->holders), .version = entry->version - 1};
     o->layout.tensors[i] = (ms_flat_tensor){
         .count = ms_numel(slice),
         .mean_count = split ? ms_numel(&entry->whole) / o->tensor->size : ms_numel(slice),
         .dtype = slice->dtype,
         .split = split,
+        .holders = entry->holders,
         .decayed = given->decay_mult != 0,
     };
     return MS_OK;
@@ -83,6 +87,20 @@ static ms_status lay_out(ms_optimizer *o, const ms_optimizer_config *config, ms_
     for (int i = 0; i < config->count; i++)
         MS_TRY(find_parameter(o, i, &config->parameters[i], err));
     return ms_lay_out(&o->layout, &o->pool, err);
+}
+
+/* Copies of a parameter on several pipeline ranks sum their gradients over a ring of their own. */
+static ms_status tie_buckets(ms_optimizer *o, ms_error *err) {
+
+    ms_group *pp = NULL;
+    MS_TRY(ms_find_group(o->context, MS_RING_PP, &pp, err));
+    o->stage_rank = pp->rank;
+    o->tied = MS_NEW(&o->pool, ms_group *, o->layout.n_buckets);
+    if (!o->tied)
+        return ms_no_memory(err);
+    for (int index = 0; index < o->layout.n_buckets; index++)
+        MS_TRY(ms_tie_group(o->context, o->layout.buckets[index].holders, &o->tied[index], err));
+    return MS_OK;
 }
 
 static ms_status check_memory(const ms_optimizer *o, ms_error *err) {
@@ -157,7 +175,8 @@ static void describe_segments(ms_optimizer *o, const ms_optimizer_config *config
     for (int i = 0; i < l->n_tensors; i++) {
         const ms_flat_tensor *t = &l->tensors[i];
         const ms_bucket *b = &l->buckets[t->bucket];
-        bool first_copy = t->split || !o->tensor || o->tensor->rank == 0;
+        bool first_copy = (t->split || !o->tensor || o->tensor->rank == 0) &&
+                          (!t->holders || __builtin_ctzll(t->holders) == o->stage_rank);
         if (o->whole.host)
             o->whole.host[i] =
                 (ms_segment){.count = t->count, .gradient = ms_optimizer_gradient(o, i), .share = first_copy};
@@ -219,6 +238,7 @@ static ms_status build(ms_optimizer *o, const ms_optimizer_config *config, ms_er
     if (o->data->size == 1)
         o->reduce_dtype = MS_F32;
     MS_TRY(lay_out(o, config, err));
+    MS_TRY(tie_buckets(o, err));
     MS_TRY(check_memory(o, err));
     if (o->shard)
         MS_TRY(flatten_parameters(o, err));

@@ -57,10 +57,11 @@ typedef struct ms_optimizer_config {
 } ms_optimizer_config;
 
 /* The parameters are in `scope`, on the context's device. The scope outlives the optimizer; `config` need not.
- * A sharded one rebinds the parameters to views of one buffer. Does not communicate. */
+ * A sharded one rebinds the parameters to views of one buffer. It communicates only to make a ring for parameters that
+ * several pipeline ranks hold. */
 ms_status ms_optimizer_new(ms_context *ctx, ms_scope *scope, const ms_optimizer_config *config, ms_optimizer **out,
                            ms_error *err);
-void ms_optimizer_free(ms_optimizer *o); /* accepts NULL */
+void ms_optimizer_free(ms_optimizer *o);                                 /* accepts NULL */
 ms_status ms_optimizer_check_mesh(const ms_optimizer *o, ms_error *err); /* refuses one made for an earlier mesh */
 
 /* A training step calls these, in this order. */
@@ -72,7 +73,8 @@ const float *ms_optimizer_loss_scale(ms_optimizer *o); /* device memory */
 
 ms_status ms_optimizer_begin(ms_optimizer *o, bool sum_over_tp, ms_error *err);
 
-/* Parameter i's accumulator is final. Called once for each, in the same order on all ranks, roughly last to first. */
+/* Parameter i's accumulator is final. Called once for each that this rank holds, in the same order on all dp and tp
+ * ranks, roughly last to first. */
 ms_status ms_optimizer_ready(ms_optimizer *o, int i, ms_error *err);
 ms_status ms_optimizer_progress(ms_optimizer *o,
                                 ms_error *err); /* between the launches that follow the first `ready` */

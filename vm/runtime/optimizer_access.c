@@ -62,12 +62,28 @@ static ms_status read_slice(ms_optimizer *o, int i, ms_quantity what, float *sli
     return ms_convert_floats(o->context->host, slice, MS_F32, slice, MS_F32, o->layout.tensors[i].count, factor, err);
 }
 
+static ms_status read_whole(ms_optimizer *o, int i, ms_quantity what, ms_tensor **out, ms_error *err) {
+    const ms_entry *entry = o->parameters[i].entry;
+    ms_desc desc = o->parameters[i].slice;
+    desc.dtype = MS_F32;
+    ms_tensor *slice;
+    MS_TRY(ms_tensor_new(o->context->host, &desc, &slice, err));
+    ms_status status = read_slice(o, i, what, slice->data, err);
+    if (status == MS_OK && o->layout.tensors[i].split)
+        status = ms_shard_gather(o->context, slice, &entry->whole, entry->tp, out, err);
+    else if (status == MS_OK)
+        *out = ms_tensor_retain(slice);
+    ms_tensor_release(slice);
+    return status;
+}
+
 static ms_status meet_to_read(ms_optimizer *o, int i, ms_quantity what, const char *origin, ms_error *err) {
     const char *name = o->parameters[i].entry->name;
     char doing[512];
     snprintf(doing, sizeof doing, "reading the %s of '%s'%s%s", quantity_names[what], name, origin ? " at " : "",
              origin ? origin : "");
     const ms_group *group = !o->layout.tensors[i].split ? o->shard : o->shard ? o->all : o->tensor;
+    group = o->layout.tensors[i].holders ? o->all : group;
     if (!group)
         return MS_OK;
     return ms_handshake_group(o->context, group, ms_hash_string(what, name), doing,
@@ -86,17 +102,17 @@ ms_status ms_optimizer_read(ms_optimizer *o, int i, ms_quantity what, const char
         MS_TRY(ms_follow_parameters(o, err));
     MS_TRY(meet_to_read(o, i, what, origin, err));
 
-    ms_desc desc = o->parameters[i].slice;
+    ms_desc desc = entry->whole;
     desc.dtype = MS_F32;
-    ms_tensor *slice;
-    MS_TRY(ms_tensor_new(o->context->host, &desc, &slice, err));
-    ms_status status = read_slice(o, i, what, slice->data, err);
-    if (status == MS_OK && o->layout.tensors[i].split)
-        status = ms_shard_gather(o->context, slice, &entry->whole, entry->tp, out, err);
-    else if (status == MS_OK)
-        *out = ms_tensor_retain(slice);
-    ms_tensor_release(slice);
-    return status;
+    ms_tensor *whole = NULL;
+    if (o->parameters[i].here)
+        MS_TRY(read_whole(o, i, what, &whole, err));
+    if (ms_shard_spread(o->context, entry->holders, &desc, &whole, err) != MS_OK) {
+        ms_tensor_release(whole);
+        return err->code;
+    }
+    *out = whole;
+    return MS_OK;
 }
 
 static ms_status write_master(ms_optimizer *o, int i, ms_tensor *slice, const ms_tensor *whole, ms_error *err) {
@@ -109,11 +125,13 @@ static ms_status write_master(ms_optimizer *o, int i, ms_tensor *slice, const ms
 
 ms_status ms_optimizer_write(ms_optimizer *o, int i, const ms_tensor *whole, ms_error *err) {
     ms_held_parameter *p = &o->parameters[i];
-    const ms_desc *shape = o->layout.tensors[i].split ? &p->entry->whole : &p->slice;
+    const ms_desc *shape = o->layout.tensors[i].split || !p->here ? &p->entry->whole : &p->slice;
     if (!ms_same_shape(&whole->desc, shape))
         return ms_fail(err, MS_ESHAPE, "parameter '%s' has the shape %s, not %s", p->entry->name,
                        ms_shape_str(shape).text, ms_shape_str(&whole->desc).text);
     MS_TRY(ms_optimizer_check_mesh(o, err));
+    if (!p->here)
+        return MS_OK;
     MS_TRY(ms_follow_parameters(o, err));
     MS_TRY(ms_shard_fill(o->context, p->entry->tensor, whole, p->entry->tp, err));
     p->version = ++p->entry->version;

@@ -6,23 +6,28 @@ static int64_t round_up(int64_t n, int64_t unit) {
     return (n + unit - 1) / unit * unit;
 }
 
+/* The newest bucket of this tensor's kind, if that has room for it. */
+static ms_bucket *open_bucket(const ms_flat_layout *l, const ms_flat_tensor *t) {
+    for (int index = l->n_buckets - 1; index >= 0; index--) {
+        ms_bucket *b = &l->buckets[index];
+        if (b->dtype == t->dtype && b->split == t->split && b->holders == t->holders)
+            return l->bucket_size > 0 && b->mean_count + t->mean_count > l->bucket_size ? NULL : b;
+    }
+    return NULL;
+}
+
 /* From the last tensor to the first, which is roughly the order in which backward finishes them. */
 static void fill_buckets(ms_flat_layout *l) {
-    struct {
-        ms_bucket *bucket;
-        int64_t count;
-    } open[MS_DTYPE_COUNT][2] = {0};
     for (int i = l->n_tensors - 1; i >= 0; i--) {
         ms_flat_tensor *t = &l->tensors[i];
-        __typeof__(&open[0][0]) kind = &open[t->dtype][t->split];
-        if (!kind->bucket || (l->bucket_size > 0 && kind->count + t->mean_count > l->bucket_size)) {
-            kind->bucket = &l->buckets[l->n_buckets++];
-            *kind->bucket = (ms_bucket){.dtype = t->dtype, .split = t->split};
-            kind->count = 0;
+        ms_bucket *b = open_bucket(l, t);
+        if (!b) {
+            b = &l->buckets[l->n_buckets++];
+            *b = (ms_bucket){.dtype = t->dtype, .split = t->split, .holders = t->holders};
         }
-        kind->count += t->mean_count;
-        kind->bucket->members++;
-        t->bucket = (int)(kind->bucket - l->buckets);
+        b->mean_count += t->mean_count;
+        b->members++;
+        t->bucket = (int)(b - l->buckets);
     }
 }
 

@@ -1,8 +1,9 @@
 /* Where each parameter lies in an optimizer's flat buffers. Pure: it needs no device and no other rank.
  *
- * Parameters go in buckets, each of one dtype and either all split over tp or all copied. The buckets of copies thus
- * come out alike on every rank that holds them, and so do their sums. A sharded optimizer gives each rank an equal
- * piece of every bucket, which may cut through a tensor or be nothing but padding. Sizes count elements. */
+ * Parameters go in buckets, each of one dtype and one set of holders, and either all split over tp or all copied. The
+ * buckets of copies thus come out alike on every rank that holds them, and so do their sums. A sharded optimizer gives
+ * each rank an equal piece of every bucket, which may cut through a tensor or be nothing but padding. Sizes count
+ * elements. */
 #ifndef MS_OPTIMIZER_LAYOUT_H
 #define MS_OPTIMIZER_LAYOUT_H
 
@@ -15,6 +16,7 @@ typedef struct ms_flat_tensor {
     int64_t mean_count; /* over the tp ranks, so that all of them end their buckets at the same tensors */
     ms_dtype dtype;
     bool split, decayed;
+    uint64_t holders; /* as in ms_entry; the count is 0 on other ranks */
 
     /* Found. */
     int bucket;
@@ -24,7 +26,9 @@ typedef struct ms_flat_tensor {
 typedef struct ms_bucket {
     ms_dtype dtype;
     bool split;
+    uint64_t holders;
     int members;
+    int64_t mean_count;      /* of its members together */
     int64_t count, piece;    /* with padding; one rank's part of that */
     int64_t gradient_offset; /* of the whole bucket */
     int64_t moment_offset;   /* of this rank's piece */

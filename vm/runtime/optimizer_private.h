@@ -12,6 +12,7 @@ typedef struct ms_segment_table {
 typedef struct ms_held_parameter {
     ms_entry *entry;
     ms_desc slice;
+    bool here;        /* rather than on other pipeline ranks only */
     uint64_t version; /* of the entry, when the master last agreed with it */
     int64_t first;    /* of the elements that this rank owns */
     ms_tensor *home;  /* sharded: its place in the flat buffer, which the entry holds unless it has been rebound */
@@ -38,6 +39,8 @@ struct ms_optimizer {
     ms_dtype reduce_dtype;
     ms_flat_layout layout;
     ms_held_parameter *parameters;
+    ms_group **tied; /* by bucket: the pipeline ranks that hold it, if this is one of several */
+    int stage_rank;  /* in MS_RING_PP */
     ms_pool pool;
 
     /* Device memory, all of it within `blocks`. */

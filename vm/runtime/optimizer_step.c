@@ -179,7 +179,9 @@ ms_status ms_optimizer_begin(ms_optimizer *o, bool sum_over_tp, ms_error *err) {
     MS_TRY(finish_started(o, err)); /* of a step that failed */
     for (int index = 0; index < o->layout.n_buckets; index++)
         o->progress[index] = (ms_bucket_progress){.missing = o->layout.buckets[index].members};
-    o->missing = o->layout.n_tensors;
+    o->missing = 0;
+    for (int i = 0; i < o->layout.n_tensors; i++)
+        o->missing += o->parameters[i].here;
     o->sum_over_tp = sum_over_tp;
     o->has_gradients = false;
     return MS_OK;
@@ -194,7 +196,7 @@ ms_status ms_optimizer_ready(ms_optimizer *o, int i, ms_error *err) {
     if (o->sum_over_tp && !b->split)
         MS_TRY(sum_floats(o->tensor, o->gradients + b->gradient_offset, b->count, err));
     /* The last bucket has nothing left to overlap with, and a blocking collective is the faster kind. */
-    if (o->data->size == 1 || o->missing == 0 || clips_each_rank(o))
+    if (o->data->size == 1 || o->missing == 0 || clips_each_rank(o) || o->tied[index])
         return MS_OK;
     return reduce_bucket(o, index, true, err);
 }
@@ -205,10 +207,22 @@ ms_status ms_optimizer_progress(ms_optimizer *o, ms_error *err) {
 
 /* ---- The update ---- */
 
+/* Only now, since the holders finish these gradients at opposite ends of the schedule. */
+static ms_status sum_tied(ms_optimizer *o, ms_error *err) {
+    for (int index = 0; index < o->layout.n_buckets; index++) {
+        const ms_bucket *b = &o->layout.buckets[index];
+        MS_TRY(sum_floats(o->tied[index], o->gradients + b->gradient_offset, b->count, err));
+    }
+    return MS_OK;
+}
+
 static ms_status clip_this_rank(ms_optimizer *o, ms_update_args args, ms_error *err) {
     args.table = o->whole.device;
     MS_TRY(o->kernels->measure(o->device, &args, err));
-    MS_TRY(sum_floats(o->tensor, o->squares, o->layout.n_tensors, err));
+    ms_group *replica = o->tensor;
+    if (o->layout.n_tensors && o->layout.tensors[0].holders)
+        MS_TRY(ms_find_group(o->context, MS_RING_MODEL, &replica, err));
+    MS_TRY(sum_floats(replica, o->squares, o->layout.n_tensors, err));
     return o->kernels->clip(o->device, &args, err);
 }
 
@@ -256,6 +270,7 @@ ms_status ms_optimizer_update(ms_optimizer *o, const ms_hyper *hyper, const ms_f
         .norms = o->norms,
         .ratios = o->ratios,
     };
+    MS_TRY(sum_tied(o, err));
     if (clips_each_rank(o) && hyper->update)
         MS_TRY(clip_this_rank(o, args, err));
     MS_TRY(finish_reduction(o, err));

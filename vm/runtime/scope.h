@@ -13,6 +13,7 @@ typedef struct ms_entry {
     ms_tensor *tensor; /* this rank's slice; NULL until something writes it. Runs look it up afresh */
     ms_desc whole;     /* the logical tensor */
     ms_placement tp;
+    uint64_t holders; /* a bit for each pp rank that has it, or 0 for all. On the others `tensor` is empty */
     uint64_t version; /* every writer adds 1, so that an optimizer can tell when its master copy is stale */
     void *state;      /* or an op's own object, in place of a tensor */
     void (*free_state)(void *state);

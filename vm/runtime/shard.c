@@ -95,3 +95,30 @@ ms_status ms_shard_fill(ms_context *ctx, ms_tensor *slice, const ms_tensor *whol
     ms_tensor_release(staged);
     return status;
 }
+
+bool ms_holds(ms_context *ctx, uint64_t holders) {
+    ms_group *pp = NULL;
+    ms_error unused;
+    return !holders ||
+           (ms_find_group(ctx, MS_RING_PP, &pp, &unused) == MS_OK && pp->rank < 64 && holders >> pp->rank & 1);
+}
+
+ms_status ms_shard_spread(ms_context *ctx, uint64_t holders, const ms_desc *desc, ms_tensor **whole, ms_error *err) {
+    if (!holders)
+        return MS_OK;
+    ms_group *pp = NULL;
+    ms_tensor *copy = NULL;
+    MS_TRY(ms_find_group(ctx, MS_RING_PP, &pp, err));
+    MS_TRY(ms_tensor_new(ctx->host, desc, &copy, err));
+    const ms_collective call = {.kind = MS_BROADCAST,
+                                .dtype = desc->dtype,
+                                .in = *whole ? (*whole)->data : copy->data,
+                                .out = copy->data,
+                                .count = ms_numel(desc),
+                                .peer = __builtin_ctzll(holders)};
+    ms_status status = ms_comm_run(pp->host, &call, err);
+    if (status == MS_OK && !*whole)
+        *whole = ms_tensor_retain(copy);
+    ms_tensor_release(copy);
+    return status;
+}

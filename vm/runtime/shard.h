@@ -1,4 +1,4 @@
-/* Between a whole logical tensor and a rank's slice of it on the tp axis. */
+/* Between a whole logical tensor and a rank's slice of it, on the tp axis and over the pipeline. */
 #ifndef MS_SHARD_H
 #define MS_SHARD_H
 
@@ -15,5 +15,12 @@ ms_status ms_shard_gather(ms_context *ctx, const ms_tensor *slice, const ms_desc
 
 /* Fills `slice`, on any device and in its own dtype, from the host tensor `whole`. */
 ms_status ms_shard_fill(ms_context *ctx, ms_tensor *slice, const ms_tensor *whole, ms_placement tp, ms_error *err);
+
+/* Whether this rank is among an entry's holders. */
+bool ms_holds(ms_context *ctx, uint64_t holders);
+
+/* Gives the pp ranks that are not `holders` the first holder's *whole, a host tensor like `desc`. Collective over pp.
+ */
+ms_status ms_shard_spread(ms_context *ctx, uint64_t holders, const ms_desc *desc, ms_tensor **whole, ms_error *err);
 
 #endif

@@ -1,0 +1,23 @@
+-- Pipeline schedules, and a way to study one without running it.
+local check = require "moonshard.check"
+local schedules = require "moonshard.pipeline.schedules"
+local simulate = require "moonshard.pipeline.simulate"
+local sorted = require "moonshard.sorted"
+
+local pipeline = { schedules = schedules }
+
+local SCHEDULE = { "string|function", choices = sorted.keys(schedules) }
+local COUNT = { "integer", min = 1, required = true }
+local SHAPE = { size = COUNT, microbatches = COUNT, chunks = { "integer", 1, min = 1 } }
+
+---Checks a schedule as a Trainer would, and plays it with free communication and equal costs for a forward, an input
+---gradient and a weight gradient.
+---@param schedule string|ms.Schedule
+---@param shape { size: integer, microbatches: integer, chunks: integer? }
+---@return ms.Simulation
+pipeline.simulate = check.entry(function(schedule, shape)
+  check.argument("pipeline.simulate", "the schedule", schedule, SCHEDULE)
+  return simulate(schedules[schedule] or schedule, check.options("pipeline.simulate", shape, SHAPE))
+end)
+
+return pipeline

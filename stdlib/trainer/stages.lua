@@ -1,0 +1,159 @@
+-- A Trainer's pipeline: which stage each layer is on, which ranks hold each parameter, and this rank's moves.
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local cut = require "moonshard.pipeline.cuts"
+local schedules = require "moonshard.pipeline.schedules"
+local simulate = require "moonshard.pipeline.simulate"
+local timeline = require "moonshard.pipeline.timeline"
+
+local MOST_RANKS = 64 -- a parameter's holders are the bits of one integer
+
+---@class ms.Stages
+---@field private pp ms.Group
+---@field private schedule ms.Schedule
+---@field private chunks integer
+---@field private micro_batch_size? integer
+---@field private owners? integer[] by stage + 1. The first batch fixes them
+---@field private stage_of? table<string, integer> by layer. So does the first graph
+local Stages = {}
+Stages.__index = Stages
+
+---@param pp ms.Group
+---@param options ms.TrainerOptions
+---@return ms.Stages? stages nil on one stage
+function Stages.new(pp, options)
+  if pp.size == 1 then
+    return nil
+  elseif pp.size > MOST_RANKS then
+    check.fail("Trainer: pp = %d is beyond the limit of %d; use chunks for more stages", pp.size, MOST_RANKS)
+  end
+  local chunks = options.chunks or options.schedule == "zb-v" and 2 or 1
+  local schedule = options.schedule or chunks > 1 and "interleaved" or "1f1b"
+  return setmetatable({
+    pp = pp,
+    schedule = schedules[schedule] or schedule,
+    chunks = chunks,
+    micro_batch_size = options.micro_batch_size,
+  }, Stages)
+end
+
+---Those of the dp rank with the most rows, so that every replica follows one schedule.
+---@private
+---@param batch ms.Batch
+---@return integer
+function Stages:microbatches(batch)
+  local count, first_row = 1, batch.first_row or {}
+  for d = 2, self.micro_batch_size and #first_row or 0 do
+    count = math.max(count, -((first_row[d - 1] - first_row[d]) // self.micro_batch_size))
+  end
+  return count
+end
+
+---Each microbatch follows the one before it down the stages.
+---@private
+---@return ms.Schedule
+function Stages:forward_only()
+  local owners = self.owners --[[@as integer[] ]]
+  return function(p)
+    local actions = {}
+    for wave = 1, p.microbatches + #owners - 1 do
+      local chunk = 0
+      for stage, owner in ipairs(owners) do
+        local m = wave - stage + 1
+        chunk = chunk + (owner == p.rank and 1 or 0)
+        if owner == p.rank and m >= 1 and m <= p.microbatches then
+          actions[#actions + 1] = { "forward", m, chunk }
+        end
+      end
+    end
+    return actions, function(stage)
+      return owners[stage + 1]
+    end
+  end
+end
+
+---@private
+---@param batch ms.Batch
+---@param training boolean
+---@return ms.Simulation
+function Stages:simulate(batch, training)
+  local shape = { size = self.pp.size, chunks = self.chunks, microbatches = self:microbatches(batch) }
+  if not training then
+    -- A schedule may refuse an evaluation's count of microbatches, so it is asked for its owners with one that suits.
+    local sample = { size = shape.size, chunks = shape.chunks, microbatches = shape.size }
+    self.owners = self.owners or simulate(self.schedule, sample).owners
+    shape.forward_only = true
+  end
+  local simulation = simulate(training and self.schedule or self:forward_only(), shape)
+  self.owners = self.owners or simulation.owners
+  if table.concat(simulation.owners, " ") ~= table.concat(self.owners, " ") then
+    check.fail("the schedule gives the stages other owners for %d microbatches; they must not change", shape.microbatches)
+  end
+  return simulation
+end
+
+---A later graph keeps each layer where the first had it, since that is where its parameters are.
+---@private
+---@param graph ms.Graph
+---@return integer[] cuts the stage of what comes before the first mark, then of each layer
+function Stages:cuts(graph)
+  local marks, keys, seen = graph.program.marks, {}, {}
+  for layer, mark in ipairs(marks) do
+    seen[mark.name] = (seen[mark.name] or 0) + 1
+    keys[layer] = mark.name .. "@" .. seen[mark.name]
+  end
+  if not self.stage_of then
+    local balanced = cut(marks, core.layer_flops(graph.program.handle, #marks + 1), self.pp.size * self.chunks)
+    self.stage_of = {}
+    for layer, key in ipairs(keys) do
+      self.stage_of[key] = balanced[layer + 1]
+    end
+  end
+  local cuts = { 0 }
+  for layer, key in ipairs(keys) do
+    cuts[layer + 1] = math.max(cuts[layer], self.stage_of[key] or 0)
+  end
+  return cuts
+end
+
+---@param simulation ms.Simulation
+---@return integer
+local function fingerprint(simulation)
+  local words = {}
+  for _, tasks in ipairs(simulation.tasks) do
+    for _, task in ipairs(tasks) do
+      words[#words + 1] = ("%s %d %d"):format(task.kind, task.microbatch, task.stage)
+    end
+  end
+  return core.hash(table.concat(words, " "))
+end
+
+---@class ms.PipelineRequest
+---@field rank integer
+---@field owners integer[]
+---@field cuts integer[]
+---@field microbatches integer
+---@field moves ms.Move[]
+---@field hash integer
+---@field holders table<string, integer> by parameter, a bit for each pp rank that needs it
+
+---Checks the schedule for this batch, and gives what the compiler needs.
+---@param graph ms.Graph
+---@param batch ms.Batch
+---@param training boolean
+---@return ms.PipelineRequest
+function Stages:request(graph, batch, training)
+  local simulation = self:simulate(batch, training)
+  local request = {
+    rank = self.pp.rank,
+    owners = self.owners,
+    cuts = self:cuts(graph),
+    microbatches = self:microbatches(batch),
+    moves = timeline(simulation, self.pp.rank, not training),
+    hash = fingerprint(simulation),
+  }
+  request.holders = core.holders(graph.program.handle, request)
+  return request
+end
+
+return Stages
