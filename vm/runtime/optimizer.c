@@ -88,14 +88,15 @@ static ms_status lay_out(ms_optimizer *o, const ms_optimizer_config *config, ms_
 static ms_status check_memory(const ms_optimizer *o, ms_error *err) {
     const ms_flat_layout *l = &o->layout;
     double gradients = (double)l->gradient_count * (o->reduce_dtype == MS_F32 ? 4 : 6);
-    double state = (double)ms_state_bytes(l), available = (double)o->device->ops->free_bytes(o->device);
+    int sharers = o->device->is_host && o->all->size == o->context->size ? o->context->local_size : 1;
+    double state = (double)ms_state_bytes(l), available = (double)o->device->ops->free_bytes(o->device) / sharers;
     /* The parameters move to their flat buffer before the rest is allocated. */
     double needed = gradients + state > (double)l->parameter_bytes ? gradients + state : (double)l->parameter_bytes;
     if (needed <= available)
         return MS_OK;
     return ms_fail(err, MS_ENOMEM,
                    "the optimizer needs %s on the %s (%s of gradients, %s of moments and master weights), and %s is "
-                   "free; use a smaller model, %s",
+                   "free for this rank; use a smaller model, %s",
                    ms_bytes_str(needed).text, o->device->name, ms_bytes_str(gradients).text, ms_bytes_str(state).text,
                    ms_bytes_str(available).text,
                    o->shard || o->data->size == 1 ? "or more ranks" : "more tp ranks, or a sharded optimizer");
