@@ -33,14 +33,14 @@ def gpt2_shapes():
     return shapes
 
 
-def time_timm(rounds, foreach):
+def time_timm(lamb, rounds, foreach):
     """Returns the median step in milliseconds, with clipping, and with vectors undecayed as in Moonshard."""
     params = [torch.empty(shape).uniform_(-0.03, 0.03) for shape in gpt2_shapes()]
     groups = [
         {"params": [p for p in params if p.ndim > 1]},
         {"params": [p for p in params if p.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = import_lamb()(groups, max_grad_norm=1.0, foreach=foreach)
+    optimizer = lamb(groups, max_grad_norm=1.0, foreach=foreach)
     times = []
     for _ in range(1 + rounds):
         for p in params:
@@ -64,7 +64,8 @@ def main():
     print(table, end="", flush=True)
     ours = float(re.search(r"^lamb, clipped +([\d.]+)", table, re.MULTILINE)[1])
     torch.set_num_threads(args.threads)
-    looped, foreach = time_timm(args.rounds, False), time_timm(args.rounds, True)
+    lamb = import_lamb()
+    looped, foreach = time_timm(lamb, args.rounds, False), time_timm(lamb, args.rounds, True)
     print(f"timm's Lamb, clipped, on {args.threads} threads: {looped:.1f} ms looped, {foreach:.1f} ms with foreach")
     print(f"Moonshard is {min(looped, foreach) / ours:.2f}x as fast as the better of them; the target is 3x.")
 
