@@ -2,6 +2,7 @@
 -- still give its other outputs from a batch without labels.
 local absent = {}
 
+---@type table<string, any>
 local Absent = { __name = "ms.AbsentFeed" }
 
 absent.value = setmetatable({}, Absent)

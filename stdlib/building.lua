@@ -12,7 +12,7 @@ local building = {}
 ---@field scope? string|false
 ---@field reuse? boolean
 ---@field names { prefix: string, counts: table<string, integer> }
----@field role? integer
+---@field filling? string the parameter whose initializer is running
 ---@field what? string the call that opened it
 ---@field origin? string and its line
 ---@field outer? ms.Frame

@@ -32,9 +32,11 @@ end
 ---@return T
 function Cache:add(key, value)
   if self.count == self.limit then
-    local oldest = next(self.used)
+    local oldest, earliest = "", math.huge
     for other, time in pairs(self.used) do
-      oldest = time < self.used[oldest] and other or oldest
+      if time < earliest then
+        oldest, earliest = other, time
+      end
     end
     self.values[oldest]:close()
     self.values[oldest], self.used[oldest], self.count = nil, nil, self.count - 1

@@ -71,6 +71,12 @@ function check.is_variable(value)
   return getmetatable(value) == core.Variable
 end
 
+---@param value any
+---@return boolean
+function check.is_value(value)
+  return check.is_tensor(value) or check.is_variable(value)
+end
+
 ---@type table<string, integer>
 check.DTYPE_BYTES = { float32 = 4, bfloat16 = 2, float16 = 2, int64 = 8, int32 = 4, bool = 1 }
 ---@type table<string, boolean>
@@ -122,12 +128,6 @@ local KINDS = {
       return type(value) == "function" or type(meta) == "table" and meta.__call
     end,
   },
-  value = {
-    "a tensor or variable",
-    function(value)
-      return check.is_tensor(value) or check.is_variable(value)
-    end,
-  },
   dtype = {
     "a dtype (float32, bfloat16, float16, int64, int32, bool)",
     function(value)
@@ -145,6 +145,7 @@ local KINDS = {
   string = { "a string", of_type "string" },
   boolean = { "a boolean", of_type "boolean" },
   table = { "a table", of_type "table" },
+  value = { "a tensor or variable", check.is_value },
   tensor = { "a tensor", check.is_tensor },
   variable = { "a variable", check.is_variable },
 }

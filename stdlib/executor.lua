@@ -56,7 +56,9 @@ function Executor:run(program, given)
   local fetches = options.fetch or options.fetch_list or {}
   for i = 1, #sorted.keys(fetches) do
     local fetch = check.argument("run", ("fetch %d"):format(i), fetches[i], "variable|string")
-    -- By name, so that a clone can be asked for the original's variables.
+    if type(fetch) ~= "string" and fetch.program.family ~= program.family then -- a clone has the original's names
+      check.fail("run: the fetch '%s' belongs to another program", fetch.name)
+    end
     request.fetches[i] = program.block:var(type(fetch) == "string" and fetch or fetch.name)
     key[#key + 1] = request.fetches[i].name
   end

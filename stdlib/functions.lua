@@ -69,7 +69,7 @@ end
 ---@param x any
 ---@param number any
 local function scales(x, number)
-  return type(number) == "number" and type(x) == "userdata" and FLOATS[x.dtype]
+  return type(number) == "number" and check.is_value(x) and FLOATS[x.dtype]
 end
 
 ---@param x ms.Operand
@@ -152,7 +152,7 @@ end
 ---@return ms.Value
 function functions.cast(x, dtype)
   check.argument("cast", "the dtype", dtype, "dtype")
-  return type(x) == "userdata" and x.dtype == dtype and x or apply("cast", { x }, { dtype = dtype })
+  return check.is_value(x) and x.dtype == dtype and x or apply("cast", { x }, { dtype = dtype })
 end
 
 -- Reductions -----------------------------------------------------------------------------------------------------
@@ -161,7 +161,7 @@ local REDUCE = { keepdim = { "boolean" } }
 
 for name, suffix in pairs { sum = "sum", mean = "mean", max = "max", min = "min", prod = "product" } do
   functions[name] = function(x, axes, options)
-    if type(axes) == "userdata" then
+    if check.is_value(axes) then
       check.fail("%s reduces along axes; for the element-wise kind, use maximum, minimum or an operator", name)
     end
     local attrs = check.options(name, options, REDUCE)
@@ -274,7 +274,7 @@ local MATMUL = { transpose_x = { "boolean" }, transpose_y = { "boolean" } }
 ---@return ms.Value
 function functions.matmul(x, y, options)
   local attrs = check.options("matmul", options, MATMUL)
-  if type(y) ~= "userdata" or y.ndim ~= 1 then
+  if not check.is_value(y) or y.ndim ~= 1 then
     return apply("matmul", { x, y }, attrs)
   end
   attrs.transpose_y = nil

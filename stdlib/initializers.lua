@@ -56,8 +56,9 @@ end
 ---@param init ms.Init
 function initializers.fill(parameter, init)
   local program, name, shape = parameter.program, parameter.name, parameter.shape
-  local _ <close> = building.enter("an initializer", { program = program, model = false, scope = name .. "@init" })
-  local value = init
+  local _ <close> =
+    building.enter("an initializer", { program = program, model = false, scope = name .. "@init", filling = name })
+  local value = init ---@type any
   if type(init) ~= "number" and not check.is_tensor(init) then
     value = check.argument(("param '%s'"):format(name), "what init returns", init(shape, name), "number|value")
   end
@@ -65,7 +66,6 @@ function initializers.fill(parameter, init)
     ops.record(program, "fill_constant", {}, { parameter }, { value = value, shape = shape, dtype = parameter.dtype })
     return
   end
-  ---@cast value ms.Value
   local wanted, found = check.shape_text(shape), check.shape_text(value.shape)
   if found ~= wanted then
     check.fail("param '%s': its shape is %s, but init gives %s", name, wanted, found)

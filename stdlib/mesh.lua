@@ -115,7 +115,7 @@ function mesh.init(given)
   if not device then
     device = variable and variable ~= "" and check.argument("ms.init", "MOONSHARD_DEVICE", variable, DEVICE) or "cpu"
   end
-  local what = ("ms.init { tp = %d, pp = %d, seed = %d, device = '%s' }"):format(tp, pp, seed, device)
+  local what = ("calling ms.init { tp = %d, pp = %d, seed = %d, device = '%s' }"):format(tp, pp, seed, device)
   local hash = core.hash(what, tostring(options.tf32), options.attention)
   core.handshake(RINGS.world, hash, what, "every rank must call ms.init at the same point, with the same options")
   use_device(device, options)

@@ -52,7 +52,7 @@ local function check_operand(op_type, value, names)
       op_type,
       value
     )
-  elseif not (kind == "number" or names and kind == "string" or check.is_tensor(value) or check.is_variable(value)) then
+  elseif not (kind == "number" or names and kind == "string" or check.is_value(value)) then
     local hint = kind == "table" and "; make a tensor of it with ms.tensor" or ""
     check.fail("%s: an operand must be a tensor, variable or number, not %s%s", op_type, check.describe(value), hint)
   end
@@ -141,8 +141,11 @@ function ops.variable_in(program, value)
   if type(value) == "number" then
     return emit(program, "fill_constant", {}, { value = value, dtype = dtype_of(value), shape = {} }, 1)[1]
   elseif check.is_tensor(value) then
-    program.constants[value] = program.constants[value] or emit(program, "constant", {}, { value = value }, 1)[1]
-    return program.constants[value]
+    local constant = program.constants[value] or emit(program, "constant", {}, { value = value }, 1)[1]
+    if program.role == 0 then -- a clone for testing drops the other ops
+      program.constants[value] = constant
+    end
+    return constant
   end
   return value --[[@as ms.Variable]]
 end

@@ -61,7 +61,7 @@ function parameters.place(x, given)
   check.argument("place", "x", x, "value")
   local placement, axis = check_placement("place", given, x.shape or {})
   if axis then
-    placement.tp, placement.tp_axis, placement.tp_unit = "split", axis, placement.tp.unit
+    return (ops.apply("place", { x }, { tp = "split", tp_axis = axis, tp_unit = placement.tp.unit, dp = placement.dp }))
   end
   return (ops.apply("place", { x }, placement))
 end
@@ -104,7 +104,9 @@ end
 ---@return ms.Program
 local function current_program(what)
   local program = building.frame.program
-  if not program then
+  if building.frame.filling then
+    check.fail("%s: the initializer of '%s' cannot use parameters; give it tensors", what, building.frame.filling)
+  elseif not program then
     check.fail("%s: parameters belong to a model or a program; call this in a Trainer's model or a program_guard", what)
   end
   return program --[[@as ms.Program]]

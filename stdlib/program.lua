@@ -27,6 +27,7 @@ local programs = {}
 ---@field layer integer how many ms.layer marks it has
 ---@field role integer of the ops being appended
 ---@field runs integer keys its random streams
+---@field family table shared with its clones
 ---@field constants table<ms.Tensor, ms.Variable>
 local Program = { __name = "ms.Program" }
 Program.__index = Program
@@ -60,7 +61,7 @@ local ROLE = { "integer|string", min = 0, max = 511, choices = sorted.keys(ROLES
 ---@param make fun(owner: ms.Program): any gives the native program
 ---@return ms.Program
 local function wrap(make)
-  local program = setmetatable({ layer = 0, role = 0, runs = 0, constants = {} }, Program)
+  local program = setmetatable({ layer = 0, role = 0, runs = 0, family = {}, constants = {} }, Program)
   program.block = setmetatable({ program = program }, BlockType)
   program.handle = make(program)
   return program
@@ -128,7 +129,7 @@ function Program:clone(options)
   local copy = wrap(function(owner)
     return self.handle:clone(owner, for_test)
   end)
-  copy.layer = self.layer
+  copy.layer, copy.family = self.layer, self.family
   return copy
 end
 

@@ -81,6 +81,10 @@ static int l_compile(lua_State *L) {
     return 1;
 }
 
+static size_t arena_bytes(const ms_arena *arena) {
+    return arena->memory ? ms_desc_bytes(&arena->memory->desc) : 0;
+}
+
 static const bool *read_own_rows(lua_State *L, int index, int count) {
     if (!lua_istable(L, index))
         return NULL;
@@ -115,9 +119,12 @@ static int l_run(lua_State *L) {
         run.result = &result;
     }
     run.fetched = ms_lua_new_tensors(L, handle->n_fetches);
+    size_t held = arena_bytes(run.arena);
     ms_error err;
     ms_lua_try(L, ms_job_run(handle->job, &run, &err), &err);
     ms_lua_fill_tensors(L, run.fetched, handle->n_fetches);
+    if (arena_bytes(run.arena) > held)
+        ms_lua_count_bytes(L, arena_bytes(run.arena) - held);
     if (!handle->trains)
         return 1;
     ms_lua_push_update_result(L, &result);
@@ -158,12 +165,6 @@ static int l_new_arena(lua_State *L) {
     return 1;
 }
 
-static int l_arena_bytes(lua_State *L) {
-    const ms_arena *arena = luaL_checkudata(L, 1, ARENA);
-    lua_pushinteger(L, arena->memory ? (lua_Integer)ms_desc_bytes(&arena->memory->desc) : 0);
-    return 1;
-}
-
 static int l_close_arena(lua_State *L) {
     ms_arena *arena = luaL_checkudata(L, 1, ARENA);
     ms_arena_free(arena);
@@ -174,7 +175,7 @@ static int l_close_arena(lua_State *L) {
 void ms_lua_open_job(lua_State *L) {
     static const luaL_Reg job[] = {
         {"run", l_run}, {"summary", l_summary}, {"program", l_program}, {"close", l_close_job}, {NULL, NULL}};
-    static const luaL_Reg arena[] = {{"bytes", l_arena_bytes}, {"close", l_close_arena}, {NULL, NULL}};
+    static const luaL_Reg arena[] = {{"close", l_close_arena}, {NULL, NULL}};
     static const luaL_Reg functions[] = {{"compile", l_compile}, {"new_arena", l_new_arena}, {NULL, NULL}};
     ms_lua_define(L, JOB, job, l_close_job);
     ms_lua_define(L, ARENA, arena, l_close_arena);

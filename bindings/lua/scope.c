@@ -109,8 +109,7 @@ static int l_read(lua_State *L) {
     if (!entry->tensor)
         ms_lua_error(L, "'%s' holds no tensor; run the program that writes it, or call set_tensor", entry->name);
     if (entry->tp.kind == MS_SPLIT)
-        ms_lua_handshake(L, MS_RING_TP, ms_hash_string(0, entry->name),
-                         lua_pushfstring(L, "the reading of '%s'", entry->name),
+        ms_lua_handshake(L, MS_RING_TP, ms_hash_string(0, entry->name), lua_pushfstring(L, "reading '%s'", entry->name),
                          "every rank must read a split parameter, at the same point");
     ms_tensor **slot = ms_lua_new_tensor(L);
     ms_error err;

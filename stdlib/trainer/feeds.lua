@@ -65,7 +65,8 @@ local function exchange_rows(what, mesh, rows)
   if mesh.world.size == 1 then
     return { 0, rows }
   end
-  core.handshake(0, 0, what .. " on ms.from_rows feeds", "every rank must pass such feeds, even with no rows")
+  local doing = ("calling %s on ms.from_rows feeds"):format(what)
+  core.handshake(0, core.hash(doing), doing, "every rank must make the same call with such feeds, even with no rows")
   local counts = core.run_op("all_gather", { core.tensor({ rows }, "int64") }, nil, 1, 0)[1]:totable()
   local first_row, tp = { 0 }, mesh.tp.size
   for rank = 0, #counts - 1 do

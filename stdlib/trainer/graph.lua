@@ -79,6 +79,19 @@ function Graph:set_loss(loss, rows)
   self.loss, self.count = loss, ops.variable_in(self.program, total or (rows or 1) + 0.0)
 end
 
+---Heeds flags that the model set on its parameters, and refuses stored variables that no one would train or fill.
+---@private
+function Graph:review_variables()
+  for _, variable in ipairs(self.program.handle:variables()) do
+    local spec = self.params[variable.name]
+    if spec then
+      spec.trainable = spec.trainable and variable.trainable
+    elseif variable.persistable or variable.is_parameter then
+      check.fail("%s: '%s' is persistable; in a model, make it with ms.param", variable.origin, variable.name)
+    end
+  end
+end
+
 ---@private
 ---@param model function
 ---@param batch ms.Batch
@@ -105,6 +118,7 @@ function Graph:call(model, batch, stand_ins)
   end
 
   local loss, outputs = model(variables, { training = self.training, dtype = self.dtype })
+  self:review_variables()
   if type(loss) == "table" and not getmetatable(loss) then
     check.fail "the model: it must return the loss first, and its outputs second; without a loss, return nil, outputs"
   end

@@ -324,7 +324,7 @@ function Trainer:set_param(name, tensor)
     check.fail("set_param: '%s' is %s, but the tensor is %s; give the whole tensor, not a slice", name, wanted, found)
   end
   local hint = "every rank must set a parameter at the same point, to the same values"
-  core.handshake(0, core.hash(name, tensor), ("set_param('%s')"):format(name), hint)
+  core.handshake(0, core.hash(name, tensor), ("calling set_param('%s')"):format(name), hint)
   if optimizer then
     optimizer:set_param(name, core.tensor(tensor, "float32"))
   else

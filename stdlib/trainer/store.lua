@@ -35,8 +35,8 @@ end
 ---@return ms.Program?
 function Store:admit(spec, init)
   if spec.split and spec.parts < self.tp.size then
-    local message = "param '%s': %s cannot be shared by tp = %d ranks; use tp = %d or less"
-    check.fail(message, spec.name, parameters.describe(spec), self.tp.size, spec.parts)
+    local message = "param '%s': axis %d of %s has too few units for tp = %d; use tp = %d or less"
+    check.fail(message, spec.name, spec.split, check.shape_text(spec.shape), self.tp.size, spec.parts)
   end
   if self.trainable and not self.trainable(spec.name) then
     spec.trainable = false
@@ -49,9 +49,10 @@ function Store:admit(spec, init)
     return startup
   end
   if self.tp.size == 1 then
-    entry.split, entry.parts = spec.split, spec.parts
+    entry.split = nil
   end
-  local was, now = parameters.describe(entry), parameters.describe(spec)
+  local whole = { shape = spec.shape, dtype = spec.dtype } -- on one rank, a split makes no difference
+  local was, now = parameters.describe(entry), parameters.describe(self.tp.size == 1 and whole or spec)
   if was ~= now then
     local message = "param '%s' exists as %s, but this call of the model makes it %s; it must be the same in every call"
     check.fail(message, spec.name, was, now)
@@ -96,7 +97,7 @@ function Store:check_room(specs, with_gradients)
       .. "make the model smaller, or raise tp over more machines"
     local free, needed = core.bytes_text(core.free_memory()), core.bytes_text(bytes)
     local extra, plural = with_gradients and " and their gradients" or "", sharers > 1 and "s" or ""
-    local name, shape = largest.name, parameters.describe(largest)
+    local name, shape = largest.name, check.shape_text(largest.shape)
     core.fail(message:format(extra, needed, device, free, sharers, plural, name, shape), true)
   end
   return bytes
@@ -142,7 +143,7 @@ function Store:confirm(graph)
   if count > 0 then
     local hint = "every rank must make the same parameters, from the same initial values; "
       .. "walk tables with ms.sorted_pairs, and let nothing depend on the rank or the clock"
-    core.handshake(0, hash, ("the making of %d parameter%s"):format(count, count > 1 and "s" or ""), hint)
+    core.handshake(0, hash, ("making %d parameter%s"):format(count, count > 1 and "s" or ""), hint)
   end
   for _, spec in ipairs(graph.params) do
     self.unconfirmed[spec.name] = nil

@@ -146,8 +146,9 @@ end)
 t.test("detach, `trainable` and frozen parameters keep weights still", function()
   local trainer <close> = trainer_of(function(batch)
     local sum = 0
-    for _, name in ipairs { "trained", "detached", "filtered", "frozen" } do
+    for _, name in ipairs { "trained", "detached", "filtered", "frozen", "flagged" } do
       local w = ms.param(name, {}, { init = 1, trainable = name ~= "frozen" })
+      w.trainable = w.trainable and name ~= "flagged"
       sum = sum + (name == "detached" and ms.detach(w) or w)
     end
     return (batch.x * sum):mean()
@@ -159,7 +160,7 @@ t.test("detach, `trainable` and frozen parameters keep weights still", function(
   t.equal(trainer:step({ x = ms.ones { 2 } }).grad_norm, 1)
   t.close({ trainer:param "trained", trainer:param "detached", trainer:param "filtered" }, { 0.9, 1, 1 })
   trainer:set_param("frozen", ms.tensor(5))
-  t.close(trainer:evaluate({ x = ms.ones { 2 } }).loss, 7.9)
+  t.close(trainer:evaluate({ x = ms.ones { 2 } }).loss, 8.9)
   t.fails(function()
     trainer:grad "filtered"
   end, "not trainable")
