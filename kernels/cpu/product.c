@@ -103,44 +103,42 @@ static void pack_rows(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_
         }
 }
 
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else
-#define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
-#endif
+enum { RUNS = 8 };
 
-/* Four columns of a panel, from four runs of `depth` elements. */
-static void transpose_four(const float *const from[4], int64_t depth, float *to) {
+/* RUNS columns of a panel, from as many runs of `depth` elements. */
+static void transpose_runs(const float *const from[RUNS], int64_t depth, float *to) {
     int64_t k = 0;
+#ifdef __AVX__
     for (; k + 4 <= depth; k += 4) {
-        ms_quad in[4];
+        __m256 in[4]; /* each half is a 4 x 4 block */
         for (int j = 0; j < 4; j++)
-            memcpy(&in[j], from[j] + k, sizeof *in);
-        ms_quad a = SHUFFLE(in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(in[2], in[3], 0, 4, 1, 5);
-        ms_quad c = SHUFFLE(in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
-        ms_quad out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5),
-                          SHUFFLE(c, d, 2, 3, 6, 7)};
+            in[j] = _mm256_loadu2_m128(from[j + 4] + k, from[j] + k);
+        __m256 a = _mm256_unpacklo_ps(in[0], in[1]), b = _mm256_unpacklo_ps(in[2], in[3]);
+        __m256 c = _mm256_unpackhi_ps(in[0], in[1]), d = _mm256_unpackhi_ps(in[2], in[3]);
+        __m256 out[4] = {_mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xee), _mm256_shuffle_ps(c, d, 0x44),
+                         _mm256_shuffle_ps(c, d, 0xee)};
         for (int i = 0; i < 4; i++)
-            memcpy(to + (k + i) * MS_PANEL, &out[i], sizeof *out);
+            _mm256_storeu_ps(to + (k + i) * MS_PANEL, out[i]);
     }
+#endif
     for (; k < depth; k++)
-        for (int j = 0; j < 4; j++)
+        for (int j = 0; j < RUNS; j++)
             to[k * MS_PANEL + j] = from[j][k];
 }
 
 static void pack_columns(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t depth, int64_t columns,
                          float *to) {
     static const float zeros[PIECE];
-    float buffers[4][PIECE];
-    for (int64_t j = 0; j < ms_round_up(columns, MS_PANEL); j += 4)
+    float buffers[RUNS][PIECE];
+    for (int64_t j = 0; j < ms_round_up(columns, MS_PANEL); j += RUNS)
         for (int64_t k = 0; k < depth; k += PIECE) {
             int64_t count = ms_lesser(PIECE, depth - k), lane = j % MS_PANEL;
-            const float *from[4];
-            for (int i = 0; i < 4; i++)
+            const float *from[RUNS];
+            for (int i = 0; i < RUNS; i++)
                 from[i] = j + i < columns
                               ? ms_cpu_read(x->data, dtype, offset + (j + i) * x->pitch + k, count, buffers[i])
                               : zeros;
-            transpose_four(from, count, to + (j - lane) * depth + k * MS_PANEL + lane);
+            transpose_runs(from, count, to + (j - lane) * depth + k * MS_PANEL + lane);
         }
 }
 
