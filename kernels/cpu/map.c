@@ -4,6 +4,10 @@
 #include "kernels/cpu/vector.h"
 #include "kernels/formulas/map_layout.h"
 
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed" /* the loops that call the C library stay scalar */
+#endif
+
 enum { PIECE = 512, OUT = 3, ARRAYS = 4 };
 
 /* A run along the innermost dimension. */
