@@ -78,10 +78,6 @@ ms_tensor **ms_lua_check_tensors(lua_State *L, int index, int *count);
 ms_tensor **ms_lua_new_tensors(lua_State *L, int count);
 void ms_lua_fill_tensors(lua_State *L, ms_tensor *const *results, int count);
 
-/* Element by element, between dense host arrays. */
-ms_status ms_lua_convert(ms_context *ctx, void *to, ms_dtype to_dtype, const void *from, ms_dtype from_dtype,
-                         int64_t count, ms_error *err);
-
 /* Scopes. Borrowed: retain it to keep it. Raises if it is closed. */
 ms_scope *ms_lua_check_scope(lua_State *L, int index);
 

@@ -6,16 +6,6 @@
 #include <stdio.h>
 #include <string.h>
 
-ms_status ms_lua_convert(ms_context *ctx, void *to, ms_dtype to_dtype, const void *from, ms_dtype from_dtype,
-                         int64_t count, ms_error *err) {
-    ms_map_args copy = {.fn = MS_FN_COPY,
-                        .ndim = 1,
-                        .dims = {count},
-                        .out = {to, to_dtype, {1}},
-                        .in = {{(void *)from, from_dtype, {1}}}};
-    return ctx->host->kernels->map(ctx->host, &copy, err);
-}
-
 /* Leaves `tensor`, which is on top of the stack, there, or pushes its copy in another dtype. */
 static ms_tensor *cast_top(lua_State *L, ms_tensor *tensor, ms_dtype dtype) {
     if (tensor->desc.dtype == dtype)
@@ -23,11 +13,13 @@ static ms_tensor *cast_top(lua_State *L, ms_tensor *tensor, ms_dtype dtype) {
     ms_desc desc = tensor->desc;
     desc.dtype = dtype;
     ms_tensor *copy = ms_lua_alloc_tensor(L, &desc);
+    ms_map_args args = {.fn = MS_FN_COPY,
+                        .ndim = 1,
+                        .dims = {ms_numel(&desc)},
+                        .out = {copy->data, dtype, {1}},
+                        .in = {{tensor->data, tensor->desc.dtype, {1}}}};
     ms_error err;
-    ms_lua_try(
-        L,
-        ms_lua_convert(ms_lua_context(L), copy->data, dtype, tensor->data, tensor->desc.dtype, ms_numel(&desc), &err),
-        &err);
+    ms_lua_try(L, copy->device->kernels->map(copy->device, &args, &err), &err);
     return copy;
 }
 

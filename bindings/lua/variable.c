@@ -24,7 +24,7 @@ void ms_lua_push_variable(lua_State *L, int program, ms_var *var) {
 
 static ms_var *check_open(lua_State *L, int index, ms_program **program) {
     ms_var **slot = (ms_var **)luaL_testudata(L, index, VARIABLE);
-    if (!slot)
+    if (!slot || !*slot)
         ms_lua_error(L, "expected a variable, not %s", ms_lua_describe(L, index).text);
     lua_getiuservalue(L, index, 1);
     *program = ms_lua_check_program(L, -1);

@@ -51,7 +51,7 @@ end)
 
 t.test("a number does not widen a tensor", function()
   local ids, half = ms.tensor({ 7, -7 }, "int32"), ms.tensor({ 1, 2 }, "bfloat16")
-  t.equal({ (ids + 1).dtype, ids // 2, ids % 2, (-ids).dtype }, { "int32", { 3, -4 }, { 1, 1 }, "int32" })
+  t.equal({ (ids + 1).dtype, ids // 2, ids % 2, ms.neg(ids).dtype }, { "int32", { 3, -4 }, { 1, 1 }, "int32" })
   t.equal({ (ids * 0.5).dtype, ids / 2 }, { "float32", { 3.5, -3.5 } })
   t.equal({ (half * 0.5).dtype, ms.div(1, half).dtype }, { "bfloat16", "bfloat16" })
 end)
