@@ -115,8 +115,8 @@ cudaError_t cudaMalloc(void **out, size_t bytes) {
 
     DeviceAccess access;
     *out = (void *)place;
-    ASAN_POISON_MEMORY_REGION((void *)(place - GAP), cursor - place + 2 * GAP);
-    ASAN_UNPOISON_MEMORY_REGION(*out, bytes);
+    __asan_poison_memory_region((void *)(place - GAP), cursor - place + 2 * GAP);
+    __asan_unpoison_memory_region(*out, bytes);
     memset(*out, 0xff, bytes);
     return cudaSuccess;
 }
@@ -131,7 +131,7 @@ cudaError_t cudaFree(void *memory) {
     uintptr_t first_page = round_up(found->first, page), end = (found->first + bytes) / page * page;
     if (first_page < end)
         madvise((void *)first_page, end - first_page, MADV_DONTNEED);
-    ASAN_POISON_MEMORY_REGION(memory, bytes);
+    __asan_poison_memory_region(memory, bytes);
     used -= bytes;
     on_device.erase(found);
     return cudaSuccess;

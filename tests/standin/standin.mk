@@ -3,6 +3,7 @@
 .PHONY: standin standin-mutants
 
 ifeq ($(and $(NVCC),$(wildcard $(CUDA_HOME)/include/nccl.h /usr/include/nccl.h)),)
+export MOONSHARD_TEST_WITHOUT_CUDA := 1
 standin standin-mutants:
 	@echo "$@: skipped, because nvcc or nccl.h was not found, or CUDA is no"
 else
@@ -10,10 +11,10 @@ STANDIN := $(BUILD)/standin
 STANDIN_FLAGS := $(CUDA_CPPFLAGS) -fPIC -fno-plt -g1 -Wall -Wextra -MMD -MP
 STANDIN_CXX := $(CXX) -std=c++17 -fno-exceptions -fno-strict-aliasing
 STANDIN_SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
-STANDIN_LINK := $(CXX) -shared $(STANDIN_SANITIZERS) -Wl,--no-undefined,--no-as-needed,-rpath,'$$ORIGIN'
+STANDIN_LINK := $(CXX) -shared $(STANDIN_SANITIZERS) -Wl,--no-undefined,--no-as-needed,--disable-new-dtags,-rpath,'$$ORIGIN'
 
 # Every access is a call, which threads.cpp sees first. The checks left out are of things that a GPU allows.
-STANDIN_KERNEL = $(STANDIN_CXX) $(STANDIN_FLAGS) -Og $(STANDIN_SANITIZERS) -fno-sanitize=null,pointer-overflow,vptr \
+STANDIN_KERNEL = $(STANDIN_CXX) $(STANDIN_FLAGS) -O1 $(STANDIN_SANITIZERS) -fno-sanitize=null,pointer-overflow,vptr \
     -fno-sanitize-address-use-after-scope --param asan-instrumentation-with-call-threshold=0 \
     --param asan-use-after-return=0 -fvisibility=hidden -Wno-unknown-pragmas -include tests/standin/device_code.h -x c++
 STANDIN_HOST = $(CC) -std=c11 $(STANDIN_FLAGS) -Og $(STANDIN_SANITIZERS)
@@ -23,15 +24,15 @@ STANDIN_DOUBLES := $(patsubst %,$(STANDIN)/%.o,$(filter-out %/nccl.cpp,$(wildcar
 STANDIN_OBJECTS := $(patsubst %,$(STANDIN)/%.o,$(CUDA_KERNEL_SOURCES) $(wildcard kernels/cuda/*.c) vm/base/error.c vm/base/desc.c)
 STANDIN_LIBRARIES := $(STANDIN)/libstandin.so $(STANDIN)/libnccl.so.2
 
-$(STANDIN)/%.cpp.o: %.cpp
+$(STANDIN)/%.cpp.o: %.cpp tests/standin/standin.mk
 	@mkdir -p $(@D)
 	$(call show,CXX,$<) $(STANDIN_CXX) $(STANDIN_FLAGS) -O2 -ftree-vectorize -fcf-protection=none -c $< -o $@
 
-$(STANDIN)/%.cu.o: %.cu
+$(STANDIN)/%.cu.o: %.cu tests/standin/standin.mk
 	@mkdir -p $(@D)
 	$(call show,STAND-IN,$<) $(STANDIN_KERNEL) -c $< -o $@
 
-$(STANDIN)/%.c.o: %.c
+$(STANDIN)/%.c.o: %.c tests/standin/standin.mk
 	@mkdir -p $(@D)
 	$(call show,STAND-IN,$<) $(STANDIN_HOST) -c $< -o $@
 

@@ -1,0 +1,91 @@
+-- Choosing a device, moonshard doctor, the archive of `make dist` and its GPU check, on a machine without a GPU.
+local shell = require "tests.shell"
+local t = require "tests.support"
+
+local function open(device, object)
+  local script = t.file [[local ms = require "moonshard"; ms.init { device = arg[1] }; print((ms.device()))]]
+  return t.run({ "run", script, device }, { env = { MOONSHARD_CUDA_OBJECT = object } })
+end
+
+local function succeed(program, arguments, env)
+  local result = t.run(arguments, { program = program, env = env })
+  assert(result.code == 0, result.stdout .. result.stderr)
+  return result.stdout
+end
+
+t.test("'cuda' says what is missing, where 'auto' quietly uses the CPU", function()
+  local reasons = { [t.path ".so"] = "which does not exist", [t.file "not a library"] = "needs CUDA's libraries" }
+  for object, reason in pairs(reasons) do
+    t.contains(open("cuda", object).stderr, "device 'cuda' is not available", object, reason)
+    t.equal(open("auto", object), { code = 0, stdout = "cpu\n", stderr = "" })
+  end
+end)
+
+t.test("doctor tests each part, and a missing GPU is no failure", function()
+  local report = succeed(t.program, { "doctor" }, { MOONSHARD_CUDA_OBJECT = t.path ".so" })
+  t.contains(report, "Lua 5.4", "CPU        ok", "BLAS       ok", "GPU        none", "between 2 ranks")
+end)
+
+t.test("doctor fails when the ranks cannot start", function()
+  local result = t.run({ "doctor" }, { env = { MOONSHARD_MPIRUN = "false" } })
+  t.equal(result.code, 1)
+  t.contains(result.stdout, "CPU        ok", "Ranks      FAILED")
+end)
+
+-- A build folder whose kernel check fails, whose kernel benchmark hangs and whose other steps pass.
+local function mock_build()
+  local build = t.path()
+  succeed("mkdir", { "-p", build .. "/tests" })
+  local programs = { moonshard = "echo fine", ["tests/gpu_check"] = "exit 3", ["tests/gpu_speed"] = "sleep 60" }
+  for name, command in pairs(programs) do
+    succeed("chmod", { "+x", shell.write(build .. "/" .. name, "#!/bin/sh\n" .. command .. "\n") })
+  end
+  return build
+end
+
+t.test("the GPU check goes on after a failure, keeps to its time and ends with a table", { slow = true }, function()
+  local function check(...)
+    return t.run({ "--build", mock_build(), "--logs", t.path(), ... }, { program = "tests/node/gpu-check.sh" })
+  end
+  local result = check("--seconds", 5, "kernels", "training", "bench-kernels", "bench-lamb")
+  t.equal(result.code, 1)
+  t.contains(result.stdout, "kernels        FAILED", "training       passed", "bench-kernels  TIMEOUT", "used up")
+  t.equal(check("training").code, 0)
+  t.contains(check("kernel").stderr, "there is no step 'kernel'")
+end)
+
+local archive
+
+local function unpacked_archive()
+  if t.sanitized or not succeed("ldd", { t.program }):find "libopen%-pal%.so%.40" then
+    t.skip "the archive takes a plain build with Open MPI 4"
+  end
+  if not archive then
+    local folder, elsewhere = t.path(), t.path()
+    local file = succeed("scripts/dist.sh", { folder, t.program }):match "^(.*%.tar%.gz) "
+    succeed("mkdir", { elsewhere })
+    succeed("tar", { "-C", elsewhere, "--strip-components=1", "-xzf", file })
+    succeed("rm", { "-r", folder })
+    archive = elsewhere
+  end
+  return archive
+end
+
+t.test("the archive trains on 2 ranks in a bare chroot", { slow = true }, function()
+  if t.run({ "--map-root-user", "--mount", "--net", "true" }, { program = "unshare" }).code ~= 0 then
+    t.skip "this user cannot make namespaces"
+  end
+  local command = { unpacked_archive(), "bin/moonshard", "run", "-n", 2, "pretrain_gpt", "--train-iters", 3 }
+  t.contains(succeed("tests/node/bare-root.sh", command), "ranks: 2", "step 3/3")
+end)
+
+t.test("the archive finds NVIDIA's libraries inside a Python environment", { slow = true }, function()
+  local packages = t.path()
+  local nccl, cuda = packages .. "/nvidia/nccl/lib", packages .. "/nvidia/cu13/lib"
+  succeed("mkdir", { "-p", nccl, cuda })
+  local python = t.file(("#!/bin/sh\necho '/nowhere:%s:/else where'\n"):format(packages))
+  succeed("chmod", { "+x", python })
+  local script = t.file [[print(os.getenv "LD_LIBRARY_PATH")]]
+  local env = { PYTHON = python, LD_LIBRARY_PATH = "/first" }
+  t.contains(succeed(unpacked_archive() .. "/bin/moonshard", { "run", script }, env), "/first:", cuda .. ":" .. nccl)
+end)

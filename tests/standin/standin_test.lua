@@ -1,0 +1,145 @@
+-- The CUDA back end's real sources on the stand-in (standin.h). Nothing here is a result from a GPU.
+local t = require "tests.support"
+
+local FOLDER = t.build .. "/standin/"
+local KERNELS, COMM = t.build .. "/tests/gpu_check", t.build .. "/tests/node_comm"
+local ORDERS = { "forward", "reversed", "17" }
+local SLOW = { slow = true, timeout = 600 }
+
+-- `env` is added to the environment; `options` are ranks, and the mutant to load in place of the back end.
+local function run(program, arguments, env, options)
+  options = options or {}
+  if os.getenv "MOONSHARD_TEST_WITHOUT_CUDA" then
+    t.skip "it needs the CUDA toolkit and nccl.h"
+  end
+  local words = {
+    "LD_PRELOAD=" .. FOLDER .. "libasan.so",
+    "ASAN_OPTIONS=detect_leaks=0", -- MPI and the shell leak
+    "MOONSHARD_CUDA_OBJECT=" .. FOLDER .. (options.mutant or "libmoonshard_cuda") .. ".so",
+    "OMP_NUM_THREADS=1",
+  }
+  for name, value in pairs(env or {}) do
+    table.insert(words, name .. "=" .. value)
+  end
+  table.insert(words, program)
+  table.move(arguments, 1, #arguments, #words + 1, words)
+  local result = t.run(words, { program = "env", ranks = options.ranks, timeout = SLOW.timeout })
+  return result.code, result.stdout .. result.stderr
+end
+
+local function passes(expected, code, output)
+  assert(code == 0, output)
+  t.contains(output, expected)
+end
+
+local function fails(expected, code, output)
+  assert(code ~= 0, output)
+  t.contains(output, expected)
+end
+
+local function train(ranks, env, ...)
+  local arguments = { "run", "tests/node/training.lua", "--width", 32, "--context", 12, ... }
+  passes("match the CPU", run(t.program, arguments, env, { ranks = ranks }))
+end
+
+t.test("a sample of every kernel matches the CPU", function()
+  passes(" 0 failed", run(KERNELS, { "--size", "small", "--cases", 2 }, { STANDIN_ORDER = 5 }))
+end)
+
+t.test("every collective over NCCL matches MPI", function()
+  passes("on 2 ranks equal", run(COMM, {}, { STANDIN_ORDER = 5 }, { ranks = 2 }))
+end)
+
+t.test("tp = 2 x dp = 2 takes the CPU's first steps", function()
+  train(4, { STANDIN_ORDER = 5 }, "--tp", 2, "--steps", 2, "lamb,float32")
+end)
+
+t.test("a missing driver and a missing GPU are told apart, and 'auto' then uses the CPU", function()
+  local script = t.file [[local ms = require "moonshard"; ms.init { device = arg[1] }; print("on " .. ms.device())]]
+  fails("no NVIDIA driver", run(t.program, { "run", script, "cuda" }, { STANDIN_GPUS = -1 }))
+  fails("sees no GPU", run(t.program, { "run", script, "cuda" }, { STANDIN_GPUS = 0 }))
+  t.equal({ run(t.program, { "run", script, "auto" }, { STANDIN_GPUS = 0 }) }, { 0, "on cpu\n" })
+  t.equal({ run(t.program, { "run", script, "auto" }) }, { 0, "on cuda\n" })
+end)
+
+t.test("running out of device memory gives the sizes", function()
+  passes("asked for 3.0 TiB with 97.6 MiB free", run(COMM, { "memory" }, { STANDIN_MEMORY = 100 }, { ranks = 2 }))
+end)
+
+for _, order in ipairs(ORDERS) do
+  local env = { STANDIN_ORDER = order }
+
+  t.test(("in order %s, every kernel matches the CPU"):format(order), SLOW, function()
+    passes(" 0 failed", run(KERNELS, { "--size", "small", "--cases", 16 }, env))
+  end)
+
+  t.test(("in order %s, tp = 2 x dp = 2 trains as on the CPU"):format(order), SLOW, function()
+    local runs = { forward = "lamb,float32", reversed = "sgd,float32" }
+    train(4, env, "--tp", 2, runs[order] or "adamw,float32")
+    train(4, env, "--tp", 2, "--steps", 3, "--shard-optimizer", "lamb,float32", "lamb,bfloat16", "adamw,float16")
+  end)
+
+  t.test(("in order %s, the op harness passes"):format(order), SLOW, function()
+    local harness = { "run", "tests/run.lua", "--build", t.build, "tests/ops/ops_test.lua" }
+    passes(" 0 failed", run(t.program, harness, { STANDIN_ORDER = order, MOONSHARD_DEVICE = "cuda" }))
+  end)
+end
+
+t.test("uneven collectives over NCCL match MPI on 3 ranks, whichever stream runs first", SLOW, function()
+  passes("on 3 ranks equal", run(COMM, {}, { STANDIN_ORDER = "forward" }, { ranks = 3 }))
+  passes("on 3 ranks equal", run(COMM, {}, { STANDIN_ORDER = "reversed" }, { ranks = 3 }))
+end)
+
+t.test("ranks that share a GPU go through host memory, unless NCCL is forced", SLOW, function()
+  local function uses_nccl(ranks, env)
+    env.NCCL_DEBUG = "VERSION"
+    local code, output = run(COMM, {}, env, { ranks = ranks })
+    passes("equal MPI's", code, output)
+    return output:find("NCCL version", 1, true) ~= nil
+  end
+  t.equal(uses_nccl(3, { STANDIN_GPUS = 2 }), false)
+  t.equal(uses_nccl(2, { MOONSHARD_CUDA_TRANSPORT = "host" }), false)
+  t.equal(uses_nccl(2, { STANDIN_GPUS = 1, MOONSHARD_CUDA_TRANSPORT = "nccl-loopback" }), true)
+  fails("is 'nvlink'; use", run(COMM, {}, { MOONSHARD_CUDA_TRANSPORT = "nvlink" }, { ranks = 2 }))
+end)
+
+t.test("4 ranks on 2 GPUs train, with NCCL in some groups and host memory in others", SLOW, function()
+  train(4, { STANDIN_GPUS = 2 }, "--tp", 2, "--steps", 3, "lamb,float32")
+end)
+
+t.test("a stuck or lost rank is an error, and sends are not buffered", SLOW, function()
+  passes("after 0.3 s; another rank may be stuck", run(COMM, { "absent" }, {}, { ranks = 2 }))
+  passes("after 0.3 s; another rank may be stuck", run(COMM, { "crossed" }, {}, { ranks = 2 }))
+  passes("NCCL: remote process exited", run(COMM, { "departed" }, {}, { ranks = 2 }))
+end)
+
+t.test("doctor tests a GPU, and the exchange between two", SLOW, function()
+  local code, output = run(t.program, { "doctor" })
+  passes("GPU 0      ok", code, output)
+  passes("GPU ranks  ok", code, output)
+end)
+
+t.test("the stand-in catches a removed barrier", SLOW, function()
+  local softmax = { "--size", "small", "--cases", 4, "--only", "softmax" }
+  passes(" 0 failed", run(KERNELS, softmax))
+  for _, order in ipairs(ORDERS) do
+    fails("FAILED softmax", run(KERNELS, softmax, { STANDIN_ORDER = order }, { mutant = "no_barrier" }))
+  end
+end)
+
+t.test("the stand-in catches a removed stream wait, in either direction", SLOW, function()
+  for mutant, order in pairs { no_wait_for_inputs = "reversed", no_wait_for_outputs = "forward" } do
+    fails("differs from MPI's", run(COMM, {}, { STANDIN_ORDER = order }, { ranks = 2, mutant = mutant }))
+  end
+end)
+
+t.test("the stand-in catches misuse of device memory that a CPU lets pass", SLOW, function()
+  local program = t.build .. "/tests/standin_misuse"
+  passes("read 3", run(program, { "none" }))
+  fails("SEGV", run(program, { "touch" }))
+  fails("which is not device memory", run(program, { "host-pointer" }))
+  fails("use-after-poison", run(program, { "overrun" }))
+  fails("misaligned address", run(program, { "misaligned" }))
+  fails("nan", run(program, { "unwritten" }))
+  fails("read 0", run(program, { "no-sync" }))
+end)
