@@ -31,6 +31,8 @@ elif [ "$goal" = bench ]; then
     need_program python3-config python3-dev # torch.compile includes Python.h
 elif [ "$goal" != build ]; then
     need_library criterion libcriterion-dev
+    need_program patchelf patchelf
+    need_program ip iproute2
     need_program c++ g++
 fi
 if [ "$goal" = lint ]; then
