@@ -12,9 +12,11 @@ local args = training.parse(arg, {
 })
 if not args then
   return -- --help
+elseif args.pipeline_model_parallel_split_rank then
+  error "--pipeline-model-parallel-split-rank says where an encoder ends, and a GPT has none; leave it out"
 end
 
-ms.init { tp = args.tp, seed = args.seed, device = args.device }
+ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
 
 local corpus = training.corpus(args)
 local datasets = training.datasets(args, corpus)
@@ -30,6 +32,7 @@ local model = ms.models.gpt {
   attention_dropout = args.attention_dropout,
   init_std = args.init_method_std,
   epsilon = args.layernorm_epsilon,
+  layers_per_stage = args.num_layers_per_virtual_pipeline_stage,
 }
 local trainer = training.trainer(args, model)
 training.run(trainer, datasets, training.plan(args))

@@ -14,6 +14,7 @@ local nn = require "moonshard.nn"
 ---@field attention_dropout? number
 ---@field init_std? number
 ---@field epsilon? number of the layer norms
+---@field layers_per_stage? integer in a pipeline; by default the stages are balanced by cost
 
 local SIZE = { "integer", min = 1, required = true }
 local RATE = { "number", 0, min = 0, below = 1 }
@@ -28,6 +29,7 @@ local OPTIONS = {
   attention_dropout = RATE,
   init_std = { "number", 0.02, min = 0 },
   epsilon = { "number", 1e-5, above = 0 },
+  layers_per_stage = { "integer", min = 1 },
 }
 
 ---@param given ms.models.GptOptions
@@ -58,7 +60,7 @@ return function(given)
   return function(batch)
     local x = embed(batch.tokens)
     for i = 1, o.layers do
-      local _ <close> = ms.layer("block" .. i)
+      local _ <close> = ms.layer("block" .. i, { stage = o.layers_per_stage and (i - 1) // o.layers_per_stage })
       x = x + ms.dropout(nn.attention("attn", nn.layer_norm("norm1", x, norm), o.heads, attention), o.dropout)
       x = x + ms.dropout(nn.mlp("mlp", nn.layer_norm("norm2", x, norm), hidden, mlp), o.dropout)
     end

@@ -2,6 +2,8 @@
 local argparse = require "argparse"
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local schedules = require "moonshard.pipeline.schedules"
+local sorted = require "moonshard.sorted"
 
 local flags = {}
 
@@ -95,9 +97,22 @@ local GROUPS = {
   {
     "Ranks",
     { "--tp --tensor-model-parallel-size", count(1), "Ranks that share each layer; dp takes the rest" },
-    { "--pp --pipeline-model-parallel-size", count(1), "Only 1 is supported" },
+    { "--pp --pipeline-model-parallel-size", count(1), "Ranks that share the layers, as a pipeline" },
+    { "--vpp", count(), "Stages on each pipeline rank (1; 2 for zb-v)" },
+    { "--num-layers-per-virtual-pipeline-stage", count(), "Layers in each of those, in place of --vpp" },
+    { "--schedule", { "string", choices = sorted.keys(schedules) }, "1f1b by default, or interleaved with --vpp" },
+    { "--pipeline-model-parallel-split-rank", count(), "The decoder's first stage, in an encoder-decoder model" },
+    { "--sequence-parallel", SWITCH, "Split the activations around attention and the MLP by position over tp" },
     { "--use-distributed-optimizer", SWITCH, "Shard the optimizer's state over dp" },
     { "--device", choice("auto", "cpu", "cuda"), "Where to train" },
+  },
+  {
+    "Recomputation",
+    { "--recompute-granularity", { "string", choices = { "selective", "full" } }, "What backward computes again" },
+    { "--recompute-num-layers --checkpoint-num-layers", count(), "With full: layers that share a saved input (1)" },
+    { "--recompute-method", choice "uniform", "How those layers are grouped" },
+    { "--recompute-activations", SWITCH, "The same as --recompute-granularity selective" },
+    { "--checkpoint-activations", SWITCH, "The same as --recompute-granularity full" },
   },
   {
     "Data",
@@ -114,9 +129,8 @@ local GROUPS = {
   },
 }
 
-local UNSUPPORTED = [[--num-layers-per-virtual-pipeline-stage --pipeline-model-parallel-split-rank --vpp --schedule
-  --sequence-parallel --recompute-granularity --vocab-file --merge-file --tokenizer --save --save-interval --load
-  --finetune --exit-interval --tensorboard-dir]]
+local UNSUPPORTED = [[--vocab-file --merge-file --tokenizer --save --save-interval --load --finetune --exit-interval
+  --tensorboard-dir]]
 local MEANINGLESS = [[--data-impl --distributed-backend --DDP-impl --num-workers --make-vocab-size-divisible-by
   --use-flash-attn --accumulate-allreduce-grads-in-fp32 --no-masked-softmax-fusion --no-bias-gelu-fusion
   --no-bias-dropout-fusion --no-gradient-accumulation-fusion]]
@@ -270,14 +284,45 @@ local function check_together(args)
   local rises = args.weight_decay_incr_style ~= "constant"
   if rises ~= (args.start_weight_decay ~= nil) or rises ~= (args.end_weight_decay ~= nil) then
     check.fail "--weight-decay-incr-style linear or cosine, --start-weight-decay and --end-weight-decay go together"
-  elseif args.pp > 1 then
-    check.fail("--pp %d is not supported yet; use --tp and more dp ranks", args.pp)
   elseif args.data_path and #args.data_path > 1 then
     check.fail("--data-path was given %d words, but blends are not supported yet; give one file", #args.data_path)
   end
   args.data_path = args.data_path and args.data_path[1]
   if args.metrics and args.metrics == args.data_path then
     check.fail("--metrics %s would overwrite the data; name another file", args.metrics)
+  end
+end
+
+---Settles `vpp`.
+---@param args table
+local function check_pipeline(args)
+  local layers, per_stage = args.num_layers, args.num_layers_per_virtual_pipeline_stage
+  exclusive(args, "vpp", "num_layers_per_virtual_pipeline_stage")
+  if per_stage and (per_stage > layers or layers % (args.pp * per_stage) ~= 0) then
+    local message = "--num-layers %d is not a multiple of --pp %d x --num-layers-per-virtual-pipeline-stage %d; "
+      .. "change one of them, or use --vpp, which allows uneven stages"
+    check.fail(message, layers, args.pp, per_stage)
+  end
+  args.vpp = per_stage and layers // (args.pp * per_stage) or args.vpp or args.schedule == "zb-v" and 2 or 1
+  if args.pp > 1 and layers // args.pp < args.vpp then
+    local message = "--num-layers %d cannot fill --pp %d x --vpp %d stages; add layers, or use fewer stages"
+    check.fail(message, layers, args.pp, args.vpp)
+  end
+end
+
+---Settles `recompute_granularity`.
+---@param args table
+local function check_recomputation(args)
+  for _, alias in ipairs { { "recompute_activations", "selective" }, { "checkpoint_activations", "full" } } do
+    local key, granularity = table.unpack(alias)
+    if args[key] and (args.recompute_granularity or granularity) ~= granularity then
+      local message = "%s asks for %s recomputation, but another flag for %s; give one of them"
+      check.fail(message, spelled(key), granularity, args.recompute_granularity)
+    end
+    args.recompute_granularity = args[key] and granularity or args.recompute_granularity
+  end
+  if args.recompute_num_layers and args.recompute_granularity ~= "full" then
+    check.fail "--recompute-num-layers and --checkpoint-num-layers need --recompute-granularity full; add it"
   end
 end
 
@@ -336,6 +381,8 @@ function flags.parse(words, given)
   check_each(args, groups)
   check_length(args)
   check_together(args)
+  check_pipeline(args)
+  check_recomputation(args)
   args.split = parse_split(args.split --[[@as string]])
   return args
 end

@@ -23,14 +23,21 @@ function report.heading(trainer)
   for _, parameter in ipairs(trainer:params()) do
     whole, own = whole + parameter.elements, own + parameter.local_elements
   end
-  local mesh, counts = ms.mesh(), {}
-  for i, count in ipairs(ms.all_gather(ms.tensor({ own }, "int64"), { group = mesh.tp }):totable()) do
+  local mesh, stages = ms.mesh(), {}
+  local tp, pp = mesh.tp.size, mesh.pp.size
+  local of_layer = ms.all_gather(ms.tensor({ own }, "int64"), { group = mesh.tp })
+  local counts = ms.all_gather(of_layer, { group = mesh.pp }):totable()
+  for i, count in ipairs(counts) do
     counts[i] = grouped(count)
+  end
+  for p = 1, pp do
+    stages[p] = table.concat(counts, " / ", (p - 1) * tp + 1, p * tp)
   end
   local device, description = ms.device()
   ms.print(("device: %s (%s)"):format(device, description))
-  ms.print(("ranks: %d (tp %d x dp %d)"):format(ms.world_size(), mesh.tp.size, mesh.dp.size))
-  ms.print(("parameters: %s (per rank: %s)"):format(grouped(whole), table.concat(counts, " / ")))
+  local pipeline = pp > 1 and ("pp %d x "):format(pp) or ""
+  ms.print(("ranks: %d (tp %d x %sdp %d)"):format(ms.world_size(), tp, pipeline, mesh.dp.size))
+  ms.print(("parameters: %s (per rank: %s)"):format(grouped(whole), table.concat(stages, " | ")))
 end
 
 ---Progress lines, each for the steps since the one before.

@@ -102,6 +102,11 @@ function setup.trainer(args, model)
     dtype = args.bf16 and "bfloat16" or args.fp16 and "float16" or "float32",
     loss_scale = args.loss_scale or args.fp16 and dynamic or nil,
     shard_optimizer = args.use_distributed_optimizer,
+    schedule = args.schedule,
+    chunks = args.vpp,
+    sequence_parallel = args.sequence_parallel,
+    recompute = args.recompute_granularity,
+    recompute_layers = args.recompute_num_layers,
   }
 end
 
