@@ -24,6 +24,8 @@ typedef struct nccl_lane {
     cudaStream_t stream;
     cudaEvent_t inputs_ready;
     void *token; /* an int32 for barriers to reduce */
+    void *parts; /* every member's values, for a maximum or minimum of floats */
+    size_t parts_bytes;
     nccl_comm *comms;
 #define X(name) __typeof__(nccl##name) *(name);
     NCCL_FUNCTIONS(X)
@@ -135,8 +137,7 @@ static ncclResult_t issue(const nccl_comm *c, const ms_collective *call) {
 
 /* ---- Taking turns with the device's queue ---- */
 
-static ms_status start(ms_comm *comm, const ms_collective *call, ms_error *err) {
-    nccl_comm *c = (nccl_comm *)comm;
+static ms_status hand_over(nccl_comm *c, const ms_collective *call, ms_error *err) {
     nccl_lane *lane = c->lane;
     if (!c->handle)
         return ms_fail(err, MS_ECOMM, "NCCL was aborted after a collective that did not finish");
@@ -163,6 +164,43 @@ static ms_status finish(ms_comm *comm, ms_error *err) {
     MS_TRY(ms_cuda_enter(c->lane->device, err));
     MS_CUDA_TRY(cudaStreamWaitEvent(c->lane->device->stream, c->outputs_ready, 0), err);
     return MS_OK;
+}
+
+/* NCCL's maximum and minimum drop a NaN, which must win. So the values are gathered, and our own kernel reduces them.
+ */
+static ms_status take_extreme(nccl_comm *c, const ms_collective *call, ms_error *err) {
+    nccl_lane *lane = c->lane;
+    ms_device *d = &lane->device->base;
+    bool scatters = call->kind == MS_REDUCE_SCATTER;
+    ms_collective gather = {.kind = scatters ? MS_ALL_TO_ALL : MS_ALL_GATHER, .dtype = call->dtype, .in = call->in};
+    gather.in_counts = scatters ? call->in_counts : NULL;
+    gather.count = ms_piece_count(call, gather.in_counts, c->base.rank);
+    size_t bytes = (size_t)gather.count * (size_t)c->base.size * ms_dtype_size(call->dtype);
+    if (bytes > lane->parts_bytes) {
+        void *larger;
+        MS_TRY(d->ops->alloc(d, bytes, &larger, err));
+        d->ops->free(d, lane->parts);
+        lane->parts = larger;
+        lane->parts_bytes = bytes;
+    }
+    gather.out = lane->parts;
+    MS_TRY(hand_over(c, &gather, err));
+    MS_TRY(finish(&c->base, err));
+    ms_reduce_args fold = {.how = call->reduction,
+                           .outer = 1,
+                           .count = c->base.size,
+                           .inner = gather.count,
+                           .x = lane->parts,
+                           .dtype = call->dtype,
+                           .scale = 1,
+                           .out = {.data = call->out, .dtype = call->dtype}};
+    return d->kernels->reduce(d, &fold, err);
+}
+
+static ms_status start(ms_comm *comm, const ms_collective *call, ms_error *err) {
+    bool reduces = call->kind == MS_ALL_REDUCE || call->kind == MS_REDUCE_SCATTER;
+    bool extreme = reduces && ms_is_float(call->dtype) && (call->reduction == MS_MAX || call->reduction == MS_MIN);
+    return (extreme ? take_extreme : hand_over)((nccl_comm *)comm, call, err);
 }
 
 static ms_status run(ms_comm *comm, const ms_collective *call, ms_error *err) {
@@ -215,6 +253,7 @@ static void close_lane(nccl_lane *lane) {
     while (*link != &lane->watcher)
         link = &(*link)->next;
     *link = lane->watcher.next;
+    cudaFree(lane->parts);
     cudaFree(lane->token);
     if (lane->inputs_ready)
         cudaEventDestroy(lane->inputs_ready);

@@ -13,6 +13,7 @@
 #include "kernels/formulas/convert.h"
 #include "vm/runtime/context.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -80,19 +81,36 @@ static extent describe(const trial *t, const ms_group *group, int64_t *in_counts
     return where;
 }
 
-/* Small whole numbers, whose sums and products are exact in every type and in any order. */
+/* Small whole numbers, whose sums and products are exact in every type and in any order, and a few NaNs. */
 static void fill(char *data, size_t bytes, ms_dtype dtype, int rank) {
     for (size_t i = 0; i < bytes / ms_dtype_size(dtype); i++) {
         int value = (int)((i * 7 + i / 5 + (size_t)rank * (i % 3 + 1)) % 4) + 1;
+        float real = (i + (size_t)rank * 2) % 11 == 6 ? NAN : (float)value;
         switch (dtype) {
-        case MS_F32: ((float *)data)[i] = (float)value; break;
-        case MS_BF16: ((uint16_t *)data)[i] = ms_float_to_bf16((float)value); break;
-        case MS_F16: ((uint16_t *)data)[i] = ms_float_to_f16((float)value); break;
+        case MS_F32: ((float *)data)[i] = real; break;
+        case MS_BF16: ((uint16_t *)data)[i] = ms_float_to_bf16(real); break;
+        case MS_F16: ((uint16_t *)data)[i] = ms_float_to_f16(real); break;
         case MS_I64: ((int64_t *)data)[i] = value - 3; break;
         case MS_I32: ((int32_t *)data)[i] = value - 3; break;
         default: data[i] = (char)(value > 2);
         }
     }
+}
+
+static bool is_nan(const char *data, size_t i, ms_dtype dtype) {
+    return isnan(dtype == MS_F32    ? ((const float *)data)[i]
+                 : dtype == MS_BF16 ? ms_bf16_to_float(((const uint16_t *)data)[i])
+                 : dtype == MS_F16  ? ms_f16_to_float(((const uint16_t *)data)[i])
+                                    : 0);
+}
+
+/* Bit for bit, but that any NaN is as good as another. */
+static bool same(const char *a, const char *b, size_t bytes, ms_dtype dtype) {
+    size_t size = ms_dtype_size(dtype);
+    for (size_t i = 0; i < bytes / size; i++)
+        if (memcmp(a + i * size, b + i * size, size) != 0 && !(is_nan(a, i, dtype) && is_nan(b, i, dtype)))
+            return false;
+    return true;
 }
 
 /* A send stands for a message from the first rank to the last. An overlapped call has another group's run beside it. */
@@ -129,7 +147,7 @@ static ms_status compare(const bench *b, const trial *t, ms_error *err) {
     MS_TRY(d->ops->download(d, b->got, b->on_device + where.out, checked, err));
     MS_TRY(d->ops->sync(d, err));
     MS_TRY(perform(b->world->host, NULL, call, b->expected, where, err));
-    if (memcmp(b->got, b->expected + where.out, checked) != 0)
+    if (!same(b->got, b->expected + where.out, checked, t->dtype))
         return ms_fail(err, MS_EDATA, "the result differs from MPI's");
     return MS_OK;
 }

@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <memory>
@@ -107,6 +108,8 @@ size_t element_bytes(ncclDataType_t type) {
 
 template <class T>
 T combine(ncclRedOp_t op, T a, T b) {
+    if ((op == ncclMax || op == ncclMin) && (std::isnan(a) || std::isnan(b))) /* NaN loses, as in fmaxf */
+        return std::isnan(a) ? b : a;
     return op == ncclSum ? a + b : op == ncclProd ? a * b : op == ncclMax ? std::max(a, b) : std::min(a, b);
 }
 
