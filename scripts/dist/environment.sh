@@ -26,10 +26,11 @@ add_libraries() {
     done
 }
 
-# NVIDIA's libraries: the user's own path first, then a container's driver, a toolkit, and a Python environment.
-add_libraries /usr/local/nvidia/lib64 "${CUDA_HOME:-/usr/local/cuda}/lib64"
+# NVIDIA's libraries: the user's own path first, then Python's, which were installed as a matching set, then a
+# container's driver and a toolkit.
 python_path=$("${PYTHON:-python3}" -c 'import sys; print(":".join(filter(None, sys.path)))' 2>/dev/null </dev/null) || :
 while [ -n "$python_path" ]; do
     add_libraries "${python_path%%:*}"/nvidia/*/lib
     case $python_path in *:*) python_path=${python_path#*:} ;; *) python_path='' ;; esac
 done
+add_libraries /usr/local/nvidia/lib64 "${CUDA_HOME:-/usr/local/cuda}/lib64"
