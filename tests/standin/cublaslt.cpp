@@ -266,7 +266,16 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
     results[0] = {};
     results[0].algo.data[0] = algorithms.size();
     results[0].workspaceSize = algorithm.workspace_bytes();
-    *found = 1;
+    *found = !algorithm.problem.operation.bias || setting("STANDIN_BIAS", 1) != 0;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t *,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attribute, void *value,
+                                                    size_t bytes, size_t *written) {
+    STANDIN_REQUIRE(attribute == CUBLASLT_ALGO_CONFIG_TILE_ID && bytes == sizeof(uint32_t) && !written,
+                    "cuBLASLt: this question about an algorithm is not modelled");
+    *(uint32_t *)value = CUBLASLT_MATMUL_TILE_UNDEFINED;
     return CUBLAS_STATUS_SUCCESS;
 }
 

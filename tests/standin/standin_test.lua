@@ -85,6 +85,10 @@ for _, order in ipairs(ORDERS) do
   end)
 end
 
+t.test("products are right when cuBLASLt has no algorithm that adds their bias", SLOW, function()
+  passes(" 0 failed", run(KERNELS, { "--size", "small", "--cases", 2, "--only", "matmul" }, { STANDIN_BIAS = 0 }))
+end)
+
 t.test("uneven collectives over NCCL match MPI on 3 ranks, whichever stream runs first", SLOW, function()
   passes("on 3 ranks equal", run(COMM, {}, { STANDIN_ORDER = "forward" }, { ranks = 3 }))
   passes("on 3 ranks equal", run(COMM, {}, { STANDIN_ORDER = "reversed" }, { ranks = 3 }))
