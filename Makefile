@@ -180,7 +180,8 @@ lint:
 
 check:
 	@+$(BUILD_NOW) BUILD=$(BUILD)/check CFLAGS='-O0 -Werror' CUDA=no test-programs
-	lua-language-server --check . --checklevel Warning --logpath $(BUILD)/check/lua --metapath $(BUILD)/check/meta
+	lua-language-server --check . --checklevel Warning --logpath $(abspath $(BUILD))/check/lua \
+	    --metapath $(abspath $(BUILD))/check/meta
 
 format:
 	clang-format -i $(C_FILES)
