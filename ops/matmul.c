@@ -5,7 +5,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { X, Y, BIAS };
+enum { X, Y, BIAS, GELU_INPUT };
 enum { TRANSPOSE_X, TRANSPOSE_Y };
 enum { INNER = MS_SPARE_LABEL };
 
@@ -113,17 +113,23 @@ static ms_status launch(const ms_launch *c, ms_error *err) {
                                  .b = matrix_of(y, c->attrs[TRANSPOSE_Y].i, y->desc.ndim > 2),
                                  .bias = c->in[BIAS].data,
                                  .out = ms_sink_of(out),
-                                 .out_pitch = out->pitch};
+                                 .out_pitch = out->pitch,
+                                 .activated = c->n_out > 1 ? c->out[1].data : NULL,
+                                 .gelu_input = c->n_in > GELU_INPUT ? c->in[GELU_INPUT].data : NULL};
     return c->kernels->matmul(c->device, &args, err);
 }
 
+static const ms_attr_def attrs[] = {[TRANSPOSE_X] = {.name = "transpose_x", .type = MS_ATTR_BOOL},
+                                    [TRANSPOSE_Y] = {.name = "transpose_y", .type = MS_ATTR_BOOL},
+                                    {0}};
+
+#define OPERANDS [X] = {.name = "x"}, [Y] = {.name = "y"}, [BIAS] = {.name = "bias", .optional = true}
+
 const ms_op_def ms_op_matmul = {
     .name = "matmul",
-    .inputs = {[X] = {.name = "x"}, [Y] = {.name = "y"}, [BIAS] = {.name = "bias", .optional = true}},
+    .inputs = {OPERANDS},
     .outputs = {{.name = "out"}},
-    .attrs = (const ms_attr_def[]){[TRANSPOSE_X] = {.name = "transpose_x", .type = MS_ATTR_BOOL},
-                                   [TRANSPOSE_Y] = {.name = "transpose_y", .type = MS_ATTR_BOOL},
-                                   {0}},
+    .attrs = attrs,
     .infer = infer,
     .place = place,
     .grad = grad,
@@ -134,6 +140,25 @@ const ms_op_def ms_op_matmul = {
     .pitched_inputs = MS_BIT(X) | MS_BIT(Y),
     .pitched_outputs = MS_BIT(0),
 };
+
+/* The fusion pass makes these two: a product that also gives its GELU, and one times GELU's slope at gelu_input. */
+static ms_status infer_with_gelu(const ms_op_def *def, ms_infer *c, ms_error *err) {
+    MS_TRY(infer(def, c, err));
+    c->out[c->n_out - 1] = c->out[0];
+    return c->n_in > GELU_INPUT ? ms_need_desc("gelu_input", c->in[GELU_INPUT], &c->out[0], err) : MS_OK;
+}
+
+#define WITH_GELU                                                                                                      \
+    .attrs = attrs, .flags = MS_OP_INTERNAL, .infer = infer_with_gelu, .flops = flops, .launch = launch,               \
+    .pitched_inputs = MS_BIT(X) | MS_BIT(Y)
+
+const ms_op_def ms_op_matmul_gelu = {
+    .name = "matmul_gelu", .inputs = {OPERANDS}, .outputs = {{.name = "out"}, {.name = "activated"}}, WITH_GELU};
+
+const ms_op_def ms_op_matmul_gelu_grad = {.name = "matmul_gelu_grad",
+                                          .inputs = {OPERANDS, [GELU_INPUT] = {.name = "gelu_input"}},
+                                          .outputs = {{.name = "out"}},
+                                          WITH_GELU};
 
 /* out [m, n] = the sum of x [..., m] times y [..., n] over all leading dimensions, any of which may be split. */
 static ms_status infer_weight_grad(const ms_op_def *def, ms_infer *c, ms_error *err) {

@@ -55,6 +55,8 @@
     X(sigmoid) \
     X(sigmoid_grad) \
     X(matmul) \
+    X(matmul_gelu) \
+    X(matmul_gelu_grad) \
     X(matmul_weight_grad) \
     X(reduce_sum) \
     X(reduce_mean) \

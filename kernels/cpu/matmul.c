@@ -3,6 +3,7 @@
  * factor's rows pass by it once. With 256-bit vectors or wider the slabs are multiplied here, otherwise by CBLAS. */
 #include "kernels/cpu/product.h"
 #include "kernels/cpu/table.h"
+#include "kernels/formulas/elementary.h"
 
 #include <cblas.h>
 #include <limits.h>
@@ -149,6 +150,26 @@ static int64_t sums_size(const plan *p) {
     return sums_in_place(p->args) ? 0 : p->rows * p->columns;
 }
 
+/* Finishes a row of a block while it is in cache. `spare` has room for it. */
+static void finish_row(const ms_matmul_args *a, int64_t offset, int64_t count, float *sums, float *spare) {
+    if (a->gelu_input) {
+        const float *x = ms_cpu_read(a->gelu_input, a->dtype, offset, count, spare);
+#pragma omp simd
+        for (int64_t j = 0; j < count; j++)
+            sums[j] *= ms_gelu_slope(x[j]);
+    }
+    if (!sums_in_place(a))
+        ms_cpu_emit(&a->out, offset, count, sums);
+    if (a->activated) {
+        const float *x = ms_cpu_read(a->out.data, a->dtype, offset, count, spare);
+        float *y = a->dtype == MS_F32 ? (float *)a->activated + offset : spare;
+#pragma omp simd
+        for (int64_t j = 0; j < count; j++)
+            y[j] = ms_gelu(x[j]);
+        ms_cpu_write(a->activated, a->dtype, offset, count, y);
+    }
+}
+
 static void multiply_block(const void *context, ms_cpu_part part) {
     const plan *p = context;
     const ms_matmul_args *a = p->args;
@@ -175,8 +196,8 @@ static void multiply_block(const void *context, ms_cpu_part part) {
         s.depth = ms_lesser(p->depth, a->k - s.k);
         multiply(a, &s, part.scratch + p->columns + sums_size(p));
     }
-    for (int64_t i = 0; !sums_in_place(a) && i < s.rows; i++)
-        ms_cpu_emit(&a->out, offset + i * a->out_pitch, s.columns, s.out + i * s.pitch);
+    for (int64_t i = 0; i < s.rows; i++) /* the bias is no longer needed */
+        finish_row(a, offset + i * a->out_pitch, s.columns, s.out + i * s.pitch, part.scratch);
 }
 
 /* The blocks that let `threads` finish soonest. Each block reads its own copy of both factors, which costs about as

@@ -225,5 +225,15 @@ case("matmul", { x(2, 2, 1), x(2, 1, 67), x(2, 67, 1) }, {}, {
     return references.matmul({}, references.matmul({}, first, second), third)
   end,
 })
+case("gelu", { x(2, 3, 4), x(9, 4), x(9), x(9, 2) }, {}, { -- fused into the products on both sides of it
+  staged = true,
+  build = function(_, input, up, bias, down)
+    return ms.matmul(ms.gelu(ms.matmul(input, up, { transpose_y = true }) + bias), down)
+  end,
+  reference = function(_, input, up, bias, down)
+    return references.matmul({}, references.gelu({}, references.matmul({ transpose_y = true }, input, up, bias)), down)
+  end,
+  spans = { { 3 }, { 2 } },
+})
 
 return cases

@@ -162,10 +162,11 @@ local function gpt_step(layers, batch_size)
   return trainer_for(gpt(layers), 2):lowered(tokens(batch_size), "step")
 end
 
-t.test("biases, residuals, accumulation and the loss's gradient are fused", function()
+t.test("biases, residuals, accumulation, GELU and the loss's gradient are fused", function()
   local one, three = gpt_step(1, 4), gpt_step(3, 4)
   t.equal(count(three, "add"), count(one, "add"))
   t.equal(count(three, "accumulate"), count(one, "accumulate"))
+  t.equal({ count(three, "gelu"), count(three, "gelu_grad"), count(three, "matmul_gelu") }, { 0, 0, 3 })
   t.equal({ count(one, "cross_entropy"), count(one, "cross_entropy_with_grad") }, { 0, 1 })
 end)
 

@@ -63,6 +63,43 @@ static bool fold_add(fusion *f, int at, ms_value *x, ms_value *y) {
     return true;
 }
 
+/* Makes a product into a fused op with one more input or output, at the end of `*slots`. */
+static bool extend(fusion *f, ms_op *op, const char *type, ms_value ***slots, int *count, ms_value *extra) {
+    ms_builder *b = &f->l->b;
+    ms_value **longer = MS_BUILD_NEW(b, ms_value *, *count + 1);
+    if (!longer)
+        return false;
+    for (int i = 0; i < *count; i++)
+        longer[i] = (*slots)[i];
+    longer[(*count)++] = extra;
+    *slots = longer;
+    b->status = ms_find_op(b->program->registry, type, &op->def, b->err);
+    return b->status == MS_OK;
+}
+
+/* A product gives the GELU of its result too, when that result has to be kept anyway. One that backward computes again
+ * stays where it is. */
+static void fold_gelu(fusion *f, int at) {
+    const ms_op *gelu = f->ops.at[at];
+    ms_value *x = gelu->in[0], *y = gelu->out[0];
+    ms_op *op = x->producer;
+    if (!ms_op_is(op, "matmul") || has_addend(x) || f->readers[x->id] == 1 || !ms_run_together(op, gelu) ||
+        ((op->source.role ^ gelu->source.role) & MS_BACKWARD) || !extend(f, op, "matmul_gelu", &op->out, &op->n_out, y))
+        return;
+    y->producer = op;
+    f->made_at[y->id] = f->made_at[x->id];
+    f->ops.at[at] = NULL;
+}
+
+static void fold_gelu_grad(fusion *f, int at) {
+    const ms_op *grad = f->ops.at[at];
+    ms_value *dy = grad->in[0], *x = grad->in[1];
+    ms_op *op = dy->producer;
+    if (is_private(f, dy, grad) && ms_op_is(op, "matmul") && ms_same_desc(&dy->desc, &x->desc) &&
+        f->made_at[x->id] < f->made_at[dy->id] && extend(f, op, "matmul_gelu_grad", &op->in, &op->n_in, x))
+        absorb(f, dy, at);
+}
+
 /* A part of a parameter's gradient is added to the fp32 accumulator by the op that computes it. */
 static void fold_accumulation(fusion *f, int at) {
     const ms_op *accumulate = f->ops.at[at];
@@ -184,6 +221,10 @@ void ms_pass_fuse(ms_lowering *l) {
             f.last_effect = at;
         else if (ms_op_is(op, "add") && !fold_add(&f, at, op->in[0], op->in[1]))
             fold_add(&f, at, op->in[1], op->in[0]);
+        else if (ms_op_is(op, "gelu") && !ms_op_attr(op, "exact")->i)
+            fold_gelu(&f, at);
+        else if (ms_op_is(op, "gelu_grad") && !ms_op_attr(op, "exact")->i)
+            fold_gelu_grad(&f, at);
         else if (ms_op_is(op, "accumulate") && f.gradient[op->out[0]->id])
             fold_accumulation(&f, at);
     }

@@ -121,6 +121,9 @@ typedef struct ms_matmul_args {
     const void *bias; /* may be NULL; is NULL when out has another dtype */
     ms_sink out;      /* its matrices are m * out_pitch apart */
     int64_t out_pitch;
+    /* At most one of these, laid out like `out`, which then has the inputs' dtype and no addend. GELU's tanh form. */
+    void *activated;        /* also gets gelu(out) */
+    const void *gelu_input; /* out is multiplied by gelu'(gelu_input) */
 } ms_matmul_args;
 
 typedef enum ms_distribution {
