@@ -4,7 +4,7 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ops = require "moonshard.ops"
 
-local mesh = {}
+local mesh = { tf32 = false }
 
 ---@class ms.Group
 ---@field name string
@@ -45,6 +45,33 @@ function mesh.current()
   return current
 end
 
+---@param alone boolean
+local function set_alone(alone)
+  local groups = mesh.current()
+  core.set_alone(alone)
+  local now = core.process()
+  for _, key in ipairs { "rank", "size", "local_rank" } do -- the host's memory is still shared, so local_size stays
+    process[key] = now[key]
+  end
+  for name, ring_id in pairs(RINGS) do
+    for key, value in pairs(core.group(ring_id)) do
+      groups[name][key] = value
+    end
+  end
+end
+
+---Until the result is closed, this process is a job of one rank. The mesh's tables change in place, since a script may
+---have kept them.
+---@return table guard
+function mesh.alone()
+  set_alone(true)
+  return setmetatable({}, {
+    __close = function()
+      set_alone(false)
+    end,
+  })
+end
+
 ---Grows whenever the mesh is replaced.
 ---@return integer
 function mesh.epoch()
@@ -67,6 +94,7 @@ local function use_device(name, options)
   if choice ~= chosen_device then -- a device stays open until the end, so it is not opened twice
     core.use_device(name, options.tf32, options.attention)
     chosen_device, current, epoch = choice, nil, epoch + 1
+    mesh.tf32 = options.tf32 and core.device() ~= "cpu"
   end
 end
 

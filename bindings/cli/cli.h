@@ -10,6 +10,7 @@ enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
 
 /* Commands get the words after their name, and return the exit code. */
 int cli_run(int argc, char **argv);
+int cli_check(int argc, char **argv);
 int cli_repl(int argc, char **argv);
 int cli_launch(int argc, char **argv);
 int cli_doctor(int argc, char **argv);
@@ -20,7 +21,7 @@ int cli_refuse(int code, const char *format, ...) MS_PRINTF(2, 3); /* prints onc
 
 /* flags.c */
 typedef struct cli_flags {
-    int ranks, threads; /* 0 if not given */
+    int ranks, threads, steps; /* 0 if not given */
     double deadline;
     int argc; /* the words after the flags */
     char **argv;
@@ -28,6 +29,7 @@ typedef struct cli_flags {
 
 /* False if the command should end at once with *code: after --help, or a mistake. */
 bool cli_parse_flags(int argc, char **argv, cli_flags *flags, int *code);
+bool cli_parse_check_flags(int argc, char **argv, cli_flags *flags, int *code); /* --steps too */
 
 /* launcher.c: how this process was started, and how it starts others */
 typedef struct cli_origin {

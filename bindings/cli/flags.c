@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { RANKS, THREADS, DEADLINE, HELP, SHORT_HELP, FLAG_COUNT };
-enum { MOST = 1024 }; /* ranks that -n starts, and threads */
+enum { RANKS, THREADS, DEADLINE, HELP, SHORT_HELP, STEPS, FLAG_COUNT };
+enum { MOST = 1024 }; /* ranks that -n starts, threads and steps */
 
-static const char *const names[FLAG_COUNT] = {"-n", "--threads", "--deadline", "--help", "-h"};
+static const char *const names[FLAG_COUNT] = {"-n", "--threads", "--deadline", "--help", "-h", "--steps"};
 
 static ms_status set(cli_flags *flags, int flag, const char *text, ms_error *err) {
     char *end;
@@ -21,7 +21,7 @@ static ms_status set(cli_flags *flags, int flag, const char *text, ms_error *err
     }
     if (!positive || value > MOST || value != floor(value))
         return ms_fail(err, MS_EINVAL, "%s takes a whole number from 1 to %d, not '%s'", names[flag], MOST, text);
-    *(flag == RANKS ? &flags->ranks : &flags->threads) = (int)value;
+    *(flag == RANKS ? &flags->ranks : flag == STEPS ? &flags->steps : &flags->threads) = (int)value;
     return MS_OK;
 }
 
@@ -30,19 +30,20 @@ static const char *next_word(cli_flags *flags) {
     return *flags->argv++;
 }
 
-static ms_status parse(cli_flags *flags, bool *help, ms_error *err) {
+/* Takes the first `known` of the names. */
+static ms_status parse(cli_flags *flags, int known, bool *help, ms_error *err) {
     while (flags->argc > 0 && flags->argv[0][0] == '-' && !*help) {
         const char *word = next_word(flags);
         if (strcmp(word, "--") == 0)
             break;
         size_t length = strcspn(word, "=");
         int flag = 0;
-        while (flag < FLAG_COUNT && (strlen(names[flag]) != length || strncmp(word, names[flag], length) != 0))
+        while (flag < known && (strlen(names[flag]) != length || strncmp(word, names[flag], length) != 0))
             flag++;
-        if (flag == FLAG_COUNT)
+        if (flag == known)
             return ms_fail(err, MS_EINVAL, "unknown flag '%s' (a script's own flags go after its name)%s", word,
-                           ms_suggest(word, names, FLAG_COUNT).text);
-        if (flag >= HELP)
+                           ms_suggest(word, names, known).text);
+        if (flag == HELP || flag == SHORT_HELP)
             *help = true;
         else if (word[length] || flags->argc > 0)
             MS_TRY(set(flags, flag, word[length] ? word + length + 1 : next_word(flags), err));
@@ -52,12 +53,20 @@ static ms_status parse(cli_flags *flags, bool *help, ms_error *err) {
     return MS_OK;
 }
 
-bool cli_parse_flags(int argc, char **argv, cli_flags *flags, int *code) {
+static bool read_flags(int argc, char **argv, int known, cli_flags *flags, int *code) {
     *flags = (cli_flags){.argc = argc, .argv = argv};
     ms_error err;
     bool help = false;
-    *code = parse(flags, &help, &err) == MS_OK ? 0 : cli_refuse(EXIT_USAGE, "%s", err.message);
+    *code = parse(flags, known, &help, &err) == MS_OK ? 0 : cli_refuse(EXIT_USAGE, "%s", err.message);
     if (help)
         cli_help();
     return *code == 0 && !help;
+}
+
+bool cli_parse_flags(int argc, char **argv, cli_flags *flags, int *code) {
+    return read_flags(argc, argv, STEPS, flags, code);
+}
+
+bool cli_parse_check_flags(int argc, char **argv, cli_flags *flags, int *code) {
+    return read_flags(argc, argv, FLAG_COUNT, flags, code);
 }

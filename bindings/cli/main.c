@@ -12,6 +12,7 @@ typedef struct command {
 
 static const command commands[] = {
     {"run", "[FLAGS] SCRIPT [ARGS...]", "run a Lua file or a built-in script", cli_run},
+    {"check", "-n RANKS SCRIPT [ARGS...]", "compare a script's losses and gradients with one rank's", cli_check},
     {"repl", "[FLAGS] [SCRIPT [ARGS...]]", "a prompt on one rank; also plain 'moonshard'", cli_repl},
     {"launch", "-n RANKS PROGRAM [ARGS...]", "start another MPI program with the same settings", cli_launch},
     {"doctor", "[FLAGS]", "versions, and a short test of the CPU, BLAS, GPUs and MPI", cli_doctor},
@@ -27,7 +28,8 @@ void cli_help(void) {
          "Flags, which come before SCRIPT:\n"
          "  -n RANKS            start this many ranks; leave it out under mpirun or srun\n"
          "  --threads N         threads per rank (default: OMP_NUM_THREADS, or an equal share of the cores)\n"
-         "  --deadline SECONDS  how long a rank may wait for another (default 600)\n\n"
+         "  --deadline SECONDS  how long a rank may wait for another (default 600)\n"
+         "  --steps N           for check: how many steps to compare (default 3)\n\n"
          "Built-in scripts, each with its own --help:");
     for (int i = 0; ms_script_name(i); i++)
         printf("  %s\n", ms_script_name(i));

@@ -72,6 +72,17 @@ static int l_bytes_text(lua_State *L) {
     return 1;
 }
 
+/* set_alone(on): while it is on, all calls act on a job of one rank. The upvalue is the real context. */
+static int l_set_alone(lua_State *L) {
+    ms_context *ctx = lua_touserdata(L, lua_upvalueindex(1));
+    ms_error err;
+    if (lua_toboolean(L, 1))
+        ms_lua_try(L, ms_context_alone(ctx, &ctx, &err), &err);
+    lua_pushlightuserdata(L, ctx);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &context_key);
+    return 0;
+}
+
 static void open_core(lua_State *L) {
     static const luaL_Reg functions[] = {{"sources", l_sources},
                                          {"time", l_time},
@@ -82,6 +93,9 @@ static void open_core(lua_State *L) {
                                          {NULL, NULL}};
     lua_newtable(L);
     luaL_setfuncs(L, functions, 0);
+    lua_pushlightuserdata(L, ms_lua_context(L));
+    lua_pushcclosure(L, l_set_alone, 1);
+    lua_setfield(L, -2, "set_alone");
     ms_lua_open_errors(L);
     ms_lua_open_tensor(L);
     ms_lua_open_elements(L);

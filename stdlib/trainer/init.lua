@@ -39,14 +39,14 @@ local GRAPHS_PER_MODE = 16
 ---@field options ms.TrainerOptions
 ---@field mesh ms.Mesh
 ---@field store ms.ParamStore
----@field package stages? ms.Stages
+---@field stages? ms.Stages
 ---@field trained ms.ParamSpec[] the optimizer's parameters
----@field package graphs table<string, ms.Cache>
+---@field graphs table<string, ms.Cache>
 ---@field package arena any
 ---@field package warned table<string, boolean>
 ---@field package has_gradients boolean
 ---@field package settings table what `set` was given before there was an optimizer
----@field package closed boolean
+---@field closed boolean
 local Trainer = { __name = "ms.Trainer" }
 Trainer.__index = Trainer
 
@@ -180,7 +180,8 @@ function Trainer:prepare(batch)
     plan_for(self, "prepare", batch, "step")
     return
   end
-  local graph = graph_for(self, feeds.read("prepare", batch, self.mesh, false), false)
+  local read = feeds.read("prepare", batch, self.mesh, false)
+  local graph = graph_for(self, read, false)
   self.store:initialise(graph, self.stages and self.stages:request(graph, read, false).holders)
   self.store:confirm(graph)
 end
@@ -407,9 +408,9 @@ local OPTIONS = {
   trainable = { "function" },
   scope = { "scope" },
   schedule = { "string|function", choices = sorted.keys(schedules) },
-  chunks = { "integer", min = 1 },
+  chunks = { "integer", min = 1, max = 1024 },
   recompute = { "string", choices = { "selective", "full" } },
-  recompute_layers = { "integer", 1, min = 1 },
+  recompute_layers = { "integer", 1, min = 1, max = 1 << 30 },
   sequence_parallel = { "boolean", false },
 }
 

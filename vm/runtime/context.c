@@ -52,6 +52,11 @@ ms_status ms_context_new(const ms_registry *ops, ms_device *host, ms_network *ne
 void ms_context_free(ms_context *ctx) {
     if (!ctx)
         return;
+    if (ctx->alone) {
+        ms_mesh_free(ctx->alone);
+        free(ctx->alone->lockstep);
+        free(ctx->alone);
+    }
     ms_mesh_free(ctx);
     if (ctx->network)
         ctx->network->ops->free(ctx->network);
@@ -61,6 +66,29 @@ void ms_context_free(ms_context *ctx) {
     free(ctx->guests);
     free(ctx->lockstep);
     free(ctx);
+}
+
+ms_status ms_context_alone(ms_context *ctx, ms_context **out, ms_error *err) {
+    if (!ctx->alone)
+        ctx->alone = calloc(1, sizeof *ctx);
+    ms_context *alone = ctx->alone;
+    if (alone && !alone->lockstep)
+        *alone = (ms_context){
+            .host = ctx->host, .size = 1, .local_size = 1, .lockstep = ms_lockstep_new(1), .write = discard};
+    if (!alone || !alone->lockstep)
+        return ms_no_memory(err);
+    alone->ops = ctx->ops;
+    alone->seed = ctx->seed;
+    alone->deadline = ctx->deadline;
+    if (alone->device != ctx->device) {
+        alone->device = ctx->device;
+        if (ms_mesh_reset(alone, err) != MS_OK) {
+            alone->device = NULL;
+            return err->code;
+        }
+    }
+    *out = alone;
+    return MS_OK;
 }
 
 ms_status ms_context_set_deadline(ms_context *ctx, double seconds, ms_error *err) {

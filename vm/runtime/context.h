@@ -45,6 +45,7 @@ typedef struct ms_context {
     void *write_user;
     ms_device **guests; /* every device that ms_context_use_device took over */
     int guest_count;
+    struct ms_context *alone; /* see ms_context_alone */
 } ms_context;
 
 /* Takes over `host` and `network`, also on failure. Makes ring 0 and a mesh with every rank in dp. */
@@ -56,6 +57,10 @@ ms_status ms_context_set_deadline(ms_context *ctx, double seconds, ms_error *err
 /* Takes over `device` (or goes back to ctx->host) and tears the mesh down. A device that it replaces stays open until
  * the context is freed, since tensors may still be on it. Collective. */
 ms_status ms_context_use_device(ms_context *ctx, ms_device *device, ms_error *err);
+
+/* This process as a job of one rank, with the same ops, devices and seed and no output. `ctx` owns it. Call this again
+ * before each use, to bring those up to date. */
+ms_status ms_context_alone(ms_context *ctx, ms_context **out, ms_error *err);
 
 /* Replaces the mesh and forgets users' rings. Megatron's order: rank = (p * dp + d) * tp + t. Collective. */
 ms_status ms_mesh_init(ms_context *ctx, int tp, int pp, ms_error *err);
