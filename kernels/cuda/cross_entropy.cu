@@ -142,13 +142,13 @@ __global__ void __launch_bounds__(MOST_THREADS, 2) cross_entropy(const __grid_co
 template <class T>
 ms_status run(ms_cuda *d, const ms_cross_entropy_args &a, ms_error *err) {
     constexpr int N = PER_16_BYTES<T>;
-    Grid grid = {blocks_for(a.rows, 1), threads_for(a.classes, 4 * N, tune("TUNE_CE", 512))};
+    Grid grid = {blocks_for(a.rows, 1), threads_for(a.classes, 4 * N, MOST_THREADS)};
     bool wide =
         a.pitch % N == 0 && aligned(a.logits) && (!a.dlogits || (a.dlogits_pitch % N == 0 && aligned(a.dlogits)));
     if (!wide)
         return launch(d, err, cross_entropy<T, 1, false>, grid, a);
     size_t row_bytes = (size_t)(a.classes / N) * 16;
-    if (a.whole_lse || row_bytes + STATIC_SHARED_BYTES > d->shared_limit || tune("TUNE_CE_GLOBAL", 0))
+    if (a.whole_lse || row_bytes + STATIC_SHARED_BYTES > d->shared_limit)
         return launch(d, err, cross_entropy<T, N, false>, grid, a);
     grid.shared_bytes = row_bytes;
     return launch(d, err, cross_entropy<T, N, true>, grid, a);

@@ -23,12 +23,14 @@ ms_status ms_cuda_attention(ms_device *device, const ms_attention_args *a, ms_er
 ms_status ms_cuda_attention_grad(ms_device *device, const ms_attention_args *a, ms_error *err);
 ms_status ms_cuda_cross_entropy(ms_device *device, const ms_cross_entropy_args *a, ms_error *err);
 
-/* A matmul whose output matrices are `out_stride` elements apart. Like map, it leaves the scratch memory alone. */
+/* A matmul without GELU whose output matrices are `out_stride` elements apart. Like map, it leaves the scratch memory
+ * alone. */
 ms_status ms_cuda_product(ms_cuda *d, const ms_matmul_args *a, int64_t out_stride, ms_error *err);
 void ms_cuda_close_products(ms_cuda *d);
 
-/* The end of a sum in two stages: a reduction that leaves the scratch memory alone, so its input may lie there. */
-ms_status ms_cuda_reduce_partials(ms_cuda *d, const ms_reduce_args *a, ms_error *err);
+/* Sums partials [2, parts, columns] over the parts, into two sinks whose data may be NULL. Uses no scratch memory. */
+ms_status ms_cuda_sum_pair(ms_cuda *d, const float *partials, int64_t parts, int64_t columns, ms_sink first,
+                           ms_sink second, ms_error *err);
 
 /* cuDNN's attention, forward or backward. MS_EINVAL, with the reason and nothing queued, says that it is
  * not at hand or does not take these arguments. */

@@ -38,6 +38,13 @@ template <class T> __device__ inline Pack<T, WIDE> load_or_zero(bool present, co
     return present ? load_pack<WIDE>((const T *)array + i) : narrow<T>(zeros);
 }
 
+/* Starts moving memory into the L2 cache, for a load that comes soon. */
+__device__ inline void prefetch([[maybe_unused]] const void *address) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 template <class T, int ROWS>
 __global__ void __launch_bounds__(MOST_THREADS) forward_wide(const __grid_constant__ ms_layer_norm_args a) {
     __shared__ float of_warp[2][MOST_THREADS / WARP][ROWS];
@@ -90,7 +97,7 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_wide(const __grid_consta
 /* Also leaves each block's sums for dgain and dbias in partials [2, gridDim.x, width]. */
 template <class T, int ROWS>
 __global__ void __launch_bounds__(MOST_THREADS)
-    gradient_wide(const __grid_constant__ ms_layer_norm_args a, float *partials) {
+    gradient_wide(const __grid_constant__ ms_layer_norm_args a, float *partials, int ahead) {
     __shared__ float of_warp[2][MOST_THREADS / WARP][2 * ROWS]; /* used in turns, which saves a barrier */
     int column = (int)threadIdx.x * WIDE, turn = 0;
     bool owner = column < a.width;
@@ -108,6 +115,16 @@ __global__ void __launch_bounds__(MOST_THREADS)
             addends[r] = load_or_zero<T>(present && a.dx.addend, a.dx.addend, at);
             mean[r] = present ? a.mean[first + r] : 0;
             rstd[r] = present ? a.rstd[first + r] : 0;
+        }
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) { /* the sums' registers leave too few threads to keep memory busy without this */
+            int64_t next = first + r + (int64_t)gridDim.x * ROWS * ahead, at = next * a.width + column;
+            if (!owner || next >= a.rows || !ahead)
+                break;
+            prefetch((const T *)a.x + at);
+            prefetch((const T *)a.dy + at);
+            if (a.dx.addend)
+                prefetch((const T *)a.dx.addend + at);
         }
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
@@ -139,6 +156,102 @@ __global__ void __launch_bounds__(MOST_THREADS)
     }
 }
 
+// STAGED{
+/* Queues a copy of 16 bytes that passes through no register, so a whole row can be on its way at once. */
+__device__ inline void start_copy(void *shared, const void *global) {
+#ifdef __CUDA_ARCH__
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared(shared)),
+                 "l"(global)
+                 : "memory");
+#else
+    *(uint4 *)shared = *(const uint4 *)global;
+#endif
+}
+
+__device__ inline void finish_copies() {
+#ifdef __CUDA_ARCH__
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+/* Also leaves each block's sums for dgain and dbias in partials [2, gridDim.x, width]. */
+template <class T, int ROWS>
+__global__ void __launch_bounds__(MOST_THREADS)
+    gradient_staged(const __grid_constant__ ms_layer_norm_args a, float *partials) {
+    __shared__ float of_warp[2][MOST_THREADS / WARP][2 * ROWS]; /* used in turns, which saves a barrier */
+    int column = (int)threadIdx.x * WIDE, turn = 0;
+    bool owner = column < a.width;
+    float per_column = 1.0f / (float)a.width, gain[WIDE], dgain[WIDE] = {}, dbias[WIDE] = {};
+    load_parameter(owner ? a.gain : nullptr, a.param_dtype, column, 1, gain);
+    int64_t step = (int64_t)gridDim.x * ROWS;
+    auto slot = [&](int stage, int r, int array) {
+        return dynamic_shared<T>() + (((stage * ROWS + r) * 3 + array) * blockDim.x + threadIdx.x) * WIDE;
+    };
+    float next_mean[ROWS], next_rstd[ROWS];
+    auto fetch = [&](int stage, int64_t first) {
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            bool present = owner && first + r < a.rows;
+            int64_t at = (first + r) * a.width + column;
+            if (present) {
+                start_copy(slot(stage, r, 0), (const T *)a.x + at);
+                start_copy(slot(stage, r, 1), (const T *)a.dy + at);
+                if (a.dx.addend)
+                    start_copy(slot(stage, r, 2), (const T *)a.dx.addend + at);
+            }
+            next_mean[r] = present ? a.mean[first + r] : 0;
+            next_rstd[r] = present ? a.rstd[first + r] : 0;
+        }
+    };
+    fetch(0, (int64_t)blockIdx.x * ROWS);
+    for (int64_t first = (int64_t)blockIdx.x * ROWS; first < a.rows; first += step, turn ^= 1) {
+        Pack<T, WIDE> xs[ROWS], dys[ROWS], addends[ROWS];
+        float mean[ROWS], rstd[ROWS], sums[2 * ROWS] = {};
+        finish_copies();
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            mean[r] = next_mean[r];
+            rstd[r] = next_rstd[r];
+        }
+        fetch(turn ^ 1, first + step);
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            bool present = owner && first + r < a.rows;
+            xs[r] = load_or_zero<T>(present, slot(turn, r, 0), 0);
+            dys[r] = load_or_zero<T>(present, slot(turn, r, 1), 0);
+        }
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+#pragma unroll
+            for (int j = 0; j < WIDE; j++) {
+                float dy = (float)dys[r].at[j], normal = ((float)xs[r].at[j] - mean[r]) * rstd[r];
+                dbias[j] += dy;
+                dgain[j] += dy * normal;
+                sums[2 * r] += dy * gain[j];
+                sums[2 * r + 1] += dy * gain[j] * normal;
+            }
+        }
+        block_sums(sums, of_warp[turn]);
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            addends[r] = load_or_zero<T>(owner && first + r < a.rows && a.dx.addend, slot(turn, r, 2), 0);
+            float dx[WIDE], level = sums[2 * r] * per_column, slope = sums[2 * r + 1] * per_column;
+#pragma unroll
+            for (int j = 0; j < WIDE; j++) {
+                float normal = ((float)xs[r].at[j] - mean[r]) * rstd[r];
+                dx[j] = ((float)dys[r].at[j] * gain[j] - level - normal * slope) * rstd[r] + (float)addends[r].at[j];
+            }
+            if (owner && first + r < a.rows && a.dx.data)
+                store((T *)a.dx.data + (first + r) * a.width + column, dx);
+        }
+    }
+    if (owner) {
+        store(partials + blockIdx.x * a.width + column, dgain);
+        store(partials + (gridDim.x + blockIdx.x) * a.width + column, dbias);
+    }
+}
+
+// }STAGED
 __device__ inline float parameter_at(const void *from, ms_dtype dtype, int64_t column, float absent) {
     return from ? load_float(from, dtype, column) : absent;
 }
@@ -168,7 +281,7 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_plain(const __grid_const
 }
 
 __global__ void __launch_bounds__(MOST_THREADS)
-    gradient_plain(const __grid_constant__ ms_layer_norm_args a, float *partials) {
+    gradient_plain(const __grid_constant__ ms_layer_norm_args a, float *partials, int) {
     float *dgain = partials + blockIdx.x * a.width, *dbias = partials + (gridDim.x + blockIdx.x) * a.width;
     for (int64_t c = threadIdx.x; c < a.width; c += blockDim.x)
         dgain[c] = dbias[c] = 0;
@@ -197,11 +310,6 @@ bool has_wide_rows(const ms_layer_norm_args &a) {
     return a.width > 0 && a.width % WIDE == 0 && a.width <= WIDE * MOST_THREADS && aligned(a.x, a.gain);
 }
 
-ms_status finish_sum(ms_cuda *d, const float *partials, int64_t count, int64_t width, ms_sink out, ms_error *err) {
-    ms_reduce_args sum = {MS_SUM, 1, count, width, partials, MS_F32, 1, out};
-    return out.data ? ms_cuda_reduce_partials(d, &sum, err) : MS_OK;
-}
-
 } // namespace
 
 ms_status ms_cuda_layer_norm(ms_device *device, const ms_layer_norm_args *a, ms_error *err) {
@@ -209,8 +317,6 @@ ms_status ms_cuda_layer_norm(ms_device *device, const ms_layer_norm_args *a, ms_
     unsigned threads = threads_for(a->width, WIDE, MOST_THREADS);
     if (!has_wide_rows(*a) || !aligned(a->bias, a->y))
         return launch(d, err, forward_plain, {blocks_for(a->rows, 1), threads}, *a);
-    if (tune("TUNE_LNF", 4) == 2) return launch(d, err, forward_wide<bf16, 2>, {blocks_for(a->rows, 2), threads}, *a); // TUNE
-    if (tune("TUNE_LNF", 4) == 8) return launch(d, err, forward_wide<bf16, 8>, {blocks_for(a->rows, 8), threads}, *a); // TUNE
     return with_float(a->dtype, [&](auto element) {
         constexpr int ROWS = 8 / sizeof element;
         return launch(d, err, forward_wide<decltype(element), ROWS>, {blocks_for(a->rows, ROWS), threads}, *a);
@@ -230,11 +336,10 @@ ms_status ms_cuda_layer_norm_grad(ms_device *device, const ms_layer_norm_args *a
     bool wide = has_wide_rows(*a) && aligned(a->dy, a->dx.data, a->dx.addend);
     MS_TRY(with_float(a->dtype, [&](auto element) {
         constexpr int ROWS = 4 / sizeof element;
-        if (tune("TUNE_LNB", 2) == 1) return launch(d, err, gradient_wide<bf16, 1>, {blocks, threads}, *a, partials); // TUNE
-        if (tune("TUNE_LNB", 2) == 3) return launch(d, err, gradient_wide<bf16, 3>, {blocks, threads}, *a, partials); // TUNE
+        if (tune("TUNE_LNB", 2) == 1) return launch(d, err, gradient_wide<bf16, 1>, {blocks, threads}, *a, partials, tune("TUNE_AHEAD", 1)); // TUNE
+        if (tune("TUNE_LNB", 2) >= 3) return launch(d, err, gradient_staged<bf16, 2>, {blocks, threads, (size_t)threads * 3 * 2 * 2 * 16}, *a, partials); // TUNE
         return launch(d, err, wide ? gradient_wide<decltype(element), ROWS> : gradient_plain, {blocks, threads}, *a,
-                      partials);
+                      partials, tune("TUNE_AHEAD", 1));
     }));
-    MS_TRY(finish_sum(d, partials, blocks, a->width, a->dgain, err));
-    return finish_sum(d, partials + blocks * a->width, blocks, a->width, a->dbias, err);
+    return ms_cuda_sum_pair(d, partials, blocks, a->width, a->dgain, a->dbias, err);
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr int THREADS = 256;
 constexpr int WIDE = 8;
 
-/* ---- GELU and its gradient on dense 16-bit arrays ---- */
+/* ---- What a transformer's step applies to dense 16-bit arrays ---- */
 
 /* Good to about 2^-11, and one special-function instruction where the exact form needs two. */
 __device__ inline float rough_tanh(float x) {
@@ -38,38 +38,28 @@ __device__ inline float rough_gelu_slope(float x) {
     return fmaf(fmaf(-gate, gate, gate), rise, gate);
 }
 
-template <class T, bool GRADIENT, int PACKS>
-__global__ void __launch_bounds__(THREADS) dense_gelu(T *out, const T *x, const T *y, int64_t packs) {
-    Pack<T, WIDE> xs[PACKS], ys[PACKS];
-    int64_t first = (int64_t)blockIdx.x * THREADS * PACKS + threadIdx.x;
+template <class T, ms_function FN>
+__global__ void __launch_bounds__(THREADS) map_dense(T *out, const T *xs, const T *ys, int64_t count) {
+    int64_t i = thread_index() * WIDE;
+    if (i >= count)
+        return;
+    float x[WIDE], y[WIDE] = {};
+    load(xs + i, x);
+    if (FN != MS_FN_GELU)
+        load(ys + i, y);
 #pragma unroll
-    for (int p = 0; p < PACKS; p++) {
-        int64_t i = first + p * THREADS;
-        if (i < packs) {
-            xs[p] = load_pack<WIDE>(x + i * WIDE);
-            if (GRADIENT)
-                ys[p] = load_pack<WIDE>(y + i * WIDE);
-        }
-    }
-#pragma unroll
-    for (int p = 0; p < PACKS; p++) {
-        int64_t i = first + p * THREADS;
-        if (i < packs) {
-            float result[WIDE];
-            widen(xs[p], result);
-#pragma unroll
-            for (int j = 0; j < WIDE; j++)
-                result[j] = GRADIENT ? result[j] * rough_gelu_slope((float)ys[p].at[j]) : rough_gelu(result[j]);
-            store(out + i * WIDE, result);
-        }
-    }
+    for (int j = 0; j < WIDE; j++)
+        x[j] = FN == MS_FN_ADD ? x[j] + y[j] : FN == MS_FN_GELU ? rough_gelu(x[j]) : x[j] * rough_gelu_slope(y[j]);
+    store(out + i, x);
 }
 
-template <class T, int PACKS> ms_status launch_dense_gelu(ms_cuda *d, const ms_map_args &a, ms_error *err) {
-    int64_t packs = a.dims[0] / WIDE;
-    return launch(d, err, a.fn == MS_FN_GELU ? dense_gelu<T, false, PACKS> : dense_gelu<T, true, PACKS>,
-                  {blocks_for(packs, THREADS * PACKS), THREADS}, (T *)a.out.data, (const T *)a.in[0].data,
-                  (const T *)a.in[1].data, packs);
+template <class T>
+ms_status launch_dense(ms_cuda *d, const ms_map_args &a, ms_error *err) {
+    auto kernel = a.fn == MS_FN_ADD    ? map_dense<T, MS_FN_ADD>
+                  : a.fn == MS_FN_GELU ? map_dense<T, MS_FN_GELU>
+                                       : map_dense<T, MS_FN_GELU_GRAD>;
+    return launch(d, err, kernel, {blocks_for(a.dims[0], THREADS * WIDE), THREADS}, (T *)a.out.data,
+                  (const T *)a.in[0].data, (const T *)a.in[1].data, a.dims[0]);
 }
 
 /* ---- Any strides ---- */
@@ -93,10 +83,12 @@ __device__ inline Offsets offsets_of(const ms_map_args &a, int64_t index) {
 
 /* Those that models apply to large arrays. */
 #define WIDE_FUNCTIONS(X)                                                                                              \
-    X(COPY) X(AFFINE) X(CLAMP) X(EXP) X(TANH) X(SIGMOID) X(RELU) X(SILU) X(GELU) X(GELU_ERF) X(ADD) X(SUB) X(MUL)      \
-    X(DIV) X(MAX) X(MIN) X(RELU_GRAD) X(SILU_GRAD) X(GELU_GRAD) X(GELU_ERF_GRAD) X(TANH_GRAD) X(SIGMOID_GRAD)
+    X(COPY)                                                                                                            \
+    X(AFFINE) X(CLAMP) X(EXP) X(TANH) X(SIGMOID) X(RELU) X(SILU) X(GELU) X(GELU_ERF) X(ADD) X(SUB) X(MUL) X(DIV)       \
+        X(MAX) X(MIN) X(RELU_GRAD) X(SILU_GRAD) X(GELU_GRAD) X(GELU_ERF_GRAD) X(TANH_GRAD) X(SIGMOID_GRAD)
 
-template <ms_function FN> __device__ inline void apply(float (&x)[WIDE], const float (&y)[WIDE], float a, float b) {
+template <ms_function FN>
+__device__ inline void apply(float (&x)[WIDE], const float (&y)[WIDE], float a, float b) {
 #pragma unroll
     for (int j = 0; j < WIDE; j++)
         x[j] = ms_apply_float(FN, x[j], y[j], 0, a, b);
@@ -112,7 +104,8 @@ __device__ inline void load_or_repeat(const ms_strided &from, int last, int64_t 
 }
 
 /* Floats whose last dimension is contiguous or broadcast, WIDE at a time. */
-__global__ void __launch_bounds__(THREADS) map_wide(const __grid_constant__ ms_map_args a, int operands, int64_t count) {
+__global__ void __launch_bounds__(THREADS)
+    map_wide(const __grid_constant__ ms_map_args a, int operands, int64_t count) {
     for (int64_t i = thread_index() * WIDE; i < count; i += thread_count() * WIDE) {
         Offsets at = offsets_of(a, i);
         float x[WIDE] = {}, y[WIDE] = {};
@@ -177,18 +170,17 @@ bool is_wide(const ms_map_args &a) {
     return wide;
 }
 
-bool is_dense_gelu(const ms_map_args &a) {
-    bool dense = (a.fn == MS_FN_GELU || a.fn == MS_FN_GELU_GRAD) && a.ndim == 1 && a.out.dtype != MS_F32;
+bool is_dense(const ms_map_args &a) {
+    bool dense =
+        (a.fn == MS_FN_ADD || a.fn == MS_FN_GELU || a.fn == MS_FN_GELU_GRAD) && a.ndim == 1 && a.out.dtype != MS_F32;
     for (int i = 0; i < ms_operand_count(a.fn); i++)
         dense = dense && a.in[i].dtype == a.out.dtype && a.in[i].strides[0] == 1;
     return dense;
 }
 
 ms_status launch_wide(ms_cuda *d, const ms_map_args &a, ms_error *err) {
-    if (is_dense_gelu(a) && tune("TUNE_GELU", 2) == 1) return launch_dense_gelu<bf16, 1>(d, a, err); // TUNE
-    if (is_dense_gelu(a) && tune("TUNE_GELU", 2) == 4) return launch_dense_gelu<bf16, 4>(d, a, err); // TUNE
-    if (is_dense_gelu(a) && tune("TUNE_GELU", 2))
-        return a.out.dtype == MS_BF16 ? launch_dense_gelu<bf16, 2>(d, a, err) : launch_dense_gelu<f16, 2>(d, a, err);
+    if (is_dense(a))
+        return a.out.dtype == MS_BF16 ? launch_dense<bf16>(d, a, err) : launch_dense<f16>(d, a, err);
     int64_t count = ms_map_count(&a);
     return launch(d, err, map_wide, {blocks_for(count, THREADS * WIDE), THREADS}, a, ms_operand_count(a.fn), count);
 }

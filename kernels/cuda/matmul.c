@@ -7,12 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WORKSPACE_BYTES = 32 << 20, MAX_PLANS = 512, MAX_BATCH = 65535 };
+enum { WORKSPACE_BYTES = 32 << 20, MAX_PLANS = 512, MAX_BATCH = 65535, CANDIDATES = 8 };
 enum { A, B, OUT, OPERANDS };
 
 /* Everything that the choice of an algorithm depends on. All int64_t, so that memcmp meets no padding. */
 typedef struct problem {
-    int64_t batch, bias_alignment; /* the latter is 0 without a bias */
+    int64_t batch, epilogue, bias_alignment, side_alignment;
     struct operand {
         int64_t dtype, transposed, rows, columns, pitch, stride, alignment; /* as stored, column-major */
     } of[OPERANDS];
@@ -95,11 +95,30 @@ static struct operand operand_of(const ms_matrix *x, ms_dtype dtype, int64_t bat
     };
 }
 
+static cublasLtEpilogue_t epilogue_of(const ms_matmul_args *a) {
+    if (a->activated)
+        return a->bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
+    if (a->gelu_input)
+        return CUBLASLT_EPILOGUE_DGELU;
+    return a->bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+}
+
+/* To cuBLASLt, the activation is the result, and GELU's input is an array on the side. */
+static void *result_of(const ms_matmul_args *a) {
+    return a->activated ? a->activated : a->out.data;
+}
+
+static const void *side_of(const ms_matmul_args *a) {
+    return a->activated ? a->out.data : a->gelu_input;
+}
+
 static problem problem_of(const ms_matmul_args *a, int64_t out_stride) {
-    ms_matrix out = {.data = a->out.data, .pitch = a->out_pitch, .batch_stride = out_stride};
+    ms_matrix out = {.data = result_of(a), .pitch = a->out_pitch, .batch_stride = out_stride};
     problem p = {
         .batch = a->batch,
-        .bias_alignment = a->bias ? alignment_of((uintptr_t)a->bias) : 0,
+        .epilogue = epilogue_of(a),
+        .bias_alignment = alignment_of((uintptr_t)a->bias),
+        .side_alignment = alignment_of((uintptr_t)side_of(a)),
         .has_addend = a->out.addend != NULL,
         .of = {[A] = operand_of(&a->b, a->dtype, a->batch, a->k, a->n),
                [B] = operand_of(&a->a, a->dtype, a->batch, a->m, a->k),
@@ -109,16 +128,23 @@ static problem problem_of(const ms_matmul_args *a, int64_t out_stride) {
     return p;
 }
 
-static ms_status describe(plan *p, bool tf32, const void *bias, ms_error *err) {
+static ms_status set_epilogue_arrays(const plan *p, const ms_matmul_args *a, ms_error *err) {
+    if (a->bias)
+        SET(MatmulDesc, p->operation, MATMUL_DESC_BIAS_POINTER, const void *, a->bias);
+    if (side_of(a)) {
+        SET(MatmulDesc, p->operation, MATMUL_DESC_EPILOGUE_AUX_POINTER, const void *, side_of(a));
+        SET(MatmulDesc, p->operation, MATMUL_DESC_EPILOGUE_AUX_LD, int64_t, p->problem.of[OUT].pitch);
+    }
+    return MS_OK;
+}
+
+static ms_status describe(plan *p, bool tf32, ms_error *err) {
     const struct operand *of = p->problem.of;
     cublasComputeType_t compute = tf32 && of[A].dtype == MS_F32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     TRY_BLAS(cublasLtMatmulDescCreate(&p->operation, compute, CUDA_R_32F));
     SET(MatmulDesc, p->operation, MATMUL_DESC_TRANSA, int32_t, of[A].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     SET(MatmulDesc, p->operation, MATMUL_DESC_TRANSB, int32_t, of[B].transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (bias) { /* the choice of algorithm reads the pointer's alignment */
-        SET(MatmulDesc, p->operation, MATMUL_DESC_EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
-        SET(MatmulDesc, p->operation, MATMUL_DESC_BIAS_POINTER, const void *, bias);
-    }
+    SET(MatmulDesc, p->operation, MATMUL_DESC_EPILOGUE, uint32_t, (uint32_t)p->problem.epilogue);
     for (int i = 0; i < OPERANDS; i++) {
         cudaDataType type = of[i].dtype == MS_F32 ? CUDA_R_32F : of[i].dtype == MS_BF16 ? CUDA_R_16BF : CUDA_R_16F;
         TRY_BLAS(cublasLtMatrixLayoutCreate(&p->layouts[i], type, (uint64_t)of[i].rows, (uint64_t)of[i].columns,
@@ -131,8 +157,24 @@ static ms_status describe(plan *p, bool tf32, const void *bias, ms_error *err) {
     return MS_OK;
 }
 
-/* Takes the library's first choice. Timing several would make results differ between runs and between ranks. */
-static ms_status choose(cublasLtHandle_t handle, cublasLtMatmulPreference_t wishes, plan *p, ms_error *err) {
+/* The input gradient of a linear layer over many rows. On Hopper these measure up to a fifth faster in tiles of
+ * 128 x 160 than in the library's first choice. */
+static bool prefers_small_tiles(const ms_cuda *d, const problem *p) {
+    const struct operand *of = p->of;
+    if (getenv("TUNE_FIRST")) return false; // TUNE
+    return d->capability == 90 && of[OUT].dtype != MS_F32 && !of[A].transposed && !of[B].transposed && !p->has_addend &&
+ p->epilogue == CUBLASLT_EPILOGUE_DEFAULT &&
+           of[OUT].columns >= 16384 && of[OUT].rows >= 512 && of[B].rows <= 4096;
+}
+
+static bool has_small_tiles(const cublasLtMatmulAlgo_t *algorithm) {
+    uint32_t tile = 0;
+    cublasLtMatmulAlgoConfigGetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile, sizeof tile, NULL);
+    return tile == CUBLASLT_MATMUL_TILE_128x160;
+}
+
+/* By rule alone: timing the candidates would make results differ between runs and between ranks. */
+static ms_status choose(ms_cuda *d, cublasLtMatmulPreference_t wishes, plan *p, ms_error *err) {
     const struct operand *of = p->problem.of;
     SET(MatmulPreference, wishes, MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, WORKSPACE_BYTES);
     SET(MatmulPreference, wishes, MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, uint32_t, (uint32_t)of[A].alignment);
@@ -142,22 +184,28 @@ static ms_status choose(cublasLtHandle_t handle, cublasLtMatmulPreference_t wish
     if (of[OUT].dtype != MS_F32) /* the other schemes add a split sum's parts in 16 bits */
         SET(MatmulPreference, wishes, MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t,
             CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-    cublasLtMatmulHeuristicResult_t best = {0};
-    int count = 0;
-    cublasStatus_t asking = cublasLtMatmulAlgoGetHeuristic(handle, p->operation, p->layouts[A], p->layouts[B],
-                                                           p->layouts[OUT], p->layouts[OUT], wishes, 1, &best, &count);
-    if (asking != CUBLAS_STATUS_NOT_SUPPORTED)
-        TRY_BLAS(asking);
-    p->found = asking == CUBLAS_STATUS_SUCCESS && count > 0;
-    p->algorithm = best.algo;
+    cublasLtMatmulHeuristicResult_t ranked[CANDIDATES] = {0};
+    int count = 0, wanted = prefers_small_tiles(d, &p->problem) ? CANDIDATES : 1;
+    cublasStatus_t asking =
+        cublasLtMatmulAlgoGetHeuristic(d->products->handle, p->operation, p->layouts[A], p->layouts[B], p->layouts[OUT],
+                                       p->layouts[OUT], wishes, wanted, ranked, &count);
+    if (asking == CUBLAS_STATUS_NOT_SUPPORTED)
+        return MS_OK;
+    TRY_BLAS(asking);
+    p->found = count > 0;
+    p->algorithm = ranked[0].algo;
+    for (int i = count - 1; i >= 0 && count > 1; i--)
+        if (has_small_tiles(&ranked[i].algo))
+            p->algorithm = ranked[i].algo;
     return MS_OK;
 }
 
-static ms_status make_plan(ms_cuda *d, plan *p, const void *bias, ms_error *err) {
-    MS_TRY(describe(p, d->options.tf32, bias, err));
+static ms_status make_plan(ms_cuda *d, plan *p, const ms_matmul_args *a, ms_error *err) {
+    MS_TRY(describe(p, d->options.tf32, err));
+    MS_TRY(set_epilogue_arrays(p, a, err)); /* the choice of algorithm reads their alignment */
     cublasLtMatmulPreference_t wishes;
     TRY_BLAS(cublasLtMatmulPreferenceCreate(&wishes));
-    ms_status status = choose(d->products->handle, wishes, p, err);
+    ms_status status = choose(d, wishes, p, err);
     cublasLtMatmulPreferenceDestroy(wishes);
     return status;
 }
@@ -179,20 +227,24 @@ static ms_status find_plan(ms_cuda *d, const ms_matmul_args *a, int64_t out_stri
         forget(*out);
     }
     (*out)->problem = wanted;
-    ms_status status = make_plan(d, *out, a->bias, err);
+    ms_status status = make_plan(d, *out, a, err);
     if (status != MS_OK)
         forget(*out);
     return status;
+}
+
+static ms_strided like_out(const ms_matmul_args *a, int64_t out_stride, const void *array) {
+    return (ms_strided){(void *)array, a->out.dtype, {out_stride, a->out_pitch, 1}};
 }
 
 /* out = addend + bias, where either may be missing. */
 static ms_status add_without_product(ms_cuda *d, const ms_matmul_args *a, int64_t out_stride, const void *addend,
                                      ms_error *err) {
     ms_map_args sum = {.ndim = 3, .dims = {a->batch, a->m, a->n}};
-    sum.out = (ms_strided){a->out.data, a->out.dtype, {out_stride, a->out_pitch, 1}};
+    sum.out = like_out(a, out_stride, a->out.data);
     int terms = 0;
     if (addend)
-        sum.in[terms++] = (ms_strided){(void *)addend, a->out.dtype, {out_stride, a->out_pitch, 1}};
+        sum.in[terms++] = like_out(a, out_stride, addend);
     if (a->bias)
         sum.in[terms++] = (ms_strided){(void *)a->bias, a->dtype, {0, 0, 1}};
     sum.fn = terms == 0 ? MS_FN_FILL : terms == 1 ? MS_FN_COPY : MS_FN_ADD;
@@ -204,12 +256,11 @@ static ms_status run_plan(ms_cuda *d, const plan *p, const ms_matmul_args *a, ms
         return ms_fail(err, MS_EDEVICE, "cuBLASLt has no kernel for %lld products [%lld, %lld] . [%lld, %lld] in %s",
                        (long long)a->batch, (long long)a->m, (long long)a->k, (long long)a->k, (long long)a->n,
                        ms_dtype_name(a->dtype));
-    if (a->bias)
-        SET(MatmulDesc, p->operation, MATMUL_DESC_BIAS_POINTER, const void *, a->bias);
+    MS_TRY(set_epilogue_arrays(p, a, err));
     const float alpha = 1, beta = a->out.addend ? 1 : 0;
     TRY_BLAS(cublasLtMatmul(d->products->handle, p->operation, &alpha, a->b.data, p->layouts[A], a->a.data,
-                            p->layouts[B], &beta, a->out.addend ? a->out.addend : a->out.data, p->layouts[OUT],
-                            a->out.data, p->layouts[OUT], &p->algorithm, d->products->workspace, WORKSPACE_BYTES,
+                            p->layouts[B], &beta, a->out.addend ? a->out.addend : result_of(a), p->layouts[OUT],
+ result_of(a), p->layouts[OUT], &p->algorithm, d->products->workspace, WORKSPACE_BYTES,
                             d->stream));
     return MS_OK;
 }
@@ -230,6 +281,52 @@ static void *advance(const void *array, ms_dtype dtype, int64_t elements) {
     return array ? (char *)array + elements * (int64_t)ms_dtype_size(dtype) : NULL;
 }
 
+/* The fast kernels need extents that are multiples of 8, even where the pitches are; the others take six times as long.
+ * So a long, odd extent such as a vocabulary is cut in two. The rest is kept well over 1, because the library's
+ * matrix-vector kernels overflow on arrays of 2^31 elements. Returns the aligned part, or 0 for no cut. */
+static int64_t aligned_part(const ms_matmul_args *a, int64_t extent) {
+    bool could_be_fast = a->dtype != MS_F32 && (a->a.pitch | a->b.pitch | a->out_pitch) % 8 == 0;
+    return could_be_fast && extent >= 4096 && extent % 8 != 0 ? extent / 64 * 64 - 64 : 0;
+}
+
+/* The matrix from its element [row, column] on. */
+static const void *corner(const ms_matrix *x, ms_dtype dtype, int64_t row, int64_t column) {
+    return advance(x->data, dtype, x->transposed ? column * x->pitch + row : row * x->pitch + column);
+}
+
+static void advance_output(ms_matmul_args *a, int64_t elements) {
+    a->out.data = advance(a->out.data, a->out.dtype, elements);
+    a->out.addend = advance(a->out.addend, a->out.dtype, elements);
+}
+
+static ms_status multiply_in_parts(ms_cuda *d, const ms_matmul_args *a, int64_t out_stride, ms_error *err) {
+    int64_t m = aligned_part(a, a->m), n = aligned_part(a, a->n), k = aligned_part(a, a->k);
+    if (m + n + k == 0)
+        return multiply(d, a, out_stride, err);
+    ms_matmul_args most = *a, rest = *a;
+    if (m > 0) {
+        most.m = m;
+        rest.m -= m;
+        rest.a.data = corner(&a->a, a->dtype, m, 0);
+        advance_output(&rest, m * a->out_pitch);
+    } else if (n > 0) {
+        most.n = n;
+        rest.n -= n;
+        rest.b.data = corner(&a->b, a->dtype, 0, n);
+        rest.bias = advance(a->bias, a->dtype, n);
+        advance_output(&rest, n);
+    } else { /* the small part goes first, since it is the one that is rounded twice */
+        most.k = k;
+        most.out.addend = a->out.data;
+        rest.k -= k;
+        rest.a.data = corner(&a->a, a->dtype, 0, k);
+        rest.b.data = corner(&a->b, a->dtype, k, 0);
+        rest.bias = NULL;
+    }
+    MS_TRY(multiply(d, &rest, out_stride, err));
+    return multiply_in_parts(d, &most, out_stride, err);
+}
+
 ms_status ms_cuda_product(ms_cuda *d, const ms_matmul_args *a, int64_t out_stride, ms_error *err) {
     if (a->batch == 0 || a->m == 0 || a->n == 0)
         return MS_OK;
@@ -241,13 +338,42 @@ ms_status ms_cuda_product(ms_cuda *d, const ms_matmul_args *a, int64_t out_strid
         part.batch = a->batch - first < MAX_BATCH ? a->batch - first : MAX_BATCH;
         part.a.data = advance(a->a.data, a->dtype, first * a->a.batch_stride);
         part.b.data = advance(a->b.data, a->dtype, first * a->b.batch_stride);
-        part.out.data = advance(a->out.data, a->out.dtype, first * out_stride);
-        part.out.addend = advance(a->out.addend, a->out.dtype, first * out_stride);
-        MS_TRY(multiply(d, &part, out_stride, err));
+        advance_output(&part, first * out_stride);
+        MS_TRY(multiply_in_parts(d, &part, out_stride, err));
     }
     return MS_OK;
 }
 
+/* Whether cuBLASLt has fast kernels with GELU for this. */
+static bool can_fuse_gelu(const ms_matmul_args *a) {
+    uintptr_t addresses = (uintptr_t)a->a.data | (uintptr_t)a->b.data | (uintptr_t)a->bias | (uintptr_t)result_of(a) |
+                          (uintptr_t)side_of(a);
+    return a->dtype != MS_F32 && a->batch == 1 && a->m > 0 && a->n > 0 && a->k > 0 && !(a->gelu_input && a->bias) &&
+           (a->m | a->n | a->k | a->a.pitch | a->b.pitch | a->out_pitch) % 8 == 0 && addresses % 16 == 0;
+}
+
+static ms_status multiply_with_gelu(ms_cuda *d, const ms_matmul_args *a, int64_t out_stride, ms_error *err) {
+    if (can_fuse_gelu(a)) {
+        plan *p = NULL;
+        MS_TRY(ms_cuda_enter(d, err));
+        MS_TRY(find_plan(d, a, out_stride, &p, err));
+        if (p->found)
+            return run_plan(d, p, a, err);
+    }
+    ms_matmul_args product = *a;
+    product.activated = NULL;
+    product.gelu_input = NULL;
+    MS_TRY(ms_cuda_product(d, &product, out_stride, err));
+    ms_map_args gelu = {.fn = a->activated ? MS_FN_GELU : MS_FN_GELU_GRAD,
+                        .ndim = 3,
+                        .dims = {a->batch, a->m, a->n},
+                        .out = like_out(a, out_stride, result_of(a)),
+                        .in = {like_out(a, out_stride, a->out.data), like_out(a, out_stride, a->gelu_input)}};
+    return ms_cuda_map(&d->base, &gelu, err);
+}
+
 ms_status ms_cuda_matmul(ms_device *device, const ms_matmul_args *a, ms_error *err) {
-    return ms_cuda_product(ms_cuda_of(device), a, a->m * a->out_pitch, err);
+    int64_t out_stride = a->m * a->out_pitch;
+    return side_of(a) ? multiply_with_gelu(ms_cuda_of(device), a, out_stride, err)
+                      : ms_cuda_product(ms_cuda_of(device), a, out_stride, err);
 }

@@ -10,11 +10,13 @@ using namespace ms;
 namespace {
 
 constexpr int THREADS = 256;
-constexpr int BLOCKS_PER_MULTIPROCESSOR = 4;
+constexpr int SECTOR = 8; /* neighbouring floats that fill a 32-byte memory access */
+constexpr int BLOCKS_PER_MULTIPROCESSOR = 2;
 
 /* ---- Any reduction, in float or int64_t ---- */
 
-template <class V> struct Candidate {
+template <class V>
+struct Candidate {
     V value;
     int64_t index; /* for ARGMAX and ARGMIN */
 };
@@ -25,9 +27,11 @@ __device__ inline bool seeks_least(ms_reduction how) {
     return how == MS_MIN || how == MS_ARGMIN;
 }
 
-template <class V> struct Arithmetic;
+template <class V>
+struct Arithmetic;
 
-template <> struct Arithmetic<float> {
+template <>
+struct Arithmetic<float> {
     static __device__ float add(float x, float y) { return x + y; }
     static __device__ float multiply(float x, float y) { return x * y; }
     static __device__ float extreme(ms_dtype, bool high) { return high ? INFINITY : -INFINITY; }
@@ -40,11 +44,15 @@ template <> struct Arithmetic<float> {
     }
 };
 
-template <> struct Arithmetic<int64_t> {
+template <>
+struct Arithmetic<int64_t> {
     static __device__ int64_t add(int64_t x, int64_t y) { return ms_wrapping_add(x, y); }
     static __device__ int64_t multiply(int64_t x, int64_t y) { return ms_wrapping_mul(x, y); }
     static __device__ int64_t extreme(ms_dtype dtype, bool high) {
-        return dtype == MS_BOOL ? high : dtype == MS_I32 ? (high ? INT32_MAX : INT32_MIN) : high ? INT64_MAX : INT64_MIN;
+        return dtype == MS_BOOL  ? high
+               : dtype == MS_I32 ? (high ? INT32_MAX : INT32_MIN)
+               : high            ? INT64_MAX
+                                 : INT64_MIN;
     }
     static __device__ int64_t read(const ms_reduce_args &a, int64_t i) { return ms_load_integer(a.x, a.dtype, i); }
     static __device__ void write(const ms_reduce_args &a, int64_t i, int64_t x) {
@@ -52,16 +60,19 @@ template <> struct Arithmetic<int64_t> {
     }
 };
 
-template <class V> __device__ inline Candidate<V> identity(const ms_reduce_args &a) {
+template <class V>
+__device__ inline Candidate<V> identity(const ms_reduce_args &a) {
     V value = a.how == MS_SUM ? 0 : a.how == MS_PRODUCT ? 1 : Arithmetic<V>::extreme(a.dtype, seeks_least(a.how));
     return {value, NO_INDEX};
 }
 
-template <class V> __device__ inline bool beats(V x, V y, bool least) {
+template <class V>
+__device__ inline bool beats(V x, V y, bool least) {
     return (x != x && y == y) || (least ? x < y : x > y);
 }
 
-template <class V> __device__ inline Candidate<V> combine(ms_reduction how, Candidate<V> x, Candidate<V> y) {
+template <class V>
+__device__ inline Candidate<V> combine(ms_reduction how, Candidate<V> x, Candidate<V> y) {
     if (how == MS_SUM)
         return {Arithmetic<V>::add(x.value, y.value), 0};
     if (how == MS_PRODUCT)
@@ -108,7 +119,6 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
 }
 
 int lanes_for(const ms_reduce_args &a) {
-    constexpr int SECTOR = 8; /* neighbouring outputs that fill a 32-byte memory access */
     int most = a.inner == 1 || a.outer * a.inner == 1 ? THREADS : THREADS / SECTOR, lanes = 1;
     while (lanes < most && lanes * 4 < a.count)
         lanes *= 2;
@@ -127,10 +137,11 @@ ms_status launch_any(ms_cuda *d, const ms_reduce_args &a, int64_t parts, const v
 
 /* Enough parts to fill the GPU, each of at least `least` items. */
 int64_t parts_for(const ms_cuda *d, int64_t blocks, int64_t count, int64_t least) {
-    return greater<int64_t>(lesser(d->multiprocessors * tune("TUNE_SUM", BLOCKS_PER_MULTIPROCESSOR) / blocks, count / least), 1);
+    return greater<int64_t>(lesser(d->multiprocessors * BLOCKS_PER_MULTIPROCESSOR / blocks, count / least), 1);
 }
 
-template <class V> ms_status reduce_in(ms_cuda *d, ms_reduce_args a, ms_error *err) {
+template <class V>
+ms_status reduce_in(ms_cuda *d, ms_reduce_args a, ms_error *err) {
     int64_t parts = parts_for(d, blocks_of(a), a.count, 16 * lanes_for(a));
     void *partials = nullptr;
     if (parts > 1) {
@@ -147,7 +158,8 @@ constexpr int WIDE = 8, WARPS = THREADS / WARP, TILE = WARP * WIDE, ROWS_AT_ONCE
 
 /* A block sums TILE columns over every gridDim.y-th group of rows, into partials [gridDim.y, columns]. */
 template <class T>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) sum_columns(const T *x, int64_t rows, int64_t columns, float *partials) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
+    sum_columns(const T *x, int64_t rows, int64_t columns, float *partials) {
     __shared__ float of_warp[WARPS][WIDE][WARP + 1];
     unsigned lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     int64_t column = (int64_t)blockIdx.x * TILE + lane * WIDE, step = (int64_t)gridDim.y * WARPS;
@@ -182,6 +194,26 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) sum_column
         partials[blockIdx.y * columns + column] = total;
 }
 
+/* A block takes SECTOR columns of partials [gridDim.y, parts, columns]. */
+__global__ void __launch_bounds__(THREADS)
+    sum_partials(const float *partials, int64_t parts, int64_t columns, float scale, ms_sink first, ms_sink second) {
+    __shared__ float of_thread[THREADS];
+    int64_t column = (int64_t)blockIdx.x * SECTOR + threadIdx.x % SECTOR;
+    float sum = 0;
+#pragma unroll 8
+    for (int64_t part = column < columns ? threadIdx.x / SECTOR : parts; part < parts; part += THREADS / SECTOR)
+        sum += partials[(blockIdx.y * parts + part) * columns + column];
+    of_thread[threadIdx.x] = sum;
+    __syncthreads();
+    ms_sink out = blockIdx.y == 0 ? first : second;
+    if (threadIdx.x >= SECTOR || column >= columns || !out.data)
+        return;
+#pragma unroll
+    for (int other = SECTOR; other < THREADS; other += SECTOR)
+        sum += of_thread[threadIdx.x + other];
+    store_sink(out, column, sum * scale);
+}
+
 bool is_column_sum(const ms_reduce_args &a) {
     return a.how == MS_SUM && ms_is_float(a.dtype) && a.outer == 1 && a.count >= WARPS && a.inner >= TILE / 4 &&
            a.inner % WIDE == 0 && aligned(a.x);
@@ -189,24 +221,24 @@ bool is_column_sum(const ms_reduce_args &a) {
 
 ms_status launch_column_sum(ms_cuda *d, const ms_reduce_args &a, ms_error *err) {
     unsigned tiles = blocks_for(a.inner, TILE);
-    ms_reduce_args rest = a;
-    rest.count = parts_for(d, tiles, a.count, WARPS * ROWS_AT_ONCE);
-    rest.dtype = MS_F32;
+    int64_t parts = parts_for(d, tiles, a.count, WARPS * ROWS_AT_ONCE);
     void *partials = nullptr;
-    MS_TRY(ms_cuda_scratch(d, (size_t)(rest.count * a.inner) * sizeof(float), &partials, err));
-    rest.x = partials;
+    MS_TRY(ms_cuda_scratch(d, (size_t)(parts * a.inner) * sizeof(float), &partials, err));
     MS_TRY(with_float(a.dtype, [&](auto element) {
         using T = decltype(element);
-        return launch(d, err, sum_columns<T>, {dim3(tiles, (unsigned)rest.count), THREADS}, (const T *)a.x, a.count,
-                      a.inner, (float *)partials);
+        return launch(d, err, sum_columns<T>, {dim3(tiles, (unsigned)parts), THREADS}, (const T *)a.x, a.count, a.inner,
+                      (float *)partials);
     }));
-    return ms_cuda_reduce_partials(d, &rest, err);
+    return launch(d, err, sum_partials, {blocks_for(a.inner, SECTOR), THREADS}, (const float *)partials, parts, a.inner,
+                  a.scale, a.out, ms_sink{});
 }
 
 } // namespace
 
-ms_status ms_cuda_reduce_partials(ms_cuda *d, const ms_reduce_args *a, ms_error *err) {
-    return launch_any<float>(d, *a, 1, nullptr, nullptr, err);
+ms_status ms_cuda_sum_pair(ms_cuda *d, const float *partials, int64_t parts, int64_t columns, ms_sink first,
+                           ms_sink second, ms_error *err) {
+    return launch(d, err, sum_partials, {dim3(blocks_for(columns, SECTOR), 2), THREADS}, partials, parts, columns, 1.0f,
+                  first, second);
 }
 
 ms_status ms_cuda_reduce(ms_device *device, const ms_reduce_args *a, ms_error *err) {

@@ -113,15 +113,15 @@ ms_status column_sum_case(trial *t) {
     return run_reduce(t, &a);
 }
 
-static int64_t draw_pitch(trial *t, int64_t width) {
-    return one_in(t, 3) ? width : one_in(t, 3) ? width + 3 : (width + 63) / 64 * 64;
+static int64_t draw_pitch(trial *t, int64_t width, bool padded) {
+    return padded || one_in(t, 3) ? (width + 63) / 64 * 64 : one_in(t, 3) ? width + 3 : width;
 }
 
-static ms_matrix draw_matrix(trial *t, int64_t batch, int64_t rows, int64_t columns) {
+static ms_matrix draw_matrix(trial *t, int64_t batch, int64_t rows, int64_t columns, bool padded) {
     ms_matrix x = {.transposed = one_in(t, 2)};
     int64_t height = x.transposed ? columns : rows, width = x.transposed ? rows : columns;
     bool repeated = one_in(t, 4);
-    x.pitch = draw_pitch(t, width);
+    x.pitch = draw_pitch(t, width, padded);
     x.batch_stride = repeated ? 0 : height * x.pitch;
     x.data = pitched(t, t->dtype, (repeated ? 1 : batch) * height, width, x.pitch, 1);
     return x;
@@ -132,22 +132,56 @@ ms_status matmul_case(trial *t) {
     a.m = draw_extent(t, 30, 200, 1200);
     a.n = draw_extent(t, 30, 200, 1200);
     a.k = draw_extent(t, 30, 400, 3000);
-    if (t->size == LARGE && t->number % 4 < 3) { /* the three products of a head over GPT-2's odd vocabulary */
-        int64_t *extents[] = {&a.m, &a.n, &a.k};
+    if (t->number % 4 == 3) { /* one of the three products of a head over an odd vocabulary */
+        int64_t *extents[] = {&a.m, &a.n, &a.k}, odd = draw(t, 0, 2);
         for (int i = 0; i < 3; i++)
-            *extents[i] = i == t->number % 4 ? 50257 : 64;
-        a.batch = 1;
+            *extents[i] = t->size == LARGE ? (i == odd ? 50257 : 64) : i == odd ? 4099 : 8;
+    } else if (t->size == LARGE && t->number % 4 == 2) { /* a linear layer over many rows */
+        a = (ms_matmul_args){1, 16384, 512, 64, .dtype = t->dtype};
     }
-    a.a = draw_matrix(t, a.batch, a.m, a.k);
-    a.b = draw_matrix(t, a.batch, a.k, a.n);
-    a.out_pitch = draw_pitch(t, a.n);
+    bool padded = t->number % 4 >= 2;
+    a.a = draw_matrix(t, a.batch, a.m, a.k, padded);
+    a.b = draw_matrix(t, a.batch, a.k, a.n, padded);
+    a.out_pitch = draw_pitch(t, a.n, padded);
     a.out = draw_sink(t, one_in(t, 3) ? MS_F32 : t->dtype, a.batch * a.m * a.out_pitch);
     a.bias = a.out.dtype == a.dtype && one_in(t, 2) ? noisy(t, a.dtype, a.n, 0, 1) : NULL;
     t->noise += 1e-6 * (double)a.k;
+    /* A sum that is rounded before a term is added to it is off by half a unit in its own last place. It is no larger
+     * than the result plus the terms, which are under 3.5 each; a long, odd k also has a part of about 81 products. */
+    int terms = (a.bias != NULL) + (a.out.addend != NULL), parts = a.k >= 4096 && a.k % 8 != 0;
+    t->roundings += terms + parts;
+    t->noise += precision_of(a.out.dtype) * (3.5 * terms + 3.5 * 9 * parts);
     describe(t, "%lld of [%lld, %lld]%s . [%lld, %lld]%s, pitches %lld %lld %lld, to %s%s%s", (long long)a.batch,
              (long long)a.m, (long long)a.k, a.a.transposed ? "'" : "", (long long)a.k, (long long)a.n,
              a.b.transposed ? "'" : "", (long long)a.a.pitch, (long long)a.b.pitch, (long long)a.out_pitch,
              ms_dtype_name(a.out.dtype), a.bias ? " + bias" : "", a.out.addend ? " + addend" : "");
+    return RUN(matmul, &a);
+}
+
+ms_status matmul_gelu_case(trial *t) {
+    bool fits = t->number % 4 != 3; /* the fused kernels */
+    int64_t unit = fits ? 8 : 1;
+    ms_matmul_args a = {.dtype = t->dtype, .batch = fits ? 1 : 2};
+    a.m = unit * draw_extent(t, 5, 40, 500);
+    a.n = unit * draw_extent(t, 5, 40, 400);
+    a.k = unit * draw_extent(t, 3, 8, 16);
+    a.a = draw_matrix(t, a.batch, a.m, a.k, fits);
+    a.b = draw_matrix(t, a.batch, a.k, a.n, fits);
+    a.out_pitch = one_in(t, 2) ? a.n : draw_pitch(t, a.n, fits);
+    int64_t count = a.batch * a.m * a.out_pitch;
+    a.out = (ms_sink){blank(t, a.dtype, count), NULL, a.dtype};
+    if (one_in(t, 2))
+        a.gelu_input = pitched(t, a.dtype, a.batch * a.m, a.n, a.out_pitch, 2);
+    else
+        a.activated = blank(t, a.dtype, count);
+    a.bias = one_in(t, a.activated ? 2 : 8) ? noisy(t, a.dtype, a.n, 0, 1) : NULL;
+    /* GELU may be applied before or after rounding, and in 16 bits its tanh is good to 2^-11. */
+    t->roundings += 2 + (a.bias != NULL);
+    t->noise += 1e-6 * (double)a.k + (a.bias ? 3.5 * precision_of(a.dtype) : 0);
+    if (a.dtype != MS_F32)
+        t->noise += a.activated ? 1e-3 : 1e-3 * sqrt((double)a.k);
+    describe(t, "%lld of [%lld, %lld] . [%lld, %lld]%s, %s", (long long)a.batch, (long long)a.m, (long long)a.k,
+             (long long)a.k, (long long)a.n, a.bias ? " + bias" : "", a.activated ? "GELU" : "GELU's gradient");
     return RUN(matmul, &a);
 }
 

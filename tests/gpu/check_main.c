@@ -12,7 +12,7 @@
 typedef struct subject {
     const char *name;
     trial_case *body;
-    int weight;  /* multiplies the number of cases */
+    int weight;  /* multiplies the number of cases; 0 is a single one */
     bool fused;  /* cuDNN's: 16-bit only, slow to build, and its gradient adds in no fixed order */
     bool checks; /* itself; the CPU's result would differ */
 } subject;
@@ -23,6 +23,7 @@ static const subject subjects[] = {
     {"reduce", reduce_case, 4, false, false},
     {"reduce, columns", column_sum_case, 1, false, false},
     {"matmul", matmul_case, 4, false, false},
+    {"matmul, GELU", matmul_gelu_case, 2, false, false},
     {"random", random_case, 1, false, false},
     {"dropout", dropout_case, 1, false, false},
     {"softmax", softmax_case, 2, false, false},
@@ -31,6 +32,7 @@ static const subject subjects[] = {
     {"embedding", embedding_case, 1, false, false},
     {"embedding_grad", embedding_grad_case, 1, false, false},
     {"cross_entropy", cross_entropy_case, 2, false, false},
+    {"huge head", huge_head_case, 0, false, true},
     {"attention, plain", attention_case, 1, false, false},
     {"attention, fused", fused_attention_case, 1, true, false},
     {"attention, fused dropout", fused_dropout_case, 0, true, true},

@@ -210,3 +210,51 @@ ms_status fused_dropout_case(trial *t) {
         return ms_fail(&t->err, MS_EDATA, "y . dy - v . dv is %g, for terms of norm %g", difference, sqrt(squares));
     return MS_OK;
 }
+
+static ms_status expect_all(trial *t, const char *name, const void *array, int64_t count, double value) {
+    for (int64_t i = 0; i < count; i++)
+        if (!(fabs(get(t, array, i) / value - 1) < 1e-4))
+            return ms_fail(&t->err, MS_EDATA, "%s has %g at %lld, not %g", name, get(t, array, i), (long long)i, value);
+    return MS_OK;
+}
+
+/* Logits of over 2^31 elements, too many for the CPU to check in good time. With constant inputs, all of them are 1. */
+ms_status huge_head_case(trial *t) {
+    const int64_t rows = t->size == LARGE ? 49152 : 8, classes = t->size == LARGE ? 50257 : 4099, width = 64;
+    const int64_t pitch = (classes + 63) / 64 * 64;
+    ms_device *d = t->device;
+    t->misaligned = false;
+    ms_matrix x = {noisy(t, t->dtype, rows * width, 0.125, 0), false, width, 0};
+    ms_matrix w = {noisy(t, t->dtype, classes * width, 0.125, 0), false, width, 0}, turned_w = {w.data, true, width, 0};
+    ms_sink dx = {blank(t, MS_F32, rows * width), NULL, MS_F32}, dw = {blank(t, MS_F32, classes * width), NULL, MS_F32};
+    ms_cross_entropy_args loss = {rows,
+                                  classes,
+                                  0,
+                                  classes,
+                                  -100,
+                                  .dtype = t->dtype,
+                                  .pitch = pitch,
+                                  .labels = noisy(t, MS_I64, rows, 5, 0),
+                                  .loss = blank(t, MS_F32, rows)};
+    describe(t, "logits [%lld, %lld]", (long long)rows, (long long)classes);
+    MS_TRY(send_arrays(t));
+    void *logits = NULL;
+    MS_TRY(d->ops->alloc(d, (size_t)(rows * pitch) * ms_dtype_size(t->dtype), &logits, &t->err));
+    loss.logits = logits;
+    const ms_matmul_args products[] = {
+        {1, rows, classes, width, t->dtype, x, turned_w, NULL, {logits, NULL, t->dtype}, .out_pitch = pitch},
+        {1, rows, width, classes, t->dtype, {logits, false, pitch, 0}, w, NULL, dx, .out_pitch = width},
+        {1, classes, width, rows, t->dtype, {logits, true, pitch, 0}, x, NULL, dw, .out_pitch = width},
+    };
+    ms_status status = MS_OK;
+    for (int i = 0; i < MS_COUNT(products) && status == MS_OK; i++)
+        status = d->kernels->matmul(d, &products[i], &t->err);
+    if (status == MS_OK)
+        status = d->kernels->cross_entropy(d, &loss, &t->err);
+    d->ops->free(d, logits);
+    MS_TRY(status);
+    MS_TRY(fetch_arrays(t));
+    MS_TRY(expect_all(t, "the loss", loss.loss, rows, log((double)classes)));
+    MS_TRY(expect_all(t, "dx", dx.data, rows * width, 0.125 * (double)classes));
+    return expect_all(t, "dw", dw.data, classes * width, 0.125 * (double)rows);
+}

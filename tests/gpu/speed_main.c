@@ -48,7 +48,7 @@ typedef struct entry {
 typedef struct bench {
     ms_device *gpu, *plain;
     int64_t sequences, tokens;
-    void *x, *y, *z, *out, *spare; /* [tokens, HIDDEN]; the first three are never written */
+    void *x, *y, *z, *out, *spare, *attended; /* [tokens, HIDDEN]; the first three are never written */
     void *weights, *logits, *ids;
     float *sums, *mean, *rstd, *lse, *ones;
     int count;
@@ -97,7 +97,7 @@ static void *random_ids(ms_device *d, int64_t count) {
 }
 
 static void allocate(bench *b) {
-    void **activations[] = {&b->x, &b->y, &b->z, &b->out, &b->spare};
+    void **activations[] = {&b->x, &b->y, &b->z, &b->out, &b->spare, &b->attended};
     for (int i = 0; i < MS_COUNT(activations); i++)
         *activations[i] = random_array(b->gpu, MS_BF16, b->tokens * HIDDEN, 0, 1);
     b->weights = random_array(b->gpu, MS_BF16, (int64_t)PITCH * WIDTH, 0, 0.02);
@@ -133,12 +133,26 @@ static void add_linear(bench *b, const char *name, int uses, int64_t in, int64_t
     ms_matrix x = {b->x, false, in, 0}, w = {b->weights, false, in, 0}, turned_w = {b->weights, true, in, 0};
     ms_sink y = {head ? b->logits : b->out, residual ? b->z : NULL, MS_BF16}, dx = {b->out, NULL, MS_BF16};
     ms_sink dw = {b->sums, b->sums, MS_F32};
-    add_product(b, name, "", uses,
-                (ms_matmul_args){1, b->tokens, out, in, MS_BF16, x, turned_w, head ? NULL : b->z, y, pitch});
+    add_product(
+        b, name, "", uses,
+        (ms_matmul_args){1, b->tokens, out, in, MS_BF16, x, turned_w, head ? NULL : b->z, y, .out_pitch = pitch});
     add_product(b, name, ", dx", uses,
-                (ms_matmul_args){1, b->tokens, in, out, MS_BF16, {dy, false, pitch, 0}, w, NULL, dx, in});
+                (ms_matmul_args){1, b->tokens, in, out, MS_BF16, {dy, false, pitch, 0}, w, NULL, dx, .out_pitch = in});
     add_product(b, name, ", dw", uses,
-                (ms_matmul_args){1, out, in, b->tokens, MS_BF16, {dy, true, pitch, 0}, x, NULL, dw, in});
+                (ms_matmul_args){1, out, in, b->tokens, MS_BF16, {dy, true, pitch, 0}, x, NULL, dw, .out_pitch = in});
+}
+
+/* The widening layer with its GELU, and the narrowing one's input gradient with GELU's. They replace the plain ones. */
+static void add_gelu_product(bench *b, const char *plain_name, const char *detail) {
+    for (entry *e = b->entries; e < b->entries + b->count; e++) {
+        if (strcmp(e->name, plain_name) != 0)
+            continue;
+        ms_matmul_args a = e->matmul;
+        a.activated = a.bias ? b->spare : NULL;
+        a.gelu_input = a.bias ? NULL : b->z;
+        add_product(b, plain_name, detail, e->uses, a);
+        e->uses = 0;
+    }
 }
 
 static void add_attention(bench *b, const char *name, ms_device *device, int uses, float dropout) {
@@ -155,7 +169,7 @@ static void add_attention(bench *b, const char *name, ms_device *device, int use
                            .dtype = MS_BF16,
                            .q_pitch = 3 * (int64_t)WIDTH,
                            .kv_pitch = 3 * (int64_t)WIDTH,
-                           .y = b->spare,
+                           .y = b->attended,
                            .lse = b->lse,
                            .dy = b->y};
     const uint16_t *packed = b->x;
@@ -203,12 +217,11 @@ static void add_memory_bound(bench *b) {
                                more_sums};
     add(b, "layer_norm", "", NORM, 2 * LAYERS + 1, 2 * WIDTH)->norm = norm;
     add(b, "layer_norm, gradient + addend", "", NORM_GRAD, 2 * LAYERS + 1, 4 * WIDTH)->norm = norm;
-    add_map(b, "gelu", LAYERS, MS_FN_GELU, HIDDEN, 1, 0);
-    add_map(b, "gelu, gradient", LAYERS, MS_FN_GELU_GRAD, HIDDEN, 2, HIDDEN);
+    add_map(b, "gelu", 0, MS_FN_GELU, HIDDEN, 1, 0);
+    add_map(b, "gelu, gradient", 0, MS_FN_GELU_GRAD, HIDDEN, 2, HIDDEN);
     add_map(b, "add", 0, MS_FN_ADD, WIDTH, 2, WIDTH);
     add_map(b, "add a row", 1, MS_FN_ADD, WIDTH, 1, 0);
-    add_column_sum(b, "bias gradient, 768", 2 * LAYERS + 1, WIDTH);
-    add_column_sum(b, "bias gradient, 2304", LAYERS, 3 * (int64_t)WIDTH);
+    add_column_sum(b, "bias gradient, 768", 5 * LAYERS + 1, WIDTH);
     add_column_sum(b, "bias gradient, 3072", LAYERS, HIDDEN);
     int64_t count = b->tokens * WIDTH;
     add(b, "dropout + addend", "", DROPOUT, 0, 3 * WIDTH)->dropout =
@@ -229,12 +242,14 @@ static void add_entries(bench *b) {
         e->copy.to = b->out;
         e->copy.from = b->x;
     }
-    add_linear(b, "linear q, k and v", LAYERS, WIDTH, 3 * (int64_t)WIDTH, false);
+    add_linear(b, "linear q, k or v", 3 * LAYERS, WIDTH, WIDTH, false);
+    add_linear(b, "linear q, k and v as one", 0, WIDTH, 3 * (int64_t)WIDTH, false);
     add_linear(b, "linear out + residual", LAYERS, WIDTH, WIDTH, true);
     add_linear(b, "linear up", LAYERS, WIDTH, HIDDEN, false);
+    add_gelu_product(b, "linear up", " + gelu");
     add_linear(b, "linear down + residual", LAYERS, HIDDEN, WIDTH, true);
+    add_gelu_product(b, "linear down + residual, dx", " + gelu");
     add_linear(b, "head", 1, WIDTH, VOCABULARY, false);
-    add_linear(b, "head of 50304", 0, WIDTH, PITCH, false);
     add_attention(b, "attention", b->gpu, LAYERS, 0);
     add_attention(b, "attention, plain", b->plain, 0, 0);
     add_attention(b, "attention, plain, dropout", b->plain, 0, 0.1f);

@@ -120,6 +120,7 @@ void describe(trial *t, const char *format, ...) {
 ms_status trial_run(trial *t, trial_case *body) {
     t->state = (uint64_t)t->number * 1000003U + (uint64_t)t->dtype * 101U + (uint64_t)t->size;
     t->misaligned = one_in(t, 6);
+    t->roundings = 1;
     t->noise = 1e-6;
     MS_TRY(body(t));
     return fetch_arrays(t);
@@ -136,7 +137,7 @@ double precision_of(ms_dtype dtype) {
     return dtype == MS_BF16 ? 0x1p-7 : dtype == MS_F16 ? 0x1p-10 : 0x1p-23;
 }
 
-static double distance_at(const trial_array *got, const trial_array *expected, int64_t i, double noise) {
+static double distance_at(const trial_array *got, const trial_array *expected, int64_t i, const trial *t) {
     ms_dtype dtype = got->dtype;
     if (!ms_is_float(dtype))
         return ms_load_integer(got->host, dtype, i) == ms_load_integer(expected->host, dtype, i) ? 0 : INFINITY;
@@ -144,7 +145,7 @@ static double distance_at(const trial_array *got, const trial_array *expected, i
     if (!isfinite(x) || !isfinite(y))
         return x == y || (isnan(x) && isnan(y)) ? 0 : INFINITY;
     /* Both sides compute in fp32, in different orders and with different exponentials, and then round. */
-    return fabs(x - y) / (noise + fabs(y) * (1e-5 + precision_of(dtype)));
+    return fabs(x - y) / (t->noise + fabs(y) * (1e-5 + precision_of(dtype) * (1 + t->roundings) / 2));
 }
 
 double trial_distance(trial *got, const trial *expected) {
@@ -154,7 +155,7 @@ double trial_distance(trial *got, const trial *expected) {
         if (memcmp(x->host, y->host, bytes_of(x)) == 0)
             continue;
         for (int64_t i = 0; i < x->count; i++) {
-            double distance = distance_at(x, y, i, got->noise);
+            double distance = distance_at(x, y, i, got);
             if (distance > worst && distance > 1)
                 ms_error_set(&got->err, MS_EDATA, "array %d has %.9g at %lld, but the CPU's has %.9g", k,
                              ms_load_float(x->host, x->dtype, i), (long long)(i - x->margin),

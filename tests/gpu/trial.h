@@ -22,7 +22,8 @@ typedef struct trial {
     ms_dtype dtype; /* the float type to try */
     uint64_t state;
     bool misaligned; /* arrays start on an odd element */
-    double noise;    /* the absolute error allowed, beyond one rounding of the result */
+    int roundings;   /* to the result's dtype, on the way to it */
+    double noise;    /* the absolute error allowed, beyond those */
     char problem[400];
     ms_error err;
     int count;
@@ -63,8 +64,8 @@ bool trial_identical(const trial *a, const trial *b);
 
 double precision_of(ms_dtype dtype); /* the relative size of the last place */
 
-trial_case map_case, wide_map_case, reduce_case, column_sum_case, matmul_case, random_case, dropout_case, softmax_case,
-    layer_norm_case, layer_norm_grad_case, embedding_case, embedding_grad_case, cross_entropy_case, attention_case,
-    fused_attention_case, fused_dropout_case;
+trial_case map_case, wide_map_case, reduce_case, column_sum_case, matmul_case, matmul_gelu_case, random_case,
+    dropout_case, softmax_case, layer_norm_case, layer_norm_grad_case, embedding_case, embedding_grad_case,
+    cross_entropy_case, attention_case, fused_attention_case, fused_dropout_case, huge_head_case;
 
 #endif
