@@ -99,7 +99,8 @@ local LAYER = { reuse = SCOPE.reuse, stage = { "integer", min = 0 } }
 ---@return ms.Guard
 function building.layer(name, given)
   building.check_name("ms.layer", name)
-  local options, scope, program = check.options("ms.layer", given, LAYER), building.scoped_name(name), building.frame.program
+  local options = check.options("ms.layer", given, LAYER)
+  local scope, program = building.scoped_name(name), building.frame.program
   if program then
     table.insert(program.marks, { name = scope, stage = options.stage })
   end

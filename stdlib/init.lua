@@ -95,7 +95,8 @@ for _, module in ipairs { "moonshard.creation", "moonshard.collectives" } do
 end
 
 -- These build on all of the above, and load when first used.
-local LIBRARIES = { data = true, models = true, nn = true, optim = true, pipeline = true, schedules = true, training = true }
+local LIBRARIES =
+  { data = true, models = true, nn = true, optim = true, pipeline = true, schedules = true, training = true }
 
 return setmetatable(check.entries(ms), {
   __index = function(_, name)

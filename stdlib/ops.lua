@@ -108,8 +108,8 @@ end
 ---@param attrs? table
 ---@param role? integer
 function ops.record(program, op_type, inputs, outputs, attrs, role)
-  local frame, layer = building.frame, #program.marks
-  program.handle:append(op_type, inputs, outputs, attrs, frame.scope or nil, layer, role or program.role, frame.in_layer)
+  local scope, in_layer = building.frame.scope or nil, building.frame.in_layer
+  program.handle:append(op_type, inputs, outputs, attrs, scope, #program.marks, role or program.role, in_layer)
 end
 
 ---Records an op that writes new variables.

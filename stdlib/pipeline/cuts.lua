@@ -28,7 +28,7 @@ end
 ---@return integer[] stages in the order of `flops`
 return function(marks, flops, count)
   if #marks < count then
-    local message = "the model has %d ms.layer marks, which cannot fill %d stages; lower pp or chunks, or mark more layers"
+    local message = "the model has %d ms.layer marks, too few for %d stages; mark more, or lower pp or chunks"
     check.fail(message, #marks, count)
   end
   local firsts = fixed_firsts(marks, count)

@@ -7,8 +7,11 @@ local sorted = require "moonshard.sorted"
 local pipeline = { schedules = schedules }
 
 local SCHEDULE = { "string|function", choices = sorted.keys(schedules) }
-local COUNT = { "integer", min = 1, required = true }
-local SHAPE = { size = COUNT, microbatches = COUNT, chunks = { "integer", 1, min = 1 } }
+local SHAPE = {
+  size = { "integer", min = 1, max = 1024, required = true },
+  microbatches = { "integer", min = 1, required = true },
+  chunks = { "integer", 1, min = 1, max = 1024 },
+}
 
 ---Checks a schedule as a Trainer would, and plays it with free communication and equal costs for a forward, an input
 ---gradient and a weight gradient.

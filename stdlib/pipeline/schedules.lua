@@ -16,12 +16,15 @@ local check = require "moonshard.check"
 ---@type table<string, ms.Schedule>
 local schedules = {}
 
+---@param p ms.ScheduleInput
 ---@return ms.Action[] actions
----@return fun(kind: string, microbatch: integer, chunk: integer?) add
-local function new_list()
+---@return fun(kind: string, microbatch: integer, chunk: integer?) add leaves out microbatches past the last
+local function new_list(p)
   local actions = {}
   return actions, function(kind, microbatch, chunk)
-    actions[#actions + 1] = { kind, microbatch, chunk }
+    if microbatch <= p.microbatches then
+      actions[#actions + 1] = { kind, microbatch, chunk }
+    end
   end
 end
 
@@ -52,7 +55,7 @@ end
 
 ---One microbatch at a time, with no overlap.
 function schedules.none(p)
-  local actions, add = new_list()
+  local actions, add = new_list(p)
   for m = 1, p.microbatches do
     for chunk = 1, p.chunks do
       add("forward", m, chunk)
@@ -66,7 +69,7 @@ end
 
 ---All forwards, then all backwards.
 function schedules.gpipe(p)
-  local actions, add = new_list()
+  local actions, add = new_list(p)
   for chunk = 1, p.chunks do
     for m = 1, p.microbatches do
       add("forward", m, chunk)
@@ -83,7 +86,7 @@ end
 ---As idle as GPipe, but a rank holds at most size - rank microbatches.
 schedules["1f1b"] = function(p)
   need_chunks("1f1b", p, 1)
-  local actions, add = new_list()
+  local actions, add = new_list(p)
   alternate(p.microbatches, p.size - 1 - p.rank, function(m)
     add("forward", m)
   end, function(m)
@@ -94,16 +97,12 @@ end
 
 ---1F1B over several chunks on each rank, which take turns at groups of `size` microbatches.
 function schedules.interleaved(p)
-  if p.microbatches % p.size ~= 0 then
-    local message = "the schedule 'interleaved' needs a multiple of pp = %d microbatches, not %d; "
-      .. "change the batch size or the micro batch size"
-    check.fail(message, p.size, p.microbatches)
-  end
+  local planned = p.microbatches + -p.microbatches % p.size -- the pattern needs whole groups
   local function turn(k)
     return p.size * ((k - 1) // (p.size * p.chunks)) + (k - 1) % p.size + 1, (k - 1) // p.size % p.chunks + 1
   end
-  local actions, add = new_list()
-  alternate(p.microbatches * p.chunks, 2 * (p.size - 1 - p.rank) + (p.chunks - 1) * p.size, function(k)
+  local actions, add = new_list(p)
+  alternate(planned * p.chunks, 2 * (p.size - 1 - p.rank) + (p.chunks - 1) * p.size, function(k)
     add("forward", turn(k))
   end, function(k)
     local m, chunk = turn(k)
@@ -115,7 +114,7 @@ end
 ---1F1B with each weight gradient put off by `rank` microbatches, to fill the wait at the end.
 schedules["zb-h1"] = function(p)
   need_chunks("zb-h1", p, 1)
-  local actions, add = new_list()
+  local actions, add = new_list(p)
   alternate(p.microbatches, p.size - 1 - p.rank, function(m)
     add("forward", m)
   end, function(m)
@@ -134,17 +133,14 @@ end
 schedules["zb-v"] = function(p)
   need_chunks("zb-v", p, 2)
   local KINDS, CHUNKS = { F = "forward", I = "backward_input", W = "backward_weight" }, { a = 1, b = 2 }
-  local planned = math.max(p.microbatches, 2 * p.size - 1) -- the pattern needs this many; the extra ones are left out
+  local planned = math.max(p.microbatches, 2 * p.size - 1) -- the pattern needs this many
   local issued = { Fa = 0, Ia = 0, Wa = 0, Fb = 0, Ib = 0, Wb = 0 }
-  local actions, add = new_list()
+  local actions, add = new_list(p)
   local function play(times, pattern)
     for _ = 1, times do
       for kind, chunk in pattern:gmatch "(%u)(%l)" do
-        local m = issued[kind .. chunk] + 1
-        issued[kind .. chunk] = m
-        if m <= p.microbatches then
-          add(KINDS[kind], m, CHUNKS[chunk])
-        end
+        issued[kind .. chunk] = issued[kind .. chunk] + 1
+        add(KINDS[kind], issued[kind .. chunk], CHUNKS[chunk])
       end
     end
   end

@@ -1,6 +1,7 @@
 -- Checks a schedule for all ranks before any of them runs it, by playing it with unit costs.
 local check = require "moonshard.check"
 
+local MOST_PASSES = 1 << 20 -- every rank plays the whole schedule, at about 1 KB for each
 local KINDS = { "forward", "backward", "backward_input", "backward_weight" }
 local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 1 }
 
@@ -28,7 +29,7 @@ local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 
 ---@field microbatches integer
 ---@field forward_only? boolean
 
----@param task ms.Task
+---@param task { kind: string, microbatch: integer, chunk: integer }
 ---@param chunks integer
 ---@return string
 local function describe(task, chunks)
@@ -89,7 +90,8 @@ local function check_action(action, where, shape, fail)
 end
 
 -- What each kind of action needs to have happened last to its microbatch on its stage.
-local FOLLOWS = { forward = "nothing", backward = "forward", backward_input = "forward", backward_weight = "backward_input" }
+local FOLLOWS =
+  { forward = "nothing", backward = "forward", backward_input = "forward", backward_weight = "backward_input" }
 local ENDS = { backward = true, backward_weight = true }
 
 ---One rank's tasks, each of which happens once and in a possible order.
@@ -111,8 +113,8 @@ local function read_actions(actions, rank, stages, shape, fail)
     local key = (task.chunk - 1) * shape.microbatches + task.microbatch
     if (latest[key] or "nothing") ~= FOLLOWS[task.kind] then
       local cause = latest[key] and "after its " .. latest[key] or "before its forward"
-      fail("rank %d has %s %s; each microbatch takes forward, then backward or backward_input and backward_weight",
-        rank, describe(task, shape.chunks), cause)
+      local rule = "each microbatch takes forward, then backward or backward_input and backward_weight"
+      fail("rank %d has %s %s; %s", rank, describe(task, shape.chunks), cause, rule)
     end
     task.stage, latest[key], tasks[i] = stages[task.chunk], task.kind, task
     live = live + (task.kind == "forward" and 1 or ENDS[task.kind] and -1 or 0)
@@ -121,8 +123,8 @@ local function read_actions(actions, rank, stages, shape, fail)
   for key = 1, shape.chunks * shape.microbatches do
     if not (ENDS[latest[key]] or shape.forward_only and latest[key]) then
       local kind = ({ forward = "backward", backward_input = "backward_weight" })[latest[key]] or "forward"
-      local missing = { kind = kind, microbatch = (key - 1) % shape.microbatches + 1, chunk = (key - 1) // shape.microbatches + 1 }
-      fail("rank %d has no %s", rank, describe(missing, shape.chunks))
+      local microbatch, chunk = (key - 1) % shape.microbatches + 1, (key - 1) // shape.microbatches + 1
+      fail("rank %d has no %s", rank, describe({ kind = kind, microbatch = microbatch, chunk = chunk }, shape.chunks))
     end
   end
   return tasks, peak
@@ -160,8 +162,8 @@ local function describe_cycle(lists, done, stuck, chunks)
   while not seen[stuck] do
     local task = lists[stuck][done[stuck] + 1]
     local source = task.source --[[@as ms.Task]]
-    waits[#waits + 1] = ("rank %d, at %s, waits for rank %d's %s"):format(task.rank, describe(task, chunks), source.rank,
-      describe(source, chunks))
+    local wait = "rank %d, at %s, waits for rank %d's %s"
+    waits[#waits + 1] = wait:format(task.rank, describe(task, chunks), source.rank, describe(source, chunks))
     seen[stuck], stuck = #waits, source.rank + 1
   end
   return table.concat(waits, "; ", seen[stuck])
@@ -203,9 +205,14 @@ end
 ---@return ms.Simulation
 return function(schedule, shape)
   local function fail(format, ...)
-    local defined = type(schedule) == "function" and debug.getinfo(schedule, "S")
-    local where = defined and (" (%s:%d)"):format(defined.short_src, defined.linedefined) or ""
-    check.fail("the schedule%s, for %d microbatches on pp = %d: " .. format, where, shape.microbatches, shape.size, ...)
+    local defined = debug.getinfo(schedule, "S")
+    local title = "the schedule (%s:%d), for %d microbatches on pp = %d: "
+    check.fail(title .. format, defined.short_src, defined.linedefined, shape.microbatches, shape.size, ...)
+  end
+  local stage_count = shape.size * shape.chunks
+  if shape.microbatches > MOST_PASSES // stage_count then
+    local message = "%d microbatches on %d stages pass the limit of %d for their product; use larger microbatches"
+    check.fail(message, shape.microbatches, stage_count, MOST_PASSES)
   end
   local lists, peaks, owners, stages = {}, {}, nil, nil
   for rank = 0, shape.size - 1 do

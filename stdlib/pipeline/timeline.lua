@@ -90,7 +90,8 @@ return function(simulation, rank, forward_only)
   local moves, boxes, box_for, frames, frame_of = {}, new_slots(), {}, {}, {}
   for i, event in ipairs(events) do
     local task = event.task
-    local move = { kind = task.kind, stage = task.stage, microbatch = task.microbatch - 1, frame = 0, inbox = -1, outbox = -1 }
+    local move =
+      { kind = task.kind, stage = task.stage, microbatch = task.microbatch - 1, frame = 0, inbox = -1, outbox = -1 }
     local direction = task.kind == "forward" and "forward" or "backward"
     if event.transfer and task.rank == rank then
       box_for[task] = boxes.take()

@@ -87,7 +87,8 @@ function Stages:simulate(batch, training)
   local simulation = simulate(training and self.schedule or self:forward_only(), shape)
   self.owners = self.owners or simulation.owners
   if table.concat(simulation.owners, " ") ~= table.concat(self.owners, " ") then
-    check.fail("the schedule gives the stages other owners for %d microbatches; they must not change", shape.microbatches)
+    local message = "the schedule gives the stages other owners for %d microbatches; they must not change"
+    check.fail(message, shape.microbatches)
   end
   return simulation
 end

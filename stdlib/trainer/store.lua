@@ -50,6 +50,10 @@ function Store:admit(spec, init)
     parameters.declare(startup, spec, init)
     return startup
   end
+  if (entry.holders ~= nil) ~= (self.pp.size > 1) then -- the ranks would not know whose gradients to sum
+    local message = "param '%s' was made %s a pipeline, but pp is now %d; use a new scope, and copy it with set_param"
+    check.fail(message, spec.name, entry.holders and "in" or "outside", self.pp.size)
+  end
   if self.tp.size == 1 then
     entry.split = nil
   end
@@ -87,11 +91,12 @@ end
 function Store:distribute(graph, needs)
   for _, spec in ipairs(graph.params) do
     local entry, needed = self:stored(spec.name), needs[spec.name] or 0
-    spec.holders = not entry and (needed ~= 0 and needed or 1) or entry and entry.holders
-    if spec.holders and needed & ~spec.holders ~= 0 then
-      local message = "param '%s' is on pipeline rank %s, but this call of the model reads it on %s; use it in the same "
-        .. "layers in every call, or give layers their stages with ms.layer(name, { stage = ... })"
-      check.fail(message, spec.name, table.concat(self:ranks(spec.holders), " and "), table.concat(self:ranks(needed), " and "))
+    spec.holders = entry and entry.holders or needed ~= 0 and needed or 1
+    if needed & ~spec.holders ~= 0 then
+      local message = "param '%s' is on pipeline rank %s, but this call of the model reads it on %s; use it in the "
+        .. "same layers in every call, or give layers their stages with ms.layer(name, { stage = ... })"
+      local has, reads = table.concat(self:ranks(spec.holders), " and "), table.concat(self:ranks(needed), " and ")
+      check.fail(message, spec.name, has, reads)
     end
   end
 end

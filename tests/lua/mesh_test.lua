@@ -13,7 +13,6 @@ t.test("the mesh is in Megatron's order, and can be made again", { ranks = 4 }, 
   mesh = ms.init { pp = 2, dp = 2 }
   t.equal({ mesh.dp.ranks, mesh.pp.ranks, mesh.tp.size, ms.world_size() }, { near, far, 1, 4 })
   t.equal(ms.all_reduce(rank, { group = mesh.dp }), near[1] + near[2])
-  blamed("ms.Trainer { model = print }", "pp = 2", "pp = 1")
 
   ms.teardown()
   t.equal({ ms.mesh().dp.ranks, ms.mesh().pp.size }, { { 0, 1, 2, 3 }, 1 })

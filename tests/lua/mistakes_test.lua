@@ -55,7 +55,7 @@ t.test("a mistake in a Trainer's options, batch or results names the call's line
   in_call("ms.Trainer { model = plain, dtype = 'int64' }", "'bfloat16'")
   in_call("ms.Trainer { model = plain, schedule = '1f2b' }", "'1f1b'")
   in_call("ms.Trainer { model = plain, optimizer = { lr = 1 } }", "ms.optim")
-  in_call("ms.Trainer { model = plain, recompute = 'full' }", "recompute is not supported")
+  in_call("ms.Trainer { model = plain, recompute = 'all' }", "'selective' or 'full'")
   in_call("ms.Trainer { model = plain }:step(batch)", "no optimizer")
   in_call("new().step(batch)", "colon")
   in_call("new():step(batch.x)", "table of feeds")

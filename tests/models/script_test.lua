@@ -102,6 +102,13 @@ t.test("defaults are Megatron's, and a repeated flag's last value holds", functi
   t.equal(parse("--split 0.9/0.1").split, { 0.9, 0.1, 0 })
 end)
 
+t.test("Megatron's spellings of chunks and of recomputation mean ours", function()
+  local args = parse "--num-layers 24 --pp 4 --num-layers-per-virtual-pipeline-stage 2 --recompute-activations"
+  t.equal({ args.vpp, args.recompute_granularity }, { 3, "selective" })
+  args = parse "--checkpoint-activations --checkpoint-num-layers 2 --schedule zb-v"
+  t.equal({ args.recompute_granularity, args.recompute_num_layers, args.vpp }, { "full", 2, 2 })
+end)
+
 t.test("a bad flag is refused by name", function()
   for flags, message in pairs {
     ["--num-layer 2"] = "--num-layers",
@@ -127,9 +134,13 @@ t.test("a bad flag is refused by name", function()
     ["--data-path a --metrics a"] = "would overwrite the data",
     ["--bf16 true"] = "'true' belongs to no flag",
     ["--data-path="] = "--data-path is empty",
-    ["--pp 2"] = "--pp 2 is not supported",
+    ["--pp 8"] = "--num-layers 4 cannot fill --pp 8",
+    ["--pp 2 --num-layers-per-virtual-pipeline-stage 3"] = "--num-layers 4 is not a multiple",
+    ["--vpp 2 --num-layers-per-virtual-pipeline-stage 1"] = "conflict",
+    ["--schedule zb"] = "zb-h1",
+    ["--recompute-num-layers 2"] = "need --recompute-granularity full",
+    ["--checkpoint-activations --recompute-granularity selective"] = "--checkpoint-activations asks for full",
     ["--save out"] = "--save is not supported",
-    ["--sequence-parallel"] = "--sequence-parallel is not supported",
   } do
     local text = t.fails(function()
       parse(flags)

@@ -2,21 +2,26 @@
 local ms = require "moonshard"
 local t = require "tests.support"
 
-local ROWS, LENGTH, WIDTH, LAYERS = 3, 5, 16, 3
+local ROWS, LENGTH, WIDTH, LAYERS = 3, 6, 16, 3
 
 -- Counts the collectives by their block, direction, type and size.
-local function traffic(tp, mode)
+local function traffic(tp, mode, sequence_parallel)
   ms.init { tp = tp }
   local sizes = { layers = LAYERS, heads = 4, width = WIDTH, context = LENGTH, vocabulary = 31 }
   sizes.dropout, sizes.attention_dropout = 0.1, 0.1
-  local trainer = ms.Trainer { model = ms.models.gpt(sizes), optimizer = ms.optim.lamb {}, micro_batch_size = ROWS }
+  local trainer = ms.Trainer {
+    model = ms.models.gpt(sizes),
+    optimizer = ms.optim.lamb {},
+    micro_batch_size = ROWS,
+    sequence_parallel = sequence_parallel,
+  }
   local ids = ms.randint({ 4 * ROWS, LENGTH }, { high = 31, seed = 1 })
   local lowered = trainer:lowered({ tokens = ids, labels = ids }, mode)
   t.equal(lowered.warnings, {})
   local counts = {}
   for _, op in ipairs(lowered.ops) do
     if op.communicates then
-      local elements = 1
+      local elements = op.type == "all_gather" and tp or 1
       for _, extent in ipairs(op.inputs[1].shape) do
         elements = elements * extent
       end
@@ -42,6 +47,21 @@ t.test("a layer takes two all-reduces each way; the embedding and the head one e
     expected[("block%d backward all_reduce of activations"):format(i)] = 2
   end
   t.equal(traffic(2, "step"), expected)
+end)
+
+t.test("with a split sequence, two gathers and two scatters each way, and two gathers more", { ranks = 2 }, function()
+  local expected = { ["outside forward all_reduce of tokens"] = 3 }
+  local function expect(place, direction, gathers, scatters)
+    expected[("%s %s all_gather of activations"):format(place, direction)] = gathers
+    expected[("%s %s reduce_scatter of activations"):format(place, direction)] = scatters
+  end
+  expect("outside", "forward", 1, 1) -- the head's input, and the embedding
+  expect("outside", "backward", 2, 1) -- their gradients, and the head's input again
+  for i = 1, LAYERS do
+    expect("block" .. i, "forward", 2, 2)
+    expect("block" .. i, "backward", 4, 2)
+  end
+  t.equal(traffic(2, "step", true), expected)
 end)
 
 t.test("beside the gradients, data parallelism sums only the count and the loss, once a step", { ranks = 2 }, function()
