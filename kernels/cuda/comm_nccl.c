@@ -294,13 +294,13 @@ static void leave_lane(nccl_comm *c) {
     nccl_lane *lane = c->lane;
     ms_error ignored;
     ms_cuda_enter(lane->device, &ignored);
+    nccl_comm **link = &lane->comms;
+    while (*link != c)
+        link = &(*link)->next;
     if (c->handle && (c->failed || cudaStreamQuery(lane->stream) != cudaSuccess))
         abort_lane(lane);
     if (c->handle)
         lane->CommDestroy(c->handle);
-    nccl_comm **link = &lane->comms;
-    while (*link != c)
-        link = &(*link)->next;
     *link = c->next;
     if (c->outputs_ready)
         cudaEventDestroy(c->outputs_ready);

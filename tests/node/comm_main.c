@@ -62,7 +62,7 @@ static extent describe(const trial *t, const ms_group *group, int64_t *in_counts
         call->in_counts = in_counts;
     if (listed && (exchange || t->kind == MS_ALL_GATHER))
         call->out_counts = out_counts;
-    if (!call->in_counts && !call->out_counts)
+    if (!listed || !(exchange || t->kind == MS_REDUCE_SCATTER || t->kind == MS_ALL_GATHER))
         call->count = piece(t->spread, 0, 1);
 
     if (t->kind == MS_REDUCE_SCATTER)

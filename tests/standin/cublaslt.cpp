@@ -5,6 +5,7 @@
 #include <cublasLt.h>
 
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <deque>
 
@@ -35,6 +36,14 @@ struct Operation {
     int32_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
     uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
     const void *bias = nullptr;
+    void *auxiliary = nullptr; /* GELU's input, in D's type */
+    int64_t auxiliary_pitch = 0;
+
+    bool adds_bias() const { return epilogue == CUBLASLT_EPILOGUE_BIAS || epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS; }
+    bool activates() const {
+        return epilogue == CUBLASLT_EPILOGUE_GELU_AUX || epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS;
+    }
+    bool differentiates() const { return epilogue == CUBLASLT_EPILOGUE_DGELU; }
 };
 
 struct Preference {
@@ -48,7 +57,8 @@ struct Problem {
     std::array<Layout, 4> layouts; /* of A, B, C and D */
 
     auto fields() const {
-        return std::tie(operation.compute, operation.transpose_a, operation.transpose_b, operation.epilogue, layouts);
+        return std::tie(operation.compute, operation.transpose_a, operation.transpose_b, operation.epilogue,
+                        operation.auxiliary_pitch, layouts);
     }
     int64_t depth() const { return operation.transpose_a ? layouts[0].rows : layouts[0].columns; }
 };
@@ -73,6 +83,17 @@ size_t alignment_of(const void *pointer, size_t most) {
     return bits & -bits;
 }
 
+void check_epilogue(const Operation &operation, const Layout &d) {
+    bool gelu = operation.activates() || operation.differentiates();
+    STANDIN_REQUIRE(operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT || operation.adds_bias() || gelu,
+                    "cuBLASLt: epilogue %u is not modelled", operation.epilogue);
+    STANDIN_REQUIRE(operation.adds_bias() == (operation.bias != nullptr) && gelu == (operation.auxiliary != nullptr),
+                    "cuBLASLt: epilogue %u takes other pointers than those that are set", operation.epilogue);
+    STANDIN_REQUIRE(
+        !gelu || (d.batch == 1 && operation.auxiliary_pitch >= d.rows && operation.auxiliary_pitch % 8 == 0),
+        "cuBLASLt: GELU's input needs a batch of one, and a leading dimension of whole eights that holds D's");
+}
+
 Problem checked_problem(cublasLtMatmulDesc_t description, cublasLtMatrixLayout_t a_layout,
                         cublasLtMatrixLayout_t b_layout, cublasLtMatrixLayout_t c_layout,
                         cublasLtMatrixLayout_t d_layout) {
@@ -94,10 +115,7 @@ Problem checked_problem(cublasLtMatmulDesc_t description, cublasLtMatrixLayout_t
     STANDIN_REQUIRE(operation.compute == CUBLAS_COMPUTE_32F || a.type == CUDA_R_32F,
                     "cuBLASLt: TF32 needs fp32 inputs");
     STANDIN_REQUIRE(d.batch == 1 || d.batch_stride > 0, "cuBLASLt: every product of the batch writes the same matrix");
-    STANDIN_REQUIRE(operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT || operation.epilogue == CUBLASLT_EPILOGUE_BIAS,
-                    "cuBLASLt: epilogue %u is not modelled", operation.epilogue);
-    STANDIN_REQUIRE((operation.epilogue == CUBLASLT_EPILOGUE_BIAS) == (operation.bias != nullptr),
-                    "cuBLASLt: a bias pointer and the bias epilogue go together");
+    check_epilogue(operation, d);
     return problem;
 }
 
@@ -109,6 +127,21 @@ float as_input(const Operation &operation, float x) {
     bits &= ~(uint32_t)0x1fff;
     memcpy(&x, &bits, sizeof x);
     return x;
+}
+
+float apply_epilogue(const Operation &operation, cudaDataType type, int64_t row, int64_t column, float sum) {
+    if (operation.bias)
+        sum += load(operation.bias, type, row);
+    if (!operation.auxiliary)
+        return sum;
+    int64_t at = column * operation.auxiliary_pitch + row;
+    if (operation.activates())
+        store(operation.auxiliary, type, at, sum);
+    double x = operation.activates() ? sum : load(operation.auxiliary, type, at);
+    double scale = std::sqrt(2 / M_PI), cubic = 0.044715, t = std::tanh(scale * (x + cubic * x * x * x));
+    if (operation.activates())
+        return (float)(x * (1 + t) / 2);
+    return (float)(sum * (1 + t + x * (1 - t * t) * scale * (1 + 3 * cubic * x * x)) / 2);
 }
 
 void multiply(const Problem &problem, float alpha, float beta, const std::array<const void *, 4> &data) {
@@ -130,11 +163,17 @@ void multiply(const Problem &problem, float alpha, float beta, const std::array<
             }
             for (int64_t i = 0; i < rows; i++) {
                 float addend = beta == 0 ? 0 : beta * load(data[2], c.type, c.index(matrix, i, j));
-                float bias = operation.bias ? load(operation.bias, d.type, i) : 0;
-                store((void *)data[3], d.type, d.index(matrix, i, j), alpha * sums[i] + addend + bias);
+                float result = apply_epilogue(operation, d.type, i, j, alpha * sums[i] + addend);
+                store((void *)data[3], d.type, d.index(matrix, i, j), result);
             }
         }
     }
+}
+
+void check_side_array(const void *array, const void *seen, size_t bytes, const char *name) {
+    require_device_memory(array, bytes, name);
+    STANDIN_REQUIRE(alignment_of(array, 16) >= alignment_of(seen, 16),
+                    "%s, %p, is less aligned than the one that the heuristic saw", name, array);
 }
 
 void check_operands(const Problem &problem, const Algorithm &algorithm, float beta,
@@ -152,11 +191,12 @@ void check_operands(const Problem &problem, const Algorithm &algorithm, float be
             STANDIN_REQUIRE(i >= 2 && problem.layouts[i] == d, "%s is D, which only a C of D's layout may be",
                             names[i]);
     }
-    if (const void *bias = problem.operation.bias) {
-        require_device_memory(bias, (size_t)d.rows * d.element_bytes(), "cuBLASLt's bias");
-        STANDIN_REQUIRE(alignment_of(bias, 16) >= alignment_of(algorithm.problem.operation.bias, 16),
-                        "cuBLASLt's bias, %p, is less aligned than the one that the heuristic saw", bias);
-    }
+    const Operation &operation = problem.operation, &seen = algorithm.problem.operation;
+    if (operation.bias)
+        check_side_array(operation.bias, seen.bias, (size_t)d.rows * d.element_bytes(), "cuBLASLt's bias");
+    if (operation.auxiliary)
+        check_side_array(operation.auxiliary, seen.auxiliary,
+                         Layout{d.type, d.rows, d.columns, operation.auxiliary_pitch}.bytes(), "cuBLASLt's GELU input");
 }
 
 } // namespace
@@ -200,6 +240,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t description,
     case CUBLASLT_MATMUL_DESC_TRANSA: return set(operation.transpose_a, value, bytes);
     case CUBLASLT_MATMUL_DESC_TRANSB: return set(operation.transpose_b, value, bytes);
     case CUBLASLT_MATMUL_DESC_EPILOGUE: return set(operation.epilogue, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return set(operation.auxiliary, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD: return set(operation.auxiliary_pitch, value, bytes);
     case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return set(operation.bias, value, bytes);
     default: fail("cuBLASLt: operation attribute %d is not modelled", attribute);
     }
@@ -266,7 +308,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
     results[0] = {};
     results[0].algo.data[0] = algorithms.size();
     results[0].workspaceSize = algorithm.workspace_bytes();
-    *found = !algorithm.problem.operation.bias || setting("STANDIN_BIAS", 1) != 0;
+    *found = algorithm.problem.operation.epilogue == CUBLASLT_EPILOGUE_DEFAULT || setting("STANDIN_EPILOGUES", 1) != 0;
     return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -1,10 +1,10 @@
 /* A stand-in for a GPU, on which the CUDA back end's real sources run in tests. It shows nothing about speed.
  *
  * It takes every liberty that CUDA's rules allow, and ends the process when the code under test breaks one. Settings:
- *   STANDIN_ORDER   "forward" (the default), "reversed" or a seed to shuffle by: of blocks, warps, lanes and streams
- *   STANDIN_GPUS    how many GPUs there are (8); 0 is none and -1 is no driver
- *   STANDIN_MEMORY  MiB on each (1024)
- *   STANDIN_BIAS    0 leaves cuBLASLt no algorithm that adds a bias */
+ *   STANDIN_ORDER      "forward" (the default), "reversed" or a seed to shuffle by: of blocks, warps, lanes and streams
+ *   STANDIN_GPUS       how many GPUs there are (8); 0 is none and -1 is no driver
+ *   STANDIN_MEMORY     MiB on each (1024)
+ *   STANDIN_EPILOGUES  0 leaves cuBLASLt no algorithm with a bias or GELU */
 #ifndef MS_STANDIN_H
 #define MS_STANDIN_H
 

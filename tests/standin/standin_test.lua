@@ -42,6 +42,11 @@ local function train(ranks, env, ...)
   passes("match the CPU", run(t.program, arguments, env, { ranks = ranks }))
 end
 
+local function check_ops(order, only)
+  local harness = { "run", "tests/run.lua", "--build", t.build, "--only", only, "tests/ops/ops_test.lua" }
+  passes(" 0 failed", run(t.program, harness, { STANDIN_ORDER = order, MOONSHARD_DEVICE = "cuda" }))
+end
+
 t.test("a sample of every kernel matches the CPU", function()
   passes(" 0 failed", run(KERNELS, { "--size", "small", "--cases", 2 }, { STANDIN_ORDER = 5 }))
 end)
@@ -79,14 +84,18 @@ for _, order in ipairs(ORDERS) do
     train(4, env, "--tp", 2, "--steps", 3, "--shard-optimizer", "lamb,float32", "lamb,bfloat16", "adamw,float16")
   end)
 
-  t.test(("in order %s, the op harness passes"):format(order), SLOW, function()
-    local harness = { "run", "tests/run.lua", "--build", t.build, "tests/ops/ops_test.lua" }
-    passes(" 0 failed", run(t.program, harness, { STANDIN_ORDER = order, MOONSHARD_DEVICE = "cuda" }))
+  t.test(("in order %s, the op harness passes on one rank"):format(order), SLOW, function()
+    check_ops(order, "match the fp64")
   end)
 end
 
-t.test("products are right when cuBLASLt has no algorithm that adds their bias", SLOW, function()
-  passes(" 0 failed", run(KERNELS, { "--size", "small", "--cases", 2, "--only", "matmul" }, { STANDIN_BIAS = 0 }))
+t.test("the op harness passes under every placement", SLOW, function()
+  check_ops(23, "under each placement")
+end)
+
+t.test("products are right when cuBLASLt has no algorithm with their bias or GELU", SLOW, function()
+  local products = { "--size", "small", "--cases", 8, "--only", "matmul" }
+  passes(" 0 failed", run(KERNELS, products, { STANDIN_EPILOGUES = 0 }))
 end)
 
 t.test("uneven collectives over NCCL match MPI on 3 ranks, whichever stream runs first", SLOW, function()
