@@ -26,10 +26,11 @@ __device__ inline bool is_wide(const ms_segment &s) {
 /* Calls body(Width<N>(), i) for this thread's runs of N elements, where i counts from the start of the segment. */
 template <class Body>
 __device__ inline void for_runs(const ms_chunk &c, bool wide, Body body) {
-    int in_runs = wide ? c.count / WIDE * WIDE : 0;
-    for (int i = threadIdx.x * WIDE; i < in_runs; i += THREADS * WIDE)
-        body(Width<WIDE>(), c.first + i);
-    for (int i = in_runs + threadIdx.x; i < c.count; i += THREADS)
+    int runs = wide ? c.count / WIDE : 0;
+    /* nvcc stores a run in one instruction only if it can see that the index is a multiple of WIDE. */
+    for (int run = threadIdx.x; run < runs; run += THREADS)
+        body(Width<WIDE>(), (c.first / WIDE + run) * WIDE);
+    for (int i = runs * WIDE + threadIdx.x; i < c.count; i += THREADS)
         body(Width<1>(), c.first + i);
 }
 
