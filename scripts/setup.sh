@@ -34,6 +34,7 @@ elif [ "$goal" != build ]; then
     need_program patchelf patchelf
     need_program ip iproute2
     need_program c++ g++
+    need_program ip iproute2
 fi
 if [ "$goal" = lint ]; then
     need_program clang-format clang-format

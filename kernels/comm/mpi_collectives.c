@@ -294,8 +294,10 @@ static ms_status finish(ms_comm *comm, ms_error *err) {
         if (moved) {
             wait = (ms_wait){0};
         } else if (c->queue && ms_pause(&wait) > *n->deadline) {
-            ms_error_set(err, MS_ECOMM, MS_DEADLINE_FORMAT("rank %d in %s"), n->rank, *n->deadline,
-                         c->ranks[c->transfers[c->completed].member], kind_names[c->queue->call.kind]);
+            int awaited = c->ranks[c->transfers[c->completed].member];
+            c->network->base.overdue = awaited + 1;
+            ms_error_set(err, MS_ECOMM, MS_DEADLINE_FORMAT("rank %d in %s"), n->rank, *n->deadline, awaited,
+                         kind_names[c->queue->call.kind]);
             return give_up(c->network, MS_ECOMM);
         }
     }

@@ -13,7 +13,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { GRACE = 2 }; /* seconds that other ranks get to end, once one has failed */
+enum {
+    GRACE = 2,      /* seconds that other ranks get to end, once one has failed */
+    LONG_GRACE = 10 /* after a deadline, when several are silent: all but one may only have begun to wait later */
+};
 
 typedef enum letter_kind { HELLO, VERDICT, OUTCOME, END } letter_kind;
 
@@ -21,6 +24,7 @@ typedef struct letter {
     uint64_t meeting, hash;
     letter_kind kind;
     ms_status status;
+    int overdue;                            /* of an END: see ms_network */
     bool echo;                              /* the failure only follows from another rank's */
     char text[sizeof(ms_error){0}.message]; /* the failure, or else what the sender is doing */
 } letter;
@@ -28,6 +32,7 @@ typedef struct letter {
 typedef struct contact {
     uint64_t meeting;
     bool awaited, ended;
+    int overdue; /* from its END */
 } contact;
 
 struct ms_lockstep {
@@ -37,6 +42,7 @@ struct ms_lockstep {
     int culprit, equal_failures;
     bool culprit_echoes;
     ms_error failure;
+    ms_error *timeouts; /* by world rank, of those with an `overdue` */
 
     int count; /* of the current meeting's peers, the caller excluded */
     ms_peer *peers;
@@ -46,9 +52,10 @@ struct ms_lockstep {
 _Static_assert(sizeof(letter) <= MS_MAX_LETTER, "a letter must fit the network's limit");
 
 ms_lockstep *ms_lockstep_new(int ranks) {
-    ms_lockstep *s = calloc(1, sizeof *s + (sizeof(contact) + sizeof(ms_peer)) * (size_t)ranks);
+    ms_lockstep *s = calloc(1, sizeof *s + (sizeof(contact) + sizeof(ms_peer) + sizeof(ms_error)) * (size_t)ranks);
     if (s) {
         s->peers = (ms_peer *)(s->contacts + ranks);
+        s->timeouts = (ms_error *)(s->peers + ranks);
         s->culprit = -1;
     }
     return s;
@@ -97,6 +104,9 @@ static void record_end(ms_lockstep *s, int rank, const letter *l) {
     s->contacts[rank].ended = true;
     if (l->status == MS_OK)
         return;
+    s->contacts[rank].overdue = l->overdue;
+    if (l->overdue)
+        ms_error_set(&s->timeouts[rank], l->status, "%s", l->text);
     bool equal = s->culprit >= 0 && strcmp(s->failure.message, l->text) == 0;
     s->equal_failures += s->culprit < 0 || equal;
     if (s->culprit < 0 || (l->echo == s->culprit_echoes ? rank < s->culprit : s->culprit_echoes)) {
@@ -211,6 +221,9 @@ static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
             return r->failed_rank < 0 ? MS_OK : r->failure->code;
         if (ms_pause(&wait) > r->deadline) {
             ctx->network->broken = true;
+            for (int i = 0; i < s->count; i++)
+                if (s->contacts[s->peers[i].rank].awaited)
+                    ctx->network->overdue = s->peers[i].rank + 1;
             return ms_fail(err, MS_ECOMM, MS_DEADLINE_FORMAT("%s while %s"), ctx->rank, r->deadline,
                            awaited_str(s).text, r->what);
         }
@@ -272,6 +285,22 @@ ms_status ms_agree_group(ms_context *ctx, const ms_group *group, ms_status mine,
     return agree(ctx, mine, err);
 }
 
+/* One stuck rank makes many pass the deadline, most of them waiting for one that is waiting too. So this prefers the
+ * error of a rank that waited for a silent one. */
+static void blame_silent(ms_context *ctx) {
+    ms_lockstep *s = ctx->lockstep;
+    for (int rank = 0; rank < ctx->size; rank++) {
+        int overdue = s->contacts[rank].overdue;
+        if (overdue && !s->contacts[overdue - 1].ended) {
+            s->culprit = rank;
+            s->failure = s->timeouts[rank];
+            break;
+        }
+    }
+    size_t used = strlen(s->failure.message);
+    snprintf(s->failure.message + used, sizeof s->failure.message - used, " (no answer from %s)", awaited_str(s).text);
+}
+
 /* Drops every letter up to each peer's END. */
 static ms_status read_ends(ms_context *ctx, ms_error *err) {
     ms_lockstep *s = ctx->lockstep;
@@ -291,8 +320,12 @@ static ms_status read_ends(ms_context *ctx, ms_error *err) {
         double waited = ms_pause(&wait);
         if (s->culprit >= 0 || ctx->network->broken || atomic_load(&ctx->interrupt))
             deadline = fmin(deadline, waited + GRACE);
-        if (waited > deadline)
+        bool lost = s->culprit >= 0 && s->failure.code == MS_ECOMM;
+        if (waited > deadline + (lost && missing > 1 ? fmax(0, fmin(ctx->deadline, LONG_GRACE) - GRACE) : 0)) {
+            if (lost)
+                blame_silent(ctx);
             return ms_fail(err, MS_ECOMM, "no answer from %s", awaited_str(s).text);
+        }
     }
 }
 
@@ -317,6 +350,7 @@ ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms
     ms_lockstep *s = ctx->lockstep;
     letter l;
     write_letter(ctx, &l, END, mine, mine == MS_OK ? "" : err->message);
+    l.overdue = ctx->network ? ctx->network->overdue : 0;
     record_end(s, ctx->rank, &l);
     ms_status status = end(ctx, &l, err);
 

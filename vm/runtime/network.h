@@ -30,6 +30,7 @@ struct ms_network {
     int rank, size, local_rank, local_size;
     int cores;              /* that every rank can have to itself; at least 1 */
     const double *deadline; /* seconds; the context points this at its own */
+    int overdue;            /* 1 + the rank that this one was waiting for at the deadline; else 0 */
     bool broken;            /* after any MS_ECOMM: messages are out of step, so no collective starts again */
 };
 
