@@ -42,8 +42,8 @@ local function train(ranks, env, ...)
   passes("match the CPU", run(t.program, arguments, env, { ranks = ranks }))
 end
 
-local function check_ops(order, only)
-  local harness = { "run", "tests/run.lua", "--build", t.build, "--only", only, "tests/ops/ops_test.lua" }
+local function check_ops(order, only, file)
+  local harness = { "run", "tests/run.lua", "--build", t.build, "--only", only, file or "tests/ops/ops_test.lua" }
   passes(" 0 failed", run(t.program, harness, { STANDIN_ORDER = order, MOONSHARD_DEVICE = "cuda" }))
 end
 
@@ -91,6 +91,13 @@ end
 
 t.test("the op harness passes under every placement", SLOW, function()
   check_ops(23, "under each placement")
+end)
+
+t.test("the optimizer's kernels gather, clip and cover unaligned chunks as the oracle does", SLOW, function()
+  check_ops(23, "several chunks", "tests/optimizer/lamb_test.lua")
+  for _, only in ipairs { "are Paddle's", "accumulation sums", "use_master" } do
+    check_ops("reversed", only, "tests/optimizer/fused_lamb_test.lua")
+  end
 end)
 
 t.test("products are right when cuBLASLt has no algorithm with their bias or GELU", SLOW, function()
