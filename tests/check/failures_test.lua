@@ -68,13 +68,39 @@ t.test("a rank that is stopped between collectives is named at --deadline", { sl
   t.contains(message, "script:3:", "has waited 1 s for rank 1 while", "all_reduce", "answer from rank 1)")
 end)
 
-t.test("sends that wait for each other around a ring end at the deadline", { slow = true }, function()
-  local message = failure(3, { "--deadline", 1 }, [[
+local RING = [[
+  local function pass(x, receives_first)
+    local size, got = ms.world_size(), nil
+    if receives_first then got = ms.recv({ 3 }, (ms.rank() - 1) % size) end
+    ms.send(x, (ms.rank() + 1) % size)
+    return got or ms.recv({ 3 }, (ms.rank() - 1) % size)
+  end
+  local function program_that(f)
     local program = ms.Program()
-    do local _ <close> = ms.program_guard(program)
-      ms.send(ms.ones { 3 }, (ms.rank() + 1) % 3)
-      ms.recv({ 3 }, (ms.rank() + 2) % 3)
-    end
-    ms.Executor():run(program, {})]])
-  t.contains(message, "script:4:", "rank 0 has waited 1 s for rank 1 in a send")
+    local _ <close> = ms.program_guard(program)
+    return program, { fetch = { f(ms.ones { 3 } * ms.rank()) } }
+  end
+]]
+
+t.test("a program whose sends wait in a circle is refused before it starts", function()
+  local message = failure(3, {}, RING .. [[
+    local program, options = program_that(function(x) return pass(pass(x, ms.rank() == 1)) end)
+    ms.Executor():run(program, options)]])
+  local send = "about to run send of float32[3] at script:5, "
+  t.contains(message, "script:14: ranks wait for each other in a circle: rank 0, " .. send .. "waits for rank 1, "
+    .. send .. "which waits for rank 2, " .. send .. "which waits for rank 0;")
+end)
+
+t.test("eager sends that wait in a circle are found long before the deadline", { slow = true }, function()
+  t.contains(failure(4, {}, RING .. "pass(ms.ones { 3 })"), "script:5:", "in a circle", "rank 3, calling send")
+end)
+
+t.test("a chain of ranks behind a slow one is no circle", { slow = true }, function()
+  t.equal(failure(4, {}, RING .. [[
+    local program, options = program_that(function(x) return pass(x, ms.rank() == 2) end)
+    for turn = 1, 4 do
+      if ms.rank() == 2 and turn % 2 == 1 then os.execute "sleep 1.5" end
+      local got = turn > 2 and ms.Executor():run(program, options) or pass(ms.ones { 3 } * ms.rank(), ms.rank() == 2)
+      assert(got:totable()[1] == (ms.rank() - 1) % 4)
+    end]], 0), "")
 end)

@@ -66,7 +66,7 @@ static void mismatches(void) {
         OK(meet(5, "adding"));
     }
     /* Rank 0 agrees with its only peer, but must not start, since that peer will not. */
-    ms_peer chain[] = {{1, me == 2 ? 3 : 1}, {0, 1}, {2, 2}};
+    ms_peer chain[] = {{.rank = 1, .hash = me == 2 ? 3 : 1}, {.rank = 0, .hash = 1}, {.rank = 2, .hash = 2}};
     FAILS(ms_handshake(ctx, chain, me == 1 ? 3 : 1, "adding", NULL, &err), MS_EMISMATCH, "ranks 1 and 2 disagree");
     OK(meet(5, "adding"));
 }

@@ -31,6 +31,7 @@ struct ms_job {
     uint64_t hash;
     ms_peer *peers; /* per-rank: those that this run communicates with */
     int n_peers;
+    bool rehearsed;    /* per-rank: its sends and receives have been tried for a circle */
     char summary[160]; /* per-rank: its first collectives */
 
     /* During a run. */

@@ -2,7 +2,11 @@
  * ranks numbers its meetings, so a rank can leave one early: the letters that it did not read are dropped later.
  *
  * A handshake has two rounds, HELLO and VERDICT. Until its verdict a rank may withdraw, and since nobody starts without
- * every peer's verdict, nobody is left alone inside a collective. */
+ * every peer's verdict, nobody is left alone inside a collective.
+ *
+ * Ranks can also wait in a circle, each for a meeting that the next has not come to. So one that has waited a while
+ * tells everyone its chain: the lowest rank that it is waiting for, through others or being that rank itself. A chain
+ * that comes back to its first rank, still in the same wait, is a circle. */
 #include "vm/runtime/lockstep.h"
 
 #include "vm/runtime/network.h"
@@ -14,16 +18,24 @@
 #include <string.h>
 
 enum {
+    PATIENCE = 1,   /* seconds before a rank looks for a circle */
     GRACE = 2,      /* seconds that other ranks get to end, once one has failed */
     LONG_GRACE = 10 /* after a deadline, when several are silent: all but one may only have begun to wait later */
 };
 
-typedef enum letter_kind { HELLO, VERDICT, OUTCOME, END } letter_kind;
+typedef enum letter_kind { HELLO, VERDICT, OUTCOME, END, CHAIN } letter_kind;
+
+typedef struct chain {
+    int first;
+    uint64_t wait; /* which of that rank's, from 1; 0 is no chain */
+} chain;
 
 typedef struct letter {
     uint64_t meeting, hash;
+    chain chain;
     letter_kind kind;
     ms_status status;
+    bool rehearses;                         /* of a HELLO: see ms_peer */
     int overdue;                            /* of an END: see ms_network */
     bool echo;                              /* the failure only follows from another rank's */
     char text[sizeof(ms_error){0}.message]; /* the failure, or else what the sender is doing */
@@ -31,7 +43,8 @@ typedef struct letter {
 
 typedef struct contact {
     uint64_t meeting;
-    bool awaited, ended;
+    chain chain; /* its latest in this round */
+    bool awaited, ended, rehearses;
     int overdue; /* from its END */
 } contact;
 
@@ -42,7 +55,8 @@ struct ms_lockstep {
     int culprit, equal_failures;
     bool culprit_echoes;
     ms_error failure;
-    ms_error *timeouts; /* by world rank, of those with an `overdue` */
+    ms_error *last_words; /* by world rank: the text of its chain, or of an END with an `overdue` */
+    uint64_t waits;
 
     int count; /* of the current meeting's peers, the caller excluded */
     ms_peer *peers;
@@ -55,7 +69,7 @@ ms_lockstep *ms_lockstep_new(int ranks) {
     ms_lockstep *s = calloc(1, sizeof *s + (sizeof(contact) + sizeof(ms_peer) + sizeof(ms_error)) * (size_t)ranks);
     if (s) {
         s->peers = (ms_peer *)(s->contacts + ranks);
-        s->timeouts = (ms_error *)(s->peers + ranks);
+        s->last_words = (ms_error *)(s->peers + ranks);
         s->culprit = -1;
     }
     return s;
@@ -76,7 +90,7 @@ static void open_meeting(ms_context *ctx, const ms_peer *peers, const ms_group *
     while (s->count > 0)
         s->contacts[s->peers[--s->count].rank].awaited = false;
     for (int i = 0; i < count; i++)
-        invite(ctx, peers ? peers[i] : (ms_peer){group ? group->ranks[i] : i, hash});
+        invite(ctx, peers ? peers[i] : (ms_peer){.rank = group ? group->ranks[i] : i, .hash = hash});
 }
 
 static void write_letter(const ms_context *ctx, letter *l, letter_kind kind, ms_status status, const char *text) {
@@ -93,7 +107,9 @@ static ms_status post_round(ms_context *ctx, letter *l, ms_error *err) {
     for (int i = 0; i < s->count; i++) {
         contact *c = &s->contacts[s->peers[i].rank];
         c->awaited = true;
+        c->chain = (chain){0};
         l->meeting = c->meeting;
+        l->rehearses = s->peers[i].rehearses;
         l->hash = s->peers[i].hash;
         MS_TRY(ctx->network->ops->post(ctx->network, s->peers[i].rank, l, bytes, err));
     }
@@ -106,7 +122,7 @@ static void record_end(ms_lockstep *s, int rank, const letter *l) {
         return;
     s->contacts[rank].overdue = l->overdue;
     if (l->overdue)
-        ms_error_set(&s->timeouts[rank], l->status, "%s", l->text);
+        ms_error_set(&s->last_words[rank], l->status, "%s", l->text);
     bool equal = s->culprit >= 0 && strcmp(s->failure.message, l->text) == 0;
     s->equal_failures += s->culprit < 0 || equal;
     if (s->culprit < 0 || (l->echo == s->culprit_echoes ? rank < s->culprit : s->culprit_echoes)) {
@@ -116,7 +132,7 @@ static void record_end(ms_lockstep *s, int rank, const letter *l) {
     }
 }
 
-/* The next letter of the current meeting from `rank`, if it has come. An END is only recorded. */
+/* The next letter of the current meeting from `rank`, if it has come. An END or a CHAIN is only recorded. */
 static ms_status read_letter(ms_context *ctx, int rank, letter *l, bool *found, ms_error *err) {
     contact *c = &ctx->lockstep->contacts[rank];
     union {
@@ -129,6 +145,9 @@ static ms_status read_letter(ms_context *ctx, int rank, letter *l, bool *found, 
             return MS_OK;
         if (in.l.kind == END) {
             record_end(ctx->lockstep, rank, &in.l);
+        } else if (in.l.kind == CHAIN) {
+            c->chain = in.l.chain;
+            ms_error_set(&ctx->lockstep->last_words[rank], MS_EMISMATCH, "%s", in.l.text);
         } else if (in.l.meeting == c->meeting) {
             memcpy(l, &in.l, offsetof(letter, text) + strlen(in.l.text) + 1);
             return MS_OK;
@@ -184,6 +203,8 @@ typedef struct round_state {
 static ms_status accept_letter(ms_context *ctx, round_state *r, ms_peer peer, const letter *l, ms_error *err) {
     if (l->kind != r->kind || (r->kind == HELLO && l->hash != peer.hash))
         return mismatch(ctx->rank, r->what, peer.rank, l->text, r->hint, err);
+    if (r->kind == HELLO)
+        ctx->lockstep->contacts[peer.rank].rehearses = l->rehearses;
     if (l->status != MS_OK && (r->failed_rank < 0 || peer.rank < r->failed_rank)) {
         r->failed_rank = peer.rank;
         ctx->lockstep->echo |= l->echo;
@@ -196,9 +217,44 @@ static ms_status check_interrupt(ms_context *ctx, ms_error *err) {
     return atomic_exchange(&ctx->interrupt, false) ? ms_fail(err, MS_EINTERRUPT, "interrupted") : MS_OK;
 }
 
+/* Tells everyone this rank's chain, if it is not the one that they were `told`. */
+static ms_status look_for_circle(ms_context *ctx, const char *what, chain *told, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    chain lowest = {ctx->rank, s->waits};
+    const char *rest = NULL;
+    for (int i = 0; i < s->count; i++) {
+        const contact *c = &s->contacts[s->peers[i].rank];
+        const char *text = s->last_words[s->peers[i].rank].message;
+        if (c->awaited && c->chain.first == ctx->rank && c->chain.wait == s->waits)
+            return ms_fail(err, MS_EMISMATCH,
+                           "ranks wait for each other in a circle: rank %d, %s, waits for %s; a send waits for its "
+                           "recv, so change the order of the calls on one of them",
+                           ctx->rank, what, text);
+        if (c->awaited && c->chain.wait && c->chain.first < lowest.first) {
+            lowest = c->chain;
+            rest = text;
+        }
+    }
+    if (lowest.first == told->first && lowest.wait == told->wait)
+        return MS_OK;
+    letter l;
+    write_letter(ctx, &l, CHAIN, MS_OK, "");
+    l.chain = *told = lowest;
+    if (rest)
+        snprintf(l.text, sizeof l.text, "rank %d, %.300s, which waits for %.1200s", ctx->rank, what, rest);
+    else
+        snprintf(l.text, sizeof l.text, "rank %d", ctx->rank);
+    for (int rank = 0; rank < ctx->size; rank++)
+        if (rank != ctx->rank)
+            MS_TRY(ctx->network->ops->post(ctx->network, rank, &l, offsetof(letter, text) + strlen(l.text) + 1, err));
+    return MS_OK;
+}
+
 static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
     ms_lockstep *s = ctx->lockstep;
     ms_wait wait = {0};
+    chain told = {0};
+    s->waits++;
     for (int missing = s->count;;) {
         if (r->kind == HELLO)
             MS_TRY(check_interrupt(ctx, err));
@@ -219,7 +275,10 @@ static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
         }
         if (missing == 0)
             return r->failed_rank < 0 ? MS_OK : r->failure->code;
-        if (ms_pause(&wait) > r->deadline) {
+        double waited = ms_pause(&wait);
+        if (waited > PATIENCE && s->count < ctx->size - 1) /* nobody waits for a rank that has written to all */
+            MS_TRY(look_for_circle(ctx, r->what, &told, err));
+        if (waited > r->deadline) {
             ctx->network->broken = true;
             for (int i = 0; i < s->count; i++)
                 if (s->contacts[s->peers[i].rank].awaited)
@@ -262,6 +321,10 @@ ms_status ms_handshake_group(ms_context *ctx, const ms_group *group, uint64_t ha
     return handshake(ctx, what, hint, ctx->deadline, err);
 }
 
+bool ms_rehearses(const ms_context *ctx, int rank) {
+    return ctx->lockstep->contacts[rank].rehearses;
+}
+
 static ms_status agree(ms_context *ctx, ms_status mine, ms_error *err) {
     if (ctx->lockstep->count == 0)
         return mine;
@@ -293,7 +356,7 @@ static void blame_silent(ms_context *ctx) {
         int overdue = s->contacts[rank].overdue;
         if (overdue && !s->contacts[overdue - 1].ended) {
             s->culprit = rank;
-            s->failure = s->timeouts[rank];
+            s->failure = s->last_words[rank];
             break;
         }
     }

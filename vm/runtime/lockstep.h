@@ -6,17 +6,21 @@
 #include "vm/runtime/context.h"
 
 typedef struct ms_peer {
-    int rank;      /* in the world; the caller's own is skipped */
-    uint64_t hash; /* of what the two are about to do together */
+    int rank;       /* in the world; the caller's own is skipped */
+    uint64_t hash;  /* of what the two are about to do together */
+    bool rehearses; /* an offer to go through their sends and receives in handshakes first */
 } ms_peer;
 
 /* Returns once every peer has arrived with an equal hash. `what` ("calling barrier at train.lua:12") travels along, so
  * that MS_EMISMATCH can say what each side is doing, followed by `hint` (may be NULL). A peer whose script has failed
- * or ended is a mismatch too. Gives MS_EINTERRUPT on an interrupt, and MS_ECOMM at the deadline. */
+ * or ended is a mismatch too, and so is a circle of waiting ranks. Gives MS_EINTERRUPT on an interrupt, and MS_ECOMM at
+ * the deadline. */
 ms_status ms_handshake(ms_context *ctx, const ms_peer *peers, int count, const char *what, const char *hint,
                        ms_error *err);
 ms_status ms_handshake_group(ms_context *ctx, const ms_group *group, uint64_t hash, const char *what, const char *hint,
                              ms_error *err);
+
+bool ms_rehearses(const ms_context *ctx, int rank); /* whether that peer made the offer in their latest handshake */
 
 /* Ends a run together. Each passes its own outcome (with *err, if bad) and gets that of the lowest rank that failed. */
 ms_status ms_agree(ms_context *ctx, const ms_peer *peers, int count, ms_status mine, ms_error *err);

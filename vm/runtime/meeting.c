@@ -2,6 +2,7 @@
  * is the sequence of collectives that each pair of ranks shares. */
 #include "vm/base/hash.h"
 #include "vm/runtime/executor.h"
+#include "vm/runtime/network.h"
 #include "vm/runtime/optimizer.h"
 
 #include <inttypes.h>
@@ -44,7 +45,7 @@ void ms_hash_collective(const ms_op *op, const ms_group *group, ms_peer *peers) 
     for (int r = 0; r < group->size; r++)
         if (r != group->rank && (!peer || r == peer->i)) {
             ms_peer *with = &peers[group->ranks[r]];
-            *with = (ms_peer){group->ranks[r], ms_hash_int(with->hash, (int64_t)hash)};
+            *with = (ms_peer){.rank = group->ranks[r], .hash = ms_hash_int(with->hash, (int64_t)hash)};
         }
 }
 
@@ -147,6 +148,33 @@ static ms_status meet_logical(ms_job *job, const ms_run *run, ms_error *err) {
     return job->feeds_checked ? MS_OK : compare_feeds(job, run, group, err);
 }
 
+/* The world rank at the other end of a send or a receive; else -1. */
+static int other_end(const ms_job *job, const ms_op *op) {
+    const ms_attr *peer = op->def->flags & MS_OP_COMMUNICATES ? ms_op_attr(op, "peer") : NULL;
+    ms_group *group = NULL;
+    if (!peer || ms_find_group(job->ctx, ring_of(op), &group, &(ms_error){0}) != MS_OK)
+        return -1;
+    return peer->i >= 0 && peer->i < group->size && peer->i != group->rank ? group->ranks[peer->i] : -1;
+}
+
+/* Every pair may agree while three or more wait in a circle. A handshake in place of each transfer finds that. */
+static ms_status rehearse(ms_job *job, ms_error *err) {
+    const ms_program *p = job->lowered.program;
+    for (int at = 0; at < p->n_ops; at++) {
+        ms_peer peer = {.rank = other_end(job, p->ops[at]), .rehearses = true};
+        if (peer.rank < 0 || !ms_rehearses(job->ctx, peer.rank))
+            continue;
+        char what[sizeof(ms_text) + 16];
+        snprintf(what, sizeof what, "about to run %s", ms_describe_collective(p->ops[at]).text);
+        if (ms_handshake(job->ctx, &peer, 1, what, NULL, err) != MS_OK) {
+            job->ctx->network->broken = true; /* peers outside the circle have started */
+            return err->code;
+        }
+    }
+    job->rehearsed = true;
+    return MS_OK;
+}
+
 static ms_status meet_per_rank(ms_job *job, const ms_run *run, ms_error *err) {
     const ms_program *p = job->lowered.program;
     bool may_make_rings = false;
@@ -167,10 +195,14 @@ static ms_status meet_per_rank(ms_job *job, const ms_run *run, ms_error *err) {
         return MS_OK;
     char what[256];
     snprintf(what, sizeof what, "running a program at %s (%s)", origin_of(run), job->summary);
-    return ms_handshake(job->ctx, job->peers, job->n_peers, what,
+    bool rehearses = !job->rehearsed && job->n_peers > 1;
+    for (int i = 0; i < job->n_peers; i++)
+        job->peers[i].rehearses = rehearses;
+    MS_TRY(ms_handshake(job->ctx, job->peers, job->n_peers, what,
                         "the members of a ring must run the same collectives in the same order, and a send waits for "
                         "its recv",
-                        err);
+                        err));
+    return rehearses ? rehearse(job, err) : MS_OK;
 }
 
 ms_status ms_meet(ms_job *job, const ms_run *run, ms_error *err) {
