@@ -79,7 +79,8 @@ struct Builder {
         return tensor;
     }
 
-    template <class Options> Options options() const {
+    template <class Options>
+    Options options() const {
         Options result;
         result.set_attn_scale(a.scale);
         if (a.causal && a.q_length == a.k_length)
@@ -117,7 +118,6 @@ Plan make_plan(cudnnHandle_t handle, const ms_attention_args &a, bool backward) 
         builder.backward();
     else
         builder.forward();
-    if (getenv("TUNE_PLAN")) { int i = atoi(getenv("TUNE_PLAN")); std::string n; (void)graph->validate(); (void)graph->build_operation_graph(handle); (void)graph->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::B, fe::HeurMode_t::FALLBACK}); (void)graph->check_support(); bool ok = i < graph->get_execution_plan_count() && graph->build_plan_at_index(i).is_good(); if (ok) (void)graph->get_plan_name_at_index(i, n); printf("plan %d of %ld: %s\n", i, (long)graph->get_execution_plan_count(), n.c_str()); if (!ok) exit(0); return {graph, ""}; } // TUNE
     fe::error_t outcome = graph->build(handle, {fe::HeurMode_t::A});
     if (outcome.is_bad())
         return {nullptr, outcome.get_message()};

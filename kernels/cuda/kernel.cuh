@@ -52,8 +52,6 @@ inline bool aligned(Pointers... pointers) {
 
 /* ---- Launching ---- */
 
-static inline int tune(const char *name, int fallback) { const char *v = getenv(name); return v ? atoi(v) : fallback; } // TUNE
-
 struct Grid {
     dim3 blocks, threads;
     size_t shared_bytes = 0;
@@ -245,7 +243,8 @@ __device__ inline void store(T *to, const float (&values)[N]) {
 }
 
 /* The same for an array whose float dtype is known only at run time. */
-template <int N> __device__ inline void load(const void *array, ms_dtype dtype, int64_t i, float (&values)[N]) {
+template <int N>
+__device__ inline void load(const void *array, ms_dtype dtype, int64_t i, float (&values)[N]) {
     if (dtype == MS_F32)
         load((const float *)array + i, values);
     else if (dtype == MS_BF16)
@@ -254,7 +253,8 @@ template <int N> __device__ inline void load(const void *array, ms_dtype dtype, 
         load((const f16 *)array + i, values);
 }
 
-template <int N> __device__ inline void store(void *array, ms_dtype dtype, int64_t i, const float (&values)[N]) {
+template <int N>
+__device__ inline void store(void *array, ms_dtype dtype, int64_t i, const float (&values)[N]) {
     if (dtype == MS_F32)
         store((float *)array + i, values);
     else if (dtype == MS_BF16)
@@ -263,14 +263,16 @@ template <int N> __device__ inline void store(void *array, ms_dtype dtype, int64
         store((f16 *)array + i, values);
 }
 
-template <int N> __device__ inline void accumulate(float (&sums)[N], const float (&values)[N]) {
+template <int N>
+__device__ inline void accumulate(float (&sums)[N], const float (&values)[N]) {
 #pragma unroll
     for (int i = 0; i < N; i++)
         sums[i] += values[i];
 }
 
 /* Leaves the addend added to `values`. */
-template <int N> __device__ inline void store(const ms_sink &sink, int64_t i, float (&values)[N]) {
+template <int N>
+__device__ inline void store(const ms_sink &sink, int64_t i, float (&values)[N]) {
     if (sink.addend) {
         float addend[N];
         load(sink.addend, sink.dtype, i, addend);

@@ -11,7 +11,8 @@ constexpr int WIDE = 8, MOST_THREADS = 512;
 constexpr int GRADIENT_THREADS_PER_MULTIPROCESSOR = 512;
 
 /* Sums each of N values over the block. `of_warp` may be used again after the next barrier. */
-template <int N> __device__ inline void block_sums(float (&values)[N], float (&of_warp)[MOST_THREADS / WARP][N]) {
+template <int N>
+__device__ inline void block_sums(float (&values)[N], float (&of_warp)[MOST_THREADS / WARP][N]) {
 #pragma unroll
     for (int i = 0; i < N; i++) {
         float sum = warp_sum(values[i]);
@@ -33,7 +34,8 @@ __device__ inline void load_parameter(const void *from, ms_dtype dtype, int colu
         to[j] = absent;
 }
 
-template <class T> __device__ inline Pack<T, WIDE> load_or_zero(bool present, const void *array, int64_t i) {
+template <class T>
+__device__ inline Pack<T, WIDE> load_or_zero(bool present, const void *array, int64_t i) {
     const float zeros[WIDE] = {};
     return present ? load_pack<WIDE>((const T *)array + i) : narrow<T>(zeros);
 }
@@ -97,7 +99,7 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_wide(const __grid_consta
 /* Also leaves each block's sums for dgain and dbias in partials [2, gridDim.x, width]. */
 template <class T, int ROWS>
 __global__ void __launch_bounds__(MOST_THREADS)
-    gradient_wide(const __grid_constant__ ms_layer_norm_args a, float *partials, int ahead) {
+    gradient_wide(const __grid_constant__ ms_layer_norm_args a, float *partials) {
     __shared__ float of_warp[2][MOST_THREADS / WARP][2 * ROWS]; /* used in turns, which saves a barrier */
     int column = (int)threadIdx.x * WIDE, turn = 0;
     bool owner = column < a.width;
@@ -117,9 +119,9 @@ __global__ void __launch_bounds__(MOST_THREADS)
             rstd[r] = present ? a.rstd[first + r] : 0;
         }
 #pragma unroll
-        for (int r = 0; r < ROWS; r++) { /* the sums' registers leave too few threads to keep memory busy without this */
-            int64_t next = first + r + (int64_t)gridDim.x * ROWS * ahead, at = next * a.width + column;
-            if (!owner || next >= a.rows || !ahead)
+        for (int r = 0; r < ROWS; r++) { /* too few threads fit on a multiprocessor to keep memory busy otherwise */
+            int64_t next = first + r + (int64_t)gridDim.x * ROWS, at = next * a.width + column;
+            if (!owner || next >= a.rows)
                 break;
             prefetch((const T *)a.x + at);
             prefetch((const T *)a.dy + at);
@@ -156,102 +158,6 @@ __global__ void __launch_bounds__(MOST_THREADS)
     }
 }
 
-// STAGED{
-/* Queues a copy of 16 bytes that passes through no register, so a whole row can be on its way at once. */
-__device__ inline void start_copy(void *shared, const void *global) {
-#ifdef __CUDA_ARCH__
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared(shared)),
-                 "l"(global)
-                 : "memory");
-#else
-    *(uint4 *)shared = *(const uint4 *)global;
-#endif
-}
-
-__device__ inline void finish_copies() {
-#ifdef __CUDA_ARCH__
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
-/* Also leaves each block's sums for dgain and dbias in partials [2, gridDim.x, width]. */
-template <class T, int ROWS>
-__global__ void __launch_bounds__(MOST_THREADS)
-    gradient_staged(const __grid_constant__ ms_layer_norm_args a, float *partials) {
-    __shared__ float of_warp[2][MOST_THREADS / WARP][2 * ROWS]; /* used in turns, which saves a barrier */
-    int column = (int)threadIdx.x * WIDE, turn = 0;
-    bool owner = column < a.width;
-    float per_column = 1.0f / (float)a.width, gain[WIDE], dgain[WIDE] = {}, dbias[WIDE] = {};
-    load_parameter(owner ? a.gain : nullptr, a.param_dtype, column, 1, gain);
-    int64_t step = (int64_t)gridDim.x * ROWS;
-    auto slot = [&](int stage, int r, int array) {
-        return dynamic_shared<T>() + (((stage * ROWS + r) * 3 + array) * blockDim.x + threadIdx.x) * WIDE;
-    };
-    float next_mean[ROWS], next_rstd[ROWS];
-    auto fetch = [&](int stage, int64_t first) {
-#pragma unroll
-        for (int r = 0; r < ROWS; r++) {
-            bool present = owner && first + r < a.rows;
-            int64_t at = (first + r) * a.width + column;
-            if (present) {
-                start_copy(slot(stage, r, 0), (const T *)a.x + at);
-                start_copy(slot(stage, r, 1), (const T *)a.dy + at);
-                if (a.dx.addend)
-                    start_copy(slot(stage, r, 2), (const T *)a.dx.addend + at);
-            }
-            next_mean[r] = present ? a.mean[first + r] : 0;
-            next_rstd[r] = present ? a.rstd[first + r] : 0;
-        }
-    };
-    fetch(0, (int64_t)blockIdx.x * ROWS);
-    for (int64_t first = (int64_t)blockIdx.x * ROWS; first < a.rows; first += step, turn ^= 1) {
-        Pack<T, WIDE> xs[ROWS], dys[ROWS], addends[ROWS];
-        float mean[ROWS], rstd[ROWS], sums[2 * ROWS] = {};
-        finish_copies();
-#pragma unroll
-        for (int r = 0; r < ROWS; r++) {
-            mean[r] = next_mean[r];
-            rstd[r] = next_rstd[r];
-        }
-        fetch(turn ^ 1, first + step);
-#pragma unroll
-        for (int r = 0; r < ROWS; r++) {
-            bool present = owner && first + r < a.rows;
-            xs[r] = load_or_zero<T>(present, slot(turn, r, 0), 0);
-            dys[r] = load_or_zero<T>(present, slot(turn, r, 1), 0);
-        }
-#pragma unroll
-        for (int r = 0; r < ROWS; r++) {
-#pragma unroll
-            for (int j = 0; j < WIDE; j++) {
-                float dy = (float)dys[r].at[j], normal = ((float)xs[r].at[j] - mean[r]) * rstd[r];
-                dbias[j] += dy;
-                dgain[j] += dy * normal;
-                sums[2 * r] += dy * gain[j];
-                sums[2 * r + 1] += dy * gain[j] * normal;
-            }
-        }
-        block_sums(sums, of_warp[turn]);
-#pragma unroll
-        for (int r = 0; r < ROWS; r++) {
-            addends[r] = load_or_zero<T>(owner && first + r < a.rows && a.dx.addend, slot(turn, r, 2), 0);
-            float dx[WIDE], level = sums[2 * r] * per_column, slope = sums[2 * r + 1] * per_column;
-#pragma unroll
-            for (int j = 0; j < WIDE; j++) {
-                float normal = ((float)xs[r].at[j] - mean[r]) * rstd[r];
-                dx[j] = ((float)dys[r].at[j] * gain[j] - level - normal * slope) * rstd[r] + (float)addends[r].at[j];
-            }
-            if (owner && first + r < a.rows && a.dx.data)
-                store((T *)a.dx.data + (first + r) * a.width + column, dx);
-        }
-    }
-    if (owner) {
-        store(partials + blockIdx.x * a.width + column, dgain);
-        store(partials + (gridDim.x + blockIdx.x) * a.width + column, dbias);
-    }
-}
-
-// }STAGED
 __device__ inline float parameter_at(const void *from, ms_dtype dtype, int64_t column, float absent) {
     return from ? load_float(from, dtype, column) : absent;
 }
@@ -281,7 +187,7 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_plain(const __grid_const
 }
 
 __global__ void __launch_bounds__(MOST_THREADS)
-    gradient_plain(const __grid_constant__ ms_layer_norm_args a, float *partials, int) {
+    gradient_plain(const __grid_constant__ ms_layer_norm_args a, float *partials) {
     float *dgain = partials + blockIdx.x * a.width, *dbias = partials + (gridDim.x + blockIdx.x) * a.width;
     for (int64_t c = threadIdx.x; c < a.width; c += blockDim.x)
         dgain[c] = dbias[c] = 0;
@@ -328,7 +234,7 @@ ms_status ms_cuda_layer_norm_grad(ms_device *device, const ms_layer_norm_args *a
     if (a->width == 0)
         return MS_OK;
     unsigned threads = threads_for(a->width, WIDE, MOST_THREADS);
-    unsigned resident = (unsigned)d->multiprocessors * (tune("TUNE_LNT", GRADIENT_THREADS_PER_MULTIPROCESSOR) / threads);
+    unsigned resident = (unsigned)d->multiprocessors * (GRADIENT_THREADS_PER_MULTIPROCESSOR / threads);
     unsigned blocks = lesser(blocks_for(a->rows, 4), resident);
     void *scratch = nullptr;
     MS_TRY(ms_cuda_scratch(d, 2 * sizeof(float) * blocks * (size_t)a->width, &scratch, err));
@@ -336,10 +242,8 @@ ms_status ms_cuda_layer_norm_grad(ms_device *device, const ms_layer_norm_args *a
     bool wide = has_wide_rows(*a) && aligned(a->dy, a->dx.data, a->dx.addend);
     MS_TRY(with_float(a->dtype, [&](auto element) {
         constexpr int ROWS = 4 / sizeof element;
-        if (tune("TUNE_LNB", 2) == 1) return launch(d, err, gradient_wide<bf16, 1>, {blocks, threads}, *a, partials, tune("TUNE_AHEAD", 1)); // TUNE
-        if (tune("TUNE_LNB", 2) >= 3) return launch(d, err, gradient_staged<bf16, 2>, {blocks, threads, (size_t)threads * 3 * 2 * 2 * 16}, *a, partials); // TUNE
         return launch(d, err, wide ? gradient_wide<decltype(element), ROWS> : gradient_plain, {blocks, threads}, *a,
-                      partials, tune("TUNE_AHEAD", 1));
+                      partials);
     }));
     return ms_cuda_sum_pair(d, partials, blocks, a->width, a->dgain, a->dbias, err);
 }

@@ -82,10 +82,11 @@ __device__ inline Offsets offsets_of(const ms_map_args &a, int64_t index) {
 }
 
 /* Those that models apply to large arrays. */
+/* clang-format off */
 #define WIDE_FUNCTIONS(X)                                                                                              \
-    X(COPY)                                                                                                            \
-    X(AFFINE) X(CLAMP) X(EXP) X(TANH) X(SIGMOID) X(RELU) X(SILU) X(GELU) X(GELU_ERF) X(ADD) X(SUB) X(MUL) X(DIV)       \
-        X(MAX) X(MIN) X(RELU_GRAD) X(SILU_GRAD) X(GELU_GRAD) X(GELU_ERF_GRAD) X(TANH_GRAD) X(SIGMOID_GRAD)
+    X(COPY) X(AFFINE) X(CLAMP) X(EXP) X(TANH) X(SIGMOID) X(RELU) X(SILU) X(GELU) X(GELU_ERF) X(ADD) X(SUB) X(MUL)      \
+    X(DIV) X(MAX) X(MIN) X(RELU_GRAD) X(SILU_GRAD) X(GELU_GRAD) X(GELU_ERF_GRAD) X(TANH_GRAD) X(SIGMOID_GRAD)
+/* clang-format on */
 
 template <ms_function FN>
 __device__ inline void apply(float (&x)[WIDE], const float (&y)[WIDE], float a, float b) {

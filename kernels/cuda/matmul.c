@@ -161,10 +161,9 @@ static ms_status describe(plan *p, bool tf32, ms_error *err) {
  * 128 x 160 than in the library's first choice. */
 static bool prefers_small_tiles(const ms_cuda *d, const problem *p) {
     const struct operand *of = p->of;
-    if (getenv("TUNE_FIRST")) return false; // TUNE
     return d->capability == 90 && of[OUT].dtype != MS_F32 && !of[A].transposed && !of[B].transposed && !p->has_addend &&
- p->epilogue == CUBLASLT_EPILOGUE_DEFAULT &&
-           of[OUT].columns >= 16384 && of[OUT].rows >= 512 && of[B].rows <= 4096;
+           p->epilogue == CUBLASLT_EPILOGUE_DEFAULT && of[OUT].columns >= 16384 && of[OUT].rows >= 512 &&
+           of[B].rows <= 4096;
 }
 
 static bool has_small_tiles(const cublasLtMatmulAlgo_t *algorithm) {
@@ -260,7 +259,7 @@ static ms_status run_plan(ms_cuda *d, const plan *p, const ms_matmul_args *a, ms
     const float alpha = 1, beta = a->out.addend ? 1 : 0;
     TRY_BLAS(cublasLtMatmul(d->products->handle, p->operation, &alpha, a->b.data, p->layouts[A], a->a.data,
                             p->layouts[B], &beta, a->out.addend ? a->out.addend : result_of(a), p->layouts[OUT],
- result_of(a), p->layouts[OUT], &p->algorithm, d->products->workspace, WORKSPACE_BYTES,
+                            result_of(a), p->layouts[OUT], &p->algorithm, d->products->workspace, WORKSPACE_BYTES,
                             d->stream));
     return MS_OK;
 }

@@ -127,7 +127,21 @@ static ms_matrix draw_matrix(trial *t, int64_t batch, int64_t rows, int64_t colu
     return x;
 }
 
+/* Over so many rows, a linear layer's input gradient gets a kernel of its own. */
+static ms_status input_gradient_case(trial *t) {
+    ms_matmul_args a = {1, 16384, 768, 128, .dtype = t->dtype, .out_pitch = 768};
+    t->misaligned = false;
+    a.a = (ms_matrix){noisy(t, a.dtype, a.m * a.k, 0, 1), false, a.k, 0};
+    a.b = (ms_matrix){noisy(t, a.dtype, a.k * a.n, 0, 1), false, a.n, 0};
+    a.out = (ms_sink){blank(t, a.dtype, a.m * a.n), NULL, a.dtype};
+    t->noise += 1e-6 * (double)a.k;
+    describe(t, "an input gradient over 16384 rows");
+    return RUN(matmul, &a);
+}
+
 ms_status matmul_case(trial *t) {
+    if (t->size == LARGE && t->number == 2)
+        return input_gradient_case(t);
     ms_matmul_args a = {.dtype = t->dtype, .batch = one_in(t, 3) ? draw_extent(t, 3, 5, 3) : 1};
     a.m = draw_extent(t, 30, 200, 1200);
     a.n = draw_extent(t, 30, 200, 1200);
@@ -136,8 +150,6 @@ ms_status matmul_case(trial *t) {
         int64_t *extents[] = {&a.m, &a.n, &a.k}, odd = draw(t, 0, 2);
         for (int i = 0; i < 3; i++)
             *extents[i] = t->size == LARGE ? (i == odd ? 50257 : 64) : i == odd ? 4099 : 8;
-    } else if (t->size == LARGE && t->number % 4 == 2) { /* a linear layer over many rows */
-        a = (ms_matmul_args){1, 16384, 512, 64, .dtype = t->dtype};
     }
     bool padded = t->number % 4 >= 2;
     a.a = draw_matrix(t, a.batch, a.m, a.k, padded);

@@ -113,7 +113,8 @@ typedef struct ms_matrix {
     int64_t batch_stride; /* 0 repeats one matrix */
 } ms_matrix;
 
-/* out [batch, m, n] = a [batch, m, k] . b [batch, k, n] + bias [n] */
+/* out [batch, m, n] = a [batch, m, k] . b [batch, k, n] + bias [n]
+ * A GPU may round a 16-bit result before it adds the bias or the addend, and may sum a long, odd k in two parts. */
 typedef struct ms_matmul_args {
     int64_t batch, m, n, k;
     ms_dtype dtype; /* of a, b and bias */
@@ -191,7 +192,8 @@ typedef struct ms_embedding_args {
  * q, y: [batch, q_length, heads, head_size]. k, v: [batch, k_length, kv_heads, head_size], where query head h reads
  * head h / (heads / kv_heads). Causal: query i sees keys j <= i + k_length - q_length, and k_length >= q_length.
  * The dropout mask is that of a logical [all rows, whole_heads, q_length, k_length] tensor.
- * A GPU rounds the probabilities, and the scores' gradient, to `dtype` for its products; scores and lse stay fp32. */
+ * A GPU rounds the probabilities, and the scores' gradient, to `dtype` for its products; scores and lse stay fp32.
+ * A vendor's fused gradient adds in no fixed order, so only MS_ATTENTION_PLAIN is sure to repeat bit for bit. */
 typedef struct ms_attention_args {
     int64_t batch, q_length, k_length, heads, kv_heads, head_size;
     bool causal;
