@@ -73,8 +73,9 @@ end
 ---@field dtype string
 ---@field trainable boolean
 ---@field split? integer the axis that tp splits
----@field holders? integer in a pipeline, a bit for each rank that has it
 ---@field parts? integer how many units lie along it
+---@field layer? integer how many ms.layer marks came before it
+---@field holders? integer in a pipeline, a bit for each rank that has it
 
 ---@param spec { shape: integer[], dtype: string, split: integer?, parts: integer? }
 ---@return string text such as "float32[4, 8] split along axis 1 in 4 units"

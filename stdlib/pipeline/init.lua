@@ -15,7 +15,7 @@ local SHAPE = {
 
 ---Checks a schedule as a Trainer would, and plays it with free communication and equal costs for a forward, an input
 ---gradient and a weight gradient.
----@param schedule string|ms.Schedule
+---@param schedule string|ms.PipelineSchedule
 ---@param shape { size: integer, microbatches: integer, chunks: integer? }
 ---@return ms.Simulation
 pipeline.simulate = check.entry(function(schedule, shape)

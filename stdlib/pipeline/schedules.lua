@@ -11,9 +11,9 @@ local check = require "moonshard.check"
 ---@alias ms.Action { [1]: "forward"|"backward"|"backward_input"|"backward_weight", [2]: integer, [3]: integer? }
 
 ---The second result, if any, says which rank owns each stage. By default that is stage % size.
----@alias ms.Schedule fun(p: ms.ScheduleInput): ms.Action[], (fun(stage: integer): integer)?
+---@alias ms.PipelineSchedule fun(p: ms.ScheduleInput): ms.Action[], (fun(stage: integer): integer)?
 
----@type table<string, ms.Schedule>
+---@type table<string, ms.PipelineSchedule>
 local schedules = {}
 
 ---@param p ms.ScheduleInput

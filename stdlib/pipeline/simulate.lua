@@ -200,7 +200,7 @@ local function play(lists, chunks, fail)
 end
 
 ---Calls `schedule` for every rank, and raises an error if the ranks could not carry it out.
----@param schedule ms.Schedule
+---@param schedule ms.PipelineSchedule
 ---@param shape ms.ScheduleShape
 ---@return ms.Simulation
 return function(schedule, shape)

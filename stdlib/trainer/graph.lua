@@ -35,6 +35,7 @@ Graph.__index = Graph
 ---@return ms.Variable
 function Graph:add_parameter(spec, init)
   self.startups[spec.name] = self.store:admit(spec, init)
+  spec.layer = #self.program.marks
   self.params[#self.params + 1], self.params[spec.name] = spec, spec
   return parameters.declare(self.program, spec)
 end

@@ -23,7 +23,7 @@ local GRAPHS_PER_MODE = 16
 ---@field shard_optimizer? boolean
 ---@field trainable? fun(name: string): any
 ---@field scope? ms.Scope another Trainer's, to share parameters by name
----@field schedule? string|ms.Schedule "1f1b" by default, or "interleaved" with chunks; has no effect with pp = 1
+---@field schedule? string|ms.PipelineSchedule "1f1b" by default, or "interleaved" with chunks
 ---@field chunks? integer stages on each pipeline rank
 ---@field recompute? "selective"|"full" what backward computes again inside ms.layer scopes, to save memory
 ---@field recompute_layers? integer how many layers are computed again from one saved input
@@ -114,7 +114,7 @@ end
 local function compile(self, graph, batch, use, outputs)
   local _ <close> = building.eager()
   local pipeline = self.stages and self.stages:request(graph, batch, use == "step")
-  self.store:initialise(graph, pipeline and pipeline.holders)
+  self.store:initialise(graph, pipeline)
   if not batch.alone then
     self.store:confirm(graph)
   end
@@ -182,7 +182,7 @@ function Trainer:prepare(batch)
   end
   local read = feeds.read("prepare", batch, self.mesh, false)
   local graph = graph_for(self, read, false)
-  self.store:initialise(graph, self.stages and self.stages:request(graph, read, false).holders)
+  self.store:initialise(graph, self.stages and self.stages:request(graph, read, false))
   self.store:confirm(graph)
 end
 

@@ -10,7 +10,7 @@ local MOST_RANKS = 64 -- a parameter's holders are the bits of one integer
 
 ---@class ms.Stages
 ---@field private pp ms.Group
----@field private schedule ms.Schedule
+---@field private schedule ms.PipelineSchedule
 ---@field private chunks integer
 ---@field private micro_batch_size? integer
 ---@field private owners? integer[] by stage + 1. The first batch fixes them
@@ -51,7 +51,7 @@ end
 
 ---Each microbatch follows the one before it down the stages.
 ---@private
----@return ms.Schedule
+---@return ms.PipelineSchedule
 function Stages:forward_only()
   local owners = self.owners --[[@as integer[] ]]
   return function(p)

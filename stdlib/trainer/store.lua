@@ -84,14 +84,16 @@ function Store:ranks(holders)
   return ranks
 end
 
----Sets each parameter's holders: those that this graph needs, or those that have it already.
+---Sets each parameter's holders: those that this graph needs, or those that have it already. One that nothing reads
+---yet goes to the stage that made it.
 ---@private
 ---@param graph ms.Graph
----@param needs table<string, integer>
-function Store:distribute(graph, needs)
+---@param pipeline ms.PipelineRequest
+function Store:distribute(graph, pipeline)
   for _, spec in ipairs(graph.params) do
-    local entry, needed = self:stored(spec.name), needs[spec.name] or 0
-    spec.holders = entry and entry.holders or needed ~= 0 and needed or 1
+    local entry, needed = self:stored(spec.name), pipeline.holders[spec.name] or 0
+    local maker = pipeline.owners[pipeline.cuts[spec.layer + 1] + 1]
+    spec.holders = entry and entry.holders or needed ~= 0 and needed or 1 << maker
     if needed & ~spec.holders ~= 0 then
       local message = "param '%s' is on pipeline rank %s, but this call of the model reads it on %s; use it in the "
         .. "same layers in every call, or give layers their stages with ms.layer(name, { stage = ... })"
@@ -147,10 +149,10 @@ end
 
 ---Gives the graph's new parameters their first values. Each rank draws only its own slices, and dp ranks do not meet.
 ---@param graph ms.Graph
----@param needs? table<string, integer> in a pipeline, the ranks that read each parameter
-function Store:initialise(graph, needs)
-  if needs then
-    self:distribute(graph, needs)
+---@param pipeline? ms.PipelineRequest
+function Store:initialise(graph, pipeline)
+  if pipeline then
+    self:distribute(graph, pipeline)
   end
   local new = {}
   for _, spec in ipairs(graph.params) do

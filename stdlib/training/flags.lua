@@ -100,7 +100,7 @@ local GROUPS = {
     { "--pp --pipeline-model-parallel-size", count(1), "Ranks that share the layers, as a pipeline" },
     { "--vpp", count(), "Stages on each pipeline rank (1; 2 for zb-v)" },
     { "--num-layers-per-virtual-pipeline-stage", count(), "Layers in each of those, in place of --vpp" },
-    { "--schedule", { "string", choices = sorted.keys(schedules) }, "1f1b by default, or interleaved with --vpp" },
+    { "--schedule", { "string", choices = sorted.keys(schedules) }, "Pass order (1f1b; interleaved with --vpp)" },
     { "--pipeline-model-parallel-split-rank", count(), "The decoder's first stage, in an encoder-decoder model" },
     { "--sequence-parallel", SWITCH, "Split the activations around attention and the MLP by position over tp" },
     { "--use-distributed-optimizer", SWITCH, "Shard the optimizer's state over dp" },

@@ -1,5 +1,4 @@
 /* Makes an optimizer: its groups, buffers and tables. */
-
 #include "vm/runtime/optimizer_private.h"
 #include "vm/runtime/shard.h"
 
@@ -91,7 +90,6 @@ static ms_status lay_out(ms_optimizer *o, const ms_optimizer_config *config, ms_
 
 /* Copies of a parameter on several pipeline ranks sum their gradients over a ring of their own. */
 static ms_status tie_buckets(ms_optimizer *o, ms_error *err) {
-
     ms_group *pp = NULL;
     MS_TRY(ms_find_group(o->context, MS_RING_PP, &pp, err));
     o->stage_rank = pp->rank;
