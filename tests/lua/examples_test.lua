@@ -11,8 +11,8 @@ local function run(ranks, script)
   return result.stdout
 end
 
-t.test("the model example trains on tp = 2, and prints once", function()
-  local output, losses = run("2", first_example "docs/lua.md"), {}
+t.test("the model example trains on tp = 2 x pp = 2, and prints once", function()
+  local output, losses = run("4", first_example "docs/lua.md"), {}
   for step, loss in output:gmatch "(%d+)\t([^\t\n]+)\n" do
     losses[#losses + 1] = tonumber(step) == #losses + 1 and tonumber(loss) or nil
   end

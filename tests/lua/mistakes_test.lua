@@ -128,7 +128,7 @@ end)
 
 t.test("the ranks of a tp group must hold the same rows, and read parameters together", { ranks = 2 }, function()
   ms.init { tp = 2 }
-  in_call("new():step { x = ms.from_rows(ms.ones { 1 + ms.rank(), 2 }) }", "one tp group", "mesh.dp.rank")
+  in_call("new():step { x = ms.from_rows(ms.ones { 1 + ms.rank(), 2 }) }", "share one model", "mesh.dp.rank")
   local rows = "ms.from_rows(batch.x * ms.rank())"
   in_call("new():step { x = " .. rows .. ", y = ms.from_rows(batch.y) }", "feed")
   in_model("ms.param('w', { 1, 4 }, { placement = { tp = ms.split(1) } })", "tp = 2", "use tp = 1")

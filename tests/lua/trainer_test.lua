@@ -40,6 +40,7 @@ t.test("prepare, evaluate, predict and a step without an update change nothing",
   t.equal(trainer:params(), {})
   trainer:prepare(data())
   local summary = { name = "w", shape = { 2 }, dtype = "float32", trainable = true, elements = 2, local_elements = 2 }
+  summary.ranks = { 0 }
   t.equal(trainer:params(), { summary })
   t.close(trainer:step(data(), { update = false }).loss, LOSS)
   t.close(trainer:evaluate(data()), { loss = LOSS, count = 3, mean = 1 / 3 })

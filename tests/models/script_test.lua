@@ -30,7 +30,7 @@ end)
 
 t.test("--help is printed once and trains nothing", function()
   local result = t.run { "run", "-n", "2", "pretrain_gpt", "--help" }
-  t.equal({ result.code, support.occurrences(result.stdout, "--num-layers"), result.stderr }, { 0, 1, "" })
+  t.equal({ result.code, support.occurrences(result.stdout, "--hidden-size"), result.stderr }, { 0, 1, "" })
   assert(result.stdout:find "--prompt" and not result.stdout:find "parameters:")
 end)
 

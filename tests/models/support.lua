@@ -33,14 +33,14 @@ local function read_metrics(path)
 end
 
 -- Runs the script once for each string of flags, all in one job. Returns each run's metrics, and the job's output.
-function support.train(ranks, runs)
+function support.train(ranks, runs, env)
   local script, paths = {}, {}
   for i, flags in ipairs(runs) do
     paths[i] = t.path()
     local words = support.words(support.TINY .. flags .. " --metrics " .. paths[i])
     script[i] = ('arg = { "%s" } dofile "scripts/pretrain_gpt.lua"'):format(table.concat(words, '", "'))
   end
-  local result = t.run { "run", "-n", tostring(ranks), "--threads", "1", t.file(table.concat(script, "\n")) }
+  local result = t.run({ "run", "-n", ranks, "--threads", "1", t.file(table.concat(script, "\n")) }, { env = env })
   assert(result.code == 0, result.stderr)
   local metrics = {}
   for i, path in ipairs(paths) do

@@ -1,0 +1,147 @@
+-- Schedules as data: their actions, their costs, and the checks that come before a run.
+local blamed = require "tests.lua.blame"
+local cut = require "moonshard.pipeline.cuts"
+local ms = require "moonshard"
+local t = require "tests.support"
+local timeline = require "moonshard.pipeline.timeline"
+
+local CHUNKS = { none = 2, gpipe = 1, ["1f1b"] = 1, interleaved = 2, ["zb-h1"] = 1, ["zb-v"] = 2 }
+local LETTERS = { forward = "F", backward = "B", backward_input = "I", backward_weight = "W" }
+
+local function simulate(name, size, microbatches)
+  return ms.pipeline.simulate(name, { size = size, microbatches = microbatches, chunks = CHUNKS[name] })
+end
+
+-- In the papers' notation: chunks are a and b, and microbatches count from 0.
+local function listing(name, size, microbatches)
+  local lines = {}
+  for r, tasks in ipairs(simulate(name, size, microbatches).tasks) do
+    local words = {}
+    for i, task in ipairs(tasks) do
+      local chunk = CHUNKS[name] > 1 and ({ "a", "b" })[task.chunk] or ""
+      words[i] = LETTERS[task.kind] .. chunk .. task.microbatch - 1
+    end
+    lines[r] = table.concat(words, " ")
+  end
+  return lines
+end
+
+t.test("1F1B and the interleaved schedule have Megatron's actions", function()
+  t.equal(listing("1f1b", 4, 8), {
+    "F0 F1 F2 F3 B0 F4 B1 F5 B2 F6 B3 F7 B4 B5 B6 B7",
+    "F0 F1 F2 B0 F3 B1 F4 B2 F5 B3 F6 B4 F7 B5 B6 B7",
+    "F0 F1 B0 F2 B1 F3 B2 F4 B3 F5 B4 F6 B5 F7 B6 B7",
+    "F0 B0 F1 B1 F2 B2 F3 B3 F4 B4 F5 B5 F6 B6 F7 B7",
+  })
+  local first, last = "Fa0 Fa1 Fa2 Fa3 Fb0 ", " Bb7 Ba4 Ba5 Ba6 Ba7"
+  t.equal(listing("interleaved", 4, 8), {
+    first .. "Fb1 Fb2 Fb3 Fa4 Fa5 Fa6 Bb0 Fa7 Bb1 Fb4 Bb2 Fb5 Bb3 Fb6 Ba0 Fb7 Ba1 Ba2 Ba3 Bb4 Bb5 Bb6" .. last,
+    first .. "Fb1 Fb2 Fb3 Fa4 Bb0 Fa5 Bb1 Fa6 Bb2 Fa7 Bb3 Fb4 Ba0 Fb5 Ba1 Fb6 Ba2 Fb7 Ba3 Bb4 Bb5 Bb6" .. last,
+    first .. "Fb1 Fb2 Bb0 Fb3 Bb1 Fa4 Bb2 Fa5 Bb3 Fa6 Ba0 Fa7 Ba1 Fb4 Ba2 Fb5 Ba3 Fb6 Bb4 Fb7 Bb5 Bb6" .. last,
+    first .. "Bb0 Fb1 Bb1 Fb2 Bb2 Fb3 Bb3 Fa4 Ba0 Fa5 Ba1 Fa6 Ba2 Fa7 Ba3 Fb4 Bb4 Fb5 Bb5 Fb6 Bb6 Fb7" .. last,
+  })
+end)
+
+t.test("the zero-bubble schedules have the actions that their rules give", function()
+  t.equal(listing("zb-h1", 3, 4), {
+    "F0 F1 F2 I0 W0 F3 I1 W1 I2 W2 I3 W3",
+    "F0 F1 I0 F2 I1 W0 F3 I2 W1 I3 W2 W3",
+    "F0 I0 F1 I1 F2 I2 W0 F3 I3 W1 W2 W3",
+  })
+  t.equal(listing("zb-v", 2, 3), {
+    "Fa0 Fa1 Fa2 Fb0 Ib0 Wb0 Fb1 Ib1 Wb1 Ia0 Wa0 Fb2 Ib2 Wb2 Ia1 Wa1 Ia2 Wa2",
+    "Fa0 Fb0 Fa1 Fb1 Ib0 Wb0 Fa2 Ia0 Wa0 Fb2 Ib1 Wb1 Ia1 Ib2 Ia2 Wa1 Wb2 Wa2",
+  })
+  t.equal(simulate("zb-v", 4, 8).owners, { 0, 1, 2, 3, 3, 2, 1, 0 })
+end)
+
+t.test("idle shares and peaks of live microbatches are the published ones", function()
+  for _, shape in ipairs { { 2, 4 }, { 4, 8 }, { 4, 16 }, { 8, 16 } } do
+    local P, m = table.unpack(shape)
+    local busy = { gpipe = m, ["1f1b"] = m, interleaved = 2 * m, ["zb-h1"] = 3 * m, ["zb-v"] = 6 * m }
+    for name, time in pairs(busy) do
+      local simulation = simulate(name, P, m)
+      t.close(simulation.idle, (P - 1) / (time + P - 1), { atol = 1e-12 }, name)
+      for p = 0, P - 1 do
+        local peaks = { gpipe = m, ["1f1b"] = math.min(P - p, m), ["zb-h1"] = P, ["zb-v"] = 2 * P }
+        peaks.interleaved = math.min(2 * (P - 1 - p) + P + 1, 2 * m)
+        t.equal(simulation.peaks[p + 1], peaks[name], name)
+      end
+    end
+    t.close(simulate("none", P, m).idle, (P - 1) / P, { atol = 1e-12 })
+  end
+end)
+
+-- Plays all ranks' moves, with sends that wait for their receivers. Gives false if they get stuck.
+local function ends_unbuffered(simulation)
+  local moves, at = {}, {}
+  for r = 1, #simulation.tasks do
+    moves[r], at[r] = timeline(simulation, r - 1), 1
+  end
+  local moved, left
+  repeat
+    moved, left = false, false
+    for r = 1, #moves do
+      local move = moves[r][at[r]]
+      local direction = move and move.kind:match "^send_(.*)"
+      if direction then
+        local stage = move.stage + (direction == "forward" and 1 or -1)
+        local peer = simulation.owners[stage + 1] + 1
+        local other = moves[peer][at[peer]] or {}
+        if other.kind == "recv_" .. direction and other.stage == stage and other.microbatch == move.microbatch then
+          at[r], at[peer], moved = at[r] + 1, at[peer] + 1, true
+        end
+      elseif move and not move.kind:find "^recv_" then
+        at[r], moved = at[r] + 1, true
+      end
+      left = left or move ~= nil
+    end
+  until not moved
+  return not left
+end
+
+t.test("every schedule takes any count of microbatches, and needs no buffer for its sends", function()
+  for name in pairs(CHUNKS) do
+    for _, size in ipairs { 2, 3, 4, 7 } do
+      for _, microbatches in ipairs { 1, 2, 3, 5, 8, 15 } do
+        assert(ends_unbuffered(simulate(name, size, microbatches)), ("%s %d %d"):format(name, size, microbatches))
+      end
+    end
+  end
+end)
+
+local function refused(body, ...)
+  local code = "local function mine(p) %s end\nms.pipeline.simulate(mine, { size = 2, microbatches = 1 }) -- here"
+  blamed(code:format(body), "user.lua:1", ...)
+end
+
+t.test("a malformed schedule is refused with its cause and its line", function()
+  refused("", "returned nil for rank 0")
+  refused("return { 'forward' }", "action 1 of rank 0 is the string 'forward'")
+  refused("return { { 'foward', 1 } }", "did you mean 'forward'")
+  refused("return { { 'forward', 0 } }", "as its microbatch; they are 1 to 1")
+  refused("return { { 'forward', 1, 2 } }", "as its chunk; they are 1 to 1")
+  refused("return { { 'backward', 1 } }", "rank 0 has backward 1 before its forward")
+  refused("return { { 'forward', 1 }, { 'forward', 1 } }", "forward 1 after its forward")
+  refused("return { { 'forward', 1 }, { 'backward_input', 1 } }", "rank 0 has no backward_weight 1")
+  refused("return {}, function() return 0 end", "rank 0 is given more than chunks = 1 stages")
+  refused("return {}, function() return 2 end", "the ranks are 0 to 1")
+  refused("return ms.pipeline.schedules.none(p), function(stage) return stage ~ p.rank end", "disagree on who owns")
+  blamed("ms.pipeline.simulate('zb-v', { size = 2, microbatches = 4 })", "'zb-v' needs chunks = 2")
+  blamed("ms.pipeline.simulate('gpipe', { size = 2, microbatches = 1 << 40 })", "limit")
+end)
+
+t.test("cuts even out the stages' costs, unless the layers ask for stages", function()
+  local free = { {}, {}, {}, {}, {} }
+  t.equal(cut(free, { 0, 100, 100, 100, 100, 400 }, 2), { 0, 0, 0, 0, 0, 1 })
+  t.equal(cut(free, { 300, 100, 100, 100, 100, 100 }, 2), { 0, 0, 1, 1, 1, 1 })
+  t.equal(cut({ {}, { stage = 1 }, {}, {}, {} }, { 0, 9, 9, 9, 9, 9 }, 3), { 0, 0, 1, 1, 2, 2 })
+  local function fails(marks, ...)
+    t.fails(function()
+      cut(marks, { 0, 1, 1, 1 }, 3)
+    end, ...)
+  end
+  fails({ {}, {} }, "2 ms.layer marks, too few for 3 stages")
+  fails({ {}, {}, { name = "top", stage = 3 } }, "'top' asks for stage 3")
+  fails({ {}, { stage = 2 }, { stage = 1 } }, "must rise")
+end)
