@@ -413,7 +413,7 @@ ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms
     ms_lockstep *s = ctx->lockstep;
     letter l;
     write_letter(ctx, &l, END, mine, mine == MS_OK ? "" : err->message);
-    l.overdue = ctx->network ? ctx->network->overdue : 0;
+    l.overdue = ctx->size > 1 ? ctx->network->overdue : 0;
     record_end(s, ctx->rank, &l);
     ms_status status = end(ctx, &l, err);
 
