@@ -167,19 +167,24 @@ void ms_pass_backward(ms_lowering *l, ms_value *loss, ms_value *seed, ms_var *co
     ms_pool_free(&t.pool);
 }
 
-/* Calls the gradient of `value` "<var>@GRAD". */
+/* Calls the gradient of `value` "<var>@GRAD", or "<var>@GRAD@1" and so on where an earlier loss's has that name. */
 static ms_status name_gradient(tape *t, const ms_var *var, const ms_value *value, ms_var **out) {
     ms_program *p = t->b->program;
     ms_value *gradient = value ? t->nodes[value->id].gradient : NULL;
     *out = NULL;
     if (!gradient)
         return MS_OK;
-    size_t size = strlen(var->name) + sizeof "@GRAD";
+    size_t size = strlen(var->name) + sizeof "@GRAD@2147483647";
     char *name = ms_pool_alloc(&t->pool, size);
     if (!name)
         return ms_no_memory(t->b->err);
     snprintf(name, size, "%s@GRAD", var->name);
     const ms_var *existing = ms_find_var(p, name);
+    for (int n = 1; existing && existing->current && existing->current->producer && existing->current != gradient;
+         n++) {
+        snprintf(name, size, "%s@GRAD@%d", var->name, n);
+        existing = ms_find_var(p, name);
+    }
     MS_TRY(ms_create_var(p, name, &gradient->desc, existing && existing->persistable, var->origin, out, t->b->err));
     (*out)->current = gradient;
     if (!gradient->var)
