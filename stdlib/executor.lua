@@ -5,6 +5,7 @@ local core = require "moonshard.core"
 local mesh = require "moonshard.mesh"
 local programs = require "moonshard.program"
 local scopes = require "moonshard.scope"
+local sizes = require "moonshard.sizes"
 local sorted = require "moonshard.sorted"
 
 local JOBS_PER_PROGRAM = 16
@@ -23,10 +24,24 @@ local RUN = { feed = { "table", {} }, fetch = { "table" }, fetch_list = { "table
 ---@return ms.Tensor
 local function feed_tensor(variable, value)
   if not variable.shape then
-    check.fail("run: '%s' is fed, so it needs its whole shape; build a program for each batch size", variable.name)
+    check.fail("run: '%s' is fed, so it needs a shape; write -1 for a size that the feed gives", variable.name)
   end
   check.argument("run", ("the feed '%s'"):format(variable.name), value, "tensor|number|table")
   return check.is_tensor(value) and value or core.tensor(value, variable.dtype)
+end
+
+---@param handle any a native program
+---@param feeds string[]
+---@param fetches string[]
+---@return any job
+local function compile(handle, feeds, fetches)
+  local request = { feeds = {}, fetches = {} }
+  for list, names in pairs { feeds = feeds, fetches = fetches } do
+    for i, name in ipairs(names) do
+      request[list][i] = handle:find_var(name)
+    end
+  end
+  return core.compile(handle, request)
 end
 
 ---Runs every op, whatever is fetched, and gives one host tensor for each fetch.
@@ -45,27 +60,28 @@ function Executor:run(program, given)
   if options.fetch and options.fetch_list then
     check.fail "run: fetch and fetch_list are one option; give either"
   end
-  local request, tensors = { feeds = {}, fetches = {} }, {}
-  local key = { mesh.epoch(), (select(3, program.handle:counts())) }
+  local feeds, fetched_names, tensors, shapes, key = {}, {}, {}, {}, { mesh.epoch() }
   for name, value in sorted.pairs(options.feed) do
     local variable = program.block:var(name)
-    request.feeds[#tensors + 1], key[#key + 1] = variable, name
-    tensors[#tensors + 1] = feed_tensor(variable, value)
+    local tensor = feed_tensor(variable, value)
+    sizes.read(program, { variable })
+    feeds[#feeds + 1], tensors[#tensors + 1], shapes[variable.name] = variable.name, tensor, tensor.shape
+    key[#key + 1] = variable.name .. check.shape_text(tensor.shape)
   end
-  key[#key + 1] = ""
+  key[#key + 1] = select(3, program.handle:counts())
   local fetches = options.fetch or options.fetch_list or {}
   for i = 1, #sorted.keys(fetches) do
     local fetch = check.argument("run", ("fetch %d"):format(i), fetches[i], "variable|string")
     if type(fetch) ~= "string" and fetch.program.family ~= program.family then -- a clone has the original's names
       check.fail("run: the fetch '%s' belongs to another program", fetch.name)
     end
-    request.fetches[i] = program.block:var(type(fetch) == "string" and fetch or fetch.name)
-    key[#key + 1] = request.fetches[i].name
+    fetched_names[i] = program.block:var(type(fetch) == "string" and fetch or fetch.name).name
+    key[#key + 1] = fetched_names[i]
   end
 
   local jobs, text = self.jobs[program] or Cache.new(JOBS_PER_PROGRAM), table.concat(key, "\0")
   self.jobs[program] = jobs
-  local job = jobs:get(text) or jobs:add(text, core.compile(program.handle, request))
+  local job = jobs:get(text) or jobs:add(text, compile(sizes.fix(program, shapes), feeds, fetched_names))
   local fetched = job:run(options.scope or scopes.global_scope(), self.arena, tensors, nil, program.runs)
   program.runs = program.runs + 1
   return table.unpack(fetched)

@@ -32,12 +32,25 @@ local function resolve_axis(what, x, axis)
   return axis < 0 and ndim + 1 + axis or axis
 end
 
+---A size of -1 is refused, since arithmetic with it would be silently wrong.
+---@param what string
+---@param x ms.Value
+---@param axis integer from 1
+---@return integer
+local function known_size(what, x, axis)
+  local shape = x.shape
+  if shape[axis] == -1 then
+    local message = "%s: axis %d of '%s' %s is not known until it is fed; use ms.mean, or -1 in a reshape"
+    check.fail(message, what, axis, x.name, check.shape_text(shape))
+  end
+  return shape[axis]
+end
+
 ---@param x ms.Value
 ---@param axis integer
 ---@return integer
 function functions.size(x, axis)
-  axis = resolve_axis("size", x, axis)
-  return x.shape[axis]
+  return known_size("size", x, resolve_axis("size", x, axis))
 end
 
 ---@param x ms.Value
@@ -45,7 +58,7 @@ end
 function functions.numel(x)
   local count = 1
   for axis = 1, rank_of("numel", x) do
-    count = count * x.shape[axis]
+    count = count * known_size("numel", x, axis)
   end
   return count
 end
@@ -63,6 +76,13 @@ for name in ("div pow floor_div mod maximum minimum eq ne lt le gt ge logical_an
   functions[name] = function(x, y)
     return apply(name, { x, y })
   end
+end
+
+---@param x ms.Value bool
+---@param y ms.Value bool
+---@return ms.Value
+function functions.logical_xor(x, y)
+  return apply("ne", { apply("logical_not", { x }), apply("logical_not", { y }) })
 end
 
 ---Whether one `scale` op can stand for arithmetic between these two, with no constant in memory.
@@ -267,13 +287,35 @@ end
 
 local MATMUL = { transpose_x = { "boolean" }, transpose_y = { "boolean" } }
 
----`y` is a vector, a matrix, or has the batch dimensions of `x`.
+---Expands the dimensions before the last two to those that both broadcast to, since the op wants them equal.
+---@param x ms.Value
+---@param y ms.Value
+---@return ms.Value x
+---@return ms.Value y
+local function broadcast_batches(x, y)
+  local pair, ndim = { x, y }, math.max(x.ndim, y.ndim)
+  for i, own in ipairs { x, y } do
+    local have, other, shape, differs = own.shape, (i == 1 and y or x).shape, {}, own.ndim < ndim
+    for back = 0, ndim - 1 do
+      local size = have[#have - back] or 1
+      shape[ndim - back] = back > 1 and size == 1 and other[#other - back] or size
+      differs = differs or shape[ndim - back] ~= size
+    end
+    pair[i] = differs and functions.expand(own, shape) or own
+  end
+  return pair[1], pair[2]
+end
+
+---`y` may be a vector. The dimensions before the last two broadcast.
 ---@param x ms.Value
 ---@param y ms.Value
 ---@param options? { transpose_x: boolean?, transpose_y: boolean? }
 ---@return ms.Value
 function functions.matmul(x, y, options)
   local attrs = check.options("matmul", options, MATMUL)
+  if check.is_value(x) and check.is_value(y) and (x.ndim or 0) > 1 and (y.ndim or 0) > 2 then
+    x, y = broadcast_batches(x, y)
+  end
   if not check.is_value(y) or y.ndim ~= 1 then
     return apply("matmul", { x, y }, attrs)
   end

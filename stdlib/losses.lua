@@ -41,17 +41,21 @@ end
 ---@return ms.Value
 function losses.mse_loss(y, target, options)
   local reduction = check.options("mse_loss", options, { reduction = REDUCTION }).reduction
-  local count = functions.numel(check.argument("mse_loss", "the prediction", y, "value"))
+  check.argument("mse_loss", "the prediction", y, "value")
   if is_lacking(target) then
     return absent.value
   end
   if type(check.argument("mse_loss", "the target", target, "value|number")) ~= "number" then
-    local have, want = check.shape_text(y.shape), check.shape_text(target.shape or {})
+    local have, want = check.shape_text(y.shape or {}), check.shape_text(target.shape or {})
     if have ~= want then
       check.fail("mse_loss: the prediction is %s, but the target is %s; reshape one to match the other", have, want)
     end
   end
-  return reduce(functions.square(functions.sub(functions.cast(y, "float32"), target)), count + 0.0, reduction)
+  local items = functions.square(functions.sub(functions.cast(y, "float32"), target))
+  if math.min(0, table.unpack(items.shape)) == -1 then -- the feed gives the count, and no square equals -1
+    return reduce(items, functions.sum(functions.ne(items, -1)), reduction)
+  end
+  return reduce(items, functions.numel(items) + 0.0, reduction)
 end
 
 local CROSS_ENTROPY = {

@@ -4,6 +4,7 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local initializers = require "moonshard.initializers"
 local ops = require "moonshard.ops"
+local sizes = require "moonshard.sizes"
 local sorted = require "moonshard.sorted"
 
 local programs = {}
@@ -23,6 +24,7 @@ local programs = {}
 ---@class ms.Program
 ---@field handle any the native program
 ---@field block ms.Block
+---@field journal ms.Journal
 ---@field logical? boolean it was built by a Trainer
 ---@field marks ms.LayerMark[] one for each ms.layer
 ---@field role integer of the ops being appended
@@ -40,6 +42,14 @@ local Block = {}
 
 local BlockType = { __name = "ms.Block" }
 
+---@param program ms.Program
+---@param index integer
+---@return ms.Op
+local function describe_op(program, index)
+  local op, twin = program.handle:op(index), sizes.twin(program)
+  return twin and sizes.merge(op, twin:op(index)) or op
+end
+
 ---@param block ms.Block
 ---@param key string
 function BlockType.__index(block, key)
@@ -48,9 +58,9 @@ function BlockType.__index(block, key)
   elseif key ~= "ops" then
     return Block[key]
   end
-  local handle, list = block.program.handle, {}
-  for i = 1, select(2, handle:counts()) do
-    list[i] = handle:op(i)
+  local list = {}
+  for i = 1, select(2, block.program.handle:counts()) do
+    list[i] = describe_op(block.program, i)
   end
   return list
 end
@@ -69,7 +79,9 @@ end
 
 ---@return ms.Program
 function programs.new()
-  return wrap(core.new_program)
+  local program = wrap(core.new_program)
+  program.journal = sizes.journal()
+  return program
 end
 
 ---@param what string
@@ -115,7 +127,8 @@ end
 
 ---@return string
 function Program:__tostring()
-  return (self.handle:listing():gsub("\n$", ""))
+  local listing, twin = self.handle:listing(), sizes.twin(self)
+  return (sizes.merge(listing, twin and twin:listing()):gsub("\n$", ""))
 end
 
 ---Copies descriptions, never values. `for_test` drops the backward and optimizer ops, and turns dropout off.
@@ -130,6 +143,7 @@ function Program:clone(options)
     return self.handle:clone(owner, for_test)
   end)
   copy.marks, copy.family = { table.unpack(self.marks) }, self.family
+  copy.journal = sizes.journal(self.journal, for_test)
   return copy
 end
 
@@ -198,19 +212,23 @@ local VAR = {
 ---@param given? { name: string?, shape: integer[]?, dtype: string?, persistable: boolean?, stop_gradient: boolean? }
 ---@return ms.Variable
 function Block:create_var(given)
-  local handle = program_of(self, "create_var").handle
+  local program = program_of(self, "create_var")
   local options = check.options("create_var", given, VAR)
   local name, shape = options.name or building.unique_name.generate "_generated_var", options.shape
+  local old, open = program.handle:find_var(name), false
   for _, size in ipairs(shape or {}) do
-    shape = size ~= -1 and shape or nil -- one size that is not yet known leaves the whole shape open
+    check.argument("create_var", ("each size of '%s'"):format(name), size, { "integer", min = -1 })
+    open = open or size == -1
   end
-  local old = handle:find_var(name)
   local persistable = options.persistable
   if persistable == nil then
     persistable = old ~= nil and old.persistable
   end
   local dtype = options.dtype or shape and old and old.dtype
-  local variable = handle:create_var(name, shape, dtype, persistable)
+  local variable = sizes.change(program, "create_var", name, not open and shape or nil, dtype, persistable)
+  if open and not program.logical then
+    program.journal.declared[name] = { table.unpack(shape or {}) }
+  end
   if options.stop_gradient ~= nil then
     variable.stop_gradient = options.stop_gradient
   end
@@ -226,17 +244,22 @@ local PARAMETER = {
 }
 
 ---A persistable variable that gets a gradient. An `initializer` appends the ops that fill it, unless one does already.
+---They go to the startup program if this is the main one of a guard, where they would undo every step.
 ---@param given { name: string?, shape: integer[], dtype: string?, initializer: ms.Init?, trainable: boolean? }
 ---@return ms.Variable
 function Block:create_parameter(given)
   local program = program_of(self, "create_parameter")
   local options = check.options("create_parameter", given, PARAMETER)
   local name = options.name or building.unique_name.generate "param"
-  local parameter = program.handle:create_var(name, options.shape, options.dtype, true)
+  local parameter = sizes.change(program, "create_var", name, options.shape, options.dtype, true)
   parameter.is_parameter = true
   parameter.trainable = options.trainable and check.FLOATS[options.dtype] == true
   parameter.stop_gradient = not parameter.trainable
-  if options.initializer and not parameter.written then
+  local startup = building.frame.program == program and building.frame.startup
+  if options.initializer and startup and startup ~= program then
+    options.name = name
+    startup.block:create_parameter(options)
+  elseif options.initializer and not parameter.written then
     initializers.fill(parameter, options.initializer)
   end
   return parameter
@@ -268,7 +291,7 @@ function Block:append_op(given)
     end
   end
   ops.record(program, options.type, inputs, outputs, attrs, role)
-  return program.handle:op((select(2, program.handle:counts())))
+  return describe_op(program, (select(2, program.handle:counts())))
 end
 
 ---@param what string
@@ -278,7 +301,7 @@ end
 ---@return ms.Variable[]
 local function resolve(what, name, loss, list)
   local variables = {}
-  for i, item in ipairs(check.argument(what, name, list, "table")) do
+  for i, item in ipairs(check.is_variable(list) and { list } or check.argument(what, name, list, "table")) do
     variables[i] = loss.block:var(check.argument(what, "each of " .. name, item, "variable|string"))
   end
   return variables
@@ -302,7 +325,7 @@ local GRADIENTS = { no_grad_set = { "table", {} } }
 function programs.gradients(loss, inputs, options)
   check_loss("gradients", loss)
   local frozen = resolve("gradients", "no_grad_set", loss, check.options("gradients", options, GRADIENTS).no_grad_set)
-  return loss.program.handle:backward(loss, resolve("gradients", "the inputs", loss, inputs), frozen)
+  return sizes.change(loss.program, "backward", loss, resolve("gradients", "the inputs", loss, inputs), frozen)
 end
 
 local BACKWARD = { parameter_list = { "table" }, no_grad_set = GRADIENTS.no_grad_set }
@@ -319,7 +342,7 @@ function programs.append_backward(loss, given)
     parameters[#parameters + 1] = parameter.trainable and parameter or nil
   end
   local frozen, result = resolve("append_backward", "no_grad_set", loss, options.no_grad_set), {}
-  for i, gradient in ipairs(loss.program.handle:backward(loss, parameters, frozen)) do
+  for i, gradient in ipairs(sizes.change(loss.program, "backward", loss, parameters, frozen)) do
     result[#result + 1] = gradient and { parameters[i], gradient } or nil
   end
   return result

@@ -104,16 +104,16 @@ static int l_counts(lua_State *L) {
     return 3;
 }
 
-/* program:append(type, inputs, outputs, attrs, scope, layer, role) */
+/* program:append(type, inputs, outputs, attrs, scope, layer, role, in_layer, origin) */
 static int l_append(lua_State *L) {
-    lua_settop(L, 8);
+    lua_settop(L, 10);
     ms_program *program = ms_lua_check_program(L, 1);
     const ms_op_def *def = ms_lua_check_op(L, 2);
     int n_in, n_out;
     ms_var **in = ms_lua_check_variables(L, 1, 3, &n_in), **out = ms_lua_check_variables(L, 1, 4, &n_out);
     const ms_attr *attrs = ms_lua_check_attrs(L, 5, def);
-    ms_text origin = ms_lua_origin(L);
-    ms_source source = {.origin = origin.text[0] ? origin.text : NULL,
+    const char *origin = luaL_checkstring(L, 10);
+    ms_source source = {.origin = origin[0] ? origin : NULL,
                         .scope = luaL_optstring(L, 6, NULL),
                         .layer = ms_lua_check_int(L, 7, "the layer"),
                         .role = (unsigned)ms_lua_check_int(L, 8, "op_role"),

@@ -230,7 +230,7 @@ t.test("a bad op is refused when it is appended, and leaves the program as it wa
   blamed(prelude .. "b.create_var { name = 'y' }", "colon")
   blamed(prelude .. "return x:item()", "no values")
   blamed(prelude .. "x.shape = { 3 }", "cannot set 'shape'")
-  blamed(prelude .. "return b:create_var { name = 'y', shape = { -1, 2 } } + 1", "'y'", "shape")
+  blamed(prelude .. "return b:create_var { name = 'y', dtype = 'float32' } + 1", "'y'", "shape")
   blamed(prelude .. "local _ <close> = ms.program_guard(ms.Program()) return x + 1", "another program")
   blamed(prelude .. "ms.append_backward(x * 2)", "one float", "[2]")
   blamed(prelude .. "ms.Executor():run(P, { fetch = { x + 1 } })", "'x'")
