@@ -27,6 +27,10 @@ function creation.full(shape, value, options)
   if type(value) ~= "number" then
     check.fail("full: the value must be a number, not %s", check.describe(value))
   end
+  local rounds = math.type(value) == "integer" and value + 0.0 ~= value
+  if rounds and check.options("full", options, FULL).dtype == "int64" then
+    return ops.apply("expand", { value }, { shape = shape }) -- fill_constant's value is a double
+  end
   return fill("full", shape, value, options)
 end
 

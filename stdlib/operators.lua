@@ -19,6 +19,7 @@ local display = require "moonshard.display"
 ---@operator unm: ms.Value
 ---@operator band(any): ms.Value
 ---@operator bor(any): ms.Value
+---@operator bxor(any): ms.Value
 ---@operator bnot: ms.Value
 
 ---Numbers in the host's memory, which never change.
@@ -53,6 +54,7 @@ local OPERATORS = {
   __unm = "neg",
   __band = "logical_and",
   __bor = "logical_or",
+  __bxor = "logical_xor",
   __bnot = "logical_not",
 }
 

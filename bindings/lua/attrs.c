@@ -17,12 +17,11 @@ static void read_list(lua_State *L, ms_attr_type type, int keeper, const char *w
     if (!single && !lua_istable(L, -1))
         ms_lua_wrong_value(L, -1, what, "a list of integers");
     out->count = single ? 1 : (int)lua_rawlen(L, -1);
-    if (out->count == 0) {
-        lua_pushnil(L);
-        if (lua_next(L, -2))
-            ms_lua_error(L, "%s must be a list of integers, but it has the key '%s'", what,
-                         luaL_tolstring(L, -2, NULL));
-    }
+    if (!single)
+        for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1))
+            if (!lua_isinteger(L, -2) || lua_tointeger(L, -2) < 1 || lua_tointeger(L, -2) > out->count)
+                ms_lua_error(L, "%s must be a list of integers, but it has the key '%s'; options go in their own table",
+                             what, luaL_tolstring(L, -2, NULL));
     int64_t *values = ms_lua_scratch(L, (size_t)out->count, sizeof *values);
     lua_setfield(L, keeper, out->name);
     for (int i = 0; i < out->count; i++) {

@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -112,7 +113,8 @@ static int l_tensor(lua_State *L) {
     luaL_checkstack(L, 2 * MS_MAX_DIMS + LUA_MINSTACK, "reading nested tables");
     ms_tensor *given = ms_lua_test_tensor(L, 1);
     ms_desc desc = given ? given->desc : measure(L, 1);
-    ms_dtype dtype = lua_isnil(L, 2) ? desc.dtype : ms_lua_check_dtype(L, 2, "tensor: the dtype");
+    bool wide = lua_type(L, 2) == LUA_TSTRING && strcmp(lua_tostring(L, 2), "float64") == 0;
+    ms_dtype dtype = wide ? MS_F32 : lua_isnil(L, 2) ? desc.dtype : ms_lua_check_dtype(L, 2, "tensor: the dtype");
     if (given) {
         lua_settop(L, 1);
         cast_top(L, given, dtype);
@@ -190,6 +192,18 @@ WIDEN(read_uint32, uint32_t, int64_t)
 WIDEN(read_float64, double, float)
 WIDEN(read_bool, uint8_t, bool)
 
+/* Not by way of float32, which has too few digits. Like a cast, it truncates and saturates, and NaN gives 0. */
+static void read_float64_whole(void *to, const char *from, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        double value;
+        memcpy(&value, from + (size_t)i * sizeof value, sizeof value);
+        ((int64_t *)to)[i] = isnan(value)       ? 0
+                             : value >= 0x1p63  ? INT64_MAX
+                             : value <= -0x1p63 ? INT64_MIN
+                                                : (int64_t)value;
+    }
+}
+
 /* How elements lie in a string. Without `read` they are copied as they are. */
 typedef struct storage {
     const char *name;
@@ -222,6 +236,8 @@ static int l_from_bytes(lua_State *L) {
     const char *bytes = lua_tolstring(L, 1, &length);
     storage stored = check_storage(L, 3);
     ms_dtype dtype = lua_isnil(L, 4) ? stored.dtype : ms_lua_check_dtype(L, 4, "from_bytes: the dtype");
+    if (stored.read == read_float64 && (dtype == MS_I64 || dtype == MS_I32))
+        stored = (storage){stored.name, stored.bytes, MS_I64, read_float64_whole};
     ms_desc desc = lua_isnil(L, 2) ? MS_DESC(stored.dtype, (int64_t)(length / stored.bytes))
                                    : ms_lua_check_shape(L, 2, stored.dtype, "from_bytes: the shape");
     size_t needed = (size_t)ms_numel(&desc) * stored.bytes;

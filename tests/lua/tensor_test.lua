@@ -167,3 +167,21 @@ t.test("bad tensors and operands are errors at the script's line", function()
   blamed("return ms.op('mat_mul')", "unknown op", "'matmul'")
   blamed("return ms.dropout(ms.ones { 2 }, 1)", "below 1")
 end)
+
+t.test("integers keep every digit from float64 bytes and in full", function()
+  local bytes = string.pack("ddd", 16777217, -2.9, 1e300)
+  t.equal(ms.from_bytes(bytes, nil, "float64", "int64"):totable(), { 16777217, -2, math.maxinteger })
+  t.equal(ms.from_bytes(bytes:sub(1, 8), nil, "float64", "int32"):item(), 16777217)
+  t.equal(ms.full({ 1 }, (1 << 53) + 1, { dtype = "int64" }):item(), (1 << 53) + 1)
+  t.equal(ms.tensor({ 0.5 }, "float64").dtype, "float32")
+end)
+
+t.test("matmul broadcasts batches, ~ is exclusive or, and an option among the axes is refused", function()
+  local x, y = ms.tensor { { { { 1, 2 } } }, { { { 3, 4 } } } }, ms.tensor { { { 1 }, { 0 } }, { { 1 }, { 1 } } }
+  t.equal(ms.matmul(x, y):totable(), { { { { 1 } }, { { 3 } } }, { { { 3 } }, { { 7 } } } })
+  t.equal(ms.matmul(ms.tensor { { 1, 2 } }, y):totable(), { { { 1 } }, { { 3 } } })
+  t.equal((ms.tensor { true, true, false } ~ ms.tensor { true, false, false }):totable(), { false, true, false })
+  t.fails(function()
+    return x:sum { 1, keepdim = true }
+  end, "'keepdim'")
+end)
