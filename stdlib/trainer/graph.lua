@@ -171,6 +171,14 @@ end
 function Graph.build(trainer, batch, training)
   local graph, stand_ins = empty(trainer, training), {}
   if training then
+    local _ <close> = setmetatable({}, {
+      __close = function(_, failure) -- a misspelt or forgotten feed shows only as a nil
+        if type(failure) == "string" and failure:find "%f[%w]nil%f[%W]" and #graph.lacking > 0 then
+          local lacking, given = graph.lacking[#graph.lacking], table.concat(batch.names, ", ")
+          error(("%s; the batch has no feed '%s' (it has %s)"):format(failure, lacking, given), 0)
+        end
+      end,
+    })
     graph:call(trainer.options.model, batch, stand_ins)
     return graph
   end

@@ -304,3 +304,33 @@ t.test("a steady step leaves little for the collector", function()
   collectgarbage "restart"
   assert(kilobytes < 8, kilobytes)
 end)
+
+t.test("full recomputation repeats the ops inside a layer, and not those after it", function()
+  local trainer <close> = ms.Trainer {
+    model = function(batch)
+      local x = batch.x
+      do
+        local _ <close> = ms.layer "block"
+        x = ms.sin(ms.sin(ms.nn.linear("inner", x, 3)))
+      end
+      return ms.mse_loss(ms.tanh(ms.nn.linear("head", ms.tanh(x), 3)), 0)
+    end,
+    optimizer = ms.optim.sgd { lr = 0.1 },
+    recompute = "full",
+  }
+  local counts = {}
+  for _, op in ipairs(trainer:lowered({ x = ms.ones { 2, 3 } }, "step").ops) do
+    counts[op.type] = (counts[op.type] or 0) + 1
+  end
+  t.equal({ counts.sin, counts.tanh }, { 3, 2 })
+end)
+
+t.test("a step that fails for want of a feed names it", function()
+  local function model(batch)
+    return ms.mse_loss(ms.nn.linear("fit", batch.x, 1), batch.target)
+  end
+  local trainer <close> = ms.Trainer { model = model, optimizer = ms.optim.sgd { lr = 0.1 } }
+  t.fails(function()
+    trainer:step { x = ms.ones { 2, 1 }, y = ms.ones { 2, 1 } }
+  end, "no feed 'target' (it has x, y)")
+end)
