@@ -47,21 +47,29 @@ function display.variable(variable)
   )
 end
 
----Like `tostring`, but a plain list of numbers, or of such lists, shows its elements.
+---Like `tostring`, but a plain list of numbers, or of such lists, shows its elements, and so does a record
+---of plain values, such as a step's result.
 ---@param value any
 ---@param depth? integer
 ---@return string
 function display.value(value, depth)
   depth = depth or 0
-  if type(value) ~= "table" or getmetatable(value) or next(value, #value > 0 and #value or nil) or depth == 8 then
+  if type(value) ~= "table" or getmetatable(value) or depth == 8 then
     return tostring(value)
   end
   local parts = {}
-  for i, element in ipairs(value) do
-    if type(element) ~= "number" and (type(element) ~= "table" or element == value) then
+  for key, element in pairs(value) do
+    local kind = type(element)
+    if #value == 0 and type(key) == "string" and kind ~= "table" and kind ~= "function" then
+      parts[#parts + 1] = ("%s = %s"):format(key, element)
+    elseif key == #parts + 1 and (kind == "number" or kind == "table" and element ~= value) then
+      parts[key] = display.value(element, depth + 1)
+    else
       return tostring(value)
     end
-    parts[i] = display.value(element, depth + 1)
+  end
+  if #value == 0 then
+    table.sort(parts)
   end
   return "{" .. table.concat(parts, ", ") .. "}"
 end

@@ -166,10 +166,14 @@ typedef struct entry {
 static void print_values(lua_State *L, int first) {
     int last = lua_gettop(L);
     luaL_checkstack(L, LUA_MINSTACK, "too many values to print");
+    luaL_loadstring(L, "return require('moonshard.display').value");
+    lua_call(L, 0, 1);
     luaL_Buffer line;
     luaL_buffinit(L, &line);
     for (int i = first; i <= last; i++) {
-        luaL_tolstring(L, i, NULL);
+        lua_pushvalue(L, last + 1);
+        lua_pushvalue(L, i);
+        lua_call(L, 1, 1);
         luaL_addvalue(&line);
         luaL_addchar(&line, i < last ? '\t' : '\n');
     }

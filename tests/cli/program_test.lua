@@ -152,6 +152,7 @@ end)
 t.test("the prompt prints expressions, joins lines and survives errors", function()
   local input = "1 + 1, 'a'\nfunction f(x)\n  return 2 * x -- twice\nend\n\nf(21)\n1 +\n2\nms.world_size()"
   t.equal(t.run({}, { stdin = input }), { code = 0, stdout = "2\ta\n42\n3\n1\n", stderr = "" })
+  t.equal(t.run({}, { stdin = "ms.ones({ 2, 3 }).shape, { lr = 1, loss = 2 }" }).stdout, "{2, 3}\t{loss = 2, lr = 1}\n")
   t.equal(t.run({ "repl" }, { stdin = "error('a')\nx = = 1\n7\nif x then\n" }), {
     code = 1,
     stdout = "7\n",
