@@ -120,6 +120,17 @@ t.test("a model that depends on the mesh differs, also through a kept table and 
   differs(check(2, script(text:format("4 // ms.world_size()", 1))), "'fit.weight' as [4, 3] there, but as [2, 3]")
 end)
 
+t.test("replicas that have drifted apart are named, however slightly", function()
+  differs(check(2, script [[
+    local trainer = ms.Trainer { optimizer = ms.optim.sgd {}, model = function(batch)
+      return ms.mean(batch.x * ms.param("gain", { 3 }, { init = 1 }))
+    end }
+    local batch = { x = ms.ones { 4, 3 } }
+    trainer:prepare(batch)
+    require("moonshard.core").scope_write(trainer.scope, "gain", ms.ones { 3 } + ms.rank() * 2 ^ -23)
+    trainer:step(batch)]]), ".lua:3: the ranks' copies of 'gain' differ")
+end)
+
 t.test("a script that takes no step is an error, however it ends", function()
   differs(check(2, script "ms.init {}"), "nothing was compared", "trainer:step")
   differs(check(1, script "os.exit(0)"), "nothing was compared")
