@@ -128,7 +128,7 @@ static void find_lifetimes(planner *m) {
     }
     for (int i = 0; i < m->lowered->n_ports; i++) {
         const ms_port *port = &m->lowered->ports[i];
-        buffer *b = buffer_of(m, port->value);
+        buffer *b = m->buffers[port->value->id].root;
         b->unpitchable = true;
         if (ms_port_is_result(port) && port->kind != MS_PORT_OUTBOX && (port->kind != MS_PORT_STORE || port->last)) {
             b->last = p->n_ops;
@@ -191,7 +191,7 @@ static void place_ports(planner *m) {
     m->failed |= !occupants || !stores;
     for (int i = 0; i < m->lowered->n_ports && !m->failed; i++) {
         const ms_port *port = &m->lowered->ports[i];
-        buffer *b = buffer_of(m, port->value);
+        buffer *b = m->buffers[port->value->id].root;
         if (port->kind == MS_PORT_LOAD)
             place_outside(occupants[port->var->id] = b, MS_IN_SCOPE, port->var->id);
         else if (port->kind == MS_PORT_GRADIENT)

@@ -50,11 +50,11 @@ static bool is_repeated(const recomputer *r, const ms_value *value, const ms_op 
 }
 
 static bool is_pending(const recomputer *r, const ms_value *value, const ms_op *reader) {
-    return is_repeated(r, value, reader) && !r->values[value->id].again;
+    return value && is_repeated(r, value, reader) && !r->values[value->id].again;
 }
 
 static ms_value *for_reader(const recomputer *r, ms_value *value, const ms_op *reader) {
-    return is_repeated(r, value, reader) ? r->values[value->id].again : value;
+    return value && is_repeated(r, value, reader) ? r->values[value->id].again : value;
 }
 
 /* Depth first, on a stack with room for every op, since a group of layers may be very long. */
