@@ -9,9 +9,9 @@ struct ms_name {
 
 /* The slot that has the name, or the empty one where it would go. */
 static struct ms_name *probe(const ms_names *table, const char *name) {
-    size_t at = ms_hash_string(0, name) % table->capacity;
+    size_t mask = table->capacity - 1, at = ms_hash_string(0, name) & mask; /* the capacity is a power of two */
     while (table->slots[at].name && strcmp(table->slots[at].name, name) != 0)
-        at = (at + 1) % table->capacity;
+        at = (at + 1) & mask;
     return &table->slots[at];
 }
 

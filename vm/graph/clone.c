@@ -38,7 +38,7 @@ static ms_status copy_op(ms_program *copy, const ms_op *op, bool for_test, ms_er
         }
     }
     for (int i = 0; i < op->n_out; i++) {
-        ms_value *out = twin->out[i] = counterpart(copy, op->out[i]);
+        ms_value *out = twin->out[i] = copy->values[op->out[i]->id];
         out->producer = twin;
         if (out->var)
             out->var->current = out;

@@ -79,8 +79,7 @@ static bool extend(fusion *f, ms_op *op, const char *type, ms_value ***slots, in
 
 /* A product gives the GELU of its result too, when that result has to be kept anyway. One that backward computes again
  * stays where it is. */
-static void fold_gelu(fusion *f, int at) {
-    const ms_op *gelu = f->ops.at[at];
+static void fold_gelu(fusion *f, const ms_op *gelu, int at) {
     ms_value *x = gelu->in[0], *y = gelu->out[0];
     ms_op *op = x->producer;
     if (!ms_op_is(op, "matmul") || has_addend(x) || f->readers[x->id] == 1 || !ms_run_together(op, gelu) ||
@@ -91,8 +90,7 @@ static void fold_gelu(fusion *f, int at) {
     f->ops.at[at] = NULL;
 }
 
-static void fold_gelu_grad(fusion *f, int at) {
-    const ms_op *grad = f->ops.at[at];
+static void fold_gelu_grad(fusion *f, const ms_op *grad, int at) {
     ms_value *dy = grad->in[0], *x = grad->in[1];
     ms_op *op = dy->producer;
     if (is_private(f, dy, grad) && ms_op_is(op, "matmul") && ms_same_desc(&dy->desc, &x->desc) &&
@@ -101,8 +99,7 @@ static void fold_gelu_grad(fusion *f, int at) {
 }
 
 /* A part of a parameter's gradient is added to the fp32 accumulator by the op that computes it. */
-static void fold_accumulation(fusion *f, int at) {
-    const ms_op *accumulate = f->ops.at[at];
+static void fold_accumulation(fusion *f, const ms_op *accumulate, int at) {
     ms_value *part = accumulate->in[0], *sum = accumulate->out[0];
     while (is_private(f, part, accumulate) && (part->producer->def->flags & MS_OP_VIEW))
         part = part->producer->in[0];
@@ -222,11 +219,11 @@ void ms_pass_fuse(ms_lowering *l) {
         else if (ms_op_is(op, "add") && !fold_add(&f, at, op->in[0], op->in[1]))
             fold_add(&f, at, op->in[1], op->in[0]);
         else if (ms_op_is(op, "gelu") && !ms_op_attr(op, "exact")->i)
-            fold_gelu(&f, at);
+            fold_gelu(&f, op, at);
         else if (ms_op_is(op, "gelu_grad") && !ms_op_attr(op, "exact")->i)
-            fold_gelu_grad(&f, at);
+            fold_gelu_grad(&f, op, at);
         else if (ms_op_is(op, "accumulate") && f.gradient[op->out[0]->id])
-            fold_accumulation(&f, at);
+            fold_accumulation(&f, op, at);
     }
     put_back(&f);
 }

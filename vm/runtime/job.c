@@ -37,9 +37,9 @@ static ms_status index_job(ms_job *job, const ms_request *request, ms_error *err
     for (int i = 0; i < job->lowered.n_ports; i++)
         if (job->lowered.ports[i].kind == MS_PORT_GRADIENT)
             job->parts[job->lowered.ports[i].index]++;
-    for (int i = 0; i < job->n_trainable; i++) {
+    const ms_layout *layout = request->layout;
+    for (int i = 0; layout && i < job->n_trainable; i++) {
         const ms_var *var = request->trainable[i];
-        const ms_layout *layout = request->layout;
         ms_desc slice = ms_shard_desc(&var->desc, var->tp, layout->size[MS_TP], layout->rank[MS_TP], NULL);
         bool unreached = !job->parts[i] && (!request->held || request->held[i]);
         job->unreached_bytes[i] = unreached ? ms_numel(&slice) * (int64_t)sizeof(float) : -1;

@@ -20,7 +20,8 @@ typedef enum ms_collective_kind {
     MS_BARRIER
 } ms_collective_kind;
 
-/* Every member gets the same bits from an all-reduce, on every run. Counts may be 0, or above 2^31. */
+/* Every member gets the same bits from an all-reduce, on every run. Counts may be 0, or above 2^31. NaN wins a maximum
+ * or minimum, and a sum of bools is their `or`. */
 typedef struct ms_collective {
     ms_collective_kind kind;
     ms_dtype dtype;
