@@ -208,7 +208,9 @@ end
 
 local function check_outputs(trial, how, outputs, expected)
   assert(#outputs == #expected, trial.case.name .. ": the reference gives another number of outputs")
-  local staged = trial.case.staged or trial.case.op == "attention" and harness.device ~= "cpu" -- as kernels.h allows
+  -- On a GPU these round an intermediate result, as kernels.h allows.
+  local rounds_twice = trial.case.op == "attention" or trial.case.op == "matmul" and trial.operands[3]
+  local staged = trial.case.staged or rounds_twice and harness.device ~= "cpu"
   for i, output in ipairs(outputs) do
     local roundings = staged and i == 1 and harness.STAGED or harness.ONCE
     local dtype = i > 1 and "float32" or trial.case.gives or trial.dtype
