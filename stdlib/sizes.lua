@@ -67,7 +67,7 @@ local function play(journal, into, shapes)
       set_field(entry[2], entry[3], entry[4])
     elseif entry[1] == "open" then
       local name = entry[2].name
-      handle:create_var(name, shapes[name] or filled(journal.opened[name], TWIN_STAND_IN), entry[2].dtype)
+      handle:create_var(name, shapes[name] or filled(journal.opened[name], TWIN_STAND_IN), get_field(entry[2], "dtype"))
     elseif entry[1] == "clone" then
       into.handle = handle:clone(entry[2], entry[3])
     else
@@ -117,7 +117,7 @@ function sizes.read(program, variables)
   local journal = program.journal
   for _, variable in ipairs(next(journal.declared) and variables or {}) do
     local shape = variable and variable.program == program and journal.declared[variable.name]
-    if shape and not get_field(variable, "shape") and not variable.persistable then
+    if variable and shape and not get_field(variable, "shape") and not variable.persistable then
       program.handle:create_var(variable.name, filled(shape, STAND_IN), variable.dtype)
       journal.opened[variable.name], journal[#journal + 1] = shape, { "open", variable }
     end
@@ -178,15 +178,15 @@ end
 ---@param key any
 function core.Variable.__index(variable, key)
   local value = get_field(variable, key)
-  if key ~= "shape" and key ~= "ndim" then
+  if key ~= "shape" and (value or key ~= "ndim" and key ~= "dtype") then
     return value
   end
   local program, name = get_field(variable, "program"), get_field(variable, "name")
   if not value then
     local declared = program.journal.declared[name]
-    return declared and (key == "shape" and copy(declared) or #declared)
+    return declared and (key == "shape" and copy(declared) or key == "ndim" and #declared or "float32")
   end
-  local twin = key == "shape" and sizes.twin(program)
+  local twin = sizes.twin(program)
   return twin and sizes.merge(value, get_field(twin:find_var(name), key)) or value
 end
 

@@ -7,7 +7,8 @@ local function build(rows)
   local main, startup = ms.Program(), ms.Program()
   local _ <close> = ms.program_guard(main, startup)
   local block = main:global_block()
-  local x = block:create_var { name = "x", shape = { rows, 3 }, dtype = "float32" }
+  local x = block:create_var { name = "x", shape = { rows, 3 } }
+  t.equal({ x.shape, x.ndim, x.dtype }, { { rows, 3 }, 2, "float32" })
   local labels = block:create_var { name = "labels", shape = { rows }, dtype = "int64" }
   local gain = block:create_parameter { name = "gain", shape = { 3 }, initializer = 1 }
   local hidden, held = ms.dropout(ms.nn.linear("fit", x * gain, 3), 0.25), x * gain
