@@ -24,9 +24,26 @@ function ops.restart_random()
   random_calls = 0
 end
 
+-- Paddle's older ops whose nearest name here is another op, or none.
+local RENAMED = {
+  c_allreduce_sum = "all_reduce",
+  c_allreduce_max = "all_reduce with reduce_type = 'max'",
+  c_allreduce_min = "all_reduce with reduce_type = 'min'",
+  c_allreduce_prod = "all_reduce with reduce_type = 'product'",
+  c_allgather = "all_gather",
+  lookup_table_v2 = "embedding",
+  softmax_with_cross_entropy = "cross_entropy",
+  gaussian_random = "random_normal",
+  uniform_random = "random_uniform",
+  sgd = "sub, with the parameter as both x and out",
+}
+
 ---@param op_type string
 ---@return ms.OpSchema
 function ops.schema(op_type)
+  if RENAMED[op_type] then
+    check.fail("unknown op '%s'; use %s", op_type, RENAMED[op_type])
+  end
   local schema = schemas[op_type] or core.op_schema(op_type)
   schemas[op_type] = schema
   return schema

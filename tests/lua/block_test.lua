@@ -222,6 +222,9 @@ t.test("a bad op is refused when it is appended, and leaves the program as it wa
   local reduce = "type = 'all_reduce', inputs = { x = x }, outputs = { out = x }, attrs = "
   append(reduce .. "{ ringid = 0 }", "unknown attribute 'ringid'", "'ring_id'")
   append(reduce .. "{ ring_id = 'zero' }", "ring_id must be an integer")
+  append("type = 'sum'", "'reduce_sum'")
+  append("type = 'elementwise_add'", "'add'")
+  append("type = 'c_allreduce_max'", "all_reduce with reduce_type = 'max'")
   append(reduce .. "{ reduce_type = 'summ' }", "'summ'", "'sum'")
   append(reduce .. "{ op_role = 'optimise' }", "'optimize'")
   append("type = 'softmax', inputs = { x = x }, outputs = { out = x }, attrs = { axis = 0 }", "count from 1")

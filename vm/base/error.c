@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -56,11 +57,18 @@ static int distance(const char *a, const char *b) {
     return d[n][m];
 }
 
+/* As "reduce_sum" does in "sum". */
+static bool ends_in_word(const char *name, const char *word) {
+    size_t length = strlen(name), tail = strlen(word);
+    return tail < length && name[length - tail - 1] == '_' && strcmp(name + length - tail, word) == 0;
+}
+
+/* A name is near if half of the word's letters are right. A missing prefix costs no edit, and an extra one two. */
 ms_text ms_suggest(const char *word, const char *const *names, int count) {
     ms_text out = {""};
-    int best = (int)strnlen(word, LONGEST_WORD) / 2 + 2;
+    int best = (int)strnlen(word, LONGEST_WORD) / 2 + 1;
     for (int i = 0; i < count; i++) {
-        int edits = distance(word, names[i]);
+        int edits = ends_in_word(names[i], word) ? 0 : ends_in_word(word, names[i]) ? 2 : distance(word, names[i]);
         if (edits < best) {
             best = edits;
             snprintf(out.text, sizeof out.text, "; did you mean '%s'?", names[i]);
