@@ -63,3 +63,38 @@ Test(matmul, a_product_over_nothing_is_its_addend_and_bias) {
             check(&r, variant % 3 != 0, variant % 3 != 1, variant % 3 != 2, 4, variant);
         }
 }
+
+static double gelu(double x) {
+    return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+}
+
+static void check_gelu(rig *r, int64_t m, int64_t n, int64_t k, bool gradient) {
+    double *x, *y;
+    ms_matmul_args a = {1, m, n, k, r->dtype, .bias = noise(r, r->dtype, n, 1), .out_pitch = n + 3};
+    a.a = make_matrix(r, 1, m, k, false, 0, &x);
+    a.b = make_matrix(r, 1, k, n, !gradient, 0, &y);
+    int64_t count = m * a.out_pitch;
+    a.out = (ms_sink){poison(r, r->dtype, count), NULL, r->dtype};
+    a.activated = gradient ? NULL : poison(r, r->dtype, count);
+    a.gelu_input = gradient ? noise(r, r->dtype, count, 3) : NULL;
+    RUN(r, matmul, &a);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t row = i / a.out_pitch, j = i % a.out_pitch;
+        double sum = j < n ? at(a.bias, r->dtype, j) : NAN, input = gradient ? at(a.gelu_input, r->dtype, i) : 0;
+        for (int64_t step = 0; j < n && step < k; step++)
+            sum += x[row * k + step] * y[step * n + j];
+        double slope = gradient ? (gelu(input + 1e-5) - gelu(input - 1e-5)) / 2e-5 : 1;
+        EXPECT(r, a.out.data, r->dtype, i, sum * slope, 2 + 2 * sqrt((double)k));
+        if (a.activated)
+            EXPECT(r, a.activated, r->dtype, i, gelu(at(a.out.data, r->dtype, i)), 1);
+    }
+}
+
+Test(matmul, gelu_and_its_slope_are_applied_once_to_the_finished_sums) {
+    for (rig r = {0}; next_rig(&r);)
+        for (int gradient = 0; gradient < 2; gradient++) {
+            check_gelu(&r, 13, 403, 201, gradient);
+            check_gelu(&r, 2, 19, 5, gradient);
+            check_gelu(&r, 5, 7, 0, gradient);
+        }
+}

@@ -40,14 +40,15 @@ typedef enum pass { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT } pass;
 
 static ms_matmul_args linear(const bench *b, pass which, int64_t in, int64_t out, void *w) {
     int64_t rows = b->batch * b->context;
+    ms_sink y = {b->y, NULL, b->dtype}, dw = {w, w, b->dtype};
     if (which == FORWARD)
         return (ms_matmul_args){
-            1, rows, out, in, b->dtype, {b->x, false, in, 0}, {w, true, in, 0}, NULL, {b->y, NULL, b->dtype}, out};
+            1, rows, out, in, b->dtype, {b->x, false, in, 0}, {w, true, in, 0}, .out = y, .out_pitch = out};
     if (which == INPUT_GRADIENT)
-        return (ms_matmul_args){
-            1, rows, in, out, b->dtype, {b->x, false, out, 0}, {w, false, in, 0}, NULL, {b->y, NULL, b->dtype}, in};
+        return (ms_matmul_args){1,        rows,           in, out, b->dtype, {b->x, false, out, 0}, {w, false, in, 0},
+                                .out = y, .out_pitch = in};
     return (ms_matmul_args){
-        1, out, in, rows, b->dtype, {b->x, true, out, 0}, {b->z, false, in, 0}, NULL, {w, w, b->dtype}, in};
+        1, out, in, rows, b->dtype, {b->x, true, out, 0}, {b->z, false, in, 0}, .out = dw, .out_pitch = in};
 }
 
 static void blas(const ms_matmul_args *a) {
