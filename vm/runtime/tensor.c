@@ -8,9 +8,10 @@ ms_status ms_tensor_new(ms_device *device, const ms_desc *desc, ms_tensor **out,
     if (!t)
         return ms_no_memory(err);
     *t = (ms_tensor){.desc = *desc, .device = device, .references = 1};
-    if (device->ops->alloc(device, ms_desc_bytes(desc), &t->data, err) != MS_OK) {
+    ms_status status = device->ops->alloc(device, ms_desc_bytes(desc), &t->data, err);
+    if (status != MS_OK) {
         free(t);
-        return err->code;
+        return status;
     }
     *out = t;
     return MS_OK;
