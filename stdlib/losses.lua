@@ -4,6 +4,7 @@ local building = require "moonshard.building"
 local check = require "moonshard.check"
 local functions = require "moonshard.functions"
 local ops = require "moonshard.ops"
+local sizes = require "moonshard.sizes"
 
 local losses = {}
 
@@ -34,6 +35,8 @@ local function reduce(items, count, reduction)
   return functions.div(functions.sum(items), divisor)
 end
 
+local MISMATCH = "mse_loss: the prediction is %s, but the target is %s; reshape one to match the other"
+
 ---The mean squared error. The shapes must be equal, since broadcasting [n, 1] against [n] is a silent mistake.
 ---@param y ms.Value
 ---@param target ms.Operand
@@ -48,11 +51,14 @@ function losses.mse_loss(y, target, options)
   if type(check.argument("mse_loss", "the target", target, "value|number")) ~= "number" then
     local have, want = check.shape_text(y.shape or {}), check.shape_text(target.shape or {})
     if have ~= want then
-      check.fail("mse_loss: the prediction is %s, but the target is %s; reshape one to match the other", have, want)
+      check.fail(MISMATCH, have, want)
     end
   end
   local items = functions.square(functions.sub(functions.cast(y, "float32"), target))
   if math.min(0, table.unpack(items.shape)) == -1 then -- the feed gives the count, and no square equals -1
+    if check.is_variable(target) then
+      sizes.keep_equal(y --[[@as ms.Variable]], target --[[@as ms.Variable]], MISMATCH)
+    end
     return reduce(items, functions.sum(functions.ne(items, -1)), reduction)
   end
   return reduce(items, functions.numel(items) + 0.0, reduction)

@@ -10,7 +10,7 @@ local STAND_IN, TWIN_STAND_IN = 5040, 7560 -- with many divisors, for reshapes
 local NUMBER = "%d[%d.e+-]*"
 
 ---@class ms.Journal
----@field [integer] table a method of the native program, or "set" or "open", and its arguments
+---@field [integer] table a method of the native program, or "set", "open" or "same", and its arguments
 ---@field declared table<string, integer[]> by variable, the shapes that have a -1
 ---@field opened table<string, integer[]> those of them that are read before they are written, and so are fed
 ---@field twin? { handle: any, played: integer }
@@ -68,6 +68,12 @@ local function play(journal, into, shapes)
     elseif entry[1] == "open" then
       local name = entry[2].name
       handle:create_var(name, shapes[name] or filled(journal.opened[name], TWIN_STAND_IN), get_field(entry[2], "dtype"))
+    elseif entry[1] == "same" then
+      local first = check.shape_text(get_field(entry[2], "shape"))
+      local second = check.shape_text(get_field(entry[3], "shape"))
+      if first ~= second then
+        check.fail(entry[4], first, second)
+      end
     elseif entry[1] == "clone" then
       into.handle = handle:clone(entry[2], entry[3])
     else
@@ -122,6 +128,14 @@ function sizes.read(program, variables)
       journal.opened[variable.name], journal[#journal + 1] = shape, { "open", variable }
     end
   end
+end
+
+---Makes every run check that the feeds give two variables, which an op has read, one shape.
+---@param first ms.Variable
+---@param second ms.Variable
+---@param message string a format for the two shapes
+function sizes.keep_equal(first, second, message)
+  table.insert(first.program.journal, { "same", first, second, message })
 end
 
 ---Calls a method of the native program that changes it.

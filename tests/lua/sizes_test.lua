@@ -74,3 +74,19 @@ t.test("a second loss leaves the first one's gradients alone", function()
   local a, b, c = ms.Executor():run(program, { feed = { x = { 3 } }, fetch = { first, second, other } })
   t.equal({ a:item(), b:item(), c:item(), first.name, second.name }, { 27, 18, 5, "x@GRAD", "x@GRAD@1" })
 end)
+
+t.test("mse_loss refuses feeds whose open sizes differ, rather than broadcast them", function()
+  local program = ms.Program()
+  local _ <close> = ms.program_guard(program)
+  local y = program:global_block():create_var { name = "y", shape = { -1, 2 } }
+  local target = program:global_block():create_var { name = "target", shape = { -1, 2 } }
+  local loss = ms.mse_loss(y, target)
+  local function run(rows)
+    local feed = { y = ms.tensor { { 1, 2 }, { 3, 4 } }, target = ms.tensor(rows) }
+    return ms.Executor():run(program, { feed = feed, fetch = { loss } }):item()
+  end
+  t.equal(run { { 1, 2 }, { 3, 6 } }, 1)
+  t.fails(function()
+    run { { 1, 2 } }
+  end, "the prediction is [2, 2], but the target is [1, 2]")
+end)
