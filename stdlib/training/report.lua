@@ -53,7 +53,8 @@ function report.progress(steps)
       return
     end
     local left = clock((steps - step) * time / taken)
-    local line = format:format(step, steps, loss / taken, result.lr, result.grad_norm, grouped(tokens / time), left)
+    local norm = result.found_inf and math.huge or result.grad_norm -- rather than a signed NaN
+    local line = format:format(step, steps, loss / taken, result.lr, norm, grouped(tokens / time), left)
     if skipped > 0 then
       line = ("%s  (%d skipped, loss scale %.10g)"):format(line, skipped, result.loss_scale)
     end
