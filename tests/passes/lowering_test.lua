@@ -107,6 +107,17 @@ t.test("the batch cannot be split over tp too", { ranks = 2 }, function()
   end, "is the batch")
 end)
 
+t.test("a split that would land on the batch's axis is gathered", { ranks = 4 }, function()
+  ms.init { tp = 2 }
+  local trainer = trainer_for(function(batch)
+    local x = ms.place(batch.x * ms.param("gain", { 6 }, { init = 2 }), { tp = ms.split(2) })
+    return x:reshape({ -1, 6 }):square():sum()
+  end)
+  local squares = rows(1).x:square()
+  t.close(trainer:step(rows(1)).loss, 4 * squares:sum():item())
+  t.close(trainer:grad "gain", 4 * squares:sum { 1, 2 })
+end)
+
 t.test("noise is drawn for a microbatch, not for the whole batch", function()
   local function model(batch)
     return (batch.x * ms.param("gain", { 6 }) + 0.1 * ms.randn(batch.x.shape)):square():mean()

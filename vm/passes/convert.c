@@ -28,7 +28,7 @@ ms_value *ms_find_conversion(ms_value *value, const ms_placement want[MS_AXES]) 
 
 void ms_check_placement(ms_lowering *l, const ms_value *value) {
     const ms_placement *p = value->placement;
-    if (p[MS_TP].kind == MS_SPLIT && p[MS_DP].kind == MS_SPLIT && p[MS_TP].dim == p[MS_DP].dim)
+    if (ms_splits_clash(p[MS_TP], p[MS_DP]))
         ms_builder_fail(&l->b, MS_ELAYOUT,
                         "axis %d of shape %s is the batch, so it cannot be split over tp too; split another axis",
                         p[MS_TP].dim + 1, ms_shape_str(&value->desc).text);
@@ -162,10 +162,9 @@ static ms_value *convert_axis(ms_lowering *l, ms_value *value, ms_axis axis, ms_
 
 ms_value *ms_convert(ms_lowering *l, ms_value *value, const ms_placement want[MS_AXES]) {
     /* tp's collectives run on the smaller side: after rows are taken or summed, and before they are gathered. */
-    ms_placement tp = value->placement[MS_TP];
-    bool clashes = tp.kind == MS_SPLIT && want[MS_DP].kind == MS_SPLIT && tp.dim == want[MS_DP].dim;
-    bool gathers_rows = value->placement[MS_DP].kind == MS_SPLIT &&
-                        !(want[MS_TP].kind == MS_SPLIT && want[MS_TP].dim == value->placement[MS_DP].dim);
+    const ms_placement *have = value->placement;
+    bool gathers_rows = have[MS_DP].kind == MS_SPLIT && !ms_splits_clash(want[MS_TP], have[MS_DP]);
+    bool clashes = ms_splits_clash(have[MS_TP], want[MS_DP]);
     ms_axis first = clashes || gathers_rows ? MS_TP : MS_DP, second = first == MS_TP ? MS_DP : MS_TP;
     return convert_axis(l, convert_axis(l, value, first, want[first]), second, want[second]);
 }

@@ -130,6 +130,20 @@ static ms_value *best_form(ms_value *value) {
     return reduced ? reduced : value;
 }
 
+/* One dimension cannot be split over both axes. Where the rules ask for that, the batch keeps it and tp gathers. */
+static void resolve_clash(const ms_op *op, ms_choice *tp, const ms_choice *dp) {
+    bool clash = false;
+    for (int i = 0; i < op->n_in; i++)
+        clash |= ms_splits_clash(tp->want[i], dp->want[i]);
+    for (int i = 0; i < op->n_out; i++)
+        clash |= ms_splits_clash(tp->made[i], dp->made[i]);
+    for (int i = 0; clash && i < op->n_in; i++)
+        tp->want[i] = replicated;
+    for (int i = 0; clash && i < op->n_out; i++)
+        tp->made[i] = replicated;
+    tp->gathers |= clash;
+}
+
 static void place_by_rule(ms_lowering *l, ms_op *op) {
     ms_value **original = op->in;
     ms_choice *choices = MS_BUILD_NEW(&l->b, ms_choice, MS_AXES);
@@ -143,6 +157,7 @@ static void place_by_rule(ms_lowering *l, ms_op *op) {
         return;
     if ((choices[MS_TP].gathers || choices[MS_DP].gathers) && expand(l, op))
         return;
+    resolve_clash(op, &choices[MS_TP], &choices[MS_DP]);
     if (choices[MS_DP].gathers && l->microbatched && !op->def->place) {
         ms_builder_fail(&l->b, MS_ELAYOUT,
                         "it has no placement rule, so it cannot run on microbatches; leave micro_batch_size unset");

@@ -28,6 +28,10 @@ ms_placed *ms_placed_of(ms_lowering *l, ms_value *value); /* made on demand; NUL
 /* A split in its one spelling, so that equal slices compare equal. Replicated if the axis is not active. */
 ms_placement ms_split_on(const ms_lowering *l, ms_axis axis, int dim, int64_t parts);
 
+static inline bool ms_splits_clash(ms_placement a, ms_placement b) {
+    return a.kind == MS_SPLIT && b.kind == MS_SPLIT && a.dim == b.dim;
+}
+
 bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, ms_choice *out);
 bool ms_label_fits(const ms_rule *rule, int label, int64_t parts);
 void ms_split_label(const ms_rule *rule, int label, int64_t parts, ms_placement *want, ms_placement *made);
