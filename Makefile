@@ -30,7 +30,7 @@ objects = $(patsubst %.c,$(BUILD)/obj/%.o,$1)
 record = @mkdir -p $(@D); echo '$(subst ','\'',$1)' >$@.new; if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
 SETUP = CC='$(firstword $(CC))' MPI='$(MPI)' BLAS='$(BLAS)' scripts/setup.sh
 
-PACKAGES := lua5.4 libxxhash $(MPI) $(BLAS)
+PACKAGES := lua5.4 libxxhash jansson libzip libpcre2-8 libutf8proc $(MPI) $(BLAS)
 PACKAGE_FLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -I. -Ibindings/embed $(PACKAGE_FLAGS) -fopenmp -Wall -Wextra $(CPPFLAGS)

@@ -16,6 +16,10 @@ need_program lua5.4 lua5.4
 need_library lua5.4 liblua5.4-dev
 need_library libedit libedit-dev
 need_library libxxhash libxxhash-dev
+need_library jansson libjansson-dev
+need_library libzip libzip-dev
+need_library libpcre2-8 libpcre2-dev
+need_library libutf8proc libutf8proc-dev
 lua5.4 -e 'require "argparse"' 2>/dev/null || packages="$packages lua-argparse"
 case ${MPI:-ompi-c} in
 ompi-c) need_library ompi-c 'libopenmpi-dev openmpi-bin' ;;
@@ -34,7 +38,6 @@ elif [ "$goal" != build ]; then
     need_program patchelf patchelf
     need_program ip iproute2
     need_program c++ g++
-    need_program ip iproute2
 fi
 if [ "$goal" = lint ]; then
     need_program clang-format clang-format

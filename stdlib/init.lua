@@ -95,8 +95,11 @@ for _, module in ipairs { "moonshard.creation", "moonshard.collectives" } do
 end
 
 -- These build on all of the above, and load when first used.
-local LIBRARIES =
-  { data = true, models = true, nn = true, optim = true, pipeline = true, schedules = true, training = true }
+local LIBRARIES = {}
+for name in ([[checkpoint data formats json lora models nn optim pipeline plot schedules tensorboard timers tokenizer
+  training]]):gmatch "%a+" do
+  LIBRARIES[name] = true
+end
 
 return setmetatable(check.entries(ms), {
   __index = function(_, name)

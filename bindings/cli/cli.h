@@ -14,6 +14,7 @@ int cli_check(int argc, char **argv);
 int cli_repl(int argc, char **argv);
 int cli_launch(int argc, char **argv);
 int cli_doctor(int argc, char **argv);
+int cli_tool(const char *name, int argc, char **argv); /* stdlib/commands/NAME.lua */
 
 /* main.c */
 void cli_help(void);

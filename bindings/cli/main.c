@@ -7,7 +7,7 @@
 
 typedef struct command {
     const char *name, *usage, *summary;
-    int (*run)(int argc, char **argv);
+    int (*run)(int argc, char **argv); /* NULL for those written in Lua */
 } command;
 
 static const command commands[] = {
@@ -15,6 +15,9 @@ static const command commands[] = {
     {"check", "-n RANKS SCRIPT [ARGS...]", "compare a script's losses and gradients with one rank's", cli_check},
     {"repl", "[FLAGS] [SCRIPT [ARGS...]]", "a prompt on one rank; also plain 'moonshard'", cli_repl},
     {"launch", "-n RANKS PROGRAM [ARGS...]", "start another MPI program with the same settings", cli_launch},
+    {"convert", "FROM TO --to hf|moonshard", "convert a Moonshard, Hugging Face or Megatron model", NULL},
+    {"inspect", "PATH", "describe a checkpoint or a model's files", NULL},
+    {"tokenize", "--input FILE... [FLAGS]", "turn text or JSON Lines into Megatron's .bin and .idx", NULL},
     {"doctor", "[FLAGS]", "versions, and a short test of the CPU, BLAS, GPUs and MPI", cli_doctor},
 };
 
@@ -23,7 +26,7 @@ void cli_help(void) {
         return;
     puts("Moonshard trains neural networks across many processes from a Lua script.\n");
     for (int i = 0; i < MS_COUNT(commands); i++)
-        printf("  moonshard %-6s %-27s %s\n", commands[i].name, commands[i].usage, commands[i].summary);
+        printf("  moonshard %-8s %-27s %s\n", commands[i].name, commands[i].usage, commands[i].summary);
     puts("  moonshard --help | --version\n\n"
          "Flags, which come before SCRIPT:\n"
          "  -n RANKS            start this many ranks; leave it out under mpirun or srun\n"
@@ -62,7 +65,7 @@ int main(int argc, char **argv) {
     const char *names[MS_COUNT(commands)];
     for (int i = 0; i < MS_COUNT(commands); i++) {
         if (strcmp(word, commands[i].name) == 0)
-            return commands[i].run(argc - 2, argv + 2);
+            return commands[i].run ? commands[i].run(argc - 2, argv + 2) : cli_tool(word, argc - 2, argv + 2);
         names[i] = commands[i].name;
     }
     ms_text hint = ms_suggest(word, names, MS_COUNT(commands));

@@ -25,6 +25,9 @@ static inline void ms_lua_try(lua_State *L, ms_status status, const ms_error *er
         ms_lua_raise(L, err);
 }
 
+/* Every function that opens, lists or changes a file calls this first. It raises in a restricted interpreter. */
+void ms_lua_need_files(lua_State *L, const char *what);
+
 /* Registers a metatable. `methods` (may be NULL) become its __index; `release` serves as __gc and __close. */
 void ms_lua_define(lua_State *L, const char *type, const luaL_Reg *methods, lua_CFunction release);
 
@@ -95,5 +98,12 @@ void ms_lua_open_ops(lua_State *L);
 void ms_lua_open_job(lua_State *L);
 void ms_lua_open_pipeline(lua_State *L);
 void ms_lua_open_mesh(lua_State *L);
+void ms_lua_open_files(lua_State *L);
+void ms_lua_open_torch(lua_State *L);
+void ms_lua_open_tokenizer(lua_State *L);
+void ms_lua_open_dataset(lua_State *L);
+void ms_lua_open_console(lua_State *L);
+void ms_lua_open_host(lua_State *L);
+void ms_lua_open_reports(lua_State *L);
 
 #endif

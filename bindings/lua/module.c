@@ -107,6 +107,13 @@ static void open_core(lua_State *L) {
     ms_lua_open_pipeline(L);
     ms_lua_open_mesh(L);
     ms_lua_open_optimizer(L);
+    ms_lua_open_files(L);
+    ms_lua_open_torch(L);
+    ms_lua_open_tokenizer(L);
+    ms_lua_open_dataset(L);
+    ms_lua_open_console(L);
+    ms_lua_open_host(L);
+    ms_lua_open_reports(L);
 }
 
 /* Second, after package.preload, so that a file on the path cannot stand in for a part of the library. */

@@ -4,6 +4,7 @@ local Graph = require "moonshard.trainer.graph"
 local Plan = require "moonshard.trainer.plan"
 local Stages = require "moonshard.trainer.stages"
 local Store = require "moonshard.trainer.store"
+local boundary = require "moonshard.trainer.boundary"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
@@ -202,6 +203,8 @@ local STEP = { update = { "boolean", true } }
 ---@return ms.StepResult
 function Trainer:step(given, options)
   local update = options == nil or check.options("step", options, STEP).update
+  check_open(self, "step")
+  boundary(self)
   local plan, batch = plan_for(self, "step", given, "step")
   local optimizer = self.optimizer --[[@as ms.OptimizerState]]
   local hyper =

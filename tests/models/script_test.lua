@@ -140,7 +140,6 @@ t.test("a bad flag is refused by name", function()
     ["--schedule zb"] = "zb-h1",
     ["--recompute-num-layers 2"] = "need --recompute-granularity full",
     ["--checkpoint-activations --recompute-granularity selective"] = "--checkpoint-activations asks for full",
-    ["--save out"] = "--save is not supported",
   } do
     local text = t.fails(function()
       parse(flags)

@@ -39,8 +39,10 @@ typedef struct ms_context {
     uint64_t ties[MS_MOST_TIES]; /* the holders of each; 0 past the last */
     uint64_t mesh_epoch;         /* grows at each teardown; what was compiled for an earlier mesh refuses to run */
     uint64_t seed;
+    bool restricted;       /* scripts may not touch files */
     double deadline;       /* seconds that any wait for another rank may take */
     atomic_bool interrupt; /* set from any thread or a signal handler; cleared by the run that honours it */
+    atomic_bool stop;      /* likewise; asks a training loop to finish its step, save and return */
     void (*write)(void *user, ms_channel channel, const char *text, size_t length);
     void *write_user;
     ms_device **guests; /* every device that ms_context_use_device took over */

@@ -2,50 +2,22 @@
 local argparse = require "argparse"
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local rules = require "moonshard.training.flags.rules"
 local schedules = require "moonshard.pipeline.schedules"
 local sorted = require "moonshard.sorted"
 
 local flags = {}
 
-local function count(default, min)
-  return { "integer", default, min = min or 1 }
-end
-
-local function amount(default)
-  return { "number", default, min = 0, below = math.huge }
-end
-
-local function positive(default)
-  return { "number", default, above = 0, below = math.huge }
-end
-
-local function fraction(default)
-  return { "number", default, min = 0, below = 1 }
-end
-
-local function choice(default, ...)
-  return { "string", default, choices = { default, ... } }
-end
-
-local SWITCH, TEXT = { "boolean", false }, { "string" }
+local count, amount, positive = rules.count, rules.amount, rules.positive
+local fraction, choice = rules.fraction, rules.choice
+local SWITCH, TEXT = rules.SWITCH, rules.TEXT
 local DEFAULT_ITERS = 500
 
--- A group is a title and its flags. A flag is its names, a rule of moonshard.check, and its help.
+-- A group is a title, its flags and optionally `settle(args)`, which checks them together and derives what follows.
+-- A flag is its names, a rule of moonshard.check, and its help.
 local GROUPS = {
-  {
-    "Model",
-    { "--num-layers", { "integer", 4, min = 1, max = 1024 }, "Transformer layers" },
-    { "--hidden-size", count(128), "Width of the residual stream" },
-    { "--ffn-hidden-size", count(), "Width of the MLP (4 x hidden size)" },
-    { "--num-attention-heads", count(4), "Attention heads" },
-    { "--seq-length", count(64), "Tokens in a sample" },
-    { "--max-position-embeddings", count(), "Rows of the position table (sequence length)" },
-    { "--vocab-size", count(256), "Rows of the token table" },
-    { "--hidden-dropout", fraction(0.1), "Dropout on the embeddings and on each sublayer's output" },
-    { "--attention-dropout", fraction(0.1), "Dropout on the attention weights" },
-    { "--init-method-std", amount(0.02), "Deviation of the initial weights" },
-    { "--layernorm-epsilon --norm-epsilon", positive(1e-5), "Added to the layer norms' variance" },
-  },
+  require "moonshard.training.flags.saving", -- first, since what is loaded gives the model's shape
+  require "moonshard.training.flags.model",
   {
     "Batches and length",
     { "--micro-batch-size", count(8), "Samples that a rank takes at a time" },
@@ -114,23 +86,10 @@ local GROUPS = {
     { "--recompute-activations", SWITCH, "The same as --recompute-granularity selective" },
     { "--checkpoint-activations", SWITCH, "The same as --recompute-granularity full" },
   },
-  {
-    "Data",
-    { "--data-path", TEXT, "A file, read as bytes (the built-in text)", args = "+" },
-    { "--split", { "string", "969,30,1" }, "Shares of training, validation and test" },
-    { "--no-shuffle", SWITCH, "Take samples in file order" },
-  },
-  {
-    "Reports",
-    { "--log-interval", count(100), "Steps between progress lines" },
-    { "--eval-interval", count(1000), "Steps between validations; one also ends the run" },
-    { "--eval-iters", count(100, 0), "Batches in a validation, up to the whole split; 0 is none" },
-    { "--metrics", TEXT, "Write a line of JSON for each step and validation to this file" },
-  },
+  require "moonshard.training.flags.data",
+  (require "moonshard.training.flags.reports"),
 }
 
-local UNSUPPORTED = [[--vocab-file --merge-file --tokenizer --save --save-interval --load --finetune --exit-interval
-  --tensorboard-dir]]
 local MEANINGLESS = [[--data-impl --distributed-backend --DDP-impl --num-workers --make-vocab-size-divisible-by
   --use-flash-attn --accumulate-allreduce-grads-in-fp32 --no-masked-softmax-fusion --no-bias-gelu-fusion
   --no-bias-dropout-fusion --no-gradient-accumulation-fusion]]
@@ -160,7 +119,7 @@ end
 local function declare(parser, flag)
   local names, rule, help = table.unpack(flag)
   if rule[1] == "boolean" then
-    return parser:flag(names):description(help):init(false)
+    return parser:flag(names):description(help)
   end
   if rule.choices then
     help = ("%s: %s"):format(help, table.concat(rule.choices, ", "))
@@ -171,7 +130,6 @@ local function declare(parser, flag)
     :argname(rule[1] == "string" and "TEXT" or rule[1] == "integer" and "N" or "X")
     :args(flag.args or 1)
     :convert(rule[1] == "string" and tostring or to_number)
-    :init(rule[2])
 end
 
 ---@param about { name: string, description?: string }
@@ -187,29 +145,31 @@ local function make_parser(about, groups)
     end
     parser:group(group[1], table.unpack(options))
   end
-  for name in (UNSUPPORTED .. " " .. MEANINGLESS):gmatch "%S+" do
+  for name in MEANINGLESS:gmatch "%S+" do
     parser:option(name):args("?"):hidden(true)
   end
   parser:argument("strays"):args("*"):hidden(true)
   return parser
 end
 
----Checks each flag by itself. This follows the parse because argparse adds a traceback to its callbacks' errors.
+---Checks each flag by itself, and fills in the defaults. `args.given` is the set of the other flags' keys.
+---This follows the parse because argparse adds a traceback to its callbacks' errors.
 ---@param args table
 ---@param groups table[]
 local function check_each(args, groups)
-  for name in UNSUPPORTED:gmatch "%S+" do
-    if args[key_of(name)] then
-      check.fail("%s is not supported yet; leave it out", name)
-    end
-  end
   if args.strays[1] then
     check.fail("command line: '%s' belongs to no flag (--help lists the flags)", args.strays[1])
   end
+  args.given = {}
   for _, group in ipairs(groups) do
     for i = 2, #group do
       local name, rule = group[i][1]:match "%S+", group[i][2]
-      local given = args[key_of(name)]
+      local key = key_of(name)
+      local given = args[key]
+      args.given[key] = given ~= nil or nil
+      if given == nil then
+        args[key] = rule[2]
+      end
       for _, value in ipairs(type(given) == "table" and given or { given }) do
         if check.argument("command line", name, value, rule) == "" then
           check.fail("command line: %s is empty; give it a value or leave it out", name)
@@ -268,11 +228,9 @@ end
 ---@param args table
 local function check_together(args)
   exclusive(args, "bf16", "fp16")
-  args.max_position_embeddings = args.max_position_embeddings or args.seq_length
   for _, pair in ipairs {
     { "min_lr", "lr" },
     { "lr_warmup_init", "lr" },
-    { "seq_length", "max_position_embeddings" },
     { "start_weight_decay", "end_weight_decay" },
     { "min_loss_scale", "initial_loss_scale" },
   } do
@@ -284,12 +242,6 @@ local function check_together(args)
   local rises = args.weight_decay_incr_style ~= "constant"
   if rises ~= (args.start_weight_decay ~= nil) or rises ~= (args.end_weight_decay ~= nil) then
     check.fail "--weight-decay-incr-style linear or cosine, --start-weight-decay and --end-weight-decay go together"
-  elseif args.data_path and #args.data_path > 1 then
-    check.fail("--data-path was given %d words, but blends are not supported yet; give one file", #args.data_path)
-  end
-  args.data_path = args.data_path and args.data_path[1]
-  if args.metrics and args.metrics == args.data_path then
-    check.fail("--metrics %s would overwrite the data; name another file", args.metrics)
   end
 end
 
@@ -324,22 +276,6 @@ local function check_recomputation(args)
   if args.recompute_num_layers and args.recompute_granularity ~= "full" then
     check.fail "--recompute-num-layers and --checkpoint-num-layers need --recompute-granularity full; add it"
   end
-end
-
----@param text string such as "90,10", "969, 30, 1" or "8/1/1"
----@return number[] weights of training, validation and test
-local function parse_split(text)
-  local weights = { 0, 0, 0 }
-  local i = 0
-  for word in (text .. ","):gmatch "([^,/]*)[,/]" do
-    i = i + 1
-    local weight = tonumber(word)
-    if i > 3 or not weight or weight < 0 or weight == math.huge or i == 1 and weight == 0 then
-      check.fail("--split '%s' is not up to three shares, the first above 0; write it like 90,10 or 969,30,1", text)
-    end
-    weights[i] = weight
-  end
-  return weights
 end
 
 ---Writes "--lr -1" as "--lr=-1", since argparse would take the number for a flag.
@@ -379,11 +315,15 @@ function flags.parse(words, given)
     return nil
   end
   check_each(args, groups)
+  for _, group in ipairs(groups) do
+    if group.settle then
+      group.settle(args)
+    end
+  end
   check_length(args)
   check_together(args)
   check_pipeline(args)
   check_recomputation(args)
-  args.split = parse_split(args.split --[[@as string]])
   return args
 end
 

@@ -1,0 +1,10 @@
+-- The flags for progress, validation and metrics.
+local rules = require "moonshard.training.flags.rules"
+
+return {
+  "Reports",
+  { "--log-interval", rules.count(100), "Steps between progress lines" },
+  { "--eval-interval", rules.count(1000), "Steps between validations; one also ends the run" },
+  { "--eval-iters", rules.count(100, 0), "Batches in a validation, up to the whole split; 0 is none" },
+  { "--metrics", rules.TEXT, "Write a line of JSON for each step and validation to this file" },
+}

@@ -1,0 +1,4 @@
+-- The flags for checkpoints.
+return {
+  "Saving",
+}
