@@ -1,13 +1,14 @@
 -- The parts of a training script: Megatron's flags, what they describe, and the loop.
 local check = require "moonshard.check"
+local data = require "moonshard.training.data"
 local flags = require "moonshard.training.flags"
 local loop = require "moonshard.training.loop"
 local setup = require "moonshard.training.setup"
 
 return check.entries {
   parse = flags.parse,
-  corpus = setup.corpus,
-  datasets = setup.datasets,
+  corpus = data.corpus,
+  datasets = data.datasets,
   optimizer = setup.optimizer,
   trainer = setup.trainer,
   plan = setup.plan,
