@@ -120,6 +120,13 @@ function building.is_training()
   return not model or model.training
 end
 
+---Whether the model is being built for a `predict` with a key-value cache.
+---@return boolean
+function building.is_caching()
+  local model = building.frame.model
+  return model and model.capacity ~= nil or false
+end
+
 ---The Trainer's dtype inside a model; float32 elsewhere.
 ---@return string
 function building.compute_dtype()

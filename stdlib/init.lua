@@ -38,11 +38,13 @@ local ms = {
   param = parameters.param,
   get_param = parameters.get_param,
   split = parameters.split,
+  remember = require("moonshard.trainer.history").remember,
   initializers = require("moonshard.initializers").public,
   name_scope = building.name_scope,
   layer = building.layer,
   scoped_name = building.scoped_name,
   is_training = building.is_training,
+  is_caching = building.is_caching,
   compute_dtype = building.compute_dtype,
 
   Program = programs.new,

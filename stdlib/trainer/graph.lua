@@ -24,6 +24,8 @@ local PLANS_PER_GRAPH = 16 -- one for each use, and for each way that the ranks 
 ---@field loss? ms.Variable|table the absent value, if it needs a lacking feed
 ---@field count? ms.Variable of the scored items
 ---@field outputs table<string, ms.Variable|table>
+---@field capacity? integer of the key-value cache
+---@field remembered table<string, boolean> the variables in it
 ---@field plans ms.Cache
 ---@field private items ms.Variable[] of each loss
 ---@field private counts ms.Operand[] likewise
@@ -89,7 +91,7 @@ function Graph:review_variables()
     local spec = self.params[variable.name]
     if spec then
       spec.trainable = spec.trainable and variable.trainable
-    elseif variable.persistable or variable.is_parameter then
+    elseif (variable.persistable or variable.is_parameter) and not self.remembered[variable.name] then
       check.fail("%s: '%s' is persistable; in a model, make it with ms.param", variable.origin, variable.name)
     end
   end
@@ -121,7 +123,11 @@ function Graph:call(model, batch, stand_ins)
     self.feeds[i], variables[name] = feed, feed
   end
 
+  self.capacity = batch.capacity
   local loss, outputs = model(variables, { training = self.training, dtype = self.dtype })
+  if self.capacity and not next(self.remembered) then
+    check.fail "predict: the model keeps nothing in the cache; use causal nn.attention or ms.remember, or give no cache"
+  end
   self:review_variables()
   if type(loss) == "table" and not getmetatable(loss) then
     check.fail "the model: it must return the loss first, and its outputs second; without a loss, return nil, outputs"
@@ -158,6 +164,7 @@ local function empty(trainer, training)
     outputs = {},
     items = {},
     counts = {},
+    remembered = {},
     plans = Cache.new(PLANS_PER_GRAPH),
   }, Graph)
 end

@@ -119,9 +119,13 @@ void ms_pass_microbatch(ms_lowering *l) {
         l->b.source = ops.at[at]->source;
         schedule(l, ops.at[at]);
     }
-    for (int i = 0; i < l->out->n_ports && l->b.status == MS_OK; i++)
-        if (l->out->ports[i].kind == MS_PORT_FETCH)
-            l->out->ports[i].value = collect(l, l->out->ports[i].value);
+    for (int i = 0; i < l->out->n_ports && l->b.status == MS_OK; i++) {
+        ms_port *port = &l->out->ports[i];
+        if ((port->kind == MS_PORT_FETCH || port->kind == MS_PORT_STORE) && port->value->producer) {
+            l->b.source = port->value->producer->source;
+            port->value = collect(l, port->value);
+        }
+    }
 
     ops = ms_take_ops(l->b.program);
     for (ms_phase phase = MS_BEFORE; phase <= MS_AFTER; phase++)

@@ -202,8 +202,9 @@ static void place_input(ms_lowering *l, const ms_port *port) {
     if (port->kind == MS_PORT_LOAD) {
         value->from = MS_FROM_PARAMETER;
         value->placement[MS_TP] = stored(l, port->var);
-    } else if (port->kind == MS_PORT_FEED && port->var->batched) {
-        value->from = MS_FROM_BATCH;
+    }
+    if ((port->kind == MS_PORT_FEED || port->kind == MS_PORT_LOAD) && port->var->batched) {
+        value->from |= MS_FROM_BATCH;
         value->placement[MS_DP] = ms_split_on(l, MS_DP, 0, l->batch_rows);
     }
 }
@@ -213,6 +214,8 @@ static void place_result(ms_lowering *l, ms_port *port) {
     ms_placement want[MS_AXES] = {port->kind == MS_PORT_STORE ? stored(l, port->var) : replicated, replicated};
     if (port->kind == MS_PORT_FETCH && l->fetch_own_rows && value->placement[MS_DP].kind == MS_SPLIT)
         want[MS_DP] = value->placement[MS_DP];
+    if (port->kind == MS_PORT_STORE && port->var->batched)
+        want[MS_DP] = ms_split_on(l, MS_DP, 0, l->batch_rows);
     l->b.source = value->producer ? value->producer->source : (ms_source){0};
     port->value = deliver(l, port->value, want);
 }

@@ -233,9 +233,11 @@ static void drop_ports(ms_lowered *out, bool (*unwanted)(const ms_port *, const 
     out->n_ports = kept;
 }
 
-static bool is_others_gradient(const ms_port *port, const void *context) {
+static bool is_kept_elsewhere(const ms_port *port, const void *context) {
     const cutter *c = context;
-    return port->kind == MS_PORT_GRADIENT && rank_of(c, travel_of(c, port->value)->stage) != c->pipeline->rank;
+    int stage =
+        port->kind == MS_PORT_GRADIENT || port->kind == MS_PORT_STORE ? travel_of(c, port->value)->stage : NOWHERE;
+    return stage != NOWHERE && rank_of(c, stage) != c->pipeline->rank;
 }
 
 static bool is_unread_parameter(const ms_port *port, const void *readers) {
@@ -257,7 +259,7 @@ void ms_pass_stage(ms_lowering *l) {
     for (int i = 0; i < l->out->n_ports; i++)
         if (is_common_result(&l->out->ports[i]))
             travel_of(&c, l->out->ports[i].value)->shared = travel_of(&c, l->out->ports[i].value)->stage != NOWHERE;
-    drop_ports(l->out, is_others_gradient, &c);
+    drop_ports(l->out, is_kept_elsewhere, &c);
 
     keep_phase(&c, MS_BEFORE);
     for (int stage = 0; stage < c.pipeline->n_stages; stage++)

@@ -135,9 +135,10 @@ static ms_status check_ports(ms_job *job, const ms_run *run, double *new_bytes, 
         if (port->kind != MS_PORT_LOAD && !(port->kind == MS_PORT_STORE && port->last))
             continue;
         ms_entry *entry = job->entries[port->var->id] = ms_scope_find(run->scope, port->var->name);
-        if (port->kind == MS_PORT_LOAD)
+        bool starts_as_zeros = port->var->batched && !(entry && entry->tensor);
+        if (port->kind == MS_PORT_LOAD && !starts_as_zeros)
             MS_TRY(check_load(job, port, entry, err));
-        else if (!holds(job, entry, port->value))
+        if (port->kind == MS_PORT_STORE && !holds(job, entry, port->value))
             *new_bytes += (double)ms_desc_bytes(&port->value->desc);
     }
     return MS_OK;
@@ -178,6 +179,8 @@ static ms_status create_variables(ms_job *job, const ms_run *run, ms_error *err)
             (*entry)->whole = whole_desc(port->value);
             (*entry)->tp = port->var->tp;
             job->created[port->var->id] = true;
+            if (port->var->batched)
+                MS_TRY(job->device->ops->zero(job->device, tensor->data, ms_desc_bytes(&tensor->desc), err));
         }
         (*entry)->version++;
     }
