@@ -1,4 +1,5 @@
 # make                 the program and the libraries, under build/
+# make install         into PREFIX (/usr/local), under DESTDIR if it is given. Also uninstall
 # make run             train a small GPT on two ranks
 # make test            the quick tests; ONLY=text picks by file or test name. Also test-full and test-sanitize
 # make lint, check     the linters; warnings as errors and the type checks. `make format` rewrites the layout
@@ -41,6 +42,10 @@ LIBS := $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -lm -ldl
 PROGRAM := $(BUILD)/moonshard
 STATIC_LIBRARY := $(BUILD)/libmoonshard.a
 SHARED_LIBRARY := $(BUILD)/libmoonshard.so
+LUA_MODULE := $(BUILD)/lua/moonshard.so
+EXPORTS := $(BUILD)/exports.list
+VERSION := $(shell sed -n 's/^.define MS_VERSION "\(.*\)"/\1/p' bindings/embed/moonshard.h)
+SONAME := libmoonshard.so.$(firstword $(subst ., ,$(VERSION)))
 
 # A folder's own .mk file may add to these, to `all`, and to a target's EXTRA_CFLAGS or EXTRA_LIBS.
 NOT_IN_LIBRARY := bindings/cli/% kernels/cuda/% kernels/comm/nccl%
@@ -69,7 +74,7 @@ PROGRAM_OBJECTS := $(call objects,$(filter bindings/cli/%,$(SOURCES)))
 
 .PHONY: all run test test-full test-sanitize test-programs full-test-programs lint check format clean packages FORCE
 
-all: $(PROGRAM) $(STATIC_LIBRARY) $(SHARED_LIBRARY)
+all: $(PROGRAM) $(STATIC_LIBRARY) $(SHARED_LIBRARY) $(LUA_MODULE)
 
 packages:
 	@$(SETUP) check build
@@ -104,15 +109,27 @@ $(BUILD)/obj/sources.o: $(BUILD)/obj/sources.c bindings/lua/sources.h $(BUILD)/f
 $(STATIC_LIBRARY): $(LIBRARY_OBJECTS) $(BUILD)/members
 	$(call show,AR,$@) rm -f $@ && $(AR) qcs $@ $(LIBRARY_OBJECTS)
 
+# nodelete: lua_close unloads its modules, while the threads of OpenMP and MPI still run their libraries' code.
 $(SHARED_LIBRARY): $(LIBRARY_OBJECTS) $(BUILD)/members bindings/embed/exports.map
 	$(call show,LINK,$@) $(CC) -shared $(ALL_LDFLAGS) -Wl,--version-script=bindings/embed/exports.map \
-	    $(LIBRARY_OBJECTS) $(LIBS) -o $@
+	    -Wl,-soname,$(SONAME),-z,nodelete $(LIBRARY_OBJECTS) $(LIBS) -o $@.new && mv $@.new $@
+	@ln -sf $(@F) $(@D)/$(SONAME)
+
+# The module is the library itself, so a process has one copy whichever way it came by it.
+$(LUA_MODULE): | $(SHARED_LIBRARY)
+	@mkdir -p $(@D) && ln -sf ../$(SONAME) $@
+
+# A program exports what the shared library does, for the native modules that it loads.
+$(EXPORTS): bindings/embed/exports.map
+	@mkdir -p $(@D) && sed 's/global://; s/local: *\*;//' $< >$@
 
 # Linked under another name first: a job that is starting its ranks never sees half a program.
-link = $(CC) $(ALL_LDFLAGS) $(filter %.o,$^) $(STATIC_LIBRARY) $(EXTRA_LIBS) $(LIBS) -o $@.new && mv $@.new $@
+link = $(CC) $(ALL_LDFLAGS) $(filter %.o,$^) $(if $(filter $(EXPORTS),$^),$(WHOLE_LIBRARY),$(STATIC_LIBRARY)) \
+    $(EXTRA_LIBS) $(LIBS) -o $@.new && mv $@.new $@
+WHOLE_LIBRARY := -Wl,--dynamic-list=$(EXPORTS),--whole-archive $(STATIC_LIBRARY) -Wl,--no-whole-archive
 
 $(PROGRAM): private EXTRA_LIBS += -ledit
-$(PROGRAM): $(PROGRAM_OBJECTS) $(PROGRAM_EXTRAS) $(STATIC_LIBRARY)
+$(PROGRAM): $(PROGRAM_OBJECTS) $(PROGRAM_EXTRAS) $(STATIC_LIBRARY) $(EXPORTS)
 	$(call show,LINK,$@) $(link)
 
 # tests/AREA/NAME_main.c is a program of its own, build/tests/AREA_NAME, for Lua tests to start. The other C files of
@@ -130,11 +147,11 @@ $(TEST_AREAS:%=$(BUILD)/tests/%): $(BUILD)/tests/%: $$(call area_objects,$$*) $(
 	$(call show,LINK,$@) $(link)
 $(TEST_AREAS:%=$(BUILD)/tests/%): private EXTRA_LIBS += -lcriterion
 
-$(MAIN_PROGRAMS): $(PROGRAM_EXTRAS) $(STATIC_LIBRARY)
+$(MAIN_PROGRAMS): $(PROGRAM_EXTRAS) $(STATIC_LIBRARY) $(EXPORTS)
 	@mkdir -p $(@D)
 	$(call show,LINK,$@) $(link)
 
-test-programs: $(PROGRAM) $(SHARED_LIBRARY) $(TEST_PROGRAMS) $(MAIN_PROGRAMS) $(TEST_NEEDS)
+test-programs: $(PROGRAM) $(LUA_MODULE) $(TEST_PROGRAMS) $(MAIN_PROGRAMS) $(TEST_NEEDS)
 full-test-programs: test-programs $(FULL_TEST_PROGRAMS) $(FULL_TEST_NEEDS)
 
 # These build in a second make, which sees the packages that were just installed.

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Finds what is missing for a goal, and names it or installs it with apt.
-#   scripts/setup.sh check|install build|test|lint|dist|bench
+#   scripts/setup.sh check|install build|test|lint|dist|bench|fuzz|rock
 # MPI and BLAS in the environment are the pkg-config names that the build uses.
 set -eu
 
@@ -33,6 +33,13 @@ if [ "$goal" = dist ]; then
 elif [ "$goal" = bench ]; then
     python3 -c 'import ensurepip' 2>/dev/null || packages="$packages python3-venv"
     need_program python3-config python3-dev # torch.compile includes Python.h
+elif [ "$goal" = fuzz ]; then
+    need_program clang clang
+    find "$(clang -print-resource-dir 2>/dev/null)" -name 'libclang_rt.fuzzer*' 2>/dev/null | grep -q . ||
+        packages="$packages libclang-rt-dev"
+elif [ "$goal" = rock ]; then
+    need_program git git
+    need_program luarocks luarocks
 elif [ "$goal" != build ]; then
     need_library criterion libcriterion-dev
     need_program patchelf patchelf
