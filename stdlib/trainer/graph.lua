@@ -177,6 +177,8 @@ end
 ---@return ms.Graph
 function Graph.build(trainer, batch, training)
   local graph, stand_ins = empty(trainer, training), {}
+  local model, lora = trainer.options.model, trainer.options.lora
+  model = lora and require("moonshard.lora").adapt(model, lora) or model
   if training then
     local _ <close> = setmetatable({}, {
       __close = function(_, failure) -- a misspelt or forgotten feed shows only as a nil
@@ -186,17 +188,17 @@ function Graph.build(trainer, batch, training)
         end
       end,
     })
-    graph:call(trainer.options.model, batch, stand_ins)
+    graph:call(model, batch, stand_ins)
     return graph
   end
-  local done, first_error = pcall(graph.call, graph, trainer.options.model, batch, stand_ins)
+  local done, first_error = pcall(graph.call, graph, model, batch, stand_ins)
   while not done do
     local last = graph.lacking[#graph.lacking]
     if last == nil or stand_ins[last] then
       error(first_error, 0)
     end
     graph, stand_ins[last] = empty(trainer, training), absent.value
-    done = pcall(graph.call, graph, trainer.options.model, batch, stand_ins)
+    done = pcall(graph.call, graph, model, batch, stand_ins)
   end
   return graph
 end
