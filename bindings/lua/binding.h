@@ -66,7 +66,8 @@ void ms_lua_set_desc(lua_State *L, const ms_desc *desc);                  /* `dt
 bool ms_lua_get_boolean(lua_State *L, int table, const char *key);
 int64_t ms_lua_get_integer(lua_State *L, int table, const char *key, int64_t fallback);
 
-/* Tensors. A userdata owns one reference. */
+/* Tensors. A userdata owns one reference. These give tensors on the host, except where they say otherwise. */
+ms_tensor *ms_lua_peek_tensor(lua_State *L, int index);            /* ms_lua_test_tensor, but it may be on a GPU */
 ms_tensor *ms_lua_test_tensor(lua_State *L, int index);            /* NULL if it is something else */
 ms_tensor *ms_lua_check_tensor(lua_State *L, int index);           /* borrowed while the value is on the stack */
 ms_tensor **ms_lua_new_tensor(lua_State *L);                       /* pushes an empty one, for a call to fill */
@@ -75,6 +76,7 @@ ms_tensor *ms_lua_alloc_tensor(lua_State *L, const ms_desc *desc); /* those thre
 
 /* A list of tensors, in which false is NULL. Pushes the scratch memory that holds the array. */
 ms_tensor **ms_lua_check_tensors(lua_State *L, int index, int *count);
+ms_tensor **ms_lua_check_feeds(lua_State *L, int index, int *count); /* these may be on the context's device */
 
 /* For a call with several results. The first pushes an array for it to fill, then a list of empty tensors; the second,
  * with that list on top, moves the results into it. */

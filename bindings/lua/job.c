@@ -121,7 +121,7 @@ static int l_run(lua_State *L) {
                   .step = (uint64_t)luaL_checkinteger(L, 6),
                   .origin = origin.text};
     int n_feeds;
-    run.feeds = ms_lua_check_tensors(L, 4, &n_feeds);
+    run.feeds = ms_lua_check_feeds(L, 4, &n_feeds);
     luaL_argcheck(L, n_feeds == handle->n_feeds, 4, "not one for each feed");
     run.own_rows = read_booleans(L, 5, n_feeds);
     if (handle->trains) {

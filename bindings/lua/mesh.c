@@ -91,7 +91,8 @@ static int l_use_device(lua_State *L) {
     ms_context *ctx = ms_lua_context(L);
     ms_device_options options = {.local_rank = ctx->local_rank,
                                  .tf32 = lua_toboolean(L, 2),
-                                 .attention = (ms_attention_path)luaL_checkoption(L, 3, NULL, paths)};
+                                 .attention = (ms_attention_path)luaL_checkoption(L, 3, NULL, paths),
+                                 .stream = ctx->gpu_stream};
     ms_error err;
     ms_lua_try(L, use_device(ctx, luaL_checkstring(L, 1), &options, &err), &err);
     return 0;

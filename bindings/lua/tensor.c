@@ -1,4 +1,5 @@
-/* The tensor userdata. Lua's tensors are on the host and never change, so views and constants may share memory. */
+/* The tensor userdata. Lua's tensors never change, so views and constants may share memory. They are on the host,
+ * except those that a host program gives from a GPU, which are downloaded if anything but a run reads them. */
 #include "bindings/lua/binding.h"
 
 #include <inttypes.h>
@@ -6,11 +7,23 @@
 
 #define TENSOR "ms.Tensor"
 
-ms_tensor *ms_lua_test_tensor(lua_State *L, int index) {
+ms_tensor *ms_lua_peek_tensor(lua_State *L, int index) {
     ms_tensor **slot = (ms_tensor **)luaL_testudata(L, index, TENSOR);
-    if (slot && !*slot)
+    if (!slot)
+        return NULL;
+    if (!*slot)
         ms_lua_error(L, "this tensor has been freed");
-    return slot ? *slot : NULL;
+    ms_error err;
+    ms_lua_try(L, ms_tensor_check_loan(*slot, &err), &err);
+    return *slot;
+}
+
+ms_tensor *ms_lua_test_tensor(lua_State *L, int index) {
+    ms_tensor *tensor = ms_lua_peek_tensor(L, index);
+    ms_error err;
+    if (tensor && !tensor->device->is_host)
+        ms_lua_try(L, ms_tensor_on_host(tensor, ms_lua_context(L)->host, &tensor, &err), &err);
+    return tensor;
 }
 
 ms_tensor *ms_lua_check_tensor(lua_State *L, int index) {
@@ -18,6 +31,14 @@ ms_tensor *ms_lua_check_tensor(lua_State *L, int index) {
     if (!tensor)
         ms_lua_error(L, "expected a tensor, not %s", ms_lua_describe(L, index).text);
     return tensor;
+}
+
+/* Left where it is, if that is where programs run. */
+static ms_tensor *check_feed(lua_State *L, int index) {
+    ms_tensor *tensor = ms_lua_peek_tensor(L, index);
+    return tensor && (tensor->device->is_host || tensor->device == ms_lua_context(L)->device)
+               ? tensor
+               : ms_lua_check_tensor(L, index);
 }
 
 ms_tensor **ms_lua_new_tensor(lua_State *L) {
@@ -38,16 +59,24 @@ ms_tensor *ms_lua_alloc_tensor(lua_State *L, const ms_desc *desc) {
     return *slot;
 }
 
-ms_tensor **ms_lua_check_tensors(lua_State *L, int index, int *count) {
+static ms_tensor **check_list(lua_State *L, int index, ms_tensor *(*check)(lua_State *, int), int *count) {
     luaL_checktype(L, index, LUA_TTABLE);
     *count = (int)lua_rawlen(L, index);
     ms_tensor **tensors = (ms_tensor **)ms_lua_scratch(L, (size_t)*count, sizeof(ms_tensor *));
     for (int i = 0; i < *count; i++) {
         lua_rawgeti(L, index, i + 1);
-        tensors[i] = lua_toboolean(L, -1) ? ms_lua_check_tensor(L, -1) : NULL;
+        tensors[i] = lua_toboolean(L, -1) ? check(L, -1) : NULL;
         lua_pop(L, 1);
     }
     return tensors;
+}
+
+ms_tensor **ms_lua_check_tensors(lua_State *L, int index, int *count) {
+    return check_list(L, index, ms_lua_check_tensor, count);
+}
+
+ms_tensor **ms_lua_check_feeds(lua_State *L, int index, int *count) {
+    return check_list(L, index, check_feed, count);
 }
 
 ms_tensor **ms_lua_new_tensors(lua_State *L, int count) {
@@ -100,7 +129,7 @@ static int64_t row_count(lua_State *L, const ms_tensor *tensor) {
 
 /* rows(tensor, first, last) */
 static int l_rows(lua_State *L) {
-    ms_tensor *tensor = ms_lua_check_tensor(L, 1);
+    ms_tensor *tensor = check_feed(L, 1);
     int64_t rows = row_count(L, tensor), first = ms_lua_check_integer(L, 2, "rows: first");
     int64_t last = lua_isnoneornil(L, 3) ? -1 : ms_lua_check_integer(L, 3, "rows: last");
     int64_t from = first < 0 ? rows + first + 1 : first, to = last < 0 ? rows + last + 1 : last;
@@ -120,7 +149,7 @@ static int push_row(lua_State *L, ms_tensor *tensor) {
 }
 
 static int l_index(lua_State *L) {
-    ms_tensor *tensor = ms_lua_check_tensor(L, 1);
+    ms_tensor *tensor = check_feed(L, 1);
     if (lua_type(L, 2) != LUA_TSTRING)
         return push_row(L, tensor);
     const char *key = lua_tostring(L, 2);

@@ -48,7 +48,7 @@ void ms_lua_count_bytes(lua_State *L, size_t bytes) {
 
 ms_text ms_lua_describe(lua_State *L, int index) {
     ms_text out;
-    const ms_tensor *tensor = ms_lua_test_tensor(L, index);
+    const ms_tensor *tensor = ms_lua_peek_tensor(L, index);
     int type = lua_type(L, index);
     if (tensor) {
         snprintf(out.text, sizeof out.text, "a tensor %.180s", ms_desc_str(&tensor->desc).text);

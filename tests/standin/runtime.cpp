@@ -126,6 +126,11 @@ cudaError_t cudaGetDeviceCount(int *count) {
     return cudaSuccess;
 }
 
+cudaError_t cudaGetDevice(int *ordinal) {
+    *ordinal = gpu;
+    return cudaSuccess;
+}
+
 cudaError_t cudaSetDevice(int ordinal) {
     STANDIN_REQUIRE(ordinal >= 0 && ordinal < gpu_count(), "there is no GPU %d", ordinal);
     gpu = ordinal;

@@ -2,6 +2,8 @@
 #ifndef MOONSHARD_ERROR_H
 #define MOONSHARD_ERROR_H
 
+#include <stdio.h>
+
 typedef enum ms_status {
     MS_OK = 0,
     MS_EINVAL,     /* a bad argument, option or attribute */
@@ -22,5 +24,8 @@ typedef struct ms_error {
     ms_status code;
     char message[2048];
 } ms_error;
+
+/* For a host's own functions: `return MS_FAIL(err, MS_ESHAPE, "x has %d dimensions", ndim);` */
+#define MS_FAIL(err, status, ...) (snprintf((err)->message, sizeof(err)->message, __VA_ARGS__), (err)->code = (status))
 
 #endif

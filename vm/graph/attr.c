@@ -44,9 +44,14 @@ ms_status ms_own_attr(ms_program *p, ms_attr *attr, ms_error *err) {
             return ms_no_memory(err);
     }
     if (attr->tensor) {
-        if (!MS_PUSH(&p->pool, p->constants, p->n_constants, attr->tensor))
+        if (ms_tenure_of(attr->tensor) == MS_LENT) /* the program outlasts the loan */
+            MS_TRY(ms_tensor_clone(attr->tensor, attr->tensor->device, &attr->tensor, err));
+        else
+            ms_tensor_retain(attr->tensor);
+        if (!MS_PUSH(&p->pool, p->constants, p->n_constants, attr->tensor)) {
+            ms_tensor_release(attr->tensor);
             return ms_no_memory(err);
-        ms_tensor_retain(attr->tensor);
+        }
     }
     return MS_OK;
 }

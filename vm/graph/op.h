@@ -136,6 +136,7 @@ typedef struct ms_op_def {
     uint32_t pitched_inputs; /* these honour `pitch` */
     uint32_t pitched_outputs;
     const char *fault; /* with MS_OP_FAULTS: what the value is and a way out, as "id|raise the vocabulary size" */
+    ms_status (*explain)(const ms_op *op, ms_error *err); /* instead of `fault`, for a fault that is not an index */
 } ms_op_def;
 
 /* A table of ops. `parent` is searched next, so that a host can add its own. */

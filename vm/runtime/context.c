@@ -3,6 +3,7 @@
 #include "vm/base/hash.h"
 #include "vm/runtime/lockstep.h"
 #include "vm/runtime/network.h"
+#include "vm/runtime/tensor.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -14,19 +15,23 @@ static void discard(void *user, ms_channel channel, const char *text, size_t len
     (void)user, (void)channel, (void)text, (void)length;
 }
 
-static ms_status start(ms_context *ctx, ms_error *err) {
-    ms_network *n = ctx->network;
-    if (n) {
-        ctx->rank = n->rank;
-        ctx->size = n->size;
-        ctx->local_rank = n->local_rank;
-        ctx->local_size = n->local_size;
-        n->deadline = &ctx->deadline;
-    }
-    ctx->lockstep = ms_lockstep_new(ctx->size);
-    if (!ctx->lockstep)
+ms_status ms_context_connect(ms_context *ctx, ms_network *network, ms_error *err) {
+    ms_lockstep *lockstep = ms_lockstep_new(network ? network->size : 1);
+    if (!lockstep) {
+        if (network)
+            network->ops->free(network);
         return ms_no_memory(err);
-    MS_TRY(ms_context_set_deadline(ctx, DEFAULT_DEADLINE, err));
+    }
+    free(ctx->lockstep);
+    ctx->lockstep = lockstep;
+    ctx->network = network;
+    if (network) {
+        ctx->rank = network->rank;
+        ctx->size = network->size;
+        ctx->local_rank = network->local_rank;
+        ctx->local_size = network->local_size;
+        network->deadline = &ctx->deadline;
+    }
     return ms_mesh_reset(ctx, err);
 }
 
@@ -39,9 +44,9 @@ ms_status ms_context_new(const ms_registry *ops, ms_device *host, ms_network *ne
         host->ops->close(host);
         return ms_no_memory(err);
     }
-    *ctx = (ms_context){
-        .ops = ops, .host = host, .device = host, .size = 1, .local_size = 1, .network = network, .write = discard};
-    ms_status status = start(ctx, err);
+    *ctx = (ms_context){.ops = ops, .host = host, .device = host, .size = 1, .local_size = 1, .write = discard};
+    ctx->deadline = host->deadline = DEFAULT_DEADLINE;
+    ms_status status = ms_context_connect(ctx, network, err);
     if (status == MS_OK)
         *out = ctx;
     else
@@ -61,8 +66,8 @@ void ms_context_free(ms_context *ctx) {
     if (ctx->network)
         ctx->network->ops->free(ctx->network);
     for (int i = 0; i < ctx->guest_count; i++)
-        ctx->guests[i]->ops->close(ctx->guests[i]);
-    ctx->host->ops->close(ctx->host);
+        ms_device_release(ctx->guests[i]);
+    ms_device_release(ctx->host);
     free(ctx->guests);
     free(ctx->lockstep);
     free(ctx);
@@ -114,6 +119,8 @@ static ms_status adopt(ms_context *ctx, ms_device *device, ms_error *err) {
     ctx->guests = guests;
     guests[ctx->guest_count++] = device;
     device->deadline = ctx->deadline;
+    device->ledger =
+        (ms_ledger){.limit = ctx->gpu_memory, .reclaim = ctx->host->ledger.reclaim, .user = ctx->host->ledger.user};
     return MS_OK;
 }
 

@@ -43,8 +43,11 @@ typedef struct ms_context {
     double deadline;       /* seconds that any wait for another rank may take */
     atomic_bool interrupt; /* set from any thread or a signal handler; cleared by the run that honours it */
     atomic_bool stop;      /* likewise; asks a training loop to finish its step, save and return */
+    atomic_bool stoppable; /* a loop that honours `stop` is running */
     void (*write)(void *user, ms_channel channel, const char *text, size_t length);
     void *write_user;
+    size_t gpu_memory;  /* the limit of each guest's ledger */
+    void *gpu_stream;   /* for ms_device_options */
     ms_device **guests; /* every device that ms_context_use_device took over */
     int guest_count;
     struct ms_context *alone; /* see ms_context_alone */
@@ -52,7 +55,10 @@ typedef struct ms_context {
 
 /* Takes over `host` and `network`, also on failure. Makes ring 0 and a mesh with every rank in dp. */
 ms_status ms_context_new(const ms_registry *ops, ms_device *host, ms_network *network, ms_context **out, ms_error *err);
-void ms_context_free(ms_context *ctx); /* after every tensor of its devices; never communicates; accepts NULL */
+void ms_context_free(ms_context *ctx); /* never communicates; accepts NULL. A device closes with its last tensor */
+
+/* Gives a context of one rank its fellows, and a mesh with every rank in dp. Takes over `network`, also on failure. */
+ms_status ms_context_connect(ms_context *ctx, ms_network *network, ms_error *err);
 
 ms_status ms_context_set_deadline(ms_context *ctx, double seconds, ms_error *err); /* also the devices' */
 

@@ -47,6 +47,14 @@ typedef struct ms_device_ops {
     void (*close)(ms_device *d);
 } ms_device_ops;
 
+/* What tensor.c keeps about a device's memory. Tensors may be released on any thread, so it counts atomically. */
+typedef struct ms_ledger {
+    size_t used, limit; /* bytes; a limit of 0 is none */
+    int64_t tensors;
+    void (*reclaim)(void *user); /* frees garbage when the limit is near; may be NULL */
+    void *user;
+} ms_ledger;
+
 /* A back end puts this first in its own struct. */
 struct ms_device {
     const ms_device_ops *ops;
@@ -55,6 +63,9 @@ struct ms_device {
     double deadline;       /* seconds; the context keeps it current */
     char name[16];         /* "cpu", "cuda" */
     char description[160]; /* "NVIDIA H100 80GB HBM3", "AVX2, 2 threads" */
+    int ordinal;           /* of a GPU */
+    void *queue;           /* a GPU's cudaStream_t */
+    ms_ledger ledger;
 };
 
 typedef enum ms_attention_path {
@@ -68,6 +79,7 @@ typedef struct ms_device_options {
     int local_rank; /* among the ranks on this host; picks the GPU */
     bool tf32;      /* lets fp32 products on a GPU round their inputs to 10 bits */
     ms_attention_path attention;
+    void *stream; /* a host program's cudaStream_t to use as the queue; it is on the current GPU. May be NULL */
 } ms_device_options;
 
 typedef ms_status ms_device_opener(const ms_device_options *options, ms_device **out, ms_error *err);

@@ -55,6 +55,8 @@ bool ms_needs_launch(const ms_launch *call) {
 }
 
 ms_status ms_explain_fault(const ms_op *op, const ms_fault *fault, ms_error *err) {
+    if (op->def->explain)
+        return op->def->explain(op, err);
     const char *text = op->def->fault ? op->def->fault : "index", *way_out = strchr(text, '|');
     return ms_fail(err, MS_EDATA, "%.*s %" PRId64 " is outside 0 to %" PRId64 "%s%s", (int)strcspn(text, "|"), text,
                    fault->value, fault->limit - 1, way_out ? "; " : "", way_out ? way_out + 1 : "");

@@ -2,17 +2,64 @@
 
 #include <stdlib.h>
 
-ms_status ms_tensor_new(ms_device *device, const ms_desc *desc, ms_tensor **out, ms_error *err) {
+bool ms_ledger_charge(ms_ledger *ledger, size_t bytes) {
+    if (!ledger->limit)
+        return true;
+    if (bytes > ledger->limit - __atomic_load_n(&ledger->used, __ATOMIC_RELAXED))
+        return false;
+    __atomic_add_fetch(&ledger->used, bytes, __ATOMIC_RELAXED);
+    return true;
+}
+
+void ms_ledger_refund(ms_ledger *ledger, size_t bytes) {
+    if (ledger->limit)
+        __atomic_sub_fetch(&ledger->used, bytes, __ATOMIC_RELAXED);
+}
+
+/* Whoever opened the device counts as one more tensor. */
+void ms_device_release(ms_device *device) {
+    if (__atomic_sub_fetch(&device->ledger.tensors, 1, __ATOMIC_ACQ_REL) < 0)
+        device->ops->close(device);
+}
+
+/* Garbage goes before the limit is reached, because Lua cannot free tensors when it runs out of room itself. */
+static ms_status allocate(ms_device *device, size_t bytes, void **out, ms_error *err) {
+    ms_ledger *ledger = &device->ledger;
+    if (ledger->limit && ledger->reclaim &&
+        __atomic_load_n(&ledger->used, __ATOMIC_RELAXED) + bytes > ledger->limit - ledger->limit / 8)
+        ledger->reclaim(ledger->user);
+    if (!ms_ledger_charge(ledger, bytes))
+        return ms_fail(err, MS_ENOMEM,
+                       "out of memory on the %s: asked for %s, with %s in use of the %s that the host allows",
+                       device->is_host ? "cpu" : "GPU", ms_bytes_str((double)bytes).text,
+                       ms_bytes_str((double)ledger->used).text, ms_bytes_str((double)ledger->limit).text);
+    ms_status status = device->ops->alloc(device, bytes, out, err);
+    if (status != MS_OK)
+        ms_ledger_refund(ledger, bytes);
+    return status;
+}
+
+ms_status ms_tensor_wrap(ms_device *device, const ms_desc *desc, void *data, ms_tenure tenure, ms_tensor **out,
+                         ms_error *err) {
     MS_TRY(ms_desc_check(desc, err));
     ms_tensor *t = malloc(sizeof *t);
     if (!t)
         return ms_no_memory(err);
-    *t = (ms_tensor){.desc = *desc, .device = device, .references = 1};
-    ms_status status = device->ops->alloc(device, ms_desc_bytes(desc), &t->data, err);
+    *t = (ms_tensor){.desc = *desc, .device = device, .data = data, .references = 1, .tenure = tenure};
+    __atomic_add_fetch(&device->ledger.tensors, 1, __ATOMIC_RELAXED);
+    *out = t;
+    return MS_OK;
+}
+
+ms_status ms_tensor_new(ms_device *device, const ms_desc *desc, ms_tensor **out, ms_error *err) {
+    ms_tensor *t = NULL;
+    MS_TRY(ms_tensor_wrap(device, desc, NULL, MS_ADOPTED, &t, err));
+    ms_status status = allocate(device, ms_desc_bytes(desc), &t->data, err);
     if (status != MS_OK) {
-        free(t);
+        ms_tensor_release(t);
         return status;
     }
+    t->tenure = MS_OWNED;
     *out = t;
     return MS_OK;
 }
@@ -26,8 +73,11 @@ ms_status ms_tensor_view(ms_tensor *base, size_t byte_offset, const ms_desc *des
     ms_tensor *t = malloc(sizeof *t);
     if (!t)
         return ms_no_memory(err);
-    *t = (ms_tensor){*desc, base->device, (char *)base->data + byte_offset,
-                     ms_tensor_retain(base->base ? base->base : base), 1};
+    *t = (ms_tensor){.desc = *desc,
+                     .device = base->device,
+                     .data = (char *)base->data + byte_offset,
+                     .base = ms_tensor_retain(base->base ? base->base : base),
+                     .references = 1};
     *out = t;
     return MS_OK;
 }
@@ -44,18 +94,55 @@ ms_status ms_tensor_clone(const ms_tensor *t, ms_device *device, ms_tensor **out
 }
 
 ms_tensor *ms_tensor_retain(ms_tensor *t) {
-    t->references++;
+    __atomic_add_fetch(&t->references, 1, __ATOMIC_RELAXED);
     return t;
 }
 
+static void drop_memory(ms_tensor *t) {
+    ms_tensor_release(t->mirror);
+    if (t->dispose)
+        t->dispose(t->owner);
+    t->mirror = NULL;
+    t->dispose = NULL;
+}
+
 void ms_tensor_release(ms_tensor *t) {
-    while (t && --t->references == 0) {
-        ms_tensor *base = t->base;
-        if (!base)
-            t->device->ops->free(t->device, t->data);
-        free(t);
-        t = base;
+    if (!t || __atomic_sub_fetch(&t->references, 1, __ATOMIC_ACQ_REL) > 0)
+        return;
+    drop_memory(t);
+    if (!t->base && t->tenure == MS_OWNED) {
+        t->device->ops->free(t->device, t->data);
+        ms_ledger_refund(&t->device->ledger, ms_desc_bytes(&t->desc));
     }
+    if (t->base)
+        ms_tensor_release(t->base);
+    else
+        ms_device_release(t->device);
+    free(t);
+}
+
+void ms_tensor_take_back(ms_tensor *t) {
+    t = t->base ? t->base : t;
+    if (t->tenure != MS_LENT)
+        return;
+    drop_memory(t);
+    t->tenure = MS_TAKEN_BACK;
+}
+
+ms_status ms_tensor_check_loan(const ms_tensor *t, ms_error *err) {
+    if (ms_tenure_of(t) != MS_TAKEN_BACK)
+        return MS_OK;
+    return ms_fail(
+        err, MS_EINVAL,
+        "the host has taken back the buffer behind this %s; to keep a lent tensor, copy it with ms.op('assign', { x })",
+        ms_desc_str(&t->desc).text);
+}
+
+ms_status ms_tensor_on_host(ms_tensor *t, ms_device *host, ms_tensor **out, ms_error *err) {
+    if (!t->device->is_host && !t->mirror)
+        MS_TRY(ms_tensor_clone(t, host, &t->mirror, err));
+    *out = t->device->is_host ? t : t->mirror;
+    return MS_OK;
 }
 
 ms_status ms_tensor_copy(ms_tensor *to, const ms_tensor *from, ms_error *err) {
