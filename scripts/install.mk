@@ -1,6 +1,4 @@
 # make install, uninstall   docs/installing.md lists the files
-# make test-install         installs a fresh clone, with make and with LuaRocks, and uses each without the clone
-# make test-mpich           the tests of ranks, launching and embedding on a build with MPICH
 PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
 LIBDIR ?= $(PREFIX)/lib
@@ -9,6 +7,12 @@ DATADIR ?= $(PREFIX)/share
 LUA_CMODDIR ?= $(LIBDIR)/lua/5.4
 
 .PHONY: install uninstall
+
+DEFINITIONS := $(BUILD)/definitions/moonshard.lua
+all: $(DEFINITIONS)
+$(DEFINITIONS): scripts/install/definitions.lua $(PROGRAM)
+	@mkdir -p $(@D)
+	$(call show,LUALS,$@) $(PROGRAM) run $< >$@
 
 # Through the environment, so that a folder's name may hold any character.
 install uninstall: private export PREFIX := $(PREFIX)

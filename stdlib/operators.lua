@@ -25,10 +25,10 @@ local display = require "moonshard.display"
 ---Numbers in the host's memory, which never change.
 ---@class ms.Tensor: ms.Array
 ---@field [integer] ms.Tensor a row
----@field item fun(self: ms.Tensor): any
----@field totable fun(self: ms.Tensor): any
----@field bytes fun(self: ms.Tensor): string
----@field rows fun(self: ms.Tensor, first: integer, last?: integer): ms.Tensor
+---@field item fun(self: ms.Tensor): any Its one element.
+---@field totable fun(self: ms.Tensor): any Its elements, as nested tables.
+---@field bytes fun(self: ms.Tensor): string Its elements in the machine's byte order.
+---@field rows fun(self: ms.Tensor, first: integer, last?: integer): ms.Tensor Those rows, inclusive, without a copy.
 
 ---A name in a program. It has a shape, but no values until the program runs.
 ---@class ms.Variable: ms.Array

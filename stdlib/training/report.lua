@@ -1,6 +1,7 @@
--- What a run tells its user: a heading, progress lines, and the metrics file.
+-- What a run tells its user: a heading, progress lines, timers, the metrics file and TensorBoard's events.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 
 local report = {}
 
@@ -40,10 +41,21 @@ function report.heading(trainer)
   ms.print(("parameters: %s (per rank: %s)"):format(grouped(whole), table.concat(stages, " | ")))
 end
 
+---Gives a function that calls `f` under a timer, or merely calls it.
+---@param on? boolean
+---@return fun(name: string, f: function, ...): ...
+function report.timing(on)
+  return function(name, f, ...)
+    local _ <close> = on and ms.timers(name):start() or nil
+    return f(...)
+  end
+end
+
 ---Progress lines, each for the steps since the one before.
 ---@param steps integer the last step of the run
+---@param timing? boolean follow each with the timers, per step; then every rank must call `add`
 ---@return fun(step: integer, result: table, seconds: number, due: boolean) add call it after every step
-function report.progress(steps)
+function report.progress(steps, timing)
   local format = "step %" .. #tostring(steps) .. "d/%d  loss %.4f  lr %.2e  grad norm %.3f  %s tokens/s  %s left"
   local taken, loss, tokens, time, skipped = 0, 0, 0, 0, 0
   return function(step, result, seconds, due)
@@ -59,43 +71,80 @@ function report.progress(steps)
       line = ("%s  (%d skipped, loss scale %.10g)"):format(line, skipped, result.loss_scale)
     end
     ms.print(line)
+    if timing then
+      ms.timers.log { normalizer = taken }
+    end
     taken, loss, tokens, time, skipped = 0, 0, 0, 0, 0
   end
 end
 
----@param value number|boolean
----@return string
-local function json(value)
-  if math.type(value) ~= "float" then
-    return tostring(value)
+---Cuts a metrics file after the lines of a step, since a resumed run takes the later steps again.
+---@param path string
+---@param step integer
+local function keep_until(path, step)
+  local found = core.stat(path)
+  local file <close> = found and found.kind == "file" and io.open(path, "rb") or nil
+  if not file then
+    return
   end
-  return value - value == 0 and ("%.17g"):format(value) or "null" -- JSON has no NaN or infinity
+  local bytes = 0
+  for line in file:lines "L" do
+    if line:sub(-1) ~= "\n" or tonumber(line:match '^{"step": (%d+)' or 0) > step then
+      return core.truncate(path, bytes)
+    end
+    bytes = bytes + #line
+  end
 end
 
----A file of JSON lines that rank 0 writes, and flushes line by line so that it can be followed.
----@param path? string nil writes nothing
----@return { write: fun(pairs: table[]) } metrics `write` takes a line's { key, value } pairs; close it with <close>
-function report.metrics(path)
+---@param record table[] { key, value } pairs
+---@return string
+local function json_line(record)
+  local fields = {}
+  for i, pair in ipairs(record) do
+    local key, value = table.unpack(pair, 1, 2)
+    local finite = math.type(value) ~= "float" or value - value == 0
+    fields[i] = ('"%s": %s'):format(key, finite and value ~= nil and ms.json.encode(value) or "null")
+  end
+  return "{" .. table.concat(fields, ", ") .. "}\n"
+end
+
+---Where rank 0 records each step: a file of JSON lines, and TensorBoard's events. Both can be followed as they grow.
+---@param path? string
+---@param steps_done? integer by a run that this one resumes; what was recorded of later steps is dropped
+---@param tensorboard? string a folder
+---@return { write: fun(pairs: table[]) } metrics for <close>; `write` takes { key, value } pairs, the step first
+function report.metrics(path, steps_done, tensorboard)
+  steps_done = steps_done or 0
   local function need(result, reason)
     if not result then
       check.fail("cannot write the metrics file '%s': %s; name another", path, (reason:gsub("^.*: ", "")))
     end
     return result
   end
-  local file = path and ms.rank() == 0 and need(io.open(path, "w"))
+  local file
+  if path and ms.rank() == 0 then
+    keep_until(path, steps_done)
+    file = need(io.open(path, steps_done > 0 and "a" or "w"))
+  end
+  local events = tensorboard and ms.tensorboard.open(tensorboard, { first_step = steps_done + 1 })
 
   local function write(record)
-    if not file then
-      return
+    if file then
+      need(file:write(json_line(record)))
+      need(file:flush())
     end
-    local fields = {}
-    for i, pair in ipairs(record) do
-      fields[i] = ('"%s": %s'):format(pair[1], json(pair[2]))
+    if events then
+      local values = {}
+      for i = 2, #record do
+        values[record[i][1]] = record[i][2]
+      end
+      events:scalars(record[1][2], values)
     end
-    need(file:write("{", table.concat(fields, ", "), "}\n"))
-    need(file:flush())
   end
   local function close()
+    if events then
+      events:close()
+    end
     return file and file:close()
   end
   return setmetatable({ write = write }, { __close = close })
