@@ -29,7 +29,7 @@ find = $(sort $(shell find $1 -name '$2' 2>/dev/null))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$1)
 # Rewrites the target only when the text differs, so that a changed setting or a removed file causes a rebuild.
 record = @mkdir -p $(@D); echo '$(subst ','\'',$1)' >$@.new; if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
-SETUP = CC='$(firstword $(CC))' MPI='$(MPI)' BLAS='$(BLAS)' scripts/setup.sh
+SETUP = CC='$(CC)' MPI='$(MPI)' BLAS='$(BLAS)' scripts/setup.sh
 
 PACKAGES := lua5.4 libxxhash jansson libzip libpcre2-8 libutf8proc $(MPI) $(BLAS)
 PACKAGE_FLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))

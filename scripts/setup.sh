@@ -9,8 +9,10 @@ packages=''
 
 need_program() { command -v "$1" >/dev/null || packages="$packages $2"; }
 need_library() { pkg-config --exists "$1" 2>/dev/null || packages="$packages $2"; }
+need_header() { echo "#include <$1>" | ${CC:-cc} -E - >/dev/null 2>&1 || packages="$packages $2"; }
 
-need_program "${CC:-cc}" build-essential
+compiler=${CC:-cc}
+need_program "${compiler%% *}" build-essential
 need_program pkg-config pkg-config
 need_program lua5.4 lua5.4
 need_library lua5.4 liblua5.4-dev
@@ -20,6 +22,7 @@ need_library jansson libjansson-dev
 need_library libzip libzip-dev
 need_library libpcre2-8 libpcre2-dev
 need_library libutf8proc libutf8proc-dev
+need_header dlpack/dlpack.h libdlpack-dev
 lua5.4 -e 'require "argparse"' 2>/dev/null || packages="$packages lua-argparse"
 case ${MPI:-ompi-c} in
 ompi-c) need_library ompi-c 'libopenmpi-dev openmpi-bin' ;;
@@ -45,6 +48,7 @@ elif [ "$goal" != build ]; then
     need_program patchelf patchelf
     need_program ip iproute2
     need_program c++ g++
+    [ -d /usr/share/i18n/locales ] || packages="$packages locales"
 fi
 if [ "$goal" = lint ]; then
     need_program clang-format clang-format

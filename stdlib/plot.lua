@@ -173,7 +173,8 @@ local function draw(points, marks, options)
   end
   local left, right = ("%.10g"):format(first), last > first and ("%.10g"):format(last) or ""
   lines[#lines + 1] = (" "):rep(11) .. "+" .. ("-"):rep(width)
-  lines[#lines + 1] = (" "):rep(12) .. left .. (" "):rep(right == "" and 0 or math.max(1, width - #left - #right)) .. right
+  local gap = right == "" and 0 or math.max(1, width - #left - #right)
+  lines[#lines + 1] = (" "):rep(12) .. left .. (" "):rep(gap) .. right
   return lines
 end
 
