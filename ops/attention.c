@@ -1,12 +1,13 @@
 /* out = dropout(softmax(scale * q k')) v for each head; the scores are never stored.
  * q, out: [..., q_length, heads * size]. k, v: [..., k_length, kv_heads * size]. lse: [..., heads, q_length].
- * `heads` is the logical count, and kv_heads follows from k's width. */
+ * `heads` is the logical count, and kv_heads follows from k's width.
+ * key_start, key_end: [..., q_length] integers that bound the keys that each query sees. */
 #include "ops/common.h"
 
 #include <inttypes.h>
 #include <math.h>
 
-enum { Q, K, V, SAVED_OUT, SAVED_LSE, DY };
+enum { Q, K, V, KEY_START, KEY_END, SAVED_OUT, SAVED_LSE, DY };
 enum { OUT, LSE };
 enum { HEADS, CAUSAL, SCALE, DROPOUT, IS_TEST };
 enum { BY_HEAD = MS_SPARE_LABEL };
@@ -41,6 +42,16 @@ static ms_status check_heads(const ms_desc *q, const ms_desc *k, int64_t heads, 
     return MS_OK;
 }
 
+static ms_status check_bound(const char *slot, const ms_desc *bound, const ms_desc *q, ms_error *err) {
+    if (!bound)
+        return MS_OK;
+    ms_desc queries = ms_rows_of(q, bound->dtype);
+    if (!ms_same_shape(bound, &queries))
+        return ms_fail(err, MS_ESHAPE, "%s %s must hold one key for each query of q %s; give it the shape %s", slot,
+                       ms_shape_str(bound).text, ms_shape_str(q).text, ms_shape_str(&queries).text);
+    return ms_need_ids(slot, bound, err);
+}
+
 static ms_status check_inputs(const ms_infer *c, ms_error *err) {
     const ms_desc *q = c->in[Q], *k = c->in[K], *v = c->in[V];
     MS_TRY(ms_need_float("q", q, err));
@@ -56,6 +67,8 @@ static ms_status check_inputs(const ms_infer *c, ms_error *err) {
                        "the last two axes",
                        ms_shape_str(q).text, ms_shape_str(k).text, ms_shape_str(v).text);
     MS_TRY(check_heads(q, k, c->attrs[HEADS].i, err));
+    MS_TRY(check_bound("key_start", c->in[KEY_START], q, err));
+    MS_TRY(check_bound("key_end", c->in[KEY_END], q, err));
     if (length_of(k) < length_of(q) && (c->attrs[CAUSAL].i || length_of(k) == 0))
         return ms_fail(err, MS_ESHAPE, "with q %s and k %s some queries would see no key; give %s",
                        ms_shape_str(q).text, ms_shape_str(k).text,
@@ -104,8 +117,10 @@ static void place(ms_rule *r) {
 static void grad(ms_grad *g) {
     if (!ms_only_first_flows(g))
         return;
-    ms_value *dq = ms_emit_like(g->b, "attention_grad",
-                                MS_IN(g->in[Q], g->in[K], g->in[V], g->out[OUT], g->out[LSE], g->dout[OUT]), g->op);
+    ms_value *dq = ms_emit_like(
+        g->b, "attention_grad",
+        MS_IN(g->in[Q], g->in[K], g->in[V], g->in[KEY_START], g->in[KEY_END], g->out[OUT], g->out[LSE], g->dout[OUT]),
+        g->op);
     for (int i = Q; i <= V; i++)
         g->din[i] = ms_output(dq, i);
 }
@@ -139,7 +154,9 @@ static ms_attention_args args_of(const ms_launch *c) {
                                .kv_pitch = k->pitch,
                                .q = q->data,
                                .k = k->data,
-                               .v = c->in[V].data};
+                               .v = c->in[V].data,
+                               .key_start = {c->in[KEY_START].data, c->in[KEY_START].desc.dtype},
+                               .key_end = {c->in[KEY_END].data, c->in[KEY_END].desc.dtype}};
 }
 
 static ms_status launch(const ms_launch *c, ms_error *err) {
@@ -151,7 +168,11 @@ static ms_status launch(const ms_launch *c, ms_error *err) {
 
 const ms_op_def ms_op_attention = {
     .name = "attention",
-    .inputs = {[Q] = {.name = "q"}, [K] = {.name = "k"}, [V] = {.name = "v"}},
+    .inputs = {[Q] = {.name = "q"},
+               [K] = {.name = "k"},
+               [V] = {.name = "v"},
+               [KEY_START] = {.name = "key_start", .optional = true},
+               [KEY_END] = {.name = "key_end", .optional = true}},
     .outputs = {[OUT] = {.name = "out"}, [LSE] = {.name = "lse"}},
     .attrs = attrs,
     .flags = MS_OP_RANDOM,
@@ -200,6 +221,8 @@ const ms_op_def ms_op_attention_grad = {
     .inputs = {[Q] = {.name = "q"},
                [K] = {.name = "k"},
                [V] = {.name = "v"},
+               [KEY_START] = {.name = "key_start", .optional = true},
+               [KEY_END] = {.name = "key_end", .optional = true},
                [SAVED_OUT] = {.name = "y"},
                [SAVED_LSE] = {.name = "lse"},
                [DY] = {.name = "dy"}},

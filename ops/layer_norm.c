@@ -1,4 +1,5 @@
-/* out = (x - mean) * rstd * gain + bias over the last axis. x: [..., width]. gain, bias: [width]. */
+/* out = (x - mean) * rstd * gain + bias over the last axis. x: [..., width]. gain, bias: [width].
+ * rms_norm takes the mean as 0 and has no bias. */
 #include "ops/common.h"
 
 #include <math.h>
@@ -8,6 +9,9 @@
 enum { X, GAIN, BIAS };
 enum { DY = BIAS, SAVED_MEAN, SAVED_RSTD };
 enum { OUT, MEAN, RSTD };
+enum { RMS_RSTD = MEAN, RMS_SAVED_RSTD = SAVED_MEAN };
+
+static const ms_attr_def attrs[] = {{.name = "epsilon", .type = MS_ATTR_FLOAT, .fallback.f = 1e-5}, {0}};
 
 static ms_status check_parameter(const char *slot, const ms_desc *parameter, const ms_desc *x, ms_error *err) {
     if (parameter && (parameter->ndim != 1 || parameter->dims[0] != ms_last_dim(x)))
@@ -24,14 +28,16 @@ static ms_status check_x_and_gain(const ms_infer *c, ms_error *err) {
 
 static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     (void)def;
+    const ms_desc *bias = c->n_in > BIAS ? c->in[BIAS] : NULL;
     MS_TRY(check_x_and_gain(c, err));
-    MS_TRY(check_parameter("bias", c->in[BIAS], c->in[X], err));
-    if (c->in[GAIN] && c->in[BIAS])
-        MS_TRY(ms_need_dtype_of("bias", c->in[BIAS], "gain", c->in[GAIN], err));
+    MS_TRY(check_parameter("bias", bias, c->in[X], err));
+    if (c->in[GAIN] && bias)
+        MS_TRY(ms_need_dtype_of("bias", bias, "gain", c->in[GAIN], err));
     if (!(c->attrs[0].f >= 0) || isinf(c->attrs[0].f))
         return ms_fail(err, MS_EINVAL, "epsilon = %g must be finite and at least 0; 1e-5 is usual", c->attrs[0].f);
     c->out[OUT] = *c->in[X];
-    c->out[MEAN] = c->out[RSTD] = ms_rows_of(c->in[X], MS_F32);
+    for (int i = OUT + 1; i < c->n_out; i++)
+        c->out[i] = ms_rows_of(c->in[X], MS_F32);
     return MS_OK;
 }
 
@@ -41,8 +47,8 @@ static void keep_whole(ms_labels labels) {
 
 static void place(ms_rule *r) {
     ms_place_leading(r, r->op->in[X]->desc.ndim - 1);
-    keep_whole(r->in[GAIN]);
-    keep_whole(r->in[BIAS]);
+    for (int i = GAIN; i < r->op->n_in; i++)
+        keep_whole(r->in[i]);
 }
 
 static void grad(ms_grad *g) {
@@ -81,7 +87,7 @@ const ms_op_def ms_op_layer_norm = {
     .inputs =
         {[X] = {.name = "x"}, [GAIN] = {.name = "gain", .optional = true}, [BIAS] = {.name = "bias", .optional = true}},
     .outputs = {[OUT] = {.name = "out"}, [MEAN] = {.name = "mean"}, [RSTD] = {.name = "rstd"}},
-    .attrs = (const ms_attr_def[]){{.name = "epsilon", .type = MS_ATTR_FLOAT, .fallback.f = 1e-5}, {0}},
+    .attrs = attrs,
     .infer = infer,
     .place = place,
     .grad = grad,
@@ -90,23 +96,23 @@ const ms_op_def ms_op_layer_norm = {
 
 /* Its outputs are the gradients of X, GAIN and BIAS, from one pass over the rows. */
 static ms_status infer_grad(const ms_op_def *def, ms_infer *c, ms_error *err) {
-    (void)def;
     const ms_desc *x = c->in[X];
     MS_TRY(check_x_and_gain(c, err));
     ms_desc rows = ms_rows_of(x, MS_F32);
     MS_TRY(ms_need_desc("dy", c->in[DY], x, err));
-    MS_TRY(ms_need_desc("mean", c->in[SAVED_MEAN], &rows, err));
-    MS_TRY(ms_need_desc("rstd", c->in[SAVED_RSTD], &rows, err));
+    for (int i = DY + 1; i < c->n_in; i++)
+        MS_TRY(ms_need_desc(def->inputs[i].name, c->in[i], &rows, err));
     c->out[X] = *x;
-    c->out[GAIN] = c->out[BIAS] = MS_DESC(c->in[GAIN] ? c->in[GAIN]->dtype : MS_F32, ms_last_dim(x));
+    for (int i = GAIN; i < c->n_out; i++)
+        c->out[i] = MS_DESC(c->in[GAIN] ? c->in[GAIN]->dtype : MS_F32, ms_last_dim(x));
     return MS_OK;
 }
 
 static void place_grad(ms_rule *r) {
     ms_place_leading(r, r->op->in[X]->desc.ndim - 1);
     keep_whole(r->in[GAIN]);
-    keep_whole(r->out[GAIN]);
-    keep_whole(r->out[BIAS]);
+    for (int i = GAIN; i < r->op->n_out; i++)
+        keep_whole(r->out[i]);
     r->linear = MS_BIT(DY);
 }
 
@@ -138,4 +144,57 @@ const ms_op_def ms_op_layer_norm_grad = {
     .overwrites = MS_BIT(DY),
     .sinks = MS_BIT(X) | MS_BIT(GAIN) | MS_BIT(BIAS),
     .wide_sinks = MS_BIT(GAIN) | MS_BIT(BIAS),
+};
+
+static void grad_rms(ms_grad *g) {
+    if (!ms_only_first_flows(g))
+        return;
+    g->din[X] = ms_emit(g->b, "rms_norm_grad", MS_IN(g->in[X], g->in[GAIN], g->dout[OUT], g->out[RMS_RSTD]), NULL);
+    g->din[GAIN] = ms_output(g->din[X], GAIN);
+}
+
+static ms_status launch_rms(const ms_launch *c, ms_error *err) {
+    ms_layer_norm_args args = args_of(c);
+    args.rms = true;
+    args.epsilon = (float)c->attrs[0].f;
+    args.y = c->out[OUT].data;
+    args.rstd = c->out[RMS_RSTD].data;
+    return c->kernels->layer_norm(c->device, &args, err);
+}
+
+const ms_op_def ms_op_rms_norm = {
+    .name = "rms_norm",
+    .inputs = {[X] = {.name = "x"}, [GAIN] = {.name = "gain", .optional = true}},
+    .outputs = {[OUT] = {.name = "out"}, [RMS_RSTD] = {.name = "rstd"}},
+    .attrs = attrs,
+    .infer = infer,
+    .place = place,
+    .grad = grad_rms,
+    .launch = launch_rms,
+};
+
+static ms_status launch_rms_grad(const ms_launch *c, ms_error *err) {
+    ms_layer_norm_args args = args_of(c);
+    args.rms = true;
+    args.dy = c->in[DY].data;
+    args.rstd = c->in[RMS_SAVED_RSTD].data;
+    args.dx = ms_sink_of(&c->out[X]);
+    args.dgain = ms_sink_of(&c->out[GAIN]);
+    return c->kernels->layer_norm_grad(c->device, &args, err);
+}
+
+const ms_op_def ms_op_rms_norm_grad = {
+    .name = "rms_norm_grad",
+    .inputs = {[X] = {.name = "x"},
+               [GAIN] = {.name = "gain", .optional = true},
+               [DY] = {.name = "dy"},
+               [RMS_SAVED_RSTD] = {.name = "rstd"}},
+    .outputs = {[X] = {.name = "dx"}, [GAIN] = {.name = "dgain", .optional = true}},
+    .flags = MS_OP_INTERNAL,
+    .infer = infer_grad,
+    .place = place_grad,
+    .launch = launch_rms_grad,
+    .overwrites = MS_BIT(DY),
+    .sinks = MS_BIT(X) | MS_BIT(GAIN),
+    .wide_sinks = MS_BIT(GAIN),
 };

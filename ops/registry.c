@@ -81,6 +81,11 @@
     X(embedding_grad) \
     X(layer_norm) \
     X(layer_norm_grad) \
+    X(rms_norm) \
+    X(rms_norm_grad) \
+    X(swiglu) \
+    X(swiglu_grad) \
+    X(rotary) \
     X(dropout) \
     X(attention) \
     X(attention_grad) \

@@ -21,20 +21,7 @@ ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
 local corpus = training.corpus(args)
 local datasets = training.datasets(args, corpus)
 
-local model = ms.models.gpt {
-  layers = args.num_layers,
-  heads = args.num_attention_heads,
-  width = args.hidden_size,
-  hidden = args.ffn_hidden_size,
-  context = args.max_position_embeddings,
-  vocabulary = args.vocab_size,
-  dropout = args.hidden_dropout,
-  attention_dropout = args.attention_dropout,
-  init_std = args.init_method_std,
-  epsilon = args.layernorm_epsilon,
-  layers_per_stage = args.num_layers_per_virtual_pipeline_stage,
-}
-local trainer = training.trainer(args, model)
+local trainer = training.trainer(args, training.model(args))
 training.run(trainer, datasets, training.plan(args))
 
 if args.sample_length > 0 then

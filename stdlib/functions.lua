@@ -1,7 +1,9 @@
 -- The functions over tensors and variables. Each is also a method of its first operand.
 local building = require "moonshard.building"
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 local ops = require "moonshard.ops"
+local rotary = require "moonshard.rotary"
 
 local apply, FLOATS = ops.apply, check.FLOATS
 
@@ -156,6 +158,14 @@ end
 ---@return ms.Value
 function functions.gelu(x, options)
   return apply("gelu", { x }, check.options("gelu", options, { exact = { "boolean" } }))
+end
+
+---silu(gate) * up, in one pass.
+---@param gate ms.Value
+---@param up ms.Value like gate
+---@return ms.Value
+function functions.swiglu(gate, up)
+  return apply("swiglu", { gate, up })
 end
 
 ---@param x ms.Value
@@ -332,7 +342,7 @@ function functions.embedding(weight, ids)
   return apply("embedding", { weight, ids })
 end
 
-local LAYER_NORM = { epsilon = { "number" } }
+local NORM = { epsilon = { "number" } }
 
 ---Over the last axis.
 ---@param x ms.Value
@@ -341,7 +351,45 @@ local LAYER_NORM = { epsilon = { "number" } }
 ---@param options? { epsilon: number? }
 ---@return ms.Value
 function functions.layer_norm(x, gain, bias, options)
-  return (apply("layer_norm", { x, gain, bias }, check.options("layer_norm", options, LAYER_NORM)))
+  return (apply("layer_norm", { x, gain, bias }, check.options("layer_norm", options, NORM)))
+end
+
+---x / sqrt(mean(x²) + epsilon) * gain, over the last axis.
+---@param x ms.Value
+---@param gain? ms.Value
+---@param options? { epsilon: number? }
+---@return ms.Value
+function functions.rms_norm(x, gain, options)
+  return (apply("rms_norm", { x, gain }, check.options("rms_norm", options, NORM)))
+end
+
+local ROTARY_TABLE = { theta = { "number", rotary.THETA, above = 0, below = math.huge }, scaling = { "table" } }
+
+---The cosines, then the sines, of each position's angles, for `rotary`.
+---@param positions ms.Value [..., length], from 0
+---@param size integer of a head
+---@param given? { theta: number?, scaling: ms.RotaryScaling? }
+---@return ms.Value table float32 [..., length, size]
+function functions.rotary_table(positions, size, given)
+  local options = check.options("rotary_table", given, ROTARY_TABLE)
+  local shape = check.argument("rotary_table", "positions", positions, "value").shape
+  size = check.argument("rotary_table", "the size", size, { "integer", min = 2 })
+  if size % 2 ~= 0 then
+    check.fail("rotary_table: a head turns in pairs, so its size must be even, not %d", size)
+  end
+  local frequencies = rotary.frequencies(size, options.theta, rotary.scaling("rotary_table", options.scaling))
+  shape[#shape + 1] = 1
+  local column = functions.reshape(functions.cast(positions, "float32"), shape)
+  local angles = functions.mul(column, core.tensor(frequencies, "float32"))
+  return functions.concat({ functions.cos(angles), functions.sin(angles) }, -1)
+end
+
+---Turns each pair (i, i + size / 2) of each head by its position's angle.
+---@param x ms.Value [..., length, heads * size]
+---@param angles ms.Value from `rotary_table`: [length, size], or with all of x's leading axes
+---@return ms.Value
+function functions.rotary(x, angles)
+  return apply("rotary", { x, angles })
 end
 
 local RATE = { "number", 0, min = 0, below = 1 }
@@ -363,23 +411,37 @@ end
 local ATTENTION = {
   heads = { "integer", 1 },
   causal = { "boolean" },
+  key_start = { "value" },
+  key_end = { "value" },
   scale = { "number" },
   dropout = RATE,
   name = DROPOUT.name,
   seed = DROPOUT.seed,
 }
 
+---@class ms.AttentionOptions
+---@field heads? integer
+---@field causal? boolean
+---@field key_start? ms.Value [..., length] integers: the first key, from 0, that each query sees
+---@field key_end? ms.Value likewise, the first that it no longer sees
+---@field scale? number
+---@field dropout? number
+---@field name? string
+---@field seed? integer
+
 ---softmax(scale * q k') v for each head, without storing the scores.
 ---@param q ms.Value [..., length, heads * size]
 ---@param k ms.Value [..., key length, key heads * size]
 ---@param v ms.Value like k
----@param options? { heads: integer?, causal: boolean?, scale: number?, dropout: number?, name: string? }
+---@param options? ms.AttentionOptions
 ---@return ms.Value
 function functions.attention(q, k, v, options)
   local attrs = check.options("attention", options, ATTENTION)
   attrs.dropout = building.is_training() and attrs.dropout or 0
   attrs.name = attrs.name and building.scoped_name(attrs.name)
-  return (apply("attention", { q, k, v }, attrs))
+  local inputs = { q, k, v, attrs.key_start, attrs.key_end }
+  attrs.key_start, attrs.key_end = nil, nil
+  return (apply("attention", inputs, attrs))
 end
 
 return functions

@@ -1,5 +1,6 @@
 /* Attention, a head at a time. A block of queries meets the keys that it may see, a block at a time, and only that
  * block of scores exists. The gradient makes the scores again from the saved log-sums. */
+#include "kernels/formulas/attention.h"
 #include "kernels/cpu/product.h"
 #include "kernels/cpu/random.h"
 #include "kernels/cpu/table.h"
@@ -10,13 +11,16 @@ enum { QUERIES = 16, KEYS = 256, SCORE_PITCH = KEYS + MS_PANEL /* so that rows d
 /* One thread's fp32 copies of a head. Rows are `size` long: the head's size, padded with zeros to whole panels. */
 typedef struct head {
     const ms_attention_args *args;
-    int64_t size, row, index;  /* the batch row and the query head */
-    int64_t first, queries;    /* the block of queries */
-    float *k_panels;           /* k', packed */
-    float *k, *v;              /* [k_length, size]; k for the gradient, v forward */
-    float *v_panels, *dk, *dv; /* the gradient's */
-    float *q, *y, *dy, *dq;    /* [QUERIES, size]; q is scaled */
-    float *scores, *dscores;   /* [QUERIES, SCORE_PITCH] */
+    int64_t size, row, index; /* the batch row and the query head */
+    int64_t first, queries;   /* the block of queries */
+    int64_t low, keys; /* the keys that some query of the row sees. Only they are read, and `key` counts from `low` */
+    ms_key_range seen[QUERIES]; /* by each query of the block */
+    ms_key_range span;          /* holds them all, and begins on a panel */
+    float *k_panels;            /* k', packed */
+    float *k, *v;               /* [keys, size]; k for the gradient, v forward */
+    float *v_panels, *dk, *dv;  /* the gradient's; dk and dv have every key */
+    float *q, *y, *dy, *dq;     /* [QUERIES, size]; q is scaled */
+    float *scores, *dscores;    /* [QUERIES, SCORE_PITCH] */
 } head;
 
 static int64_t padded_size(const ms_attention_args *a) {
@@ -54,9 +58,19 @@ static head lay_out(const ms_attention_args *a, bool gradient, float *scratch) {
     return h;
 }
 
-static int64_t kv_offset(const head *h) {
+static void start_row(head *h, int64_t row) {
     const ms_attention_args *a = h->args;
-    return h->row * a->k_length * a->kv_pitch + h->index / (a->heads / a->kv_heads) * a->head_size;
+    ms_key_range hull = {0, ms_has_key_bounds(a) ? 0 : a->k_length};
+    for (int64_t query = 0; ms_has_key_bounds(a) && query < a->q_length; query++)
+        hull = ms_key_hull(hull, ms_visible_keys(a, row, query));
+    h->row = row;
+    h->low = hull.begin;
+    h->keys = hull.end - hull.begin;
+}
+
+static int64_t kv_offset(const head *h, int64_t key) {
+    const ms_attention_args *a = h->args;
+    return (h->row * a->k_length + key) * a->kv_pitch + h->index / (a->heads / a->kv_heads) * a->head_size;
 }
 
 static int64_t query_offset(const head *h, int64_t pitch) {
@@ -102,7 +116,7 @@ static void write_rows(const head *h, void *data, int64_t offset, int64_t pitch,
 static void pack_keys(const head *h, const void *data, float *panels) {
     const ms_attention_args *a = h->args;
     ms_matrix transpose = {.data = data, .transposed = true, .pitch = a->kv_pitch};
-    ms_cpu_pack(&transpose, a->dtype, kv_offset(h), a->head_size, a->k_length, panels);
+    ms_cpu_pack(&transpose, a->dtype, kv_offset(h, h->low), a->head_size, h->keys, panels);
 }
 
 static void start_queries(head *h, int64_t first) {
@@ -111,13 +125,13 @@ static void start_queries(head *h, int64_t first) {
     h->queries = ms_lesser(QUERIES, a->q_length - first);
     read_rows(h, a->q, query_offset(h, a->q_pitch), a->q_pitch, h->queries, h->q);
     ms_scale_row(h->q, a->scale, h->queries * h->size, h->q);
-}
-
-/* How many keys of the block that starts at `key` the block's query i sees. */
-static int64_t visible(const head *h, int64_t i, int64_t key) {
-    const ms_attention_args *a = h->args;
-    int64_t end = a->causal ? h->first + i + 1 + a->k_length - a->q_length : a->k_length;
-    return ms_greater(0, ms_lesser(KEYS, end - key));
+    h->span = (ms_key_range){0, 0};
+    for (int64_t i = 0; i < h->queries; i++) {
+        ms_key_range seen = ms_visible_keys(a, h->row, first + i);
+        h->seen[i] = seen.end ? (ms_key_range){seen.begin - h->low, seen.end - h->low} : seen;
+        h->span = ms_key_hull(h->span, h->seen[i]);
+    }
+    h->span.begin -= h->span.begin % MS_PANEL;
 }
 
 /* scores [queries, keys] = rows . panels, for the block that starts at `key` */
@@ -152,16 +166,18 @@ static void mix(const head *h, const float *scores, bool transposed, int64_t key
                                   .pitch = h->size});
 }
 
-/* Sets a row from `seen` on, up to whole panels. */
-static int64_t mask_row(float *row, int64_t seen, int64_t keys, float value) {
-    int64_t padded = ms_round_up(keys, MS_PANEL);
-    ms_fill_row(value, padded - seen, row + seen);
+/* Hides the scores that query i does not see in the block that starts at `key`. Gives their count in whole panels. */
+static int64_t mask_row(const head *h, int64_t i, int64_t key, int64_t keys, float *row) {
+    int64_t padded = ms_round_up(keys, MS_PANEL), end = ms_greater(0, ms_lesser(keys, h->seen[i].end - key));
+    ms_fill_row(-INFINITY, ms_lesser(end, h->seen[i].begin - key), row);
+    ms_fill_row(-INFINITY, padded - end, row + end);
     return padded;
 }
 
 static void drop_row(const head *h, int64_t i, int64_t key, int64_t count, float *row) {
     const ms_attention_args *a = h->args;
-    ms_cpu_drop(a->key, a->dropout, ms_attention_mask_index(a, h->row, h->index, h->first + i) + key, count, row, row);
+    int64_t index = ms_attention_mask_index(a, h->row, h->index, h->first + i) + h->low + key;
+    ms_cpu_drop(a->key, a->dropout, index, count, row, row);
 }
 
 /* Each query keeps the largest score so far, and its sums are relative to that. */
@@ -170,13 +186,14 @@ static void attend(head *h) {
     float largest[QUERIES], total[QUERIES] = {0};
     ms_fill_row(-INFINITY, QUERIES, largest);
     ms_fill_row(0, h->queries * h->size, h->y);
-    for (int64_t key = 0, keys; (keys = visible(h, h->queries - 1, key)) > 0; key += KEYS) {
+    for (int64_t key = h->span.begin; key < h->span.end; key += KEYS) {
+        int64_t keys = ms_lesser(KEYS, h->span.end - key);
         score(h, h->q, h->k_panels, key, keys, h->scores);
         for (int64_t i = 0; i < h->queries; i++) {
             float *row = h->scores + i * SCORE_PITCH, before = largest[i];
-            int64_t padded = mask_row(row, visible(h, i, key), keys, -INFINITY);
+            int64_t padded = mask_row(h, i, key, keys, row);
             largest[i] = ms_at_least(before, ms_largest(row, padded));
-            if (key > 0) {
+            if (key > h->span.begin) {
                 float shrink = ms_exp(before - ms_exp_shift(largest[i]));
                 total[i] *= shrink;
                 ms_scale_row(h->y + i * h->size, shrink, h->size, h->y + i * h->size);
@@ -194,7 +211,7 @@ static void attend(head *h) {
     float *lse = block_lse(h);
     for (int64_t i = 0; i < h->queries; i++) {
         lse[i] = ms_exp_shift(largest[i]) + logf(total[i]);
-        ms_scale_row(h->y + i * h->size, a->k_length ? 1 / total[i] : 0, h->size, h->y + i * h->size);
+        ms_scale_row(h->y + i * h->size, h->seen[i].end ? 1 / total[i] : 0, h->size, h->y + i * h->size);
     }
     write_rows(h, a->y, query_offset(h, a->heads * a->head_size), a->heads * a->head_size, h->queries, h->y);
 }
@@ -202,10 +219,10 @@ static void attend(head *h) {
 static void forward(const void *context, ms_cpu_part part) {
     const ms_attention_args *a = context;
     head h = lay_out(a, false, part.scratch);
-    h.row = part.begin / a->heads;
+    start_row(&h, part.begin / a->heads);
     h.index = part.begin % a->heads;
     pack_keys(&h, a->k, h.k_panels);
-    read_rows(&h, a->v, kv_offset(&h), a->kv_pitch, a->k_length, h.v);
+    read_rows(&h, a->v, kv_offset(&h, h.low), a->kv_pitch, h.keys, h.v);
     for (int64_t first = 0; first < a->q_length; first += QUERIES) {
         start_queries(&h, first);
         attend(&h);
@@ -215,8 +232,9 @@ static void forward(const void *context, ms_cpu_part part) {
 /* Turns query i's scores into the weights that v met, and the weights' gradient into that of the scores. `mean` is
  * that gradient's mean under the softmax. */
 static void differentiate_row(const head *h, int64_t i, int64_t key, int64_t keys, float mean) {
-    float *row = h->scores + i * SCORE_PITCH, *drow = h->dscores + i * SCORE_PITCH, lse = block_lse(h)[i];
-    int64_t padded = mask_row(row, visible(h, i, key), keys, -INFINITY);
+    float *row = h->scores + i * SCORE_PITCH, *drow = h->dscores + i * SCORE_PITCH;
+    float lse = h->seen[i].end ? block_lse(h)[i] : 0;
+    int64_t padded = mask_row(h, i, key, keys, row);
     if (h->args->dropout == 0) {
 #pragma omp simd
         for (int64_t j = 0; j < padded; j++) {
@@ -243,13 +261,14 @@ static void differentiate(head *h) {
     for (int64_t i = 0; i < h->queries; i++)
         means[i] = ms_dot(h->y + i * h->size, h->dy + i * h->size, h->size);
     ms_fill_row(0, h->queries * h->size, h->dq);
-    for (int64_t key = 0, keys; (keys = visible(h, h->queries - 1, key)) > 0; key += KEYS) {
+    for (int64_t key = h->span.begin; key < h->span.end; key += KEYS) {
+        int64_t keys = ms_lesser(KEYS, h->span.end - key);
         score(h, h->q, h->k_panels, key, keys, h->scores);
         score(h, h->dy, h->v_panels, key, keys, h->dscores);
         for (int64_t i = 0; i < h->queries; i++)
             differentiate_row(h, i, key, keys, means[i]);
-        mix(h, h->scores, true, keys, h->dy, h->dv + key * h->size);
-        mix(h, h->dscores, true, keys, h->q, h->dk + key * h->size);
+        mix(h, h->scores, true, keys, h->dy, h->dv + (h->low + key) * h->size);
+        mix(h, h->dscores, true, keys, h->q, h->dk + (h->low + key) * h->size);
         mix(h, h->dscores, false, keys, h->k + key * h->size, h->dq);
     }
     ms_scale_row(h->dq, a->scale, h->queries * h->size, h->dq);
@@ -261,12 +280,12 @@ static void backward(const void *context, ms_cpu_part part) {
     const ms_attention_args *a = context;
     int64_t group = a->heads / a->kv_heads;
     head h = lay_out(a, true, part.scratch);
-    h.row = part.begin / a->kv_heads;
+    start_row(&h, part.begin / a->kv_heads);
     h.index = part.begin % a->kv_heads * group;
-    int64_t offset = kv_offset(&h);
+    int64_t offset = kv_offset(&h, 0);
     pack_keys(&h, a->k, h.k_panels);
     pack_keys(&h, a->v, h.v_panels);
-    read_rows(&h, a->k, offset, a->kv_pitch, a->k_length, h.k);
+    read_rows(&h, a->k, kv_offset(&h, h.low), a->kv_pitch, h.keys, h.k);
     ms_fill_row(0, a->k_length * h.size, h.dk);
     ms_fill_row(0, a->k_length * h.size, h.dv);
     for (int64_t end = h.index + group; h.index < end; h.index++)

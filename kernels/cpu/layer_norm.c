@@ -1,4 +1,4 @@
-/* Layer normalisation. */
+/* Layer normalisation, and its RMS form. */
 #include "kernels/cpu/table.h"
 #include "kernels/cpu/vector.h"
 
@@ -27,32 +27,36 @@ static void forward(const void *context, ms_cpu_part part) {
     for (int64_t row = part.begin; row < part.end; row++) {
         const float *x = ms_cpu_read(a->x, a->dtype, row * width, width, buffer);
         float *y = ms_cpu_target(a->y, a->dtype, row * width, buffer);
-        float mean = ms_sum(x, width) / count, rstd = 1 / sqrtf(ms_long_sum_of(x, x, mean, width) / count + a->epsilon);
+        float mean = a->rms ? 0 : ms_sum(x, width) / count;
+        float rstd = 1 / sqrtf(ms_long_sum_of(x, x, mean, width) / count + a->epsilon);
 #pragma omp simd
         for (int64_t i = 0; i < width; i++)
             y[i] = (x[i] - mean) * rstd * gain[i] + bias[i];
         ms_cpu_write(a->y, a->dtype, row * width, width, y);
-        a->mean[row] = mean;
+        if (!a->rms)
+            a->mean[row] = mean;
         a->rstd[row] = rstd;
     }
 }
 
-static void backward_row(const ms_layer_norm_args *a, int64_t row, const float *gain, float *scratch) {
+MS_FORMULA void backward_row(const ms_layer_norm_args *a, bool rms, int64_t row, const float *gain, float *scratch) {
     int64_t width = a->width;
     float *normal = scratch_row(a, scratch, INPUT), *dnormal = scratch_row(a, scratch, GRADIENT);
     float *dgain = scratch_row(a, scratch, GAIN_RUN), *dbias = scratch_row(a, scratch, BIAS_RUN);
     const float *x = ms_cpu_read(a->x, a->dtype, row * width, width, normal);
     const float *dy = ms_cpu_read(a->dy, a->dtype, row * width, width, dnormal);
-    float mean = a->mean[row], rstd = a->rstd[row];
+    float mean = rms ? 0 : a->mean[row], rstd = a->rstd[row];
 #pragma omp simd
     for (int64_t i = 0; i < width; i++) {
         float value = (x[i] - mean) * rstd, slope = dy[i];
         dgain[i] += slope * value;
-        dbias[i] += slope;
+        if (!rms)
+            dbias[i] += slope;
         normal[i] = value;
         dnormal[i] = slope * gain[i];
     }
-    float offset = ms_sum(dnormal, width) / (float)width, tilt = ms_dot(dnormal, normal, width) / (float)width;
+    float offset = rms ? 0 : ms_sum(dnormal, width) / (float)width;
+    float tilt = ms_dot(dnormal, normal, width) / (float)width;
 #pragma omp simd
     for (int64_t i = 0; i < width; i++)
         dnormal[i] = (dnormal[i] - offset - normal[i] * tilt) * rstd;
@@ -69,7 +73,10 @@ static void backward(const void *context, ms_cpu_part part) {
     for (int64_t row = part.begin; row < part.end;) {
         ms_fill_row(0, both, runs);
         for (int64_t end = ms_lesser(row + RUN, part.end); row < end; row++)
-            backward_row(a, row, gain, part.scratch);
+            if (a->rms) /* a constant gives each form its own loops */
+                backward_row(a, true, row, gain, part.scratch);
+            else
+                backward_row(a, false, row, gain, part.scratch);
         ms_add_row(runs, both, sums);
     }
 }

@@ -15,6 +15,9 @@
     X(softmax_grad, ms_softmax_args)                                                                                   \
     X(layer_norm, ms_layer_norm_args)                                                                                  \
     X(layer_norm_grad, ms_layer_norm_args)                                                                             \
+    X(swiglu, ms_swiglu_args)                                                                                          \
+    X(swiglu_grad, ms_swiglu_args)                                                                                     \
+    X(rotary, ms_rotary_args)                                                                                          \
     X(embedding, ms_embedding_args)                                                                                    \
     X(embedding_grad, ms_embedding_args)                                                                               \
     X(attention, ms_attention_args)                                                                                    \

@@ -1,9 +1,11 @@
 /* Attention: the choice of a path, and the plain one, made of batched products and our own softmax.
  *
  * The plain path takes one head at a time, in tiles of some batch rows and some queries, so its scores need bounded
- * memory. A causal tile leaves out the keys that none of its queries sees. */
+ * memory. A causal tile leaves out the keys that none of its queries sees. Bounds on the keys are known only to the
+ * device, so they mask scores but shorten no product. */
 #include "kernels/cuda/cuda_kernels.h"
 #include "kernels/cuda/kernel.cuh"
+#include "kernels/formulas/attention.h"
 #include "kernels/formulas/random.h"
 
 using namespace ms;
@@ -11,7 +13,7 @@ using namespace ms;
 namespace {
 
 constexpr int THREADS = 256, WIDE = MS_DROPOUT_LANES;
-constexpr int64_t TILE_SCORES = 1 << 24, TILE_QUERIES = 256;
+constexpr int64_t TILE_SCORES = 1 << 24, TILE_QUERIES = 256, SCREENED_KEYS = 32;
 
 struct Tile {
     int64_t row, rows, head, query, queries, keys;
@@ -22,11 +24,14 @@ struct Tile {
 
 /* One query of a tile, which a warp takes. */
 struct Line {
-    int64_t row, query, visible, start;
+    int64_t row, query, start;
+    ms_key_range seen;
 
     __device__ Line(const ms_attention_args &a, const Tile &t, int64_t index)
-        : row(t.row + index / t.queries), query(t.query + index % t.queries),
-          visible(a.causal ? query + a.k_length - a.q_length + 1 : a.k_length), start(index * t.pitch) {}
+        : row(t.row + index / t.queries), query(t.query + index % t.queries), start(index * t.pitch),
+          seen(ms_visible_keys(&a, row, query)) {}
+
+    __device__ bool sees(int64_t key) const { return key >= seen.begin && key < seen.end; }
 
     __device__ float &lse(const ms_attention_args &a, const Tile &t) const {
         return a.lse[(row * a.heads + t.head) * a.q_length + query];
@@ -37,7 +42,7 @@ struct Line {
 __device__ inline void dropout_factors(const ms_attention_args &a, const Tile &t, const Line &line, int64_t key,
                                        float (&factors)[WIDE]) {
     uint32_t threshold = ms_dropout_threshold(a.dropout), kept = UINT32_MAX;
-    if (a.dropout > 0 && key < line.visible) {
+    if (a.dropout > 0 && key < line.seen.end) {
         uint64_t index = (uint64_t)(ms_attention_mask_index(&a, line.row, t.head, line.query) + key);
         kept = 0;
         for (int b = 0; b < (index % WIDE ? 2 : 1); b++) {
@@ -60,7 +65,7 @@ __device__ inline void load_scores(const ms_attention_args &a, const Tile &t, co
     load(t.scores + line.start + key, scores);
 #pragma unroll
     for (int j = 0; j < WIDE; j++)
-        scores[j] = key + j < line.visible ? scores[j] * a.scale : -INFINITY;
+        scores[j] = line.sees(key + j) ? scores[j] * a.scale : -INFINITY;
 }
 
 __global__ void __launch_bounds__(THREADS)
@@ -70,13 +75,13 @@ __global__ void __launch_bounds__(THREADS)
         return;
     Line line(a, t, index);
     float top = -INFINITY, sum = 0, x[WIDE], factors[WIDE];
-    for (int64_t key = first; key < line.visible; key += WARP * WIDE) {
+    for (int64_t key = first; key < line.seen.end; key += WARP * WIDE) {
         load_scores(a, t, line, key, x);
         for (float score : x)
             top = fmaxf(top, score);
     }
-    top = warp_reduce(top, Max());
-    for (int64_t key = first; key < line.visible; key += WARP * WIDE) {
+    top = line.seen.end ? warp_reduce(top, Max()) : 0;
+    for (int64_t key = first; key < line.seen.end; key += WARP * WIDE) {
         load_scores(a, t, line, key, x);
         for (float score : x)
             sum += fast_exp(score - top);
@@ -84,7 +89,7 @@ __global__ void __launch_bounds__(THREADS)
     sum = warp_sum(sum);
     if (first == 0)
         line.lse(a, t) = top + logf(sum);
-    float share = 1 / sum;
+    float share = line.seen.end ? 1 / sum : 0;
     for (int64_t key = first; key < t.keys; key += WARP * WIDE) {
         load_scores(a, t, line, key, x);
         dropout_factors(a, t, line, key, factors);
@@ -103,7 +108,7 @@ __global__ void __launch_bounds__(THREADS)
     Line line(a, t, index);
     /* The softmax's gradient needs the sum of weights * dweights, which is y . dy. */
     int64_t y = ((line.row * a.q_length + line.query) * a.heads + t.head) * a.head_size;
-    float level = 0, lse = line.lse(a, t);
+    float level = 0, lse = line.seen.end ? line.lse(a, t) : 0;
     for (int64_t i = y + lane; i < y + a.head_size; i += WARP)
         level += load_float(a.y, a.dtype, i) * load_float(a.dy, a.dtype, i);
     level = warp_sum(level);
@@ -115,11 +120,34 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
         for (int j = 0; j < WIDE; j++) {
             float weight = fast_exp(x[j] - lse);
-            dx[j] = key + j < line.visible ? weight * (dx[j] * factors[j] - level) * a.scale : 0;
+            dx[j] = line.sees(key + j) ? weight * (dx[j] * factors[j] - level) * a.scale : 0;
             x[j] = weight * factors[j];
         }
         store(t.weights, a.dtype, line.start + key, x);
         store(t.dscores, a.dtype, line.start + key, dx);
+    }
+}
+
+/* Copies one head of the keys and values of a tile's rows to [2, rows, k_length, head_size], with zeros before and
+ * after those that a row sees: in a product, a weight of 0 would not hide a NaN there. A block takes some keys of one
+ * row. */
+__global__ void __launch_bounds__(THREADS)
+    screen(const __grid_constant__ ms_attention_args a, const __grid_constant__ Tile t, int64_t kv_head, void *keys,
+           void *values) {
+    int64_t blocks = ceil_div(a.k_length, SCREENED_KEYS), row = blockIdx.x / blocks;
+    int64_t first = blockIdx.x % blocks * SCREENED_KEYS, count = lesser(SCREENED_KEYS, a.k_length - first);
+    ms_key_range own = {0, 0};
+    for (int64_t query = threadIdx.x; query < a.q_length; query += THREADS)
+        own = ms_key_hull(own, ms_visible_keys(&a, t.row + row, query));
+    int64_t begin =
+        block_reduce(own.end ? own.begin : a.k_length, a.k_length, [](int64_t x, int64_t y) { return lesser(x, y); });
+    int64_t end = block_reduce(own.end, (int64_t)0, [](int64_t x, int64_t y) { return greater(x, y); });
+    for (int64_t i = threadIdx.x; i < count * a.head_size; i += THREADS) {
+        int64_t key = first + i / a.head_size, to = (row * a.k_length + first) * a.head_size + i;
+        int64_t from = ((t.row + row) * a.k_length + key) * a.kv_pitch + kv_head * a.head_size + i % a.head_size;
+        bool seen = key >= begin && key < end;
+        store_float(keys, a.dtype, to, seen ? load_float(a.k, a.dtype, from) : 0);
+        store_float(values, a.dtype, to, seen ? load_float(a.v, a.dtype, from) : 0);
     }
 }
 
@@ -148,6 +176,10 @@ class Plain {
             for (kv_head = 0; kv_head < a.kv_heads; kv_head++) {
                 if (backward)
                     MS_TRY(d->base.ops->zero(&d->base, sums, 2 * sizeof(float) * (size_t)sum_count, err));
+                if (ms_has_key_bounds(&a)) {
+                    Grid grid = {(unsigned)(t.rows * ceil_div(a.k_length, SCREENED_KEYS)), THREADS};
+                    MS_TRY(launch(d, err, screen, grid, a, t, kv_head, screened[0], screened[1]));
+                }
                 for (t.head = kv_head * group; t.head < (kv_head + 1) * group; t.head++)
                     MS_TRY(run_head());
                 if (backward) {
@@ -168,6 +200,7 @@ class Plain {
     int64_t kv_head = 0, most_rows = 0, most_queries = 0;
     float *sums = nullptr; /* dk, then dv, of this tile's rows and kv head: fp32, as tiles and heads add to them */
     int64_t sum_count = 0;
+    char *screened[2] = {}; /* with bounds: k and v, each laid out like dk there */
 
     ms_status make_room() {
         int64_t pitch = round_up(greater<int64_t>(a.k_length, 1), WIDE);
@@ -176,8 +209,12 @@ class Plain {
         int64_t count = round_up(most_rows * most_queries * pitch, MS_ALIGNMENT);
         sum_count = round_up(most_rows * a.k_length * a.head_size, MS_ALIGNMENT);
         int64_t pair_bytes = count * (int64_t)(sizeof(float) + ms_dtype_size(a.dtype));
+        int64_t tile_bytes = backward ? 2 * (pair_bytes + sum_count * 4) : pair_bytes;
+        int64_t screened_bytes = ms_has_key_bounds(&a) ? sum_count * (int64_t)ms_dtype_size(a.dtype) : 0;
         void *scratch = nullptr;
-        MS_TRY(ms_cuda_scratch(d, (size_t)(backward ? 2 * (pair_bytes + sum_count * 4) : pair_bytes), &scratch, err));
+        MS_TRY(ms_cuda_scratch(d, (size_t)(tile_bytes + 2 * screened_bytes), &scratch, err));
+        screened[0] = (char *)scratch + tile_bytes;
+        screened[1] = screened[0] + screened_bytes;
         t.scores = (float *)scratch;
         t.weights = t.scores + count;
         if (backward) {
@@ -199,7 +236,7 @@ class Plain {
     }
 
     ms_status run_tile() {
-        View q = of_queries(a.q, a.q_pitch), k = of_keys(a.k, t.keys), v = of_keys(a.v, t.keys);
+        View q = of_queries(a.q, a.q_pitch), k = readable(0), v = readable(1);
         View weights = of_tile(t.weights, a.dtype);
         Grid grid = {blocks_for(t.rows * t.queries, THREADS / WARP), THREADS};
         MS_TRY(multiply(of_tile(t.scores, MS_F32), q, ~k));
@@ -229,6 +266,13 @@ class Plain {
         return of_head(array, kv_head, a.k_length, a.kv_pitch, 0, count);
     }
 
+    /* The tile's keys (0) or values (1). */
+    View readable(int which) const {
+        if (!ms_has_key_bounds(&a))
+            return of_keys(which ? a.v : a.k, t.keys);
+        return {screened[which], a.dtype, t.keys, a.head_size, a.head_size, a.k_length * a.head_size};
+    }
+
     View of_tile(const void *array, ms_dtype dtype) const {
         return {array, dtype, t.queries, t.keys, t.pitch, t.queries * t.pitch};
     }
@@ -254,11 +298,13 @@ bool wants_fused(const ms_cuda *d, const ms_attention_args &a) {
     if (a.dtype == MS_F32 || a.q_length == 0 || a.k_length == 0 || a.head_size == 0)
         return false;
     if (d->options.attention == MS_ATTENTION_AUTO) /* decoding would build a graph for every token */
-        return a.dropout == 0 && a.q_length > 1;
+        return a.dropout == 0 && a.q_length > 1 && !ms_has_key_bounds(&a);
     return d->options.attention == MS_ATTENTION_FUSED;
 }
 
 ms_status try_fused(ms_cuda *d, const ms_attention_args &a, bool backward, ms_error *err) {
+    if (ms_has_key_bounds(&a))
+        return ms_fail(err, MS_EINVAL, "it has key_start or key_end");
     if ((a.head_size | a.q_pitch | a.kv_pitch) % WIDE != 0 || !aligned(a.q, a.k, a.v, a.y, a.lse) ||
         (backward && !aligned(a.dy, a.dq, a.dk, a.dv)))
         return ms_fail(err, MS_EINVAL, "heads must start on multiples of 16 bytes, and these have size %lld",

@@ -17,6 +17,9 @@ ms_status ms_cuda_softmax(ms_device *device, const ms_softmax_args *a, ms_error 
 ms_status ms_cuda_softmax_grad(ms_device *device, const ms_softmax_args *a, ms_error *err);
 ms_status ms_cuda_layer_norm(ms_device *device, const ms_layer_norm_args *a, ms_error *err);
 ms_status ms_cuda_layer_norm_grad(ms_device *device, const ms_layer_norm_args *a, ms_error *err);
+ms_status ms_cuda_swiglu(ms_device *device, const ms_swiglu_args *a, ms_error *err);
+ms_status ms_cuda_swiglu_grad(ms_device *device, const ms_swiglu_args *a, ms_error *err);
+ms_status ms_cuda_rotary(ms_device *device, const ms_rotary_args *a, ms_error *err);
 ms_status ms_cuda_embedding(ms_device *device, const ms_embedding_args *a, ms_error *err);
 ms_status ms_cuda_embedding_grad(ms_device *device, const ms_embedding_args *a, ms_error *err);
 ms_status ms_cuda_attention(ms_device *device, const ms_attention_args *a, ms_error *err);

@@ -1,5 +1,5 @@
-/* Layer norm. In the wide kernels a thread owns WIDE columns and keeps a few rows of them in registers, so each array
- * is read once. The plain kernels take the widths and alignments that those cannot. */
+/* Layer norm and its RMS form. In the wide kernels a thread owns WIDE columns and keeps a few rows of them in
+ * registers, so each array is read once. The plain kernels take the widths and alignments that those cannot. */
 #include "kernels/cuda/cuda_kernels.h"
 #include "kernels/cuda/kernel.cuh"
 
@@ -47,7 +47,7 @@ __device__ inline void prefetch([[maybe_unused]] const void *address) {
 #endif
 }
 
-template <class T, int ROWS>
+template <class T, int ROWS, bool RMS>
 __global__ void __launch_bounds__(MOST_THREADS) forward_wide(const __grid_constant__ ms_layer_norm_args a) {
     __shared__ float of_warp[2][MOST_THREADS / WARP][ROWS];
     int column = (int)threadIdx.x * WIDE;
@@ -58,15 +58,17 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_wide(const __grid_consta
 #pragma unroll
     for (int r = 0; r < ROWS; r++)
         xs[r] = load_or_zero<T>(owner && first + r < a.rows, a.x, (first + r) * a.width + column);
+    if constexpr (!RMS) {
 #pragma unroll
-    for (int r = 0; r < ROWS; r++)
+        for (int r = 0; r < ROWS; r++)
 #pragma unroll
-        for (int j = 0; j < WIDE; j++)
-            mean[r] += (float)xs[r].at[j];
-    block_sums(mean, of_warp[0]);
+            for (int j = 0; j < WIDE; j++)
+                mean[r] += (float)xs[r].at[j];
+        block_sums(mean, of_warp[0]);
+    }
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
-        mean[r] *= per_column;
+        mean[r] = RMS ? 0 : mean[r] * per_column;
         widen(xs[r], x);
 #pragma unroll
         for (int j = 0; j < WIDE; j++)
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_wide(const __grid_consta
         return;
     float gain[WIDE], bias[WIDE];
     load_parameter(a.gain, a.param_dtype, column, 1, gain);
-    load_parameter(a.bias, a.param_dtype, column, 0, bias);
+    load_parameter(RMS ? nullptr : a.bias, a.param_dtype, column, 0, bias);
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
         if (first + r >= a.rows)
@@ -90,24 +92,26 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_wide(const __grid_consta
             x[j] = (x[j] - mean[r]) * rstd * gain[j] + bias[j];
         store((T *)a.y + (first + r) * a.width + column, x);
         if (threadIdx.x == 0) {
-            a.mean[first + r] = mean[r];
+            if (!RMS)
+                a.mean[first + r] = mean[r];
             a.rstd[first + r] = rstd;
         }
     }
 }
 
 /* Also leaves each block's sums for dgain and dbias in partials [2, gridDim.x, width]. */
-template <class T, int ROWS>
+template <class T, int ROWS, bool RMS>
 __global__ void __launch_bounds__(MOST_THREADS)
     gradient_wide(const __grid_constant__ ms_layer_norm_args a, float *partials) {
-    __shared__ float of_warp[2][MOST_THREADS / WARP][2 * ROWS]; /* used in turns, which saves a barrier */
+    constexpr int SUMS = RMS ? ROWS : 2 * ROWS;             /* each row's slope, then each row's level */
+    __shared__ float of_warp[2][MOST_THREADS / WARP][SUMS]; /* used in turns, which saves a barrier */
     int column = (int)threadIdx.x * WIDE, turn = 0;
     bool owner = column < a.width;
     float per_column = 1.0f / (float)a.width, gain[WIDE], dgain[WIDE] = {}, dbias[WIDE] = {};
     load_parameter(owner ? a.gain : nullptr, a.param_dtype, column, 1, gain);
     for (int64_t first = (int64_t)blockIdx.x * ROWS; first < a.rows; first += (int64_t)gridDim.x * ROWS, turn ^= 1) {
         Pack<T, WIDE> xs[ROWS], dys[ROWS], addends[ROWS];
-        float mean[ROWS], rstd[ROWS], sums[2 * ROWS] = {};
+        float mean[ROWS], rstd[ROWS], sums[SUMS] = {};
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
             bool present = owner && first + r < a.rows;
@@ -115,7 +119,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
             xs[r] = load_or_zero<T>(present, a.x, at);
             dys[r] = load_or_zero<T>(present, a.dy, at);
             addends[r] = load_or_zero<T>(present && a.dx.addend, a.dx.addend, at);
-            mean[r] = present ? a.mean[first + r] : 0;
+            mean[r] = present && !RMS ? a.mean[first + r] : 0;
             rstd[r] = present ? a.rstd[first + r] : 0;
         }
 #pragma unroll
@@ -133,16 +137,20 @@ __global__ void __launch_bounds__(MOST_THREADS)
 #pragma unroll
             for (int j = 0; j < WIDE; j++) {
                 float dy = (float)dys[r].at[j], normal = ((float)xs[r].at[j] - mean[r]) * rstd[r];
-                dbias[j] += dy;
                 dgain[j] += dy * normal;
-                sums[2 * r] += dy * gain[j];
-                sums[2 * r + 1] += dy * gain[j] * normal;
+                sums[r] += dy * gain[j] * normal;
+                if constexpr (!RMS) {
+                    dbias[j] += dy;
+                    sums[ROWS + r] += dy * gain[j];
+                }
             }
         }
         block_sums(sums, of_warp[turn]);
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
-            float dx[WIDE], level = sums[2 * r] * per_column, slope = sums[2 * r + 1] * per_column;
+            float dx[WIDE], level = 0, slope = sums[r] * per_column;
+            if constexpr (!RMS)
+                level = sums[ROWS + r] * per_column;
 #pragma unroll
             for (int j = 0; j < WIDE; j++) {
                 float normal = ((float)xs[r].at[j] - mean[r]) * rstd[r];
@@ -166,7 +174,7 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_plain(const __grid_const
     for (int64_t row = blockIdx.x; row < a.rows; row += gridDim.x) {
         int64_t start = row * a.width;
         float per_column = a.width ? 1.0f / (float)a.width : 0, sum = 0, squares = 0;
-        for (int64_t c = threadIdx.x; c < a.width; c += blockDim.x)
+        for (int64_t c = threadIdx.x; c < a.width && !a.rms; c += blockDim.x)
             sum += load_float(a.x, a.dtype, start + c);
         float mean = block_sum(sum) * per_column;
         for (int64_t c = threadIdx.x; c < a.width; c += blockDim.x) {
@@ -180,7 +188,8 @@ __global__ void __launch_bounds__(MOST_THREADS) forward_plain(const __grid_const
                         normal * parameter_at(a.gain, a.param_dtype, c, 1) + parameter_at(a.bias, a.param_dtype, c, 0));
         }
         if (threadIdx.x == 0) {
-            a.mean[row] = mean;
+            if (!a.rms)
+                a.mean[row] = mean;
             a.rstd[row] = rstd;
         }
     }
@@ -193,7 +202,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
         dgain[c] = dbias[c] = 0;
     for (int64_t row = blockIdx.x; row < a.rows; row += gridDim.x) {
         int64_t start = row * a.width;
-        float mean = a.mean[row], rstd = a.rstd[row], level = 0, slope = 0;
+        float mean = a.rms ? 0 : a.mean[row], rstd = a.rstd[row], level = 0, slope = 0;
         for (int64_t c = threadIdx.x; c < a.width; c += blockDim.x) {
             float dy = load_float(a.dy, a.dtype, start + c), gain = parameter_at(a.gain, a.param_dtype, c, 1);
             float normal = (load_float(a.x, a.dtype, start + c) - mean) * rstd;
@@ -202,7 +211,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
             level += dy * gain;
             slope += dy * gain * normal;
         }
-        level = block_sum(level) / (float)a.width;
+        level = a.rms ? 0 : block_sum(level) / (float)a.width;
         slope = block_sum(slope) / (float)a.width;
         for (int64_t c = threadIdx.x; c < a.width && a.dx.data; c += blockDim.x) {
             float scaled = load_float(a.dy, a.dtype, start + c) * parameter_at(a.gain, a.param_dtype, c, 1);
@@ -225,7 +234,9 @@ ms_status ms_cuda_layer_norm(ms_device *device, const ms_layer_norm_args *a, ms_
         return launch(d, err, forward_plain, {blocks_for(a->rows, 1), threads}, *a);
     return with_float(a->dtype, [&](auto element) {
         constexpr int ROWS = 8 / sizeof element;
-        return launch(d, err, forward_wide<decltype(element), ROWS>, {blocks_for(a->rows, ROWS), threads}, *a);
+        auto kernel =
+            a->rms ? forward_wide<decltype(element), ROWS, true> : forward_wide<decltype(element), ROWS, false>;
+        return launch(d, err, kernel, {blocks_for(a->rows, ROWS), threads}, *a);
     });
 }
 
@@ -242,8 +253,9 @@ ms_status ms_cuda_layer_norm_grad(ms_device *device, const ms_layer_norm_args *a
     bool wide = has_wide_rows(*a) && aligned(a->dy, a->dx.data, a->dx.addend);
     MS_TRY(with_float(a->dtype, [&](auto element) {
         constexpr int ROWS = 4 / sizeof element;
-        return launch(d, err, wide ? gradient_wide<decltype(element), ROWS> : gradient_plain, {blocks, threads}, *a,
-                      partials);
+        auto kernel =
+            a->rms ? gradient_wide<decltype(element), ROWS, true> : gradient_wide<decltype(element), ROWS, false>;
+        return launch(d, err, wide ? kernel : gradient_plain, {blocks, threads}, *a, partials);
     }));
     return ms_cuda_sum_pair(d, partials, blocks, a->width, a->dgain, a->dbias, err);
 }

@@ -94,6 +94,12 @@ MS_FORMULA float ms_silu_slope(float x) {
     return ms_gated_slope(x, x);
 }
 
+/* Of silu(x) * up. The two share one sigmoid. */
+MS_FORMULA void ms_swiglu_gradient(float x, float up, float dy, float *dx, float *dup) {
+    *dx = dy * up * ms_silu_slope(x);
+    *dup = dy * (ms_at_least(x, -MS_FLAT) * ms_sigmoid(x));
+}
+
 MS_FORMULA float ms_softplus(float x) {
     return ms_at_least(x, 0.0f) + log1pf(ms_exp(-fabsf(x)));
 }

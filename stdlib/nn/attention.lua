@@ -6,10 +6,20 @@ local row_linear = require "moonshard.nn.row_linear"
 
 ---@class ms.nn.AttentionOptions: ms.nn.MlpOptions
 ---@field causal? boolean a position sees only itself and those before it
+---@field kv_heads? integer each serves heads / kv_heads queries; as many as `heads` by default
+---@field head_size? integer width / heads by default
+---@field rotary? ms.Value turns queries and keys; from ms.rotary_table
+---@field key_start? ms.Value [..., length] integers: the first position, from 0, that each one sees
+---@field positions? ms.Value [batch, length] integers: each token's place in a key-value cache, if there is one
 ---@field dropout? number the rate, on the attention weights
 
 local OPTIONS = {
   causal = { "boolean", false },
+  kv_heads = common.SIZE,
+  head_size = common.SIZE,
+  rotary = { "value" },
+  key_start = { "value" },
+  positions = { "value" },
   dropout = common.RATE,
   bias = { "boolean", true },
   init = common.INIT,
@@ -40,19 +50,38 @@ return function(name, x, heads, given)
   local title = common.title("attention", name)
   local options = check.options(title, given, OPTIONS)
   check.argument(title, "heads", heads, common.SIZE)
-  local width, ranks = common.width(title, x), ms.mesh().tp.size
-  if width % heads ~= 0 then
+  local width, ranks, kv_heads = common.width(title, x), ms.mesh().tp.size, options.kv_heads or heads
+  if not options.head_size and width % heads ~= 0 then
     check.fail("%s: a width of %d does not divide into %d heads; use %s heads", title, width, heads, divisors(width))
-  elseif heads % ranks ~= 0 then
-    check.fail("%s: %d heads do not split over tp = %d; use tp = %s", title, heads, ranks, divisors(heads))
+  elseif heads % kv_heads ~= 0 then
+    check.fail("%s: %d heads cannot share %d key heads; use kv_heads = %s", title, heads, kv_heads, divisors(heads))
+  elseif kv_heads % ranks ~= 0 then
+    local what = kv_heads == heads and "heads" or "key heads"
+    check.fail("%s: %d %s do not split over tp = %d; use tp = %s", title, kv_heads, what, ranks, divisors(kv_heads))
+  end
+  local size, rotary = options.head_size or width // heads, options.rotary
+  if rotary and rotary.shape[rotary.ndim] ~= size then
+    local message = "%s: the rotary table is %s, but heads have size %d; make it with ms.rotary_table(positions, %d)"
+    check.fail(message, title, check.shape_text(rotary.shape), size, size)
   end
 
   local _ <close> = ms.name_scope(name)
-  local input = { init = options.init, bias = options.bias, unit = width // heads }
-  local output = { init = options.output_init or options.init, bias = options.bias, unit = width // heads }
-  local q = column_linear("query", x, width, input)
-  local k = column_linear("key", x, width, input)
-  local v = column_linear("value", x, width, input)
-  local mixed = ms.attention(q, k, v, { heads = heads, causal = options.causal, dropout = options.dropout })
-  return row_linear("out", mixed, width, output)
+  local input = { init = options.init, bias = options.bias, unit = size }
+  local output = { init = options.output_init or options.init, bias = options.bias, unit = size }
+  local q = column_linear("query", x, heads * size, input)
+  local k = column_linear("key", x, kv_heads * size, input)
+  local v = column_linear("value", x, kv_heads * size, input)
+  if rotary then
+    q, k = ms.rotary(q, rotary), ms.rotary(k, rotary)
+  end
+  local mixing = { heads = heads, causal = options.causal, key_start = options.key_start, dropout = options.dropout }
+  if ms.is_caching() then
+    if not options.causal then
+      check.fail("%s: only causal attention can use a key-value cache; predict without one", title)
+    end
+    k = ms.remember("key", k, options.positions, { unit = size })
+    v = ms.remember("value", v, options.positions, { unit = size })
+    mixing.causal, mixing.key_end = false, options.positions + 1
+  end
+  return row_linear("out", ms.attention(q, k, v, mixing), width, output)
 end

@@ -8,6 +8,7 @@ local common = {}
 common.SIZE = { "integer", min = 1 }
 common.INIT = { "number|tensor|function" }
 common.RATE = { "number", 0, min = 0, below = 1 }
+common.EPSILON = { "number", 1e-5, above = 0 }
 
 ---How messages name a layer: "attention 'block3.attn'".
 ---@param kind string
@@ -75,6 +76,18 @@ function common.parameter(title, name, handle, shape, options)
   return handle
 end
 
+---A norm's input and its weight, which starts at 1.
+---@param title string
+---@param x ms.Value
+---@param options { weight?: ms.Value, dtype?: string }
+---@return ms.Value x
+---@return ms.Value weight
+function common.norm_operands(title, x, options)
+  local shape = { common.width(title, x) }
+  local weight = common.parameter(title, "weight", options.weight, shape, { init = 1, dtype = options.dtype })
+  return weight.dtype == "float32" and x or ms.cast(x, weight.dtype), weight -- float32 serves an input of any type
+end
+
 ---@class ms.nn.LinearOptions
 ---@field init? number|ms.Tensor|function for the weight; the bias starts at 0
 ---@field weight? ms.Value an existing [outputs, inputs] parameter to use
@@ -112,6 +125,9 @@ function common.linear(kind, axis, name, x, outputs, given)
     placement = placement,
   })
   local y = ms.matmul(ms.cast(x, weight.dtype), weight, { transpose_y = true })
+  if building.frame.adapters then
+    y = building.frame.adapters:linear(y, x, weight)
+  end
   if axis == 2 then
     y = finish_sum(y)
   end
@@ -152,6 +168,9 @@ function common.embedding(kind, parallel, name, ids, count, width, given)
     placement = parallel and split(title, "rows", count, 1, 1) or nil,
   })
   local rows = ms.embedding(weight, ids)
+  if building.frame.adapters then
+    rows = building.frame.adapters:embedding(rows, ids, weight)
+  end
   return parallel and finish_sum(rows) or rows
 end
 

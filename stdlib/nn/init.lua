@@ -9,6 +9,7 @@ return check.entries {
   layer_norm = require "moonshard.nn.layer_norm",
   linear = require "moonshard.nn.linear",
   mlp = require "moonshard.nn.mlp",
+  rms_norm = require "moonshard.nn.rms_norm",
   row_linear = require "moonshard.nn.row_linear",
   vocab_embedding = require "moonshard.nn.vocab_embedding",
 }

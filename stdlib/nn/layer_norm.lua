@@ -3,7 +3,7 @@ local check = require "moonshard.check"
 local common = require "moonshard.nn.common"
 
 local OPTIONS = {
-  epsilon = { "number", 1e-5, above = 0 },
+  epsilon = common.EPSILON,
   weight = { "value" },
   bias = { "boolean|value", true },
   dtype = { "dtype" },
@@ -17,13 +17,10 @@ local OPTIONS = {
 return function(name, x, given)
   local title = common.title("layer_norm", name)
   local options = check.options(title, given, OPTIONS)
-  local shape = { common.width(title, x) }
 
   local _ <close> = ms.name_scope(name)
-  local weight = common.parameter(title, "weight", options.weight, shape, { init = 1, dtype = options.dtype })
-  local bias = options.bias and common.parameter(title, "bias", options.bias, shape, { init = 0, dtype = weight.dtype })
-  if weight.dtype ~= "float32" then -- float32 parameters serve an input of any type
-    x = ms.cast(x, weight.dtype)
-  end
-  return ms.layer_norm(x, weight, bias or nil, { epsilon = options.epsilon })
+  local input, weight = common.norm_operands(title, x, options)
+  local zeros = { init = 0, dtype = weight.dtype }
+  local bias = options.bias and common.parameter(title, "bias", options.bias, weight.shape, zeros) or nil
+  return ms.layer_norm(input, weight, bias, { epsilon = options.epsilon })
 end

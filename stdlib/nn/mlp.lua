@@ -11,24 +11,31 @@ local row_linear = require "moonshard.nn.row_linear"
 
 local OPTIONS = {
   activation = { "function" },
+  gated = { "boolean", false },
   bias = { "boolean", true },
   init = common.INIT,
   output_init = common.INIT,
 }
 
 ---Feed-forward block whose hidden axis is split over tp; one all-reduce each way.
----@param name string scopes the linears up and down
+---@param name string scopes the linears up, down and, if gated, gate
 ---@param x ms.Value [..., width]
 ---@param hidden integer
----@param given? ms.nn.MlpOptions|{ activation?: function } the activation is GELU by default
+---@param given? ms.nn.MlpOptions|{ activation?: function, gated?: boolean } GELU by default; SwiGLU if gated
 ---@return ms.Value y [..., width]
 return function(name, x, hidden, given)
   local title = common.title("mlp", name)
   local options = check.options(title, given, OPTIONS)
   check.argument(title, "hidden", hidden, common.SIZE)
-  local width, activation = common.width(title, x), options.activation or ms.gelu
+  local width, input = common.width(title, x), { init = options.init, bias = options.bias }
 
   local _ <close> = ms.name_scope(name)
-  local h = activation(column_linear("up", x, hidden, { init = options.init, bias = options.bias }))
+  local gate = options.gated and column_linear("gate", x, hidden, input)
+  local h = column_linear("up", x, hidden, input)
+  if gate then
+    h = options.activation and options.activation(gate) * h or ms.swiglu(gate, h)
+  else
+    h = (options.activation or ms.gelu)(h)
+  end
   return row_linear("down", h, width, { init = options.output_init or options.init, bias = options.bias })
 end

@@ -3,12 +3,14 @@ local check = require "moonshard.check"
 local data = require "moonshard.training.data"
 local flags = require "moonshard.training.flags"
 local loop = require "moonshard.training.loop"
+local model = require "moonshard.training.model"
 local setup = require "moonshard.training.setup"
 
 return check.entries {
   parse = flags.parse,
   corpus = data.corpus,
   datasets = data.datasets,
+  model = model.build,
   optimizer = setup.optimizer,
   trainer = setup.trainer,
   plan = setup.plan,

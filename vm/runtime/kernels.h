@@ -162,7 +162,8 @@ typedef struct ms_softmax_args {
     void *y, *dx;
 } ms_softmax_args;
 
-/* y = (x - mean) * rstd * gain + bias over each row of x [rows, width]. */
+/* y = (x - mean) * rstd * gain + bias over each row of x [rows, width]. The RMS form takes the mean as 0, and has
+ * no `mean`, bias or dbias. */
 typedef struct ms_layer_norm_args {
     int64_t rows, width;
     float epsilon;
@@ -173,7 +174,29 @@ typedef struct ms_layer_norm_args {
     const void *dy;              /* gradient only, like those below */
     ms_sink dx;                  /* x's dtype; may be dy */
     ms_sink dgain, dbias;        /* param_dtype or fp32; data may be NULL */
+    bool rms;
 } ms_layer_norm_args;
+
+/* y = silu(gate) * up. y may be gate or up, and dgate may be dy, gate or up. */
+typedef struct ms_swiglu_args {
+    int64_t count;
+    ms_dtype dtype;
+    const void *gate, *up;
+    void *y;        /* forward only */
+    const void *dy; /* gradient only, like those below */
+    void *dgate, *dup;
+} ms_swiglu_args;
+
+/* Turns each pair (i, i + head_size / 2) of x [rows, heads, head_size] by an angle, or back by it: the gradient.
+ * Row r finds the cosines, then the sines, in row r % table_rows of the table. y may be x. */
+typedef struct ms_rotary_args {
+    int64_t rows, heads, head_size, table_rows;
+    bool inverse;
+    ms_dtype dtype;
+    const float *table; /* [table_rows, head_size] */
+    const void *x;
+    void *y;
+} ms_rotary_args;
 
 /* The table is rows [first, first + rows) of a vocabulary. An id that another rank holds gives zeros; one outside the
  * vocabulary is a fault (forward only). */
@@ -188,9 +211,17 @@ typedef struct ms_embedding_args {
     ms_sink dtable;
 } ms_embedding_args;
 
+/* An optional array of int64 or int32. */
+typedef struct ms_integers {
+    const void *data;
+    ms_dtype dtype;
+} ms_integers;
+
 /* y = dropout(softmax(scale * q k')) v for each head, in memory linear in the lengths.
  * q, y: [batch, q_length, heads, head_size]. k, v: [batch, k_length, kv_heads, head_size], where query head h reads
  * head h / (heads / kv_heads). Causal: query i sees keys j <= i + k_length - q_length, and k_length >= q_length.
+ * Bounds narrow that to key_start <= j < key_end. A query that sees no key gives zeros, and an lse of -infinity. Keys
+ * and values before or after all that a batch row's queries see may hold anything, NaN too.
  * The dropout mask is that of a logical [all rows, whole_heads, q_length, k_length] tensor.
  * A GPU rounds the probabilities, and the scores' gradient, to `dtype` for its products; scores and lse stay fp32.
  * A vendor's fused gradient adds in no fixed order, so only MS_ATTENTION_PLAIN is sure to repeat bit for bit. */
@@ -207,6 +238,7 @@ typedef struct ms_attention_args {
     float *lse; /* [batch, heads, q_length]: log of the sum of exp(scale * q k') */
     const void *dy;
     void *dq, *dk, *dv;
+    ms_integers key_start, key_end; /* [batch, q_length]; any values */
 } ms_attention_args;
 
 /* Logits [rows, classes] are classes [first, first + classes) of a vocabulary. A row's target distribution is
@@ -240,6 +272,9 @@ struct ms_kernels {
     ms_status (*softmax_grad)(ms_device *d, const ms_softmax_args *a, ms_error *err);
     ms_status (*layer_norm)(ms_device *d, const ms_layer_norm_args *a, ms_error *err);
     ms_status (*layer_norm_grad)(ms_device *d, const ms_layer_norm_args *a, ms_error *err);
+    ms_status (*swiglu)(ms_device *d, const ms_swiglu_args *a, ms_error *err);
+    ms_status (*swiglu_grad)(ms_device *d, const ms_swiglu_args *a, ms_error *err);
+    ms_status (*rotary)(ms_device *d, const ms_rotary_args *a, ms_error *err);
     ms_status (*embedding)(ms_device *d, const ms_embedding_args *a, ms_error *err);
     ms_status (*embedding_grad)(ms_device *d, const ms_embedding_args *a, ms_error *err);
     ms_status (*attention)(ms_device *d, const ms_attention_args *a, ms_error *err);
