@@ -14,6 +14,7 @@ local building = {}
 ---@field in_layer? boolean
 ---@field names { prefix: string, counts: table<string, integer> }
 ---@field filling? string the parameter whose initializer is running
+---@field adapters? ms.Adapters those of LoRA, which linears and embeddings apply
 ---@field what? string the call that opened it
 ---@field origin? string and its line
 ---@field outer? ms.Frame

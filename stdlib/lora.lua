@@ -1,0 +1,226 @@
+-- Low-rank adapters (Hu et al., 2021): a weight W stays frozen, and the layers that read it see W + scale * B A.
+-- All three are parameters named after W, so they are split, saved and loaded like any others, and whatever holds them
+-- can be merged without knowing the model.
+local ms = require "moonshard"
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local sorted = require "moonshard.sorted"
+
+local lora = {}
+
+---@class ms.LoraOptions
+---@field rank? integer
+---@field alpha? number the scale is alpha / rank; twice the rank by default
+---@field dropout? number on the input of each linear's adapter
+---@field targets? string[]|fun(name: string): any layers, by the last parts of their names; every linear by default
+---@field trainable? fun(name: string): any the model's own parameters that go on training; none by default
+
+local OPTIONS = {
+  rank = { "integer", 8, min = 1 },
+  alpha = { "number", above = 0, below = math.huge },
+  dropout = { "number", 0, min = 0, below = 1 },
+  targets = { "table|function" },
+  trainable = { "function" },
+}
+
+---The Trainer's `lora` option, checked and with its defaults.
+---@param given ms.LoraOptions
+---@return ms.LoraOptions
+function lora.options(given)
+  local options = check.options("lora", given, OPTIONS)
+  options.alpha = options.alpha or 2 * options.rank
+  local targets = options.targets
+  if type(targets) == "table" then
+    for i = 1, math.max(#targets, 1) do
+      check.argument("lora", "each of targets", targets[i], "string")
+    end
+  end
+  return options
+end
+
+---The weight that a parameter adapts, or nil if it is no part of an adapter.
+---@param name string
+---@return string?
+function lora.weight_of(name)
+  return name:match "^(.+)%.lora_[ab]$" or name:match "^(.+)%.lora_scale$"
+end
+
+---The adapters of one call of a model. The layers of ms.nn find them in building.frame.
+---@class ms.Adapters
+---@field private options ms.LoraOptions
+---@field private made table<string, { a: ms.Variable, b: ms.Variable, scale: ms.Variable }|false> by weight
+---@field private matched table<string, boolean> by target
+---@field private layers string[] all that were seen
+local Adapters = {}
+Adapters.__index = Adapters
+
+---@private
+---@param layer string
+---@param by_default boolean
+---@return boolean
+function Adapters:wants(layer, by_default)
+  local targets, wanted = self.options.targets, false
+  if targets == nil then
+    return by_default
+  elseif type(targets) ~= "table" then
+    return targets(layer)
+  end
+  for _, target in ipairs(targets) do
+    if ("." .. layer):sub(-#target - 1) == "." .. target then
+      wanted, self.matched[target] = true, true
+    end
+  end
+  return wanted
+end
+
+---A weight's adapter. The first layer to read the weight decides, so that tied layers agree and merging is exact.
+---@private
+---@param weight ms.Value
+---@param by_default boolean
+---@return { a: ms.Variable, b: ms.Variable, scale: ms.Variable }|false
+function Adapters:of(weight, by_default)
+  local spec = check.is_variable(weight) and building.frame.model.params[weight.name]
+  if not spec or self.made[spec.name] ~= nil then
+    return spec and self.made[spec.name] or false
+  end
+  local layer = spec.name:gsub("%.weight$", "")
+  self.layers[#self.layers + 1], self.made[spec.name] = layer, false
+  if not self:wants(layer, by_default) then
+    return false
+  end
+  local _ <close> = building.enter("lora", { scope = spec.name })
+  local rank, outputs, inputs = self.options.rank, spec.shape[1], spec.shape[2]
+  local function param(name, shape, axis, init)
+    local placement = axis and spec.split == axis and { tp = ms.split(axis, spec.shape[axis] // spec.parts) } or nil
+    return ms.param(name, shape, { init = init, dtype = spec.dtype, placement = placement, trainable = axis ~= nil })
+  end
+  local bound = 1 / math.sqrt(inputs)
+  self.made[spec.name] = {
+    a = param("lora_a", { rank, inputs }, 2, ms.initializers.uniform { low = -bound, high = bound }),
+    b = param("lora_b", { outputs, rank }, 1, 0),
+    scale = param("lora_scale", { 1 }, nil, self.options.alpha / rank),
+  }
+  return self.made[spec.name]
+end
+
+---@param y ms.Value x Wᵀ, before the ranks' parts are summed
+---@param x ms.Value
+---@param weight ms.Value
+---@return ms.Value
+function Adapters:linear(y, x, weight)
+  local adapter = self:of(weight, true)
+  if not adapter then
+    return y
+  end
+  x = ms.dropout(ms.cast(x, weight.dtype), self.options.dropout)
+  local low = ms.matmul(x, adapter.a, { transpose_y = true })
+  return y + ms.matmul(low * adapter.scale, adapter.b, { transpose_y = true })
+end
+
+---@param rows ms.Value of W, before the ranks' parts are summed
+---@param ids ms.Value
+---@param weight ms.Value
+---@return ms.Value
+function Adapters:embedding(rows, ids, weight)
+  local adapter = self:of(weight, false)
+  return adapter and rows + ms.matmul(ms.embedding(adapter.b, ids) * adapter.scale, adapter.a) or rows
+end
+
+---Freezes the model's own parameters, and makes sure that every target was found.
+---@package
+---@param graph ms.Graph
+function Adapters:finish(graph)
+  local trainable, adapted = self.options.trainable, false
+  for _, spec in ipairs(graph.params) do
+    if lora.weight_of(spec.name) then
+      adapted = true
+    elseif not (trainable and trainable(spec.name)) then
+      spec.trainable = false
+    end
+  end
+  if not graph.training then -- it may leave out layers that only training uses
+    return
+  end
+  local targets, ends = self.options.targets, {}
+  for _, layer in ipairs(self.layers) do
+    ends[layer:match "[^.]*$"] = true
+  end
+  for _, target in ipairs(type(targets) == "table" and targets or {}) do
+    if not self.matched[target] then
+      local message = "lora: no layer's name ends with the target '%s'; the model's end with %s"
+      check.fail(message, target, table.concat(sorted.keys(ends), ", "))
+    end
+  end
+  if not adapted then
+    check.fail "lora: nothing was adapted; the targets must pick some of the model's linears or embeddings from ms.nn"
+  end
+end
+
+---The model with adapters, and with its own parameters frozen. A Trainer calls this for its `lora` option.
+---@param model function
+---@param options ms.LoraOptions from lora.options
+---@return function
+function lora.adapt(model, options)
+  return function(batch, ctx)
+    local adapters = setmetatable({ options = options, made = {}, matched = {}, layers = {} }, Adapters)
+    local _ <close> = building.enter("lora", { adapters = adapters })
+    local loss, outputs = model(batch, ctx)
+    adapters:finish(building.frame.model --[[@as ms.Graph]])
+    return loss, outputs
+  end
+end
+
+---@param source ms.Source
+---@param weight string
+local function check_adapter(source, weight)
+  local found = {}
+  for i, name in ipairs { weight, weight .. ".lora_b", weight .. ".lora_a", weight .. ".lora_scale" } do
+    found[i] = (source:describe(name) or check.fail("'%s' has part of an adapter, but no '%s'", source.path, name)).shape
+  end
+  local w, b, a, scale = table.unpack(found)
+  if not (#w == 2 and #b == 2 and #a == 2 and b[1] == w[1] and b[2] == a[1] and a[2] == w[2] and scale[1] == 1) then
+    local message = "'%s': '%s' is %s, which the %s and %s of its adapter do not fit"
+    check.fail(message, source.path, weight, check.shape_text(w), check.shape_text(b), check.shape_text(a))
+  end
+end
+
+---A view of a stored or live model in which each adapter is added into its weight; without adapters, the model itself.
+---@param source ms.Source it stays the caller's to close
+---@return ms.Source
+function lora.merged(source)
+  local names, adapted = {}, {}
+  for _, name in ipairs(source.names) do
+    local weight = lora.weight_of(name)
+    if not weight then
+      names[#names + 1] = name
+    elseif not adapted[weight] then
+      check_adapter(source, weight)
+      adapted[weight] = true
+    end
+  end
+  if not next(adapted) then
+    return source
+  end
+  local view = { names = names }
+  function view.describe(_, name)
+    return not lora.weight_of(name) and source:describe(name) or nil
+  end
+  function view.read(_, name, axis, first, last)
+    local weight = source:read(name, axis, first, last)
+    if not adapted[name] then
+      return weight
+    end
+    local _ <close> = building.eager()
+    local function part(suffix, cut)
+      return ms.cast(cut and source:read(name .. suffix, axis, first, last) or source:read(name .. suffix), "float32")
+    end
+    local change = ms.matmul(part(".lora_b", axis == 1) * part ".lora_scale", part(".lora_a", axis == 2))
+    return ms.cast(ms.cast(weight, "float32") + change, weight.dtype)
+  end
+  function view.close()
+    source:close()
+  end
+  return setmetatable(view, { __index = source, __close = view.close })
+end
+
+return check.entries(lora)
