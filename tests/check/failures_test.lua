@@ -9,6 +9,9 @@ local function failure(ranks, flags, text, code)
   table.move({ path, ids }, 1, 2, #words + 1, words)
   local result = t.run(words, { timeout = 60, env = { MOONSHARD_UNBUFFERED_SENDS = "1" } })
   processes.all_end(ids, ranks, 5)
+  if code == "killed" then
+    return processes.check_killed(result)
+  end
   t.equal(result.code, code or 1, result.stderr)
   return (result.stderr:gsub("[^%s(]*" .. path:match("[^/]*$"):gsub("%p", "%%%0"), "script"))
 end
@@ -58,7 +61,7 @@ t.test("a rank that is stopped in a pipelined step is named by a neighbour at ms
 end)
 
 t.test("a rank that is killed in a pipelined step ends the job", { slow = true }, function()
-  t.contains(failure(4, {}, pipeline(600, "KILL"), 137), "killed by signal 9")
+  failure(4, {}, pipeline(600, "KILL"), "killed")
 end)
 
 t.test("a rank that is stopped between collectives is named at --deadline", { slow = true }, function()

@@ -30,4 +30,11 @@ function processes.all_end(path, ranks, seconds)
   error("still running: " .. table.concat(left, " "), 2)
 end
 
+-- How a job ends when a rank gets SIGKILL. MPICH's launcher words that itself, and exits with the signal's number.
+function processes.check_killed(result)
+  local mpich = t.run({ t.program }, { program = "ldd" }).stdout:find "libmpich"
+  t.contains(mpich and result.stdout or result.stderr, mpich and "Killed (signal 9)" or "killed by signal 9")
+  t.equal(result.code, mpich and 9 or 137)
+end
+
 return processes

@@ -38,6 +38,7 @@ static inline ms_group *ring(int id) {
 
 static inline int run_scenario(int argc, char **argv, const scenario *scenarios, int count) {
     MPI_Init(&argc, &argv);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN); /* as the program does */
     MPI_Comm_rank(MPI_COMM_WORLD, &me);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     ms_network *network = NULL;

@@ -1,0 +1,51 @@
+#include "bindings/cli/world.h"
+
+#include <fcntl.h>
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { DRAIN_MILLISECONDS = 1000 };
+
+int cli_start_world(void) {
+    static char buffer[BUFSIZ];
+    int level, size;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &level);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    /* MPICH raises the errors of every communicator's requests on this one. */
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    /* It also takes stdout's buffer away, and then the ranks' lines mix. */
+    setvbuf(stdout, buffer, _IOLBF, sizeof buffer);
+    return size;
+}
+
+/* MPICH's launcher drops whatever it has not read when a rank aborts, which may be the reason for the abort. */
+static void drain_output(void) {
+    fflush(NULL);
+    for (int stream = STDOUT_FILENO, naps = 0; stream <= STDERR_FILENO; stream++) {
+        struct stat about;
+        int unread = fstat(stream, &about) == 0 && S_ISFIFO(about.st_mode);
+        while (unread > 0 && ioctl(stream, FIONREAD, &unread) == 0 && unread > 0 && naps++ < DRAIN_MILLISECONDS)
+            usleep(1000);
+    }
+}
+
+void cli_abort_world(int code) {
+    drain_output();
+    dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO); /* the cause is out; MPICH would add a line */
+    MPI_Abort(MPI_COMM_WORLD, code);
+}
+
+int cli_end_world(int code) {
+    drain_output();
+    /* No rank exits, and so has the rest killed, before all have closed their files. */
+    MPI_Allreduce(MPI_IN_PLACE, &code, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    /* Once MPICH's launcher, which sets this, has passed a signal on, it may report 0 for anything but an abort. */
+    if (code != 0 && getenv("MPI_LOCALNRANKS"))
+        cli_abort_world(code);
+    MPI_Finalize();
+    return code;
+}
