@@ -3,6 +3,7 @@
 #include "kernels/cpu/launch.h"
 #include "vm/base/placement.h"
 
+#include <fenv.h>
 #include <limits.h>
 #include <omp.h>
 #include <stdatomic.h>
@@ -149,9 +150,14 @@ void ms_cpu_for(ms_device *d, int64_t count, int64_t cost, ms_cpu_body *body, co
         return;
     }
 #pragma omp parallel for num_threads(((cpu *)d)->threads) schedule(static, 1)
-    for (int i = 0; i < parts; i++)
+    for (int i = 0; i < parts; i++) {
+        femode_t mode; /* a host's workers may have its traps, rounding or flush-to-zero on */
+        fegetmode(&mode);
+        fesetmode(FE_DFL_MODE);
         body(context, (ms_cpu_part){ms_first_unit(count, parts, i), ms_first_unit(count, parts, i + 1), i,
                                     ms_cpu_scratch(d, i)});
+        fesetmode(&mode);
+    }
 }
 
 typedef struct queue {

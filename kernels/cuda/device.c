@@ -142,7 +142,8 @@ static void close_device(ms_device *device) {
         ms_cuda_close_fused(d);
         ms_cuda_close_products(d);
         cudaFree(d->scratch);
-        cudaStreamDestroy(d->stream);
+        if (!d->options.stream)
+            cudaStreamDestroy(d->stream);
     }
     free(d);
 }
@@ -205,6 +206,8 @@ static ms_status count_gpus(int *count, ms_error *err) {
 
 static ms_status start(ms_cuda *d, ms_error *err) {
     struct cudaDeviceProp gpu;
+    if (d->options.stream)
+        MS_CUDA_TRY(cudaGetDevice(&d->ordinal), err);
     MS_CUDA_TRY(cudaGetDeviceProperties(&gpu, d->ordinal), err);
     snprintf(d->base.description, sizeof d->base.description, "%.128s", gpu.name);
     d->capability = gpu.major * 10 + gpu.minor;
@@ -214,7 +217,11 @@ static ms_status start(ms_cuda *d, ms_error *err) {
         return ms_fail(err, MS_EDEVICE, "GPU %d (%s) has compute capability %d.%d; 8.0 (A100) or later is needed",
                        d->ordinal, d->base.description, gpu.major, gpu.minor);
     MS_TRY(ms_cuda_enter(d, err));
-    MS_CUDA_TRY(cudaStreamCreateWithFlags(&d->stream, cudaStreamNonBlocking), err);
+    d->stream = d->options.stream;
+    if (!d->stream)
+        MS_CUDA_TRY(cudaStreamCreateWithFlags(&d->stream, cudaStreamNonBlocking), err);
+    d->base.ordinal = d->ordinal;
+    d->base.queue = d->stream;
     return MS_OK;
 }
 
