@@ -48,6 +48,7 @@ local function known_size(what, x, axis)
   return shape[axis]
 end
 
+---The size of one axis.
 ---@param x ms.Value
 ---@param axis integer
 ---@return integer
@@ -55,6 +56,7 @@ function functions.size(x, axis)
   return known_size("size", x, resolve_axis("size", x, axis))
 end
 
+---The number of elements.
 ---@param x ms.Value
 ---@return integer
 function functions.numel(x)
@@ -69,17 +71,25 @@ end
 
 local UNARY = "abs sign floor exp log sqrt rsqrt sin cos tanh sigmoid erf relu silu softplus logical_not detach"
 for name in UNARY:gmatch "%S+" do
+  ---The element-wise function of that name. `detach` gives x itself, but passes no gradient back.
+  ---@param x ms.Value
+  ---@return ms.Value
   functions[name] = function(x)
     return apply(name, { x })
   end
 end
 
 for name in ("div pow floor_div mod maximum minimum eq ne lt le gt ge logical_and logical_or"):gmatch "%S+" do
+  ---The element-wise function of that name. Shapes broadcast, and comparisons give bools.
+  ---@param x ms.Operand
+  ---@param y ms.Operand
+  ---@return ms.Value
   functions[name] = function(x, y)
     return apply(name, { x, y })
   end
 end
 
+---Element-wise exclusive or.
 ---@param x ms.Value bool
 ---@param y ms.Value bool
 ---@return ms.Value
@@ -94,6 +104,7 @@ local function scales(x, number)
   return type(number) == "number" and check.is_value(x) and FLOATS[x.dtype]
 end
 
+---x + y. Shapes broadcast.
 ---@param x ms.Operand
 ---@param y ms.Operand
 ---@return ms.Value
@@ -104,6 +115,7 @@ function functions.add(x, y)
   return scales(x, y) and apply("scale", { x }, { offset = y }) or apply("add", { x, y })
 end
 
+---x - y. Shapes broadcast.
 ---@param x ms.Operand
 ---@param y ms.Operand
 ---@return ms.Value
@@ -114,6 +126,7 @@ function functions.sub(x, y)
   return scales(x, y) and apply("scale", { x }, { offset = -(y + 0.0) }) or apply("sub", { x, y })
 end
 
+---x * y, element by element. Shapes broadcast.
 ---@param x ms.Operand
 ---@param y ms.Operand
 ---@return ms.Value
@@ -124,12 +137,14 @@ function functions.mul(x, y)
   return scales(x, y) and apply("scale", { x }, { scale = y }) or apply("mul", { x, y })
 end
 
+---The negative of x.
 ---@param x ms.Operand
 ---@return ms.Value
 function functions.neg(x)
   return functions.mul(x, -1)
 end
 
+---x * x.
 ---@param x ms.Operand
 ---@return ms.Value
 function functions.square(x)
@@ -145,6 +160,7 @@ function functions.where(condition, yes, no)
   return apply("where", { condition, yes, no })
 end
 
+---x where it is positive, else slope * x.
 ---@param x ms.Value
 ---@param slope? number 0.01 by default
 ---@return ms.Value
@@ -168,6 +184,7 @@ function functions.swiglu(gate, up)
   return apply("swiglu", { gate, up })
 end
 
+---Limits each element to [min, max].
 ---@param x ms.Value
 ---@param min? number
 ---@param max? number
@@ -190,6 +207,11 @@ end
 local REDUCE = { keepdim = { "boolean" } }
 
 for name, suffix in pairs { sum = "sum", mean = "mean", max = "max", min = "min", prod = "product" } do
+  ---The reduction of that name.
+  ---@param x ms.Value
+  ---@param axes? integer|integer[] all by default
+  ---@param options? { keepdim: boolean? }
+  ---@return ms.Value
   functions[name] = function(x, axes, options)
     if check.is_value(axes) then
       check.fail("%s reduces along axes; for the element-wise kind, use maximum, minimum or an operator", name)
@@ -201,6 +223,11 @@ for name, suffix in pairs { sum = "sum", mean = "mean", max = "max", min = "min"
 end
 
 for _, name in ipairs { "argmax", "argmin" } do
+  ---Where along an axis the largest or smallest element is, from 0.
+  ---@param x ms.Value
+  ---@param axis? integer the last by default
+  ---@param options? { keepdim: boolean? }
+  ---@return ms.Value
   functions[name] = function(x, axis, options)
     local attrs = check.options(name, options, REDUCE)
     attrs.axis = axis
@@ -218,6 +245,10 @@ function functions.norm(x, axes, options)
 end
 
 for _, name in ipairs { "softmax", "log_softmax" } do
+  ---The softmax along an axis, or its logarithm.
+  ---@param x ms.Value
+  ---@param axis? integer the last by default
+  ---@return ms.Value
   functions[name] = function(x, axis)
     return apply(name, { x }, { axis = axis })
   end
@@ -225,6 +256,7 @@ end
 
 -- Shapes ---------------------------------------------------------------------------------------------------------
 
+---The same elements in another shape.
 ---@param x ms.Value
 ---@param shape integer[] one size may be -1
 ---@return ms.Value
@@ -240,6 +272,7 @@ function functions.expand(x, shape)
   return apply("expand", { x }, { shape = shape })
 end
 
+---Reorders the axes.
 ---@param x ms.Value
 ---@param axes integer[] the result's axis i is axis `axes[i]` of x
 ---@return ms.Value
@@ -277,6 +310,7 @@ function functions.slice(x, axis, first, last, step)
   return apply("slice", { x }, { axis = axis, first = first, last = last, step = step })
 end
 
+---Joins values along an axis.
 ---@param values ms.Value[]
 ---@param axis? integer the first by default
 ---@return ms.Value

@@ -31,18 +31,21 @@ function models.llama(options)
   return make(config.of_options("llama", options))
 end
 
+---The model that a configuration describes.
 ---@param given ms.models.Config
 ---@return function model
 function models.build(given)
   return make(config.complete("models.build", given))
 end
 
+---A model's configuration: `family` and that family's options.
 ---@param model function
 ---@return ms.models.Config? config with its defaults filled in; nil for a function that is not one of these models
 function models.describe(model)
   return configs[model] and config.public(configs[model])
 end
 
+---The names and shapes of a configuration's parameters. It needs no ranks and allocates nothing.
 ---@param given ms.models.Config
 ---@return { name: string, shape: integer[] }[] parameters in the order in which the model makes them
 function models.shapes(given)

@@ -66,8 +66,10 @@ local SHAPING = {
 local function shown(value)
   if type(value) == "table" then
     return ("%s by %g"):format(value.type, value.factor)
+  elseif type(value) == "number" then -- a file may hold it in single precision
+    return tostring(math.tointeger(value) or ("%.7g"):format(value))
   end
-  return math.type(value) == "float" and ("%.7g"):format(value) or value == nil and "none" or tostring(value)
+  return value == nil and "none" or tostring(value)
 end
 
 ---Refuses typed flags that contradict `settled`.

@@ -2,61 +2,19 @@
 local ms = require "moonshard"
 local t = require "tests.support"
 local expected = require "tests.models.gpt_expected"
+local oracle = require "tests.models.oracle"
 
 local SIZES = { layers = 2, heads = 2, width = 8, hidden = 12, context = 6, vocabulary = 19 }
-local BATCH = 5
-
-local function wave(count, key)
-  local values = {}
-  for i = 1, count do
-    values[i] = math.sin(key + 0.37 * i * i)
-  end
-  return values
-end
-
-local function batch(step)
-  local values, tokens, labels = wave(BATCH * (SIZES.context + 1), step), {}, {}
-  for row = 1, BATCH do
-    local ids = {}
-    for i = 1, SIZES.context + 1 do
-      ids[i] = math.floor((values[(row - 1) * (SIZES.context + 1) + i] + 1) * 1000) % SIZES.vocabulary
-    end
-    tokens[row], labels[row] = { table.unpack(ids, 1, SIZES.context) }, { table.unpack(ids, 2) }
-  end
-  labels[1][1], labels[1][2] = -100, -100
-  return { tokens = ms.tensor(tokens, "int64"), labels = ms.tensor(labels, "int64") }
-end
-
-local function sorted_parameters(trainer)
-  local parameters = trainer:params()
-  table.sort(parameters, function(a, b)
-    return a.name < b.name
-  end)
-  return parameters
-end
+local batch, sorted_parameters, wave = oracle.batch, oracle.sorted_parameters, oracle.wave
 
 local function make_trainer(optimizer)
   ms.init { tp = math.min(2, ms.world_size()) }
   local trainer = ms.Trainer { model = ms.models.gpt(SIZES), optimizer = optimizer, micro_batch_size = 2 }
-  trainer:prepare(batch(1))
-  for key, parameter in ipairs(sorted_parameters(trainer)) do
-    local values = wave(parameter.elements, key)
-    for i, value in ipairs(values) do
-      values[i] = 0.4 * value + (parameter.name:find "norm%d?%.weight" and 1 or 0)
-    end
-    trainer:set_param(parameter.name, ms.tensor(values):reshape(parameter.shape))
-  end
-  return trainer
+  return oracle.set_weights(trainer)
 end
 
 t.test("the loss and every gradient match PyTorch's", { ranks = { 1, 4 } }, function()
-  local trainer = make_trainer(ms.optim.sgd {})
-  t.close(trainer:step(batch(1), { update = false }).loss, expected.loss, { rtol = 1e-6 })
-  local gradients = {}
-  for _, parameter in ipairs(sorted_parameters(trainer)) do
-    gradients[parameter.name] = trainer:grad(parameter.name):reshape({ -1 }):totable()
-  end
-  t.close(gradients, expected.gradients, { rtol = 1e-4, atol = 1e-6 })
+  oracle.compare(make_trainer(ms.optim.sgd {}), batch(1), expected)
 end)
 
 for name, options in ms.sorted_pairs {

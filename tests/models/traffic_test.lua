@@ -1,16 +1,16 @@
--- A GPT's collectives are Megatron's and no more.
+-- A GPT's and a Llama's collectives are Megatron's and no more.
 local ms = require "moonshard"
 local t = require "tests.support"
 
 local ROWS, LENGTH, WIDTH, LAYERS = 3, 6, 16, 3
 
 -- Counts the collectives by their block, direction, type and size.
-local function traffic(tp, mode, sequence_parallel)
+local function traffic(family, tp, mode, sequence_parallel)
   ms.init { tp = tp }
   local sizes = { layers = LAYERS, heads = 4, width = WIDTH, context = LENGTH, vocabulary = 31 }
-  sizes.dropout, sizes.attention_dropout = 0.1, 0.1
+  sizes.dropout, sizes.attention_dropout, sizes.kv_heads = 0.1, 0.1, family == "llama" and 2 or 4
   local trainer = ms.Trainer {
-    model = ms.models.gpt(sizes),
+    model = ms.models[family](sizes),
     optimizer = ms.optim.lamb {},
     micro_batch_size = ROWS,
     sequence_parallel = sequence_parallel,
@@ -35,18 +35,24 @@ local function traffic(tp, mode, sequence_parallel)
   return counts
 end
 
+local function expect_traffic(expected, ...)
+  for _, family in ipairs { "gpt", "llama" } do
+    t.equal(traffic(family, ...), expected, family)
+  end
+end
+
 t.test("a layer takes two all-reduces each way; the embedding and the head one each", { ranks = 2 }, function()
   local expected = { ["outside forward all_reduce of activations"] = 1, ["outside forward all_reduce of tokens"] = 3 }
   for i = 1, LAYERS do
     expected[("block%d forward all_reduce of activations"):format(i)] = 2
   end
-  t.equal(traffic(2, "evaluate"), expected)
+  expect_traffic(expected, 2, "evaluate")
 
   expected["outside backward all_reduce of activations"] = 1
   for i = 1, LAYERS do
     expected[("block%d backward all_reduce of activations"):format(i)] = 2
   end
-  t.equal(traffic(2, "step"), expected)
+  expect_traffic(expected, 2, "step")
 end)
 
 t.test("with a split sequence, two gathers and two scatters each way, and two gathers more", { ranks = 2 }, function()
@@ -61,9 +67,9 @@ t.test("with a split sequence, two gathers and two scatters each way, and two ga
     expect("block" .. i, "forward", 2, 2)
     expect("block" .. i, "backward", 4, 2)
   end
-  t.equal(traffic(2, "step", true), expected)
+  expect_traffic(expected, 2, "step", true)
 end)
 
 t.test("beside the gradients, data parallelism sums only the count and the loss, once a step", { ranks = 2 }, function()
-  t.equal(traffic(1, "step"), { ["step forward all_reduce of scalar"] = 2 })
+  expect_traffic({ ["step forward all_reduce of scalar"] = 2 }, 1, "step")
 end)

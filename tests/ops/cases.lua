@@ -173,6 +173,27 @@ local ROWS = { whole = { { 3 }, { 1 }, { 1 } } }
 case("layer_norm", { x(3, 2, 7), x(7), x(7) }, {}, ROWS)
 case("layer_norm", { x(2, 3, 5), as("float32", x(5)) }, { epsilon = 0.5 }, ROWS)
 case("layer_norm", { x(2, 3, 5), false, x(5) }, {}, ROWS)
+case("rms_norm", { x(3, 2, 7), x(7) }, {}, ROWS)
+case("rms_norm", { x(2, 3, 5), as("float32", x(5)) }, { epsilon = 0.5 }, ROWS)
+case("rms_norm", { x(2, 3, 5) }, {}, ROWS)
+case("swiglu", { x(3, 2, 5), x(3, 2, 5) })
+
+-- The table has no gradient, so it comes from integers.
+local function rotary_case(input, positions, attrs)
+  return "rotary", { input, positions }, attrs, {
+    unit = { 4 },
+    whole = { [2] = { #positions.shape } },
+    linear = true,
+    build = function(_, heads, whole_numbers)
+      return ms.op("rotary", { heads, whole_numbers:cast("float32") / 8 }, attrs)
+    end,
+    reference = function(_, heads, whole_numbers)
+      return references.rotary(attrs, heads, references.scale({ scale = 1 / 8 }, whole_numbers))
+    end,
+  }
+end
+case(rotary_case(x(3, 3, 12), integers(3, 4), {}))
+case(rotary_case(x(3, 2, 8), integers(3, 2, 4), { inverse = true }))
 
 case("dropout", { x(3, 5, 3) }, { rate = 0.4, seed = 4 })
 case("dropout", { x(5) }, { rate = 0.4, seed = 4, is_test = true })
@@ -191,6 +212,12 @@ case("attention", { x(3, 4), x(3, 4), x(3, 4) }, { heads = 2, dropout = 0.5, is_
   whole = { { 1 }, { 1 }, { 1 } },
   unit = { 2, 2, 2 },
 })
+
+local starts, ends = given({ 3, 2 }, { 0, 1, -1, 3, 2, 1 }, "int64"), given({ 3, 2 }, { 2, 9, 1, 3, 4, 0 }, "int32")
+local BOUNDED = { whole = { { 2 }, { 2 }, { 2 }, { 2 }, { 2 } }, unit = HEADS.unit }
+case("attention", { x(3, 2, 4), x(3, 4, 4), x(3, 4, 4), starts }, { heads = 2, causal = true }, BOUNDED)
+case("attention", { x(3, 2, 4), x(3, 4, 4), x(3, 4, 4), starts, ends }, { heads = 2, dropout = 0.3, seed = 7 }, BOUNDED)
+case("attention", { x(3, 2, 4), x(3, 4, 4), x(3, 4, 4), false, ends }, { heads = 2 }, BOUNDED)
 
 local labels = given({ 3, 2 }, { 0, 6, -100, 3, 4, -100 }, "int64")
 case("cross_entropy", { x(3, 2, 7), labels }, {}, { gives = "float32", spans = { { 3 } } })

@@ -252,13 +252,42 @@ function references.layer_norm(a, x, gain, bias)
   return out, mean, rstd
 end
 
+function references.rms_norm(a, x, gain)
+  local width = x.shape[#x.shape]
+  local rstd = array.reduce(function(row)
+    return (sum(width, function(i)
+      return row[i] ^ 2
+    end) / width + (a.epsilon or 1e-5)) ^ -0.5
+  end, x, { -1 })
+  local out = make(x.shape, function(index, position)
+    return x[position] * rstd[(position - 1) // width + 1] * (gain and gain[index[#index]] or 1)
+  end)
+  return out, rstd
+end
+
+function references.swiglu(_, gate, up)
+  return array.map(function(x, y)
+    return x / (1 + exp(-x)) * y
+  end, gate, up)
+end
+
+function references.rotary(a, x, angles)
+  local n, half = #x.shape, angles.shape[#angles.shape] // 2
+  return make(x.shape, function(index, position)
+    local pair, is_first = (index[n] - 1) % half + 1, (index[n] - 1) // half % 2 == 0
+    local cosine = array.at(angles, with(index, n, pair))
+    local sine = array.at(angles, with(index, n, half + pair)) * (a.inverse and -1 or 1)
+    return x[position] * cosine + (is_first and -x[position + half] or x[position - half]) * sine
+  end)
+end
+
 function references.dropout(a, x)
   return make(x.shape, function(_, position)
     return x[position] * (a.is_test and 1 or philox.dropout(a.seed, position - 1, a.rate))
   end)
 end
 
-function references.attention(a, q, k, v)
+function references.attention(a, q, k, v, key_start, key_end)
   local n = #q.shape
   local queries, keys, width, kv_width = q.shape[n - 1], k.shape[n - 1], q.shape[n], k.shape[n]
   local size, rate = width // a.heads, not a.is_test and a.dropout
@@ -269,20 +298,23 @@ function references.attention(a, q, k, v)
     local function of_key(key)
       return (row * keys + key - 1) * kv_width + head // (width // kv_width) * size
     end
-    local scores = {}
+    local seen, scores, bound = {}, {}, row * queries + query
     for key = 1, a.causal and query + keys - queries or keys do
-      scores[key] = (a.scale or size ^ -0.5) * sum(size, function(i)
-        return q[own + i] * k[of_key(key) + i]
-      end)
+      if key > (key_start and key_start[bound] or 0) and key <= (key_end and key_end[bound] or keys) then
+        seen[#seen + 1] = key
+        scores[#seen] = (a.scale or size ^ -0.5) * sum(size, function(i)
+          return q[own + i] * k[of_key(key) + i]
+        end)
+      end
     end
-    local normaliser, weights = logsumexp(scores), {}
-    for key, score in ipairs(scores) do
-      local kept = rate and philox.dropout(a.seed, (position - 1) * keys + key - 1, rate) or 1
-      weights[key] = exp(score - normaliser) * kept
+    local normaliser, weights = #seen > 0 and logsumexp(scores) or -math.huge, {}
+    for j, score in ipairs(scores) do
+      local kept = rate and philox.dropout(a.seed, (position - 1) * keys + seen[j] - 1, rate) or 1
+      weights[j] = exp(score - normaliser) * kept
     end
     for i = 1, size do
-      out[own + i] = sum(#weights, function(key)
-        return weights[key] * v[of_key(key) + i]
+      out[own + i] = sum(#weights, function(j)
+        return weights[j] * v[of_key(seen[j]) + i]
       end)
     end
     return normaliser
