@@ -24,6 +24,17 @@ function ops.restart_random()
   random_calls = 0
 end
 
+---Once the result is closed, the eager streams go on as if nothing had been drawn meanwhile.
+---@return table guard
+function ops.random_aside()
+  local calls = random_calls
+  return setmetatable({}, {
+    __close = function()
+      random_calls = calls
+    end,
+  })
+end
+
 -- Paddle's older ops whose nearest name here is another op, or none.
 local RENAMED = {
   c_allreduce_sum = "all_reduce",
