@@ -1,5 +1,122 @@
+/* Tokenizers. Reading their files is left to stdlib/tokenizer. */
+#include "bindings/lua/tokenizer.h"
+
 #include "bindings/lua/binding.h"
 
+#include <stdlib.h>
+
+static const char TYPE[] = "ms.NativeTokenizer";
+
+/* It also owns the results of calls, so that nothing is lost when Lua raises while copying them. */
+typedef struct handle {
+    ms_tokenizer *tokenizer;
+    ms_encoder *encoder; /* made when first needed */
+    ms_ids ids;
+    ms_chars text;
+} handle;
+
+static handle *check_handle(lua_State *L, int index) {
+    handle *h = luaL_checkudata(L, index, TYPE);
+    if (!h->tokenizer)
+        ms_lua_error(L, "this tokenizer is closed");
+    return h;
+}
+
+const ms_tokenizer *ms_lua_check_tokenizer(lua_State *L, int index) {
+    return check_handle(L, index)->tokenizer;
+}
+
+static int l_release(lua_State *L) {
+    handle *h = luaL_checkudata(L, 1, TYPE);
+    ms_encoder_free(h->encoder);
+    ms_tokenizer_free(h->tokenizer);
+    free(h->ids.data);
+    free(h->text.data);
+    *h = (handle){0};
+    return 0;
+}
+
+static void try_named(lua_State *L, ms_status status, const char *what, ms_error *err) {
+    ms_lua_try(L, status == MS_OK ? MS_OK : ms_wrap(err, "%s", what), err);
+}
+
+/* (json, name), or nothing for bytes -> tokenizer, size */
+static int l_new_tokenizer(lua_State *L) {
+    size_t length;
+    const char *json = luaL_optlstring(L, 1, NULL, &length), *name = luaL_optstring(L, 2, "bytes");
+    handle *h = ms_lua_new(L, TYPE, sizeof *h);
+    ms_error err;
+    ms_lua_try(
+        L, json ? ms_tokenizer_parse(json, length, name, &h->tokenizer, &err) : ms_tokenizer_bytes(&h->tokenizer, &err),
+        &err);
+    ms_lua_count_bytes(L, 8 * length);
+    lua_pushinteger(L, ms_tokenizer_size(h->tokenizer));
+    return 2;
+}
+
+/* (text, add_special, special_as_text) -> ids */
+static int l_encode(lua_State *L) {
+    handle *h = check_handle(L, 1);
+    size_t length;
+    const char *text = luaL_checklstring(L, 2, &length);
+    ms_encode_options options = {.add_special = lua_toboolean(L, 3), .special_as_text = lua_toboolean(L, 4)};
+    ms_error err;
+    if (!h->encoder)
+        ms_lua_try(L, ms_encoder_new(h->tokenizer, &h->encoder, &err), &err);
+    h->ids.count = 0;
+    try_named(L, ms_encode(h->encoder, text, length, options, &h->ids, &err), "encode", &err);
+    lua_createtable(L, h->ids.count < INT32_MAX ? (int)h->ids.count : 0, 0);
+    for (size_t i = 0; i < h->ids.count; i++) {
+        lua_pushinteger(L, h->ids.data[i]);
+        lua_rawseti(L, -2, (lua_Integer)i + 1);
+    }
+    return 1;
+}
+
+/* (ids, skip_special) -> text */
+static int l_decode(lua_State *L) {
+    bool skip_special = lua_toboolean(L, 3);
+    luaL_checktype(L, 2, LUA_TTABLE);
+    size_t count = lua_rawlen(L, 2);
+    int32_t *ids = ms_lua_scratch(L, count, sizeof *ids);
+    for (size_t i = 0; i < count; i++) {
+        lua_rawgeti(L, 2, (lua_Integer)i + 1);
+        ids[i] = ms_lua_check_int(L, -1, "decode: each id");
+        lua_pop(L, 1);
+    }
+    handle *h = check_handle(L, 1);
+    ms_error err;
+    h->text.count = 0;
+    try_named(L, ms_decode(h->tokenizer, ids, count, skip_special, &h->text, &err), "decode", &err);
+    lua_pushlstring(L, h->text.data, h->text.count);
+    return 1;
+}
+
+static int l_id(lua_State *L) {
+    size_t length;
+    const char *token = luaL_checklstring(L, 2, &length);
+    int32_t id = ms_tokenizer_id(ms_lua_check_tokenizer(L, 1), token, length);
+    if (id < 0)
+        lua_pushnil(L);
+    else
+        lua_pushinteger(L, id);
+    return 1;
+}
+
+static int l_token(lua_State *L) {
+    size_t length;
+    const char *token = ms_tokenizer_token(ms_lua_check_tokenizer(L, 1), luaL_checkinteger(L, 2), &length);
+    if (token)
+        lua_pushlstring(L, token, length);
+    else
+        lua_pushnil(L);
+    return 1;
+}
+
 void ms_lua_open_tokenizer(lua_State *L) {
-    (void)L;
+    static const luaL_Reg METHODS[] = {
+        {"encode", l_encode}, {"decode", l_decode}, {"id", l_id}, {"token", l_token}, {NULL, NULL}};
+    ms_lua_define(L, TYPE, METHODS, l_release);
+    lua_pushcfunction(L, l_new_tokenizer);
+    lua_setfield(L, -2, "new_tokenizer");
 }

@@ -15,11 +15,8 @@ typedef struct ms_encoder ms_encoder; /* scratch memory and a bounded cache of w
 /* The longest text that one call encodes. */
 #define MS_MAX_TEXT ((size_t)1 << 30)
 
-/* The caller owns *out, which is untouched on failure. Errors name the file. */
-ms_status ms_tokenizer_load_json(const char *path, ms_tokenizer **out, ms_error *err);
-ms_status ms_tokenizer_load_bpe(const char *vocab, const char *merges, ms_tokenizer **out, ms_error *err); /* GPT-2's */
-ms_status ms_tokenizer_load_wordpiece(const char *vocab, bool lowercase, ms_tokenizer **out,
-                                      ms_error *err);            /* BERT's */
+/* From the text of a tokenizer.json, which errors call `name`. The caller owns *out, which is untouched on failure. */
+ms_status ms_tokenizer_parse(const char *json, size_t length, const char *name, ms_tokenizer **out, ms_error *err);
 ms_status ms_tokenizer_bytes(ms_tokenizer **out, ms_error *err); /* an id is a byte, and any bytes are text */
 void ms_tokenizer_free(ms_tokenizer *tokenizer);                 /* accepts NULL */
 
