@@ -12,8 +12,8 @@ using namespace ms;
 
 namespace {
 
-constexpr int THREADS = 256, WIDE = MS_DROPOUT_LANES;
-constexpr int64_t TILE_SCORES = 1 << 24, TILE_QUERIES = 256, SCREENED_KEYS = 32;
+constexpr int THREADS = 256, WARPS = THREADS / WARP, WIDE = MS_DROPOUT_LANES;
+constexpr int64_t TILE_SCORES = 1 << 24, TILE_QUERIES = 256, SCREENED_KEYS = 32, MOST_BLOCKS_Y = 65535;
 
 struct Tile {
     int64_t row, rows, head, query, queries, keys;
@@ -131,23 +131,25 @@ __global__ void __launch_bounds__(THREADS)
 /* Copies one head of the keys and values of a tile's rows to [2, rows, k_length, head_size], with zeros before and
  * after those that a row sees: in a product, a weight of 0 would not hide a NaN there. A block takes some keys of one
  * row. */
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 4)
     screen(const __grid_constant__ ms_attention_args a, const __grid_constant__ Tile t, int64_t kv_head, void *keys,
            void *values) {
-    int64_t blocks = ceil_div(a.k_length, SCREENED_KEYS), row = blockIdx.x / blocks;
-    int64_t first = blockIdx.x % blocks * SCREENED_KEYS, count = lesser(SCREENED_KEYS, a.k_length - first);
+    int64_t row = blockIdx.x;
     ms_key_range own = {0, 0};
     for (int64_t query = threadIdx.x; query < a.q_length; query += THREADS)
         own = ms_key_hull(own, ms_visible_keys(&a, t.row + row, query));
     int64_t begin =
         block_reduce(own.end ? own.begin : a.k_length, a.k_length, [](int64_t x, int64_t y) { return lesser(x, y); });
     int64_t end = block_reduce(own.end, (int64_t)0, [](int64_t x, int64_t y) { return greater(x, y); });
-    for (int64_t i = threadIdx.x; i < count * a.head_size; i += THREADS) {
-        int64_t key = first + i / a.head_size, to = (row * a.k_length + first) * a.head_size + i;
-        int64_t from = ((t.row + row) * a.k_length + key) * a.kv_pitch + kv_head * a.head_size + i % a.head_size;
+    for (int64_t key = blockIdx.y * WARPS + threadIdx.x / WARP; key < a.k_length; key += gridDim.y * WARPS) {
+        int64_t from = ((t.row + row) * a.k_length + key) * a.kv_pitch + kv_head * a.head_size;
+        int64_t to = (row * a.k_length + key) * a.head_size;
         bool seen = key >= begin && key < end;
-        store_float(keys, a.dtype, to, seen ? load_float(a.k, a.dtype, from) : 0);
-        store_float(values, a.dtype, to, seen ? load_float(a.v, a.dtype, from) : 0);
+#pragma unroll 1
+        for (int64_t i = threadIdx.x % WARP; i < a.head_size; i += WARP) {
+            store_float(keys, a.dtype, to + i, seen ? load_float(a.k, a.dtype, from + i) : 0);
+            store_float(values, a.dtype, to + i, seen ? load_float(a.v, a.dtype, from + i) : 0);
+        }
     }
 }
 
@@ -177,7 +179,8 @@ class Plain {
                 if (backward)
                     MS_TRY(d->base.ops->zero(&d->base, sums, 2 * sizeof(float) * (size_t)sum_count, err));
                 if (ms_has_key_bounds(&a)) {
-                    Grid grid = {(unsigned)(t.rows * ceil_div(a.k_length, SCREENED_KEYS)), THREADS};
+                    int64_t shares = lesser(ceil_div(a.k_length, SCREENED_KEYS), MOST_BLOCKS_Y);
+                    Grid grid = {dim3((unsigned)t.rows, (unsigned)shares), THREADS};
                     MS_TRY(launch(d, err, screen, grid, a, t, kv_head, screened[0], screened[1]));
                 }
                 for (t.head = kv_head * group; t.head < (kv_head + 1) * group; t.head++)
@@ -238,7 +241,7 @@ class Plain {
     ms_status run_tile() {
         View q = of_queries(a.q, a.q_pitch), k = readable(0), v = readable(1);
         View weights = of_tile(t.weights, a.dtype);
-        Grid grid = {blocks_for(t.rows * t.queries, THREADS / WARP), THREADS};
+        Grid grid = {blocks_for(t.rows * t.queries, WARPS), THREADS};
         MS_TRY(multiply(of_tile(t.scores, MS_F32), q, ~k));
         if (!backward) {
             MS_TRY(launch(d, err, weigh, grid, a, t));

@@ -1,6 +1,7 @@
-"""Times whole training steps of a GPT in Moonshard and in PyTorch, in alternating runs.
+"""Times whole training steps of a GPT or a Llama in Moonshard and in PyTorch, in alternating runs.
 
 Shapes: tiny, small and 124m (fp32 on the CPU; the default is all three) and gpu (GPT-2 124M in bf16 on one GPU).
+A Llama has the same sizes, a third as many key heads (half, if 3 does not divide them) and an MLP 8/3 as wide.
 """
 
 import argparse
@@ -14,12 +15,21 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SIZES = ("layers", "heads", "width", "context", "batch", "micro_batch", "vocabulary")
+FAMILY = ("model", "kv_heads", "hidden")
 CPU = {"device": "cpu", "dtype": "float32", "sides": "moonshard,eager,compiled", "rounds": 5}
 GPU = {"device": "cuda", "dtype": "bfloat16", "sides": "moonshard,compiled", "rounds": 3}
 
 
 def shape(machine, steps, *sizes):
     return {**machine, "steps": steps, **dict(zip(SIZES, sizes, strict=True))}
+
+
+def family(model, settings):
+    heads, width = settings["heads"], settings["width"]
+    if model == "gpt":
+        return {"model": model, "kv_heads": heads, "hidden": 4 * width}
+    group = next(size for size in (3, 2, 1) if heads % size == 0)
+    return {"model": model, "kv_heads": heads // group, "hidden": 64 * max(1, 8 * width // 3 // 64)}
 
 
 SHAPES = {
@@ -56,7 +66,7 @@ class Worker:
 def measure(settings, program, threads, attention):
     """Returns each side's median step in milliseconds."""
     sides = settings["sides"].split(",")
-    flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in (*SIZES, "device", "dtype")]
+    flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in (*SIZES, *FAMILY, "device", "dtype")]
     commands = {
         "moonshard": [program, "run", "--threads", threads, HERE / "step.lua", "--attention", attention, *flags],
         "pytorch": [sys.executable, HERE / "step.py", "--threads", threads, *flags],
@@ -91,6 +101,7 @@ def summary(name, settings, medians):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=["tiny", "small", "124m"], metavar="SHAPE")
+    parser.add_argument("--model", choices=("gpt", "llama"), default="gpt")
     parser.add_argument("--program", default="build/moonshard")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--attention", choices=("auto", "plain", "fused"), default="auto", help="Moonshard's, on a GPU")
@@ -109,7 +120,8 @@ def main():
     lines = []
     for name in args.shapes:
         settings = {key: getattr(args, key) or value for key, value in SHAPES[name].items()}
-        sizes = ", ".join(f"{key.replace('_', ' ')} {settings[key]}" for key in SIZES)
+        settings |= family(args.model, settings)
+        sizes = ", ".join(f"{key.replace('_', ' ')} {settings[key]}" for key in (*FAMILY, *SIZES))
         print(f"{name}: {sizes}, {settings['dtype']}, {args.threads} threads", flush=True)
         lines.append(summary(name, settings, measure(settings, args.program, args.threads, args.attention)))
     print("\nMedian training step. The ratio is PyTorch's faster time over Moonshard's: above 1, Moonshard is ahead.")

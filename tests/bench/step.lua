@@ -1,4 +1,4 @@
--- Moonshard's side of compare.py: whole training steps of GPT-2 with AdamW and clipping.
+-- Moonshard's side of compare.py: whole training steps of GPT-2 or Llama with AdamW and clipping.
 -- Each line of input is "moonshard STEPS". Each answer is the last loss, then every step's milliseconds.
 local ms = require "moonshard"
 
@@ -6,6 +6,9 @@ local parser = require "argparse"("step.lua")
 for _, name in ipairs { "layers", "heads", "width", "context", "batch", "micro-batch", "vocabulary" } do
   parser:option("--" .. name):count(1):convert(math.tointeger)
 end
+parser:option("--kv-heads"):convert(math.tointeger)
+parser:option("--hidden"):convert(math.tointeger)
+parser:option("--model"):default "gpt"
 parser:option("--device"):default "cpu"
 parser:option("--dtype"):default "float32"
 parser:option("--attention"):default "auto"
@@ -13,9 +16,13 @@ local args = parser:parse(arg)
 
 ms.init { seed = 1, device = args.device, attention = args.attention }
 local trainer = ms.Trainer {
-  model = ms.models.gpt {
+  model = ms.models.build {
+    family = args.model,
+    tied = true,
     layers = args.layers,
     heads = args.heads,
+    kv_heads = args.kv_heads,
+    hidden = args.hidden,
     width = args.width,
     context = args.context,
     vocabulary = args.vocabulary,

@@ -1,4 +1,4 @@
-"""PyTorch's side of compare.py: whole training steps of GPT-2, eager or compiled, with fused AdamW and SDPA.
+"""PyTorch's side of compare.py: whole training steps of GPT-2 or Llama, eager or compiled, with fused AdamW and SDPA.
 
 Each line of input is "eager STEPS" or "compiled STEPS". Each answer is the last loss, then every step's milliseconds.
 """
@@ -13,13 +13,13 @@ from torch import nn
 from torch.nn import functional
 
 
-class Block(nn.Module):
-    def __init__(self, width, heads):
+class GptBlock(nn.Module):
+    def __init__(self, width, heads, hidden):
         super().__init__()
         self.heads = heads
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
     def forward(self, x):
         parts = self.qkv(self.norm1(x)).chunk(3, dim=-1)
@@ -28,12 +28,42 @@ class Block(nn.Module):
         return x + self.down(functional.gelu(self.up(self.norm2(x)), approximate="tanh"))
 
 
-class GPT(nn.Module):
-    def __init__(self, layers, heads, width, context, vocabulary):
+class LlamaBlock(nn.Module):
+    def __init__(self, width, heads, kv_heads, hidden, context):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
-        self.norm = nn.LayerNorm(width)
+        self.size = width // heads
+        self.widths = (width, kv_heads * self.size, kv_heads * self.size)
+        self.norm1, self.norm2 = nn.RMSNorm(width, eps=1e-5), nn.RMSNorm(width, eps=1e-5)
+        self.qkv, self.out = nn.Linear(width, sum(self.widths), bias=False), nn.Linear(width, width, bias=False)
+        self.gate_up, self.down = nn.Linear(width, 2 * hidden, bias=False), nn.Linear(hidden, width, bias=False)
+        angles = torch.arange(context)[:, None] * 10000 ** (-torch.arange(0, self.size, 2) / self.size)
+        self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
+
+    def turn(self, x):
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat((first * self.cos - second * self.sin, second * self.cos + first * self.sin), -1).type_as(x)
+
+    def forward(self, x):
+        parts = self.qkv(self.norm1(x)).split(self.widths, dim=-1)
+        q, k, v = (part.unflatten(-1, (-1, self.size)).transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(self.turn(q), self.turn(k), v, is_causal=True, enable_gqa=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        gate, up = self.gate_up(self.norm2(x)).chunk(2, dim=-1)
+        return x + self.down(functional.silu(gate) * up)
+
+
+class Decoder(nn.Module):
+    def __init__(self, args, vocabulary):
+        super().__init__()
+        layers, width = args.layers, args.width
+        self.tokens = nn.Embedding(vocabulary, width)
+        if args.model == "llama":
+            blocks = (LlamaBlock(width, args.heads, args.kv_heads, args.hidden, args.context) for _ in range(layers))
+            self.positions, self.norm = None, nn.RMSNorm(width, eps=1e-5)
+        else:
+            blocks = (GptBlock(width, args.heads, args.hidden) for _ in range(layers))
+            self.positions, self.norm = nn.Embedding(args.context, width), nn.LayerNorm(width)
+        self.blocks = nn.Sequential(*blocks)
         for name, parameter in self.named_parameters():
             if name.endswith(("out.weight", "down.weight")):
                 nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * layers))
@@ -43,17 +73,19 @@ class GPT(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, tokens, labels):
-        x = self.blocks(self.tokens(tokens) + self.positions.weight)
+        x = self.tokens(tokens)
+        x = self.blocks(x if self.positions is None else x + self.positions.weight)
         logits = functional.linear(self.norm(x), self.tokens.weight)
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("layers", "heads", "width", "context", "batch", "micro-batch", "vocabulary", "threads"):
+    sizes = ("layers", "heads", "kv-heads", "hidden", "width", "context", "batch", "micro-batch", "vocabulary")
+    for name in (*sizes, "threads"):
         parser.add_argument(f"--{name}", type=int, required=True)
-    parser.add_argument("--device", required=True)
-    parser.add_argument("--dtype", required=True)
+    for name in ("model", "device", "dtype"):
+        parser.add_argument(f"--{name}", required=True)
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
@@ -61,7 +93,7 @@ def main():
     on_gpu = args.device == "cuda"
     rows = args.vocabulary + -args.vocabulary % 128 if on_gpu else args.vocabulary  # 50257 becomes 50304
     with torch.device(args.device):
-        model = GPT(args.layers, args.heads, args.width, args.context, rows)
+        model = Decoder(args, rows)
     forward = {"eager": model, "compiled": torch.compile(model, dynamic=False)}
     parameters = list(model.parameters())
     groups = [

@@ -3,31 +3,32 @@
 
 #include <math.h>
 
-static ms_layer_norm_args draw_layer_norm(trial *t) {
+static ms_layer_norm_args draw_norm(trial *t, bool rms) {
     ms_layer_norm_args a = {.epsilon = 1e-5f, .dtype = t->dtype, .param_dtype = one_in(t, 2) ? MS_F32 : t->dtype};
+    a.rms = rms;
     bool broad = one_in(t, 4);
     a.width = broad ? draw_extent(t, 4400, 6000, 12000) : one_in(t, 3) ? 768 : draw_extent(t, 300, 1100, 1100);
     a.rows = broad ? draw_extent(t, 3, 30, 300) : draw_extent(t, 21, 200, 6000);
     a.x = noisy(t, a.dtype, a.rows * a.width, 3, 2);
     a.gain = one_in(t, 5) ? NULL : noisy(t, a.param_dtype, a.width, 1, 0.3);
-    a.bias = one_in(t, 5) ? NULL : noisy(t, a.param_dtype, a.width, 0, 1);
+    a.bias = rms || one_in(t, 5) ? NULL : noisy(t, a.param_dtype, a.width, 0, 1);
     t->noise = 2e-5;
     describe(t, "[%lld, %lld] with %s parameters", (long long)a.rows, (long long)a.width, ms_dtype_name(a.param_dtype));
     return a;
 }
 
-ms_status layer_norm_case(trial *t) {
-    ms_layer_norm_args a = draw_layer_norm(t);
-    a.mean = blank(t, MS_F32, a.rows);
+static ms_status run_norm(trial *t, bool rms) {
+    ms_layer_norm_args a = draw_norm(t, rms);
+    a.mean = rms ? NULL : blank(t, MS_F32, a.rows);
     a.rstd = blank(t, MS_F32, a.rows);
     a.y = blank(t, a.dtype, a.rows * a.width);
     return RUN(layer_norm, &a);
 }
 
-ms_status layer_norm_grad_case(trial *t) {
-    ms_layer_norm_args a = draw_layer_norm(t);
-    a.mean = noisy(t, MS_F32, a.rows, 3, 0.1);
-    a.rstd = noisy(t, MS_F32, a.rows, 0.5, 0.05);
+static ms_status run_norm_grad(trial *t, bool rms) {
+    ms_layer_norm_args a = draw_norm(t, rms);
+    a.mean = rms ? NULL : noisy(t, MS_F32, a.rows, 3, 0.1);
+    a.rstd = noisy(t, MS_F32, a.rows, rms ? 0.28 : 0.5, rms ? 0.03 : 0.05);
     void *dy = noisy(t, a.dtype, a.rows * a.width, 0.1, 1);
     a.dy = dy;
     a.dx = draw_sink(t, a.dtype, a.rows * a.width);
@@ -35,10 +36,60 @@ ms_status layer_norm_grad_case(trial *t) {
         a.dx.data = dy;
     if (!one_in(t, 5))
         a.dgain = draw_sink(t, one_in(t, 2) ? MS_F32 : a.param_dtype, a.width);
-    if (!one_in(t, 5))
+    if (!rms && !one_in(t, 5))
         a.dbias = draw_sink(t, one_in(t, 2) ? MS_F32 : a.param_dtype, a.width);
     t->noise += 2e-7 * (double)a.rows;
     return RUN(layer_norm_grad, &a);
+}
+
+ms_status layer_norm_case(trial *t) {
+    return run_norm(t, false);
+}
+
+ms_status layer_norm_grad_case(trial *t) {
+    return run_norm_grad(t, false);
+}
+
+ms_status rms_norm_case(trial *t) {
+    return run_norm(t, true);
+}
+
+ms_status rms_norm_grad_case(trial *t) {
+    return run_norm_grad(t, true);
+}
+
+/* The gradient goes first, since either may write over an input. */
+ms_status swiglu_case(trial *t) {
+    ms_swiglu_args a = {.count = draw_extent(t, 3000, 100000, 5000000), .dtype = t->dtype};
+    void *gate = noisy(t, a.dtype, a.count, 0, 3), *up = noisy(t, a.dtype, a.count, 0, 1);
+    void *dy = noisy(t, a.dtype, a.count, 0, 1);
+    for (int64_t i = 0; i < 2 && i < a.count; i++)
+        put(t, gate, i, i ? 300 : -300);
+    a.gate = gate;
+    a.up = up;
+    a.dy = dy;
+    a.dgate = one_in(t, 2) ? dy : blank(t, a.dtype, a.count);
+    a.dup = blank(t, a.dtype, a.count);
+    a.y = one_in(t, 2) ? blank(t, a.dtype, a.count) : one_in(t, 2) ? gate : up;
+    t->noise = 2e-5;
+    describe(t, "%lld elements", (long long)a.count);
+    MS_TRY(RUN(swiglu_grad, &a));
+    return t->device->kernels->swiglu(t->device, &a, &t->err);
+}
+
+ms_status rotary_case(trial *t) {
+    ms_rotary_args a = {.dtype = t->dtype, .inverse = one_in(t, 2), .table_rows = draw_extent(t, 9, 70, 1100)};
+    a.rows = a.table_rows * draw(t, 1, 3);
+    a.heads = draw_extent(t, 9, 14, 14);
+    a.head_size = one_in(t, 2) ? 16 * draw(t, 1, 8) : 2 * draw(t, 1, 20);
+    int64_t count = a.rows * a.heads * a.head_size;
+    a.table = noisy(t, MS_F32, a.table_rows * a.head_size, 0, 0.7);
+    void *x = noisy(t, a.dtype, count, 0, 1);
+    a.x = x;
+    a.y = one_in(t, 2) ? x : blank(t, a.dtype, count);
+    describe(t, "[%lld, %lld, %lld] with %lld positions, inverse %d", (long long)a.rows, (long long)a.heads,
+             (long long)a.head_size, (long long)a.table_rows, a.inverse);
+    return RUN(rotary, &a);
 }
 
 /* Compared as integers, so that every bit counts. */
@@ -145,7 +196,28 @@ static ms_attention_args draw_attention(trial *t, bool fused) {
     return a;
 }
 
-static ms_status run_attention(trial *t, ms_attention_args *a) {
+/* Some ranges are empty, and some reach past the keys. With two bounds, the keys outside all of them hold NaN. */
+static void draw_key_bounds(trial *t, ms_attention_args *a) {
+    int64_t queries = a->batch * a->q_length, kind = draw(t, 0, 3), kv_width = a->kv_heads * a->head_size;
+    int64_t low = kind > 1 ? draw(t, -2, a->k_length / 3) : -2;
+    int64_t high = kind > 1 ? draw(t, a->k_length / 2, a->k_length + 2) : a->k_length + 2;
+    ms_dtype dtype = one_in(t, 2) ? MS_I64 : MS_I32;
+    void *starts = blank(t, dtype, queries), *ends = blank(t, MS_I64, queries);
+    for (int64_t i = 0; i < queries; i++) {
+        int64_t start = draw(t, low, (low + high) / 2);
+        put(t, starts, i, (double)start);
+        put(t, ends, i, (double)draw(t, start - 1, high));
+    }
+    a->key_start = (ms_integers){kind == 0 ? NULL : starts, dtype};
+    a->key_end = (ms_integers){kind == 1 ? NULL : ends, MS_I64};
+    for (int64_t key = 0; key < a->batch * a->k_length; key++)
+        for (int64_t i = 0; i < kv_width && (key % a->k_length < low || key % a->k_length >= high); i++) {
+            put(t, (void *)a->k, key * a->kv_pitch + i, NAN);
+            put(t, (void *)a->v, key * a->kv_pitch + i, NAN);
+        }
+}
+
+static ms_status run_attention(trial *t, ms_attention_args *a, bool bounded) {
     int64_t q_width = a->heads * a->head_size, kv_width = a->kv_heads * a->head_size, gap = one_in(t, 2) ? 0 : 24;
     int64_t queries = a->batch * a->q_length, keys = a->batch * a->k_length;
     a->q_pitch = q_width + gap;
@@ -159,6 +231,8 @@ static ms_status run_attention(trial *t, ms_attention_args *a) {
     a->dq = blank(t, a->dtype, queries * a->q_pitch);
     a->dk = blank(t, a->dtype, keys * a->kv_pitch);
     a->dv = blank(t, a->dtype, keys * a->kv_pitch);
+    if (bounded)
+        draw_key_bounds(t, a);
     /* Tensor cores take the weights and their gradient in 16 bits. A key's gradient sums those errors over queries. */
     double readers = (double)(a->heads * a->q_length) / (double)(a->kv_heads * (a->k_length + 1));
     t->noise = (2e-5 + 2 * precision_of(a->dtype)) * sqrt(1 + readers);
@@ -179,12 +253,18 @@ ms_status attention_case(trial *t) {
         a.heads = a.kv_heads = 1;
         a.head_size = 8;
     }
-    return run_attention(t, &a);
+    return run_attention(t, &a, false);
+}
+
+ms_status bounded_attention_case(trial *t) {
+    ms_attention_args a = draw_attention(t, false);
+    a.dropout = one_in(t, 2) ? 0 : 0.2f;
+    return run_attention(t, &a, true);
 }
 
 ms_status fused_attention_case(trial *t) {
     ms_attention_args a = draw_attention(t, true);
-    return run_attention(t, &a);
+    return run_attention(t, &a, false);
 }
 
 /* The vendor's masks are not the CPU's. But y is linear in v, so y . dy = v . dv if both passes use the same mask. */
@@ -193,7 +273,7 @@ ms_status fused_dropout_case(trial *t) {
     a.batch = 2;
     a.q_length = a.k_length = 128;
     a.dropout = 0.5f;
-    MS_TRY(run_attention(t, &a));
+    MS_TRY(run_attention(t, &a, false));
     MS_TRY(fetch_arrays(t));
     int64_t q_width = a.heads * a.head_size, kv_width = a.kv_heads * a.head_size;
     double difference = 0, squares = 0;

@@ -1,12 +1,15 @@
 /* Times each kernel of a GPT-2 124M microbatch in bf16, beside a device copy, and then all of them in a row.
  *
- *   gpu_speed [SEQUENCES [TEXT]]     sequences of 1,024 tokens (64); only the kernels whose name has TEXT */
+ *   gpu_speed [--llama] [SEQUENCES [TEXT]]     sequences of 1,024 tokens (64); only the kernels whose name has TEXT
+ *
+ * --llama times a Llama of the same width, depth and vocabulary. */
 #include "tests/gpu/gpu.h"
 
 #include <math.h>
 #include <string.h>
 
 enum { LAYERS = 12, HEADS = 12, CONTEXT = 1024, WIDTH = 768, HIDDEN = 4 * WIDTH, VOCABULARY = 50257, PITCH = 50304 };
+enum { LLAMA_KV_HEADS = 4, LLAMA_HIDDEN = 2048, HEAD_SIZE = WIDTH / HEADS };
 enum { MAX_ENTRIES = 64 };
 
 typedef enum kind {
@@ -17,6 +20,9 @@ typedef enum kind {
     DROPOUT,
     NORM,
     NORM_GRAD,
+    SWIGLU,
+    SWIGLU_GRAD,
+    ROTARY,
     EMBED,
     EMBED_GRAD,
     ATTEND,
@@ -39,6 +45,8 @@ typedef struct entry {
         ms_matmul_args matmul;
         ms_dropout_args dropout;
         ms_layer_norm_args norm;
+        ms_swiglu_args swiglu;
+        ms_rotary_args rotary;
         ms_embedding_args embed;
         ms_attention_args attend;
         ms_cross_entropy_args loss;
@@ -47,6 +55,7 @@ typedef struct entry {
 
 typedef struct bench {
     ms_device *gpu, *plain;
+    bool llama;
     int64_t sequences, tokens;
     void *x, *y, *z, *out, *spare, *attended; /* [tokens, HIDDEN]; the first three are never written */
     void *weights, *logits, *ids;
@@ -65,6 +74,9 @@ static ms_status call(const entry *e, ms_error *err) {
     case DROPOUT: return d->kernels->dropout(d, &e->dropout, err);
     case NORM: return d->kernels->layer_norm(d, &e->norm, err);
     case NORM_GRAD: return d->kernels->layer_norm_grad(d, &e->norm, err);
+    case SWIGLU: return d->kernels->swiglu(d, &e->swiglu, err);
+    case SWIGLU_GRAD: return d->kernels->swiglu_grad(d, &e->swiglu, err);
+    case ROTARY: return d->kernels->rotary(d, &e->rotary, err);
     case EMBED: return d->kernels->embedding(d, &e->embed, err);
     case EMBED_GRAD: return d->kernels->embedding_grad(d, &e->embed, err);
     case ATTEND: return d->kernels->attention(d, &e->attend, err);
@@ -108,8 +120,6 @@ static void allocate(bench *b) {
     b->ones = random_array(b->gpu, MS_F32, b->tokens, 1, 0);
     b->lse = random_array(b->gpu, MS_F32, b->tokens * HEADS, 7, 0.1);
     b->ids = random_ids(b->gpu, b->tokens);
-    ms_error err;
-    require(b->gpu->ops->sync(b->gpu, &err), &err);
 }
 
 /* `columns` counts the bf16 elements that it must read and write for each token. */
@@ -133,9 +143,9 @@ static void add_linear(bench *b, const char *name, int uses, int64_t in, int64_t
     ms_matrix x = {b->x, false, in, 0}, w = {b->weights, false, in, 0}, turned_w = {b->weights, true, in, 0};
     ms_sink y = {head ? b->logits : b->out, residual ? b->z : NULL, MS_BF16}, dx = {b->out, NULL, MS_BF16};
     ms_sink dw = {b->sums, b->sums, MS_F32};
-    add_product(
-        b, name, "", uses,
-        (ms_matmul_args){1, b->tokens, out, in, MS_BF16, x, turned_w, head ? NULL : b->z, y, .out_pitch = pitch});
+    add_product(b, name, "", uses,
+                (ms_matmul_args){1, b->tokens, out, in, MS_BF16, x, turned_w, head || b->llama ? NULL : b->z, y,
+                                 .out_pitch = pitch});
     add_product(b, name, ", dx", uses,
                 (ms_matmul_args){1, b->tokens, in, out, MS_BF16, {dy, false, pitch, 0}, w, NULL, dx, .out_pitch = in});
     add_product(b, name, ", dw", uses,
@@ -160,8 +170,8 @@ static void add_attention(bench *b, const char *name, ms_device *device, int use
                            CONTEXT,
                            CONTEXT,
                            HEADS,
-                           HEADS,
-                           WIDTH / HEADS,
+                           b->llama ? LLAMA_KV_HEADS : HEADS,
+                           HEAD_SIZE,
                            true,
                            0.125f,
                            dropout,
@@ -198,7 +208,7 @@ static void add_column_sum(bench *b, const char *name, int uses, int64_t width) 
         (ms_reduce_args){MS_SUM, 1, b->tokens, width, b->x, MS_BF16, 1, {b->sums, b->sums, MS_F32}};
 }
 
-static void add_memory_bound(bench *b) {
+static void add_norm(bench *b, const char *name) {
     ms_sink sums = {b->sums, b->sums, MS_F32}, more_sums = {b->sums + WIDTH, b->sums + WIDTH, MS_F32};
     ms_layer_norm_args norm = {b->tokens,
                                WIDTH,
@@ -214,15 +224,54 @@ static void add_memory_bound(bench *b) {
                                b->y,
                                {b->out, b->z, MS_BF16},
                                sums,
-                               more_sums};
-    add(b, "layer_norm", "", NORM, 2 * LAYERS + 1, 2 * WIDTH)->norm = norm;
-    add(b, "layer_norm, gradient + addend", "", NORM_GRAD, 2 * LAYERS + 1, 4 * WIDTH)->norm = norm;
+                               more_sums,
+                               b->llama};
+    if (b->llama)
+        norm.bias = norm.dbias.data = norm.mean = NULL;
+    add(b, name, "", NORM, 2 * LAYERS + 1, 2 * WIDTH)->norm = norm;
+    add(b, name, ", gradient + addend", NORM_GRAD, 2 * LAYERS + 1, 4 * WIDTH)->norm = norm;
+}
+
+static void add_gpt_layer(bench *b) {
+    add_linear(b, "linear q, k or v", 3 * LAYERS, WIDTH, WIDTH, false);
+    add_linear(b, "linear q, k and v as one", 0, WIDTH, 3 * (int64_t)WIDTH, false);
+    add_linear(b, "linear out + residual", LAYERS, WIDTH, WIDTH, true);
+    add_linear(b, "linear up", LAYERS, WIDTH, HIDDEN, false);
+    add_gelu_product(b, "linear up", " + gelu");
+    add_linear(b, "linear down + residual", LAYERS, HIDDEN, WIDTH, true);
+    add_gelu_product(b, "linear down + residual, dx", " + gelu");
+    add_norm(b, "layer_norm");
     add_map(b, "gelu", 0, MS_FN_GELU, HIDDEN, 1, 0);
     add_map(b, "gelu, gradient", 0, MS_FN_GELU_GRAD, HIDDEN, 2, HIDDEN);
     add_map(b, "add", 0, MS_FN_ADD, WIDTH, 2, WIDTH);
     add_map(b, "add a row", 1, MS_FN_ADD, WIDTH, 1, 0);
     add_column_sum(b, "bias gradient, 768", 5 * LAYERS + 1, WIDTH);
     add_column_sum(b, "bias gradient, 3072", LAYERS, HIDDEN);
+}
+
+/* In place, as in a step. The gradient is the same kernel. */
+static void add_rotary(bench *b, const char *name, int64_t heads) {
+    const float *table = random_array(b->gpu, MS_F32, (int64_t)CONTEXT * HEAD_SIZE, sqrt(0.5), 0);
+    add(b, name, "", ROTARY, 2 * LAYERS, (double)(2 * heads * HEAD_SIZE))->rotary =
+        (ms_rotary_args){b->tokens, heads, HEAD_SIZE, CONTEXT, false, MS_BF16, table, b->spare, b->spare};
+}
+
+static void add_llama_layer(bench *b) {
+    add_linear(b, "linear q", LAYERS, WIDTH, WIDTH, false);
+    add_linear(b, "linear k or v", 2 * LAYERS, WIDTH, (int64_t)LLAMA_KV_HEADS * HEAD_SIZE, false);
+    add_linear(b, "linear out + residual", LAYERS, WIDTH, WIDTH, true);
+    add_linear(b, "linear gate or up", 2 * LAYERS, WIDTH, LLAMA_HIDDEN, false);
+    add_linear(b, "linear down + residual", LAYERS, LLAMA_HIDDEN, WIDTH, true);
+    add_norm(b, "rms_norm");
+    add_rotary(b, "rotary, q", HEADS);
+    add_rotary(b, "rotary, k", LLAMA_KV_HEADS);
+    ms_swiglu_args swiglu = {b->tokens * LLAMA_HIDDEN, MS_BF16, b->x, b->y, b->out, b->z, b->out, b->spare};
+    add(b, "swiglu", "", SWIGLU, LAYERS, 3 * LLAMA_HIDDEN)->swiglu = swiglu;
+    add(b, "swiglu, gradient", "", SWIGLU_GRAD, LAYERS, 5 * LLAMA_HIDDEN)->swiglu = swiglu;
+}
+
+static void add_memory_bound(bench *b) {
+    ms_sink sums = {b->sums, b->sums, MS_F32};
     int64_t count = b->tokens * WIDTH;
     add(b, "dropout + addend", "", DROPOUT, 0, 3 * WIDTH)->dropout =
         (ms_dropout_args){0.1f, {1, 1}, {1, {count}, {0}, {count}}, b->x, {b->out, b->y, MS_BF16}};
@@ -242,13 +291,7 @@ static void add_entries(bench *b) {
         e->copy.to = b->out;
         e->copy.from = b->x;
     }
-    add_linear(b, "linear q, k or v", 3 * LAYERS, WIDTH, WIDTH, false);
-    add_linear(b, "linear q, k and v as one", 0, WIDTH, 3 * (int64_t)WIDTH, false);
-    add_linear(b, "linear out + residual", LAYERS, WIDTH, WIDTH, true);
-    add_linear(b, "linear up", LAYERS, WIDTH, HIDDEN, false);
-    add_gelu_product(b, "linear up", " + gelu");
-    add_linear(b, "linear down + residual", LAYERS, HIDDEN, WIDTH, true);
-    add_gelu_product(b, "linear down + residual, dx", " + gelu");
+    (b->llama ? add_llama_layer : add_gpt_layer)(b);
     add_linear(b, "head", 1, WIDTH, VOCABULARY, false);
     add_attention(b, "attention", b->gpu, LAYERS, 0);
     add_attention(b, "attention, plain", b->plain, 0, 0);
@@ -297,10 +340,12 @@ static double time_entry(const entry *e) {
 
 int main(int argc, char **argv) {
     static bench b;
-    b.sequences = argc > 1 ? strtol(argv[1], NULL, 10) : 64;
-    const char *only = argc > 2 ? argv[2] : "";
-    if (b.sequences < 1 || b.sequences > 1024 || argc > 3) {
-        fprintf(stderr, "usage: %s [SEQUENCES (1 to 1024) [TEXT]]\n", argv[0]);
+    b.llama = argc > 1 && strcmp(argv[1], "--llama") == 0;
+    int first = 1 + b.llama;
+    b.sequences = argc > first ? strtol(argv[first], NULL, 10) : 64;
+    const char *only = argc > first + 1 ? argv[first + 1] : "";
+    if (b.sequences < 1 || b.sequences > 1024 || argc > first + 2) {
+        fprintf(stderr, "usage: %s [--llama] [SEQUENCES (1 to 1024) [TEXT]]\n", argv[0]);
         return 2;
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
@@ -310,6 +355,8 @@ int main(int argc, char **argv) {
     b.tokens = b.sequences * CONTEXT;
     allocate(&b);
     add_entries(&b);
+    ms_error err;
+    require(b.gpu->ops->sync(b.gpu, &err), &err);
     printf("%s, %lld tokens\n%-36s %9s %5s %9s %14s\n", b.gpu->description, (long long)b.tokens, "kernel", "us", "uses",
            "ms in all", "rate");
     double total = 0, times[15];

@@ -38,7 +38,8 @@ step_ops() {
 }
 
 step_training() {
-    "$build/moonshard" run tests/node/training.lua lamb,float32 adamw,float32 sgd,float32 lamb,bfloat16 adamw,float16
+    each "$build/moonshard" run tests/node/training.lua lamb,float32 adamw,float32 sgd,float32 lamb,bfloat16 adamw,float16
+    each "$build/moonshard" run tests/node/training.lua --model llama --packed lamb,float32 lamb,bfloat16 adamw,float16
 }
 
 two_ranks() {
@@ -67,13 +68,15 @@ step_sanitizer() {
     # cuBLASLt probes the driver with calls that fail, and our own calls are all checked.
     each "$sanitizer" --tool memcheck --report-api-errors no --error-exitcode 1 "$build/moonshard" run \
         tests/node/training.lua --steps 2 lamb,float32 adamw,bfloat16
+    each "$sanitizer" --tool memcheck --report-api-errors no --error-exitcode 1 "$build/moonshard" run \
+        tests/node/training.lua --model llama --packed --steps 1 adamw,bfloat16
     # Our own kernels only: racecheck does not know how cuBLASLt's wait for their copies.
     each "$sanitizer" --tool racecheck --kernel-name kns=_GLOBAL__N_ --report-api-errors no \
         --error-exitcode 1 "$build/moonshard" run tests/node/training.lua --steps 1 --context 16 lamb,bfloat16
 }
 
 step_bench_kernels() {
-    "$build/tests/gpu_speed"
+    "$build/tests/gpu_speed" && "$build/tests/gpu_speed" --llama
 }
 
 step_bench_lamb() {

@@ -1,8 +1,10 @@
--- Trains a small GPT on the CPU and on the GPU, on the same ranks, and compares every step.
+-- Trains a small GPT or Llama on the CPU and on the GPU, on the same ranks, and compares every step.
 local ms = require "moonshard"
 
 local parser = require "argparse"("training.lua")
 parser:argument("runs", "each an optimizer and a dtype, as in lamb,float32"):args "+"
+parser:option("--model"):default "gpt"
+parser:flag("--packed", "feed positions and key_start, as for several documents in a row")
 parser:option("--tp"):default("1"):convert(math.tointeger)
 parser:option("--steps"):default("20"):convert(math.tointeger)
 parser:option("--width"):default("128"):convert(math.tointeger)
@@ -20,11 +22,20 @@ local TOLERANCES = {
   float16 = { loss = 2 ^ -11, grad_norm = 2 ^ -8 },
 }
 
+local function packed(batch)
+  local index = ms.arange(args.context):expand { BATCH, args.context }
+  local positions = index % (ms.arange(BATCH):reshape { BATCH, 1 } * 5 + 4)
+  batch.positions, batch.key_start = positions, index - positions
+  return batch
+end
+
 local function train(optimizer, dtype)
   local trainer = ms.Trainer {
-    model = ms.models.gpt {
+    model = ms.models.build {
+      family = args.model,
       layers = 2,
       heads = 4,
+      kv_heads = args.model == "llama" and 2 or 4,
       width = args.width,
       context = args.context,
       vocabulary = VOCABULARY,
@@ -40,7 +51,8 @@ local function train(optimizer, dtype)
   local samples = ms.data.samples(ms.data.builtin(), { length = args.context, seed = 1 })
   local results = {}
   for step = 1, args.steps do
-    results[step] = trainer:step(samples:batch((step - 1) * BATCH, BATCH))
+    local batch = samples:batch((step - 1) * BATCH, BATCH)
+    results[step] = trainer:step(args.packed and packed(batch) or batch)
     assert(not results[step].skipped, "a step was skipped")
   end
   trainer:close()

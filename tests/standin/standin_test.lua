@@ -59,6 +59,11 @@ t.test("tp = 2 x dp = 2 takes the CPU's first steps", function()
   train(4, { STANDIN_ORDER = 5 }, "--tp", 2, "--steps", 2, "lamb,float32")
 end)
 
+t.test("a Llama on packed documents takes the CPU's first steps", SLOW, function()
+  local runs = { "lamb,float32", "lamb,bfloat16", "adamw,float16" }
+  train(2, { STANDIN_ORDER = 5 }, "--model", "llama", "--packed", "--tp", 2, "--steps", 3, table.unpack(runs))
+end)
+
 t.test("a missing driver and a missing GPU are told apart, and 'auto' then uses the CPU", function()
   local script = t.file [[local ms = require "moonshard"; ms.init { device = arg[1] }; print("on " .. ms.device())]]
   fails("no NVIDIA driver", run(t.program, { "run", script, "cuda" }, { STANDIN_GPUS = -1 }))
