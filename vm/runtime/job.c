@@ -218,7 +218,9 @@ static ms_status queue_inputs(ms_job *job, const ms_run *run, ms_error *err) {
         int64_t first_row = run->own_rows && run->own_rows[port->index] ? 0 : port->value->offset[0];
         const char *rows = (const char *)run->feeds[port->index]->data +
                            (size_t)(first_row * ms_span(desc, 1, desc->ndim)) * ms_dtype_size(desc->dtype);
-        MS_TRY(d->ops->upload(d, ms_job_address(job, run, port->value), rows, ms_desc_bytes(desc), err));
+        bool is_there = run->feeds[port->index]->device == d; /* a host program may lend a GPU's memory */
+        MS_TRY((is_there ? d->ops->copy : d->ops->upload)(d, ms_job_address(job, run, port->value), rows,
+                                                          ms_desc_bytes(desc), err));
     }
     if (job->n_trainable)
         MS_TRY(ms_optimizer_begin(run->optimizer, job->lowered.sum_over_tp, err));
