@@ -1,64 +1,157 @@
+-- Continues a text with a causal language model, a token at a time.
 local ms = require "moonshard"
 local check = require "moonshard.check"
 local random = require "moonshard.data.random"
+local sample = require "moonshard.models.sampling"
+
+---@class ms.models.GenerateOptions
+---@field tokenizer? ms.Tokenizer bytes by default
+---@field length? integer the most tokens to add
+---@field temperature? number 0 is greedy
+---@field top_k? integer choose among this many tokens
+---@field top_p? number and among the fewest whose probabilities come to this
+---@field seed? integer
+---@field stop? integer|false the id that ends the text; the tokenizer's end of document by default
+---@field context? integer the most positions that the model takes; a built-in model knows its own
+---@field cache? boolean keep keys and values; by default for built-in models
+---@field stream? fun(text: string) gets each new piece of the text
 
 local OPTIONS = {
-  context = { "integer", min = 1, required = true },
-  length = { "integer", 200, min = 0 },
-  temperature = { "number", 0.8, min = 0 },
+  tokenizer = { "table" },
+  length = { "integer", 200, min = 0, max = 1 << 24 },
+  temperature = { "number", 0.8, min = 0, below = math.huge },
+  top_k = { "integer", min = 1 },
+  top_p = { "number", 1, above = 0, max = 1 },
   seed = { "integer", 0 },
+  stop = { "integer|boolean" },
+  context = { "integer", min = 1 },
+  cache = { "boolean" },
+  stream = { "function" },
 }
 
----@param logits number[]
----@param temperature number
----@param uniform number in [0, 1)
----@return integer byte
-local function choose(logits, temperature, uniform)
-  local best = 1
-  for i, logit in ipairs(logits) do
-    best = logit > logits[best] and i or best
+-- Each shape is compiled once, so the model is fed only a few lengths.
+local CHUNKS = { 64, 8, 1 }
+local LOGITS = { "logits" }
+
+---@param count integer
+---@param most integer
+---@return integer
+local function rounded_up(count, most)
+  local size = 16
+  while size < count do
+    size = 2 * size
   end
-  if temperature == 0 then
-    return best - 1
-  end
-  local cumulative, total = {}, 0
-  for i, logit in ipairs(logits) do
-    total = total + math.exp((logit - logits[best]) / temperature)
-    cumulative[i] = total
-  end
-  for i, sum in ipairs(cumulative) do
-    if sum > uniform * total then
-      return i - 1
-    end
-  end
-  return best - 1 -- the logits are not finite
+  return math.min(size, most)
 end
 
----Continues a text a byte at a time, with a causal model that maps `tokens` to `logits`. Every rank calls it and gets
----the same text.
+---@param ids integer[]
+---@param first integer
+---@param count integer
+---@return ms.Tensor tokens [1, count], padded with 0
+local function row(ids, first, count)
+  local tokens = {}
+  for i = 1, count do
+    tokens[i] = ids[first + i - 1] or 0
+  end
+  return ms.tensor({ tokens }, "int64")
+end
+
+---@alias ms.models.Reader fun(ids: integer[], first: integer): ms.Tensor the logits after ids[first], ..., ids[#ids]
+
+---Runs the whole window each time. A causal model does not see the padding.
 ---@param trainer ms.Trainer
----@param prompt string
----@param given { context: integer, length?: integer, temperature?: number, seed?: integer } temperature 0 is greedy
----@return string continuation
+---@param context integer
+---@return ms.models.Reader
+local function rereader(trainer, context)
+  return function(ids, first)
+    local count = #ids - first + 1
+    local tokens = row(ids, first, rounded_up(count, context))
+    return trainer:predict({ tokens = tokens }, { outputs = LOGITS }).logits[1][count]
+  end
+end
+
+---Runs only the tokens that the cache lacks.
+---@param trainer ms.Trainer
+---@param cache ms.History
+---@return ms.models.Reader
+local function cached_reader(trainer, cache)
+  local start, known = 0, 0
+  return function(ids, first)
+    known, start = first == start and known or 0, first
+    local logits
+    for _, size in ipairs(CHUNKS) do
+      while first + known + size - 1 <= #ids do
+        local positions = ms.arange(size, { start = known, dtype = "int64" }):reshape { 1, size }
+        local batch = { tokens = row(ids, first + known, size), positions = positions }
+        logits, known = trainer:predict(batch, { outputs = LOGITS, cache = cache }).logits[1][size], known + size
+      end
+    end
+    return logits
+  end
+end
+
+---Decodes behind the prompt's last token, since a tokenizer may drop the space that starts a text.
+---@param tokenizer ms.Tokenizer
+---@param ids integer[]
+---@param given integer how many of them are the prompt
+---@return string
+local function continuation(tokenizer, ids, given)
+  local before, text = tokenizer:decode { ids[given] }, tokenizer:decode(table.move(ids, given, #ids, 1, {}))
+  return text:sub(1, #before) == before and text:sub(#before + 1)
+    or tokenizer:decode(table.move(ids, given + 1, #ids, 1, {}))
+end
+
+---@param text string
+---@return boolean
+local function ends_inside_a_character(text)
+  local last = text:match "[\192-\255][\128-\191]*$"
+  return last ~= nil and (last == "\u{FFFD}" or not utf8.len(last))
+end
+
+---Continues a prompt with a causal model that maps `tokens` to `logits`. Every rank calls it and gets the same result.
+---When the context is full, the older half of it is forgotten.
+---@param trainer ms.Trainer
+---@param prompt string|integer[] a text, or ids
+---@param given? ms.models.GenerateOptions
+---@return string text without the prompt
+---@return integer[] ids likewise
 return function(trainer, prompt, given)
   local options = check.options("generate", given, OPTIONS)
-  check.argument("generate", "prompt", prompt, "string")
-  if prompt == "" then
-    check.fail('generate: the prompt is empty; give at least one byte, such as "\\n"')
+  local config = ms.models.describe(check.argument("generate", "the trainer", trainer, "table").options.model)
+  local tokenizer, context = options.tokenizer or ms.tokenizer.bytes(), options.context or config and config.context
+  check.argument("generate", "the prompt", prompt, "string|table")
+  local ids = type(prompt) == "string" and tokenizer:encode(prompt, { add_special = true })
+    or table.move(prompt --[[@as integer[] ]], 1, #prompt, 1, {})
+  ids[1] = ids[1] or tokenizer.bos or tokenizer.eod
+  if not ids[1] then
+    check.fail 'generate: the prompt is empty; give at least one token, such as "\\n"'
+  elseif not context then
+    check.fail "generate: give context, the most positions that your model takes"
   end
-  local text = prompt
-  for i = 1, options.length do
-    local window = text:sub(-options.context)
-    -- Each shape is compiled once, so lengths are rounded up. A causal model does not see the padding.
-    local padded = 16
-    while padded < #window do
-      padded = 2 * padded
+  local stop = options.stop == nil and tokenizer.eod or options.stop
+  local cached = options.cache or options.cache == nil and config ~= nil
+  local cache <close> = cached and trainer:cache(rounded_up(#ids + options.length, context)) or nil
+  local read = cache and cached_reader(trainer, cache) or rereader(trainer, context)
+
+  local prompted, first, streamed = #ids, math.max(1, #ids - context + 1), 0
+  local function stream(is_final)
+    local text = options.stream and continuation(tokenizer, ids, prompted) or ""
+    if #text > streamed and (is_final or not ends_inside_a_character(text)) then
+      options.stream(text:sub(streamed + 1))
+      streamed = #text
     end
-    padded = math.min(padded, options.context)
-    local tokens = ms.from_bytes(window .. ("\0"):rep(padded - #window), { 1, padded }, "uint8")
-    local logits = trainer:predict({ tokens = tokens }, { outputs = { "logits" } }).logits[1][#window]
-    local of_bytes = logits:rows(1, math.min(256, logits:numel())):totable()
-    text = text .. string.char(choose(of_bytes, options.temperature, random.uniform(options.seed, i)))
   end
-  return text:sub(#prompt + 1)
+  for i = 1, options.length do
+    first = #ids - first < context and first or #ids - context // 2
+    local logits = read(ids, first)
+    logits = logits:rows(1, math.min(tokenizer.size, logits:numel())) -- a padded vocabulary has ids without a text
+    local id = sample(logits, options, random.uniform(options.seed, i))
+    if id == stop then
+      break
+    end
+    ids[#ids + 1] = id
+    stream(false)
+  end
+  stream(true)
+  return continuation(tokenizer, ids, prompted), table.move(ids, prompted + 1, #ids, 1, {})
 end

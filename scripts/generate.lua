@@ -1,0 +1,51 @@
+-- Continues a prompt with a saved or published language model.
+--   moonshard run -n 2 generate --tp 2 --load gpt2 --prompt "Once upon a time" --top-p 0.9
+local ms = require "moonshard"
+local training = ms.training
+
+local args = training.parse(arg, {
+  description = "Continues a prompt with the model of --load.",
+  flags = {
+    { "--prompt", { "string" }, "The text to continue (the start of a document)" },
+    { "--length --out-seq-length", { "integer", 100, min = 0 }, "The most tokens to add" },
+    { "--temperature", { "number", 1, min = 0, below = math.huge }, "Divides the logits" },
+    { "--greedy", { "boolean", false }, "Always take the likeliest token" },
+    { "--top-k", { "integer", min = 1 }, "Choose among this many tokens" },
+    { "--top-p", { "number", 1, above = 0, max = 1 }, "Choose among the fewest whose probabilities come to this" },
+    { "--ignore-eod", { "boolean", false }, "Go on past the end of a document" },
+  },
+})
+if not args then
+  return -- --help
+elseif not args.loaded then
+  error "generate needs a model; give --load FOLDER"
+end
+
+ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
+
+local trainer = ms.Trainer {
+  model = training.model(args),
+  dtype = args.bf16 and "bfloat16" or args.fp16 and "float16" or "float32",
+}
+trainer:load(args.load)
+
+local function show(text)
+  if ms.rank() == 0 then
+    io.write(ms.data.printable(text)):flush()
+  end
+end
+
+local tokenizer = training.tokenizer(args)
+local prompt = args.prompt or (tokenizer.bos or tokenizer.eod) and "" or "\n"
+show(prompt)
+ms.models.generate(trainer, prompt, {
+  tokenizer = tokenizer,
+  length = args.length,
+  temperature = args.greedy and 0 or args.temperature,
+  top_k = args.top_k,
+  top_p = args.top_p,
+  seed = args.seed,
+  stop = not args.ignore_eod and tokenizer.eod or false,
+  stream = show,
+})
+show "\n"

@@ -1,0 +1,67 @@
+local ms = require "moonshard"
+local sample = require "moonshard.models.sampling"
+local t = require "tests.support"
+
+-- Evenly spread draws give each token its probability, to within one draw.
+local function shares(probabilities, options)
+  local logits, found, draws = ms.tensor(probabilities):log(), { 0, 0, 0, 0, 0 }, 2000
+  options.temperature, options.top_p = options.temperature or 1, options.top_p or 1
+  for i = 0, draws - 1 do
+    local id = sample(logits, options, i / draws)
+    found[id + 1] = found[id + 1] + 1 / draws
+  end
+  return found
+end
+
+t.test("temperature, top_k and top_p give the distributions that they name", function()
+  local p, near = { 0.1, 0.4, 0, 0.3, 0.2 }, { atol = 1e-3 }
+  t.close(shares(p, {}), p, near)
+  t.close(shares(p, { temperature = 0 }), { 0, 1, 0, 0, 0 }, near)
+  t.close(shares(p, { temperature = 0.5 }), { 1 / 30, 16 / 30, 0, 9 / 30, 4 / 30 }, near)
+  t.close(shares(p, { top_k = 2 }), { 0, 4 / 7, 0, 3 / 7, 0 }, near)
+  t.close(shares(p, { top_k = 99 }), p, near)
+  t.close(shares(p, { top_p = 0.75 }), { 0, 4 / 9, 0, 3 / 9, 2 / 9 }, near)
+  t.close(shares(p, { top_p = 0.01 }), { 0, 1, 0, 0, 0 }, near)
+  t.close(shares(p, { top_k = 3, top_p = 0.75 }), { 0, 4 / 7, 0, 3 / 7, 0 }, near)
+end)
+
+t.test("logits that are not numbers are an error", function()
+  t.fails(function()
+    sample(ms.tensor { 1, 0 / 0, 2 }, { temperature = 1, top_p = 1 }, 0.5)
+  end, "largest logit")
+end)
+
+local function untrained(family)
+  local sizes = { layers = 2, heads = 2, width = 16, context = 96, vocabulary = 260, init_std = 0.5 }
+  return ms.Trainer { model = ms.models[family](sizes) }
+end
+
+t.test("the cache and the layout change no token, also past the context", { ranks = { 2 } }, function()
+  local prompt = ("Several chunks. "):rep(5)
+  for _, family in ipairs { "gpt", "llama" } do
+    local function generate(layout, cache)
+      ms.init(layout)
+      return { ms.models.generate(untrained(family), prompt, { length = 24, top_k = 20, cache = cache }) }
+    end
+    local want = generate({}, false)
+    t.equal(#want[2], 24)
+    for _, layout in ipairs { {}, { tp = 2 }, { pp = 2 } } do
+      t.equal(generate(layout), want, family)
+    end
+  end
+end)
+
+t.test("the stream adds up to the text, which ends before the stop token", function()
+  local trainer, pieces = untrained "gpt", {}
+  local text, ids = ms.models.generate(trainer, { 65, 66 }, {
+    length = 40,
+    temperature = 9,
+    stream = function(piece)
+      pieces[#pieces + 1] = piece
+    end,
+  })
+  t.equal(table.concat(pieces), text)
+  t.equal(text, string.char(table.unpack(ids)))
+  local stopped = ms.models.generate(trainer, "AB", { length = 40, temperature = 9, stop = ids[20] })
+  t.equal(stopped, text:sub(1, text:find(string.char(ids[20]), 1, true) - 1))
+end)
