@@ -26,6 +26,22 @@ local mesh = { tf32 = false }
 local process = core.process()
 mesh.process = process
 
+-- Set when a launcher has started a stock lua, whose ranks join each other in the first ms.init.
+local launched = core.launched ---@type { rank: integer, size: integer, join: fun() }?
+if launched then
+  process.rank, process.size = launched.rank, launched.size
+end
+
+local function join()
+  if launched then
+    launched.join()
+    launched = nil
+    for key, value in pairs(core.process()) do
+      process[key] = value
+    end
+  end
+end
+
 local RINGS = { world = 0, tp = -1, dp = -2, pp = -3, model = -4 }
 
 local current ---@type ms.Mesh?
@@ -133,13 +149,14 @@ local INIT = {
 ---@return ms.Mesh
 function mesh.init(given)
   check_not_in_model "ms.init"
+  join()
   local options = check.options("ms.init", given, INIT)
   local tp, pp, dp, seed = options.tp, options.pp, options.dp, options.seed
   if dp and (dp + 0.0) * tp * pp ~= process.size then
     local message = "ms.init: tp = %d x pp = %d x dp = %d is not the job's %d ranks; leave dp out, or change -n"
     check.fail(message, tp, pp, dp, process.size)
   end
-  local device, variable = options.device, os.getenv "MOONSHARD_DEVICE"
+  local device, variable = options.device, os and os.getenv "MOONSHARD_DEVICE"
   if not device then
     device = variable and variable ~= "" and check.argument("ms.init", "MOONSHARD_DEVICE", variable, DEVICE) or "cpu"
   end

@@ -1,27 +1,21 @@
 /* The commands that are written in Lua. stdlib/commands/NAME.lua returns a function of the command's words. */
 #include "bindings/cli/cli.h"
-#include "bindings/embed/interp.h"
 
-#include <lauxlib.h>
+#include <stdlib.h>
 
-typedef struct tool_call {
-    const char *name;
-    int argc;
-    char **argv;
-} tool_call;
+/* A tail call, so that errors name no line of this. */
+static const char COMMAND[] = "function command(name, ...) return require('moonshard.commands.' .. name) { ... } end";
 
-static int call_tool(lua_State *L) {
-    const tool_call *call = lua_touserdata(L, 1);
-    lua_getglobal(L, "require");
-    lua_pushfstring(L, "moonshard.commands.%s", call->name);
-    lua_call(L, 1, 1);
-    lua_createtable(L, call->argc, 0);
-    for (int i = 0; i < call->argc; i++) {
-        lua_pushstring(L, call->argv[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_call(L, 1, 0);
-    return 0;
+static ms_status call_command(ms_interp *interp, const char *name, int argc, char **argv, ms_error *err) {
+    MS_TRY(ms_run_string(interp, COMMAND, err));
+    ms_any *words = malloc(sizeof *words * (size_t)(argc + 1));
+    if (!words)
+        return ms_no_memory(err);
+    for (int i = 0; i <= argc; i++)
+        words[i] = ms_any_text(i == 0 ? name : argv[i - 1]);
+    ms_status status = ms_call(interp, "command", words, argc + 1, NULL, 0, err);
+    free(words);
+    return status;
 }
 
 int cli_tool(const char *name, int argc, char **argv) {
@@ -32,6 +26,5 @@ int cli_tool(const char *name, int argc, char **argv) {
     if (!cli_open(&session, &(cli_flags){0}, &code))
         return code;
     ms_error err;
-    return cli_close(&session, ms_interp_protect(session.interp, call_tool, &(tool_call){name, argc, argv}, &err),
-                     &err);
+    return cli_close(&session, call_command(session.interp, name, argc, argv, &err), &err);
 }

@@ -7,110 +7,224 @@
 #include "vm/runtime/lockstep.h"
 #include "vm/runtime/network.h"
 
-#include <lauxlib.h>
-#include <lualib.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { MAX_THREADS = 1024 };
+
+static const char interp_key = 0, owner_key = 0; /* their addresses are keys in the registry */
 
 const char *ms_version(void) {
     return MS_VERSION;
 }
 
+ms_interp *ms_interp_of(lua_State *L) {
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &interp_key);
+    ms_interp *interp = lua_touserdata(L, -1);
+    lua_pop(L, 1);
+    return interp;
+}
+
 static void write_text(void *user, ms_channel channel, const char *text, size_t length) {
-    const ms_options *options = user;
-    if (options->write) {
-        options->write(options->user, channel == MS_NOTICE, text, length);
+    ms_interp *interp = user;
+    if (interp->options.write) {
+        ms_swap_habits(interp->host);
+        interp->options.write(interp->options.user, channel == MS_NOTICE, text, length);
+        ms_swap_habits(interp->host);
     } else if (channel == MS_OUTPUT) {
         fwrite(text, 1, length, stdout);
         fflush(stdout);
     }
 }
 
-static int l_exit(lua_State *L) {
-    int code = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : (int)luaL_optinteger(L, 1, 0);
-    const ms_options *options = &(*ms_interp_slot(L))->options;
-    if (options->exit)
-        options->exit(options->user, code, ms_interp_push_line(L));
-    return luaL_error(L, "os.exit(%d) cannot end the program that embeds Moonshard; return from the script instead",
-                      code);
+static void *allocate_within_cap(void *user, void *block, size_t old_size, size_t size) {
+    ms_ledger *ledger = user;
+    size_t held = block ? old_size : 0, growth = size > held ? size - held : 0;
+    void *moved = NULL;
+    if (!ms_ledger_charge(ledger, growth))
+        return NULL;
+    if (size == 0)
+        free(block);
+    else
+        moved = realloc(block, size);
+    ms_ledger_refund(ledger, moved || size == 0 ? held + growth - size : growth);
+    return moved;
 }
 
-static int install(lua_State *L) {
-    luaL_openlibs(L);
-    lua_getglobal(L, "os");
-    lua_pushcfunction(L, l_exit);
-    lua_setfield(L, -2, "exit");
-    ms_lua_install(L, lua_touserdata(L, 1));
+static void collect_garbage(void *user) {
+    lua_gc(((ms_interp *)user)->L, LUA_GCCOLLECT);
+}
+
+static void free_interp(ms_interp *interp) {
+    ms_tensor_release(interp->ops.staging);
+    ms_context_free(interp->ctx);
+    ms_pool_free(&interp->ops.pool);
+    free(interp);
+}
+
+static int l_free_guest(lua_State *L) {
+    ms_interp **slot = lua_touserdata(L, 1);
+    ms_lua_uninstall(L);
+    if (*slot)
+        free_interp(*slot);
     return 0;
 }
 
-/* A caller built against an older header gives fewer fields, and one built against a newer header more. */
-static ms_status copy_options(const ms_options *given, ms_options *out, ms_error *err) {
-    if (!given)
-        return MS_OK;
-    if (given->size < sizeof given->size)
-        return ms_fail(err, MS_EINVAL, "options.size is %zu; set it to sizeof(ms_options)", given->size);
-    for (size_t i = sizeof *out; i < given->size; i++)
+typedef struct opening {
+    ms_interp *interp;
+    bool given_to_lua;
+} opening;
+
+/* Finalizers run newest first, so this one follows those of all our objects. */
+static void give_to_lua(lua_State *L, opening *o) {
+    ms_interp **slot = lua_newuserdatauv(L, sizeof(ms_interp *), 0);
+    *slot = NULL;
+    lua_createtable(L, 0, 1);
+    lua_pushcfunction(L, l_free_guest);
+    lua_setfield(L, -2, "__gc");
+    lua_setmetatable(L, -2);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &owner_key);
+    *slot = o->interp;
+    o->given_to_lua = true;
+}
+
+static int install(lua_State *L) {
+    opening *o = lua_touserdata(L, 1);
+    if (o->interp->options.lua)
+        give_to_lua(L, o);
+    lua_pushlightuserdata(L, o->interp);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &interp_key);
+    if (!o->interp->options.lua)
+        ms_interp_open_libraries(L);
+    ms_lua_install(L, o->interp->ctx);
+    ms_interp_offer_ops(L);
+    return 0;
+}
+
+ms_status ms_copy_sized(const void *given, void *out, size_t size, const char *type, ms_error *err) {
+    size_t given_size = *(const size_t *)given;
+    if (given_size < sizeof given_size)
+        return ms_fail(err, MS_EINVAL, "the size in this %s is %zu; set it to sizeof(%s)", type, given_size, type);
+    for (size_t i = size; i < given_size; i++)
         if (((const char *)given)[i] != 0)
-            return ms_fail(err, MS_EINVAL, "an option is set that Moonshard %s does not have", MS_VERSION);
-    memcpy(out, given, given->size < sizeof *out ? given->size : sizeof *out);
-    if (out->threads < 0 || out->threads > MAX_THREADS)
-        return ms_fail(err, MS_EINVAL, "%d threads were asked for; use 1 to %d", out->threads, MAX_THREADS);
+            return ms_fail(err, MS_EINVAL, "this %s sets a field that Moonshard %s does not have", type, MS_VERSION);
+    memset(out, 0, size);
+    memcpy(out, given, given_size < size ? given_size : size);
     return MS_OK;
 }
 
-static ms_status open_host(ms_interp *interp, int cores, const ms_options *options, ms_device **out, ms_error *err) {
-    if (!interp)
+static ms_status check_options(const ms_options *options, ms_error *err) {
+    if (options->threads < 0 || options->threads > MAX_THREADS)
+        return ms_fail(err, MS_EINVAL, "%d threads were asked for; use 1 to %d", options->threads, MAX_THREADS);
+    if (!options->lua)
+        return MS_OK;
+    if (options->restricted || options->exit)
+        return ms_fail(err, MS_EINVAL,
+                       "`restricted` and `exit` change Lua's libraries, so they cannot be set along with `lua`");
+    if (!lua_checkstack(options->lua, LUA_MINSTACK))
         return ms_no_memory(err);
-    MS_TRY(copy_options(options, &interp->options, err));
+    if (ms_interp_of(options->lua))
+        return ms_fail(err, MS_EINVAL, "this Lua state has an interpreter already; open one before any require");
+    return MS_OK;
+}
+
+static ms_status open_host(ms_interp *interp, int cores, ms_device **out, ms_error *err) {
     ms_device_options wanted = {.threads = interp->options.threads};
     if (wanted.threads == 0 && !getenv("OMP_NUM_THREADS"))
         wanted.threads = cores;
-    return ms_cpu_open(&wanted, out, err);
+    MS_TRY(ms_cpu_open(&wanted, out, err));
+    (*out)->ledger = (ms_ledger){.limit = interp->options.memory, .reclaim = collect_garbage, .user = interp};
+    return MS_OK;
 }
 
-static ms_status start(ms_interp *interp, ms_device *host, ms_network *network, ms_error *err) {
-    MS_TRY(ms_context_new(&ms_builtin_ops, host, network, &interp->ctx, err));
-    interp->ctx->write = write_text;
-    interp->ctx->write_user = &interp->options;
-    if (interp->options.deadline != 0)
-        MS_TRY(ms_context_set_deadline(interp->ctx, interp->options.deadline, err));
-    interp->L = luaL_newstate();
-    if (!interp->L)
+static ms_status open_context(ms_interp *interp, ms_network *network, int cores, const ms_options *given,
+                              ms_error *err) {
+    const ms_options *options = &interp->options;
+    ms_device *host = NULL;
+    if ((given && ms_copy_sized(given, &interp->options, sizeof *options, "ms_options", err) != MS_OK) ||
+        check_options(options, err) != MS_OK || open_host(interp, cores, &host, err) != MS_OK) {
+        if (network)
+            network->ops->free(network);
+        return err->code;
+    }
+    interp->ops.registry.parent = &ms_builtin_ops;
+    MS_TRY(ms_context_new(&interp->ops.registry, host, network, &interp->ctx, err));
+    ms_context *ctx = interp->ctx;
+    ctx->write = write_text;
+    ctx->write_user = interp;
+    ctx->restricted = interp->insistent = options->restricted;
+    ctx->gpu_memory = options->gpu_memory;
+    ctx->gpu_stream = options->cuda_stream;
+    return options->deadline != 0 ? ms_context_set_deadline(ctx, options->deadline, err) : MS_OK;
+}
+
+static ms_status open_lua(ms_interp *interp, ms_error *err) {
+    lua_State *L = interp->options.lua;
+    if (L) {
+        lua_rawgeti(L, LUA_REGISTRYINDEX, LUA_RIDX_MAINTHREAD);
+        interp->L = lua_tothread(L, -1);
+        lua_pop(L, 1);
+        return MS_OK;
+    }
+    L = interp->L = luaL_newstate();
+    ms_ledger *ledger = &interp->ctx->host->ledger;
+    if (!L || !ms_ledger_charge(ledger, (size_t)lua_gc(L, LUA_GCCOUNT) * 1024 + (size_t)lua_gc(L, LUA_GCCOUNTB)))
         return ms_no_memory(err);
-    *ms_interp_slot(interp->L) = interp;
-    return ms_interp_protect(interp, install, interp->ctx, err);
+    if (ledger->limit)
+        lua_setallocf(L, allocate_within_cap, ledger);
+    return MS_OK;
+}
+
+static void close_interp(ms_interp *interp) {
+    if (interp->L && !interp->options.lua)
+        lua_close(interp->L);
+    free_interp(interp);
 }
 
 ms_status ms_interp_open(ms_network *network, int cores, const ms_options *options, ms_interp **out, ms_error *err) {
-    ms_interp *interp = calloc(1, sizeof *interp);
-    ms_device *host;
-    ms_status status = open_host(interp, cores, options, &host, err);
-    if (status == MS_OK)
-        status = start(interp, host, network, err);
-    else if (network)
-        network->ops->free(network);
-    if (status == MS_OK)
-        *out = interp;
-    else
-        ms_close(interp);
-    return status;
+    opening o = {.interp = calloc(1, sizeof *o.interp)};
+    if (!o.interp) {
+        if (network)
+            network->ops->free(network);
+        return ms_no_memory(err);
+    }
+    ms_habits host;
+    ms_interp_enter(NULL, &host);
+    bool opened = open_context(o.interp, network, cores, options, err) == MS_OK && open_lua(o.interp, err) == MS_OK &&
+                  ms_interp_protect(o.interp, install, &o, err) == MS_OK;
+    if (opened)
+        *out = o.interp;
+    else if (!o.given_to_lua)
+        close_interp(o.interp);
+    ms_interp_leave(NULL, &host);
+    return opened ? MS_OK : err->code;
 }
 
 ms_status ms_open(const ms_options *options, ms_interp **out, ms_error *err) {
     return ms_interp_open(NULL, 0, options, out, err);
 }
 
+/* The ranks share the cores, so the CPU is opened again with fewer threads. */
+ms_status ms_interp_connect(ms_interp *interp, ms_network *network, ms_error *err) {
+    ms_context *ctx = interp->ctx;
+    ms_device *host = NULL;
+    if (open_host(interp, network->cores, &host, err) != MS_OK) {
+        network->ops->free(network);
+        return err->code;
+    }
+    ms_mesh_free(ctx);
+    ms_device_release(ctx->host);
+    ctx->host = ctx->device = host;
+    host->deadline = ctx->deadline;
+    return ms_context_connect(ctx, network, err);
+}
+
 void ms_close(ms_interp *interp) {
-    if (!interp)
+    if (!interp || interp->options.lua)
         return;
-    if (interp->L)
-        lua_close(interp->L);
-    ms_context_free(interp->ctx);
-    free(interp);
+    ms_habits host;
+    ms_interp_enter(interp, &host);
+    close_interp(interp);
+    ms_interp_leave(NULL, &host);
 }
 
 int ms_rank(const ms_interp *interp) {
@@ -121,9 +235,16 @@ int ms_world_size(const ms_interp *interp) {
     return interp->ctx->size;
 }
 
+lua_State *ms_lua_state(const ms_interp *interp) {
+    return interp->L;
+}
+
 ms_status ms_join(ms_interp *interp, ms_status status, ms_outcome *outcome, ms_error *err) {
+    ms_habits host;
     ms_ending ending;
+    ms_interp_enter(interp, &host);
     status = ms_end_together(interp->ctx, status, &ending, err);
+    ms_interp_leave(interp, &host);
     *outcome = (ms_outcome){.rank = ending.rank, .unanimous = ending.unanimous, .complete = ending.complete};
     return status;
 }

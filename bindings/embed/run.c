@@ -4,7 +4,6 @@
 #include "bindings/lua/sources.h"
 
 #include <errno.h>
-#include <lauxlib.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -12,7 +11,7 @@ static bool starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
-static bool in_script(lua_State *L, lua_Debug *frame) {
+bool ms_in_script(lua_State *L, lua_Debug *frame) {
     lua_getinfo(L, "Sl", frame);
     return frame->currentline > 0 && !starts_with(frame->source, "@stdlib/");
 }
@@ -20,7 +19,7 @@ static bool in_script(lua_State *L, lua_Debug *frame) {
 const char *ms_interp_push_line(lua_State *L) {
     lua_Debug frame;
     for (int level = 0; lua_getstack(L, level, &frame); level++)
-        if (in_script(L, &frame))
+        if (ms_in_script(L, &frame))
             return lua_pushfstring(L, "%s:%d", frame.short_src, frame.currentline);
     return lua_pushliteral(L, "");
 }
@@ -55,33 +54,19 @@ static int describe(lua_State *L) {
     return 1;
 }
 
-/* Lets the stdlib finish what it has begun, such as a step's bookkeeping. Its runs watch the flag themselves. */
-static void stop_in_script(lua_State *L, lua_Debug *frame) {
-    ms_interp *interp = *ms_interp_slot(L);
-    if (atomic_load(&interp->ctx->interrupt) && !in_script(L, frame))
-        return;
-    lua_sethook(L, NULL, 0, 0);
-    if (atomic_exchange(&interp->ctx->interrupt, false)) {
-        interp->interrupted = true;
-        lua_pushfstring(L, "%s: interrupted", ms_interp_push_line(L));
-        lua_error(L);
-    }
-}
-
-void ms_interrupt(ms_interp *interp) {
-    atomic_store(&interp->ctx->interrupt, true);
-    lua_sethook(interp->L, stop_in_script, LUA_MASKCOUNT, 1);
-}
-
-ms_status ms_interp_protect(ms_interp *interp, lua_CFunction body, void *data, ms_error *err) {
-    lua_State *L = interp->L;
+ms_status ms_interp_push(ms_interp *interp, lua_State *L, lua_CFunction body, void *data, int n_results,
+                         ms_error *err) {
+    if (!lua_checkstack(L, 3 + n_results))
+        return ms_no_memory(err);
     int top = lua_gettop(L);
-    atomic_store(&interp->ctx->interrupt, false);
-    interp->interrupted = false;
+    if (!interp->host)
+        ms_interp_forget_interrupt(interp);
+    ms_habits host;
+    ms_interp_enter(interp, &host);
     lua_pushcfunction(L, describe);
     lua_pushcfunction(L, body);
     lua_pushlightuserdata(L, data);
-    int result = lua_pcall(L, 1, 0, top + 1);
+    int result = lua_pcall(L, 1, n_results, top + 1);
     ms_status status = MS_OK;
     if (result != LUA_OK) {
         const char *message = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "the script failed";
@@ -89,9 +74,17 @@ ms_status ms_interp_protect(ms_interp *interp, lua_CFunction body, void *data, m
                  : interp->interrupted && strstr(message, ": interrupted") ? MS_EINTERRUPT
                                                                            : ms_lua_error_status(L, -1);
         ms_error_set(err, status, "%s", message);
+        lua_settop(L, top + 1);
     }
-    lua_settop(L, top);
+    lua_remove(L, top + 1);
+    if (status == MS_ENOMEM) /* when Lua runs out, it collects without the finalizers that free tensors */
+        lua_gc(L, LUA_GCCOLLECT);
+    ms_interp_leave(interp, &host);
     return status;
+}
+
+ms_status ms_interp_protect(ms_interp *interp, lua_CFunction body, void *data, ms_error *err) {
+    return ms_interp_push(interp, interp->L, body, data, 0, err);
 }
 
 static int run_string(lua_State *L) {
@@ -177,7 +170,7 @@ static void print_values(lua_State *L, int first) {
         luaL_addvalue(&line);
         luaL_addchar(&line, i < last ? '\t' : '\n');
     }
-    ms_context *ctx = (*ms_interp_slot(L))->ctx;
+    ms_context *ctx = ms_interp_of(L)->ctx;
     if (luaL_bufflen(&line) > 0)
         ctx->write(ctx->write_user, MS_OUTPUT, luaL_buffaddr(&line), luaL_bufflen(&line));
 }

@@ -11,17 +11,11 @@
 static ms_tensor *cast_top(lua_State *L, ms_tensor *tensor, ms_dtype dtype) {
     if (tensor->desc.dtype == dtype)
         return tensor;
-    ms_desc desc = tensor->desc;
-    desc.dtype = dtype;
-    ms_tensor *copy = ms_lua_alloc_tensor(L, &desc);
-    ms_map_args args = {.fn = MS_FN_COPY,
-                        .ndim = 1,
-                        .dims = {ms_numel(&desc)},
-                        .out = {copy->data, dtype, {1}},
-                        .in = {{tensor->data, tensor->desc.dtype, {1}}}};
+    ms_tensor **copy = ms_lua_new_tensor(L);
     ms_error err;
-    ms_lua_try(L, copy->device->kernels->map(copy->device, &args, &err), &err);
-    return copy;
+    ms_lua_try(L, ms_tensor_cast(tensor, dtype, copy, &err), &err);
+    ms_lua_count_tensor(L, *copy);
+    return *copy;
 }
 
 /* The dtype in which C reads and writes elements of `dtype`. */

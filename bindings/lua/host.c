@@ -1,3 +1,4 @@
+/* What the host allows a script. */
 #include "bindings/lua/binding.h"
 
 void ms_lua_need_files(lua_State *L, const char *what) {
@@ -5,6 +6,13 @@ void ms_lua_need_files(lua_State *L, const char *what) {
         ms_lua_error(L, "%s touches files, which the host does not allow this script", what);
 }
 
+/* need_files(what), for the standard library to call before it uses `io` or `os`. */
+static int l_need_files(lua_State *L) {
+    ms_lua_need_files(L, luaL_checkstring(L, 1));
+    return 0;
+}
+
 void ms_lua_open_host(lua_State *L) {
-    (void)L;
+    lua_pushcfunction(L, l_need_files);
+    lua_setfield(L, -2, "need_files");
 }

@@ -14,7 +14,17 @@ ms_context *ms_lua_context(lua_State *L) {
     lua_rawgetp(L, LUA_REGISTRYINDEX, &context_key);
     ms_context *ctx = lua_touserdata(L, -1);
     lua_pop(L, 1);
+    if (!ctx)
+        luaL_error(L, "Moonshard has been closed");
     return ctx;
+}
+
+void ms_lua_push_module(lua_State *L, const char *name) {
+    const ms_lua_source *source = ms_find_source(ms_modules, name);
+    const char *chunk_name = lua_pushfstring(L, "@%s", source->path);
+    if (luaL_loadbufferx(L, source->text, source->length, chunk_name, "t") != LUA_OK)
+        lua_error(L);
+    lua_remove(L, -2);
 }
 
 static int search(lua_State *L) {
@@ -24,9 +34,7 @@ static int search(lua_State *L) {
         lua_pushfstring(L, "no module '%s' in Moonshard's standard library", name);
         return 1;
     }
-    const char *chunk_name = lua_pushfstring(L, "@%s", source->path);
-    if (luaL_loadbufferx(L, source->text, source->length, chunk_name, "t") != LUA_OK)
-        return lua_error(L);
+    ms_lua_push_module(L, name);
     lua_pushstring(L, source->path);
     return 2;
 }
@@ -138,4 +146,9 @@ void ms_lua_install(lua_State *L, ms_context *ctx) {
     lua_setfield(L, -2, "moonshard.core");
     add_searcher(L, lua_gettop(L));
     lua_pop(L, 1);
+}
+
+void ms_lua_uninstall(lua_State *L) {
+    lua_pushnil(L);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &context_key);
 }

@@ -8,6 +8,9 @@
 
 /* After this, `require "moonshard"` works. The state has its standard libraries, and `ctx` outlives it. May raise. */
 void ms_lua_install(lua_State *L, ms_context *ctx);
+void ms_lua_uninstall(lua_State *L); /* when `ctx` goes first: finalizers that call Moonshard after this get an error */
+
+void ms_lua_push_module(lua_State *L, const char *name); /* the chunk of a module that the stdlib has. May raise */
 
 /* The status behind the error value at `index`: MS_ELUA unless it is, or contains, the last message that the library
  * raised. Never raises. */

@@ -111,7 +111,8 @@ static ms_status compare_feeds(ms_job *job, const ms_run *run, ms_group *all, ms
         const ms_port *port = &job->lowered.ports[i];
         if (port->kind != MS_PORT_FEED)
             continue;
-        const ms_tensor *feed = run->feeds[port->index];
+        ms_tensor *feed = NULL;
+        MS_TRY(ms_tensor_on_host(run->feeds[port->index], job->ctx->host, &feed, err));
         bool own_rows = run->own_rows && run->own_rows[port->index];
         uint64_t checksum = ms_hash_bytes(0, feed->data, ms_desc_bytes(&feed->desc));
         char what[256];

@@ -143,6 +143,8 @@ ms_status ms_find_group(ms_context *ctx, int ring_id, ms_group **out, ms_error *
         *out = group;
         return MS_OK;
     }
+    if (!ctx->groups)
+        return ms_fail(err, MS_EINVAL, "this process has not joined the other ranks yet; call ms.init first");
     ms_text list = {""};
     for (group = ctx->groups; group; group = group->next)
         if (group->id >= 0)

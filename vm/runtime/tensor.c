@@ -1,5 +1,7 @@
 #include "vm/runtime/tensor.h"
 
+#include "vm/runtime/kernels.h"
+
 #include <stdlib.h>
 
 bool ms_ledger_charge(ms_ledger *ledger, size_t bytes) {
@@ -142,6 +144,32 @@ ms_status ms_tensor_on_host(ms_tensor *t, ms_device *host, ms_tensor **out, ms_e
     if (!t->device->is_host && !t->mirror)
         MS_TRY(ms_tensor_clone(t, host, &t->mirror, err));
     *out = t->device->is_host ? t : t->mirror;
+    return MS_OK;
+}
+
+ms_status ms_cast_elements(ms_device *d, void *to, ms_dtype dtype, void *from, const ms_desc *desc, ms_error *err) {
+    const ms_map_args args = {.fn = MS_FN_COPY,
+                              .ndim = 1,
+                              .dims = {ms_numel(desc)},
+                              .out = {to, dtype, {1}},
+                              .in = {{from, desc->dtype, {1}}}};
+    return d->kernels->map(d, &args, err);
+}
+
+ms_status ms_tensor_cast(ms_tensor *t, ms_dtype dtype, ms_tensor **out, ms_error *err) {
+    if (t->desc.dtype == dtype) {
+        *out = ms_tensor_retain(t);
+        return MS_OK;
+    }
+    ms_desc desc = t->desc;
+    desc.dtype = dtype;
+    ms_tensor *copy = NULL;
+    MS_TRY(ms_tensor_new(t->device, &desc, &copy, err));
+    if (ms_cast_elements(t->device, copy->data, dtype, t->data, &t->desc, err) != MS_OK) {
+        ms_tensor_release(copy);
+        return err->code;
+    }
+    *out = copy;
     return MS_OK;
 }
 
