@@ -1,13 +1,13 @@
--- Trains a GPT on the bytes of a file, or on the built-in text, and prints a sample of what it learned.
+-- Trains a GPT on text or tokens, or on the built-in text, and prints a sample of what it learned.
 --   moonshard run -n 4 pretrain_gpt --tp 2 --data-path input.txt
 local ms = require "moonshard"
 local training = ms.training
 
 local args = training.parse(arg, {
-  description = "Trains a GPT on the bytes of a file.",
+  description = "Trains a GPT on text, JSON Lines or tokens.",
   flags = {
-    { "--sample-length", { "integer", 200, min = 0 }, "Bytes of text to write at the end" },
-    { "--prompt", { "string" }, "What that text follows (the data's first bytes)" },
+    { "--sample-length", { "integer", 200, min = 0 }, "Tokens of text to write at the end" },
+    { "--prompt", { "string" }, "What that text follows (the start of the first sample)" },
   },
 })
 if not args then
@@ -18,14 +18,15 @@ end
 
 ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
 
-local corpus = training.corpus(args)
-local datasets = training.datasets(args, corpus)
-
+local datasets = training.datasets(args)
 local trainer = training.trainer(args, training.model(args))
 training.run(trainer, datasets, training.plan(args))
 
-if args.sample_length > 0 then
-  local prompt = args.prompt or corpus.read(0, math.min(32, args.seq_length))
+-- A file of tokens that came without its tokenizer gives no text.
+local tokenizer, first = training.tokenizer(args), datasets.train:batch(0, 1).tokens[1]
+if args.sample_length > 0 and first:max():item() < tokenizer.size then
+  local prompt = args.prompt or tokenizer:decode(first:rows(1, math.min(32, args.seq_length)))
   local options = { context = args.seq_length, length = args.sample_length, seed = args.seed }
+  options.tokenizer = args.tokenizer_files and tokenizer
   ms.print("sample:\n" .. ms.data.printable(prompt .. ms.models.generate(trainer, prompt, options)))
 end

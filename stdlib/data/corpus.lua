@@ -1,11 +1,19 @@
--- A corpus is a run of tokens that can be read anywhere. A file stays on disk, so its size does not matter.
+-- A corpus is a run of tokens, or of an array's rows, that can be read anywhere. A file is mapped and never loaded, so
+-- its size does not matter.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 
+---Offsets and documents count from 0. With `checked`, a call takes on trust that the file is still whole.
 ---@class ms.data.Corpus
 ---@field name string for messages
----@field size integer in tokens
----@field read fun(offset: integer, count: integer): string offsets count from 0; a token is a byte
+---@field size integer in tokens or rows
+---@field read fun(offset: integer, count: integer, checked?: boolean): string as ms.from_bytes takes them
+---@field stored? string their type; a token is a byte by default
+---@field row? integer[] a row's shape, in an array of several dimensions
+---@field documents? integer
+---@field document? fun(number: integer, checked?: boolean): integer, integer, integer start, end, a completion's start
+---@field pairs? boolean each document is a prompt and its completion
 
 local corpus = {}
 
@@ -50,6 +58,27 @@ function corpus.text(text, given)
   return checked({ name = options.name or "the text", size = #text, read = read }, options.vocabulary)
 end
 
+---@param path string
+---@param format "bytes"|"npy"|"llm.c"|"indexed"
+---@return ms.data.Corpus
+function corpus.map(path, format)
+  local file, about = core.map_file(path, format)
+  local size = table.remove(about.shape, 1)
+  return {
+    name = ("'%s'"):format(path),
+    size = size,
+    stored = format ~= "bytes" and about.stored or nil,
+    row = about.shape[1] and about.shape,
+    documents = about.documents,
+    read = function(...)
+      return file:read(...)
+    end,
+    document = about.documents and function(...)
+      return file:document(...)
+    end,
+  }
+end
+
 ---A file's bytes as tokens. Nothing is decoded: a byte-order mark or a carriage return is data like the rest.
 ---@param path string
 ---@param given? { vocabulary?: integer, name?: string }
@@ -57,28 +86,46 @@ end
 function corpus.file(path, given)
   check.argument("data.file", "path", path, "string")
   local options = check.options("data.file", given, OPTIONS)
-  local name = options.name or ("data file '%s'"):format(path)
-  local function need(result, reason)
-    if not result and reason then
-      reason = reason:gsub("^.*: ", "")
-      check.fail("cannot read %s: %s; give the path of a regular file that every rank can read", name, reason)
-    end
-    return result
-  end
+  local bytes = corpus.map(path, "bytes")
+  bytes.name = options.name or bytes.name
+  return checked(bytes, options.vocabulary)
+end
 
-  local file = need(io.open(path, "rb"))
-  file:setvbuf "no" -- samples are scattered, so reading ahead is wasted
-  need(file:read(0)) -- a directory opens, and only fails here
-  local size = need(file:seek "end")
-  local function read(offset, count)
-    need(file:seek("set", offset))
-    local bytes = need(file:read(count))
-    if not bytes or #bytes < count then
-      check.fail("%s is now shorter than the %d bytes it had; leave it unchanged while training", name, size)
-    end
-    return bytes
-  end
-  return checked({ name = name, size = size, read = read }, options.vocabulary)
+---The rows of an .npy file, which stays on disk.
+---@param path string
+---@return ms.data.Corpus
+function corpus.npy(path)
+  return corpus.map(check.argument("data.npy", "path", path, "string"), "npy")
+end
+
+---Tokens or rows as a tensor. Floats become float32, and integers int64.
+---@param source ms.data.Corpus
+---@param bytes string those of `count` rows
+---@param count integer
+---@return ms.Tensor
+function corpus.decode(source, bytes, count)
+  local stored = source.stored or "uint8"
+  local dtype = stored == "bool" and stored or stored:find "float" and "float32" or "int64"
+  return ms.from_bytes(bytes, { count, table.unpack(source.row or {}) }, stored, dtype)
+end
+
+---Loads tokens or rows. Floats become float32, and integers int64.
+---@param source ms.data.Corpus
+---@param offset? integer from 0
+---@param count? integer all the rest by default
+---@return ms.Tensor
+function corpus.tensor(source, offset, count)
+  check.argument("data.tensor", "corpus", source, "table")
+  offset = check.argument("data.tensor", "offset", offset or 0, { "integer", min = 0, max = source.size })
+  local rest = source.size - offset
+  count = check.argument("data.tensor", "count", count or rest, { "integer", min = 0, max = rest })
+  return corpus.decode(source, source.read(offset, count), count)
+end
+
+---@param source ms.data.Corpus
+---@return string unit for messages
+function corpus.unit(source)
+  return source.stored and "tokens" or "bytes"
 end
 
 ---The standard library's own source, in ASCII, for trying things with no file at hand.
@@ -94,35 +141,81 @@ function corpus.builtin(given)
   return corpus.text(table.concat(files, "\n"), options)
 end
 
----Cuts a corpus into consecutive parts whose sizes are in proportion to the weights.
+---Where each part starts, in documents, and where the last ends. As Megatron rounds them.
+---@param whole ms.data.Corpus
+---@param shares number[] rising from 0 to 1
+---@return integer[]? cuts nil if a part that has a share would get no document
+local function document_cuts(whole, shares)
+  local cuts = { 0 }
+  for i = 2, #shares do
+    cuts[i] = math.tointeger(tonumber(("%.0f"):format(whole.documents * shares[i])))
+    if cuts[i] == cuts[i - 1] and shares[i] > shares[i - 1] and not whole.pairs then
+      return nil
+    end
+  end
+  return cuts
+end
+
+---@param whole ms.data.Corpus
+---@param first integer
+---@param size integer
+---@return ms.data.Corpus
+local function range(whole, first, size)
+  local function read(offset, ...)
+    return whole.read(first + offset, ...)
+  end
+  return { name = whole.name, size = size, read = read, stored = whole.stored, row = whole.row }
+end
+
+---@param whole ms.data.Corpus
+---@param from integer
+---@param to integer exclusive
+---@return ms.data.Corpus
+local function documents(whole, from, to)
+  local first = from < to and whole.document(from) or 0
+  local part = range(whole, first, from < to and select(2, whole.document(to - 1)) - first or 0)
+  part.documents, part.pairs = to - from, whole.pairs
+  function part.document(number, ...)
+    local start, ending, completion = whole.document(from + number, ...)
+    return start - first, ending - first, completion - first
+  end
+  return part
+end
+
+---Cuts a corpus into consecutive parts in proportion to the weights: by documents if it has enough, else by tokens.
 ---@param whole ms.data.Corpus
 ---@param weights number[] such as { 90, 10 }
 ---@return ms.data.Corpus ... a part for each weight
 function corpus.split(whole, weights)
   check.argument("data.split", "corpus", whole, "table")
-  check.argument("data.split", "weights", weights, "table")
-  local total = 0
-  for i, weight in ipairs(weights) do
-    check.argument("data.split", "weight " .. i, weight, { "number", min = 0, below = math.huge })
-    total = total + weight
-  end
-  if total == 0 then
-    check.fail("data.split: the weights add up to 0; give some such as { 90, 10 }")
+  local sums = corpus.running_sums("data.split", weights)
+  local shares, total = {}, sums[#sums]
+  for i, sum in ipairs(sums) do
+    shares[i] = sum / total
   end
 
-  local parts, so_far = {}, 0
+  local parts, cuts = {}, whole.documents and document_cuts(whole, shares)
   for i, weight in ipairs(weights) do
-    local first = math.floor(whole.size * (so_far / total))
-    so_far = so_far + weight
-    parts[i] = {
-      name = weight == total and whole.name or ("part %d of %s"):format(i, whole.name),
-      size = math.floor(whole.size * (so_far / total)) - first,
-      read = function(offset, count)
-        return whole.read(first + offset, count)
-      end,
-    }
+    local first, ending = math.floor(whole.size * shares[i]), math.floor(whole.size * shares[i + 1])
+    parts[i] = cuts and documents(whole, cuts[i], cuts[i + 1]) or range(whole, first, ending - first)
+    parts[i].name = weight == total and whole.name or ("part %d of %s"):format(i, whole.name)
   end
   return table.unpack(parts)
+end
+
+---Checks a list of weights.
+---@param what string
+---@param weights number[]
+---@return number[] sums 0, the first weight, and so on to their total
+function corpus.running_sums(what, weights)
+  local sums = { 0.0 }
+  for i, weight in ipairs(check.argument(what, "weights", weights, "table")) do
+    sums[i + 1] = sums[i] + check.argument(what, "weight " .. i, weight, { "number", min = 0, below = math.huge })
+  end
+  if sums[#sums] == 0 or sums[#sums] == math.huge then
+    check.fail("%s: the weights add up to %g; give some such as { 90, 10 }", what, sums[#sums])
+  end
+  return sums
 end
 
 return corpus

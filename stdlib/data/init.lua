@@ -1,4 +1,4 @@
--- Text as training data: corpora of bytes, their split, and the samples cut from them.
+-- Training data: corpora of tokens, the samples cut from them, blends, arrays and iterators.
 local check = require "moonshard.check"
 local corpus = require "moonshard.data.corpus"
 
@@ -13,10 +13,16 @@ local function printable(bytes)
 end
 
 return check.entries {
+  arrays = require "moonshard.data.arrays",
+  blend = require "moonshard.data.blend",
   builtin = corpus.builtin,
   file = corpus.file,
+  iterator = require "moonshard.data.iterator",
+  npy = corpus.npy,
+  open = require "moonshard.data.open",
   printable = printable,
   samples = require "moonshard.data.samples",
   split = corpus.split,
+  tensor = corpus.tensor,
   text = corpus.text,
 }

@@ -1,62 +1,148 @@
--- Next-token samples. A sample depends only on the seed and its index, so every layout sees the same ones.
+-- Next-token samples: windows of a corpus, or its prompts with their completions.
 local ms = require "moonshard"
 local check = require "moonshard.check"
-local random = require "moonshard.data.random"
+local core = require "moonshard.core"
+local corpora = require "moonshard.data.corpus"
+local dataset = require "moonshard.data.dataset"
 
 local MOST_TOKENS = 1 << 27 -- every rank builds the whole batch, at 16 bytes a token
+local UNSCORED = -100
+local SWITCH = { "boolean", false }
 local OPTIONS = {
   length = { "integer", min = 1, required = true },
   seed = { "integer", 0 },
   shuffle = { "boolean", true },
+  vocabulary = { "integer", min = 1 },
+  eod = { "integer", min = 0 },
+  reset_attention = SWITCH,
+  reset_positions = SWITCH,
+  mask_eod = SWITCH,
 }
 
----@class ms.data.Samples
----@field count integer samples in one pass over the corpus; higher indices start another pass
----@field length integer tokens in a sample
----@field batch fun(self: ms.data.Samples, first: integer, size: integer): table samples first, first + 1, ... from 0
+---@class ms.data.SampleOptions
+---@field length integer
+---@field seed? integer
+---@field shuffle? boolean
+---@field vocabulary? integer an id that is not below it is an error
+---@field eod? integer the id that ends a document, for the next three
+---@field reset_attention? boolean adds the feed `key_start`, which keeps attention within a document
+---@field reset_positions? boolean adds the feed `positions`, which starts at 0 in each document
+---@field mask_eod? boolean leaves the token after an eod unscored
 
----Cuts a corpus into windows of length + 1 tokens, each sharing its last token with the next.
 ---@param corpus ms.data.Corpus
----@param given { length: integer, seed?: integer, shuffle?: boolean }
+---@param ids ms.Tensor
+---@param vocabulary integer
+local function check_ids(corpus, ids, vocabulary)
+  local lowest, highest = ids:min():item(), ids:max():item()
+  if lowest < 0 or highest >= vocabulary then
+    local message = "%s has the token id %d, outside the model's vocabulary of %d; "
+      .. "give the tokenizer that made it, or a model with a larger vocabulary (--vocab-size)"
+    check.fail(message, corpus.name, lowest < 0 and lowest or highest, vocabulary)
+  end
+end
+
+---@param corpus ms.data.Corpus
+---@param rows string[] of length + 1 tokens each
+---@param options ms.data.SampleOptions
+---@return ms.data.Batch
+local function feeds(corpus, rows, options)
+  local length = options.length
+  local ids = corpora.decode(corpus, table.concat(rows), #rows * (length + 1)):reshape { #rows, length + 1 }
+  if options.vocabulary then
+    check_ids(corpus, ids, options.vocabulary)
+  end
+  local batch = { tokens = ids:slice(2, 1, length), labels = ids:slice(2, 2, length + 1) }
+  if options.reset_attention or options.reset_positions then
+    -- A pair is one document, even if its prompt is a dialogue with eods in it.
+    local starts = core.document_starts(batch.tokens, corpus.pairs and -1 or options.eod)
+    batch.key_start = options.reset_attention and starts or nil
+    batch.positions = options.reset_positions and ms.arange(length) - starts or nil
+  end
+  if options.mask_eod and not corpus.pairs then
+    batch.labels = ms.where(batch.tokens:eq(options.eod), UNSCORED, batch.labels)
+  end
+  return batch
+end
+
+---Windows of length + 1 tokens, each sharing its last token with the next.
+---@param corpus ms.data.Corpus
+---@param options ms.data.SampleOptions
+---@return integer count
+---@return fun(first: integer, size: integer): ms.data.Batch
+local function windows(corpus, options)
+  local length = options.length
+  if corpus.size <= length then
+    local message = "%s has %d %s, too short for one sample of length %d and its last label; "
+      .. "give more text or a shorter sequence length"
+    check.fail(message, corpus.name, corpus.size, corpora.unit(corpus), length)
+  end
+  local count = (corpus.size - 1) // length
+  local order = dataset.order(count, options --[[@as table]])
+  return count, function(first, size)
+    local rows = {}
+    for row = 1, size do
+      local window, key = order(first + row - 1)
+      local shift = key % length -- so that later passes do not repeat the same windows
+      rows[row] = corpus.read(math.min(window * length + shift, corpus.size - length - 1), length + 1, row > 1)
+    end
+    return feeds(corpus, rows, options)
+  end
+end
+
+---A pair to each row, padded or cut at its end. Only the completion is scored.
+---@param corpus ms.data.Corpus
+---@param options ms.data.SampleOptions
+---@return integer count
+---@return fun(first: integer, size: integer): ms.data.Batch
+local function completions(corpus, options)
+  local length, count, told = options.length, corpus.documents --[[@as integer]], false
+  if count == 0 then
+    check.fail("%s has no pairs; give more of them", corpus.name)
+  end
+  local order = dataset.order(count, options --[[@as table]])
+  return count, function(first, size)
+    local rows, prompts, lengths = {}, {}, {}
+    for row = 1, size do
+      local start, ending, completion = corpus.document(order(first + row - 1), row > 1)
+      local kept = math.min(ending - start, length + 1)
+      if kept < ending - start and not told then
+        local message = "%s has a pair of %d tokens; those above %d lose their end, unless --seq-length is raised"
+        ms.notice(message:format(corpus.name, ending - start, kept))
+        told = true
+      end
+      local ids = corpus.read(start, kept, true)
+      rows[row] = ids .. ("\0"):rep(#ids // kept * (length + 1 - kept))
+      prompts[row], lengths[row] = { completion - start }, { kept }
+    end
+    local batch, place = feeds(corpus, rows, options), ms.arange(length, { start = 1 })
+    local scored = place:ge(ms.tensor(prompts, "int64")) & place:lt(ms.tensor(lengths, "int64"))
+    batch.labels = ms.where(scored, batch.labels, UNSCORED)
+    return batch
+  end
+end
+
+---Cuts a corpus into samples for a language model, with the feeds `tokens` and `labels`.
+---@param corpus ms.data.Corpus
+---@param given ms.data.SampleOptions
 ---@return ms.data.Samples
 return function(corpus, given)
   check.argument("data.samples", "corpus", corpus, "table")
   local options = check.options("data.samples", given, OPTIONS)
-  local length = options.length
-  if corpus.size <= length then
-    local message = "%s has %d bytes, too short for one sample of length %d and its last label; "
-      .. "give more text or a shorter sequence length"
-    check.fail(message, corpus.name, corpus.size, length)
+  local stored, length = corpus.stored or "uint8", options.length
+  if corpus.row or not stored:find "int" then
+    local shape = check.shape_text { corpus.size, table.unpack(corpus.row or {}) }
+    local message = "%s holds %s%s, but tokens are integers in one dimension; for other arrays use ms.data.arrays"
+    check.fail(message, corpus.name, stored, shape)
+  elseif not options.eod and (options.reset_attention or options.reset_positions or options.mask_eod) then
+    check.fail "data.samples: reset_attention, reset_positions and mask_eod need eod, the id that ends a document"
   end
-  local count = (corpus.size - 1) // length
-  local permute = random.permutation(count)
-
-  local function offset(index)
-    local pass, position = index // count, index % count
-    if not options.shuffle then
-      return position * length
-    end
-    local key = random.hash(options.seed, pass)
-    local shift = pass == 0 and 0 or key % length -- so that later passes do not repeat the same windows
-    return math.min(permute(key, position) * length + shift, corpus.size - length - 1)
-  end
-
-  local function batch(_, first, size)
-    check.argument("samples:batch", "first", first, { "integer", min = 0 })
-    check.argument("samples:batch", "size", size, { "integer", min = 1 })
+  local count, make = (corpus.pairs and completions or windows)(corpus, options)
+  local samples = dataset.new(count, function(first, size)
     if size > MOST_TOKENS // length then
       check.fail("a batch of %d samples of %d tokens is above the limit of 2^27 tokens; lower either", size, length)
     end
-    local tokens, labels = {}, {}
-    for row = 1, size do
-      local window = corpus.read(offset(first + row - 1), length + 1)
-      tokens[row], labels[row] = window:sub(1, -2), window:sub(2)
-    end
-    return {
-      tokens = ms.from_bytes(table.concat(tokens), { size, length }, "uint8"),
-      labels = ms.from_bytes(table.concat(labels), { size, length }, "uint8"),
-    }
-  end
-
-  return { count = count, length = length, batch = check.entry(batch) }
+    return make(first, size)
+  end)
+  samples.length = length
+  return samples
 end

@@ -1,37 +1,108 @@
--- From parsed flags to datasets.
+-- From parsed flags to datasets. Every rank calls these, after ms.init.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local corpora = require "moonshard.data.corpus"
+local tokenizers = require "moonshard.training.flags.tokenizer"
 
-local data = {}
+local data = { tokenizer = tokenizers.tokenizer }
 
----The file of --data-path, or else the built-in text.
 ---@param args table
 ---@return ms.data.Corpus
-function data.corpus(args)
-  local options = { vocabulary = args.vocab_size }
-  return args.data_path and ms.data.file(args.data_path, options) or ms.data.builtin(options)
+local function builtin(args)
+  if not args.tokenizer_files then
+    return ms.data.builtin { vocabulary = args.vocab_size }
+  end
+  local text = ms.data.builtin()
+  local ids = ms.tensor(data.tokenizer(args):encode(text.read(0, text.size)), "int32")
+  local function read(offset, count)
+    return ids:rows(offset + 1, offset + count):bytes()
+  end
+  return { name = text.name, size = ids:numel(), stored = "int32", read = read }
 end
 
----The corpus, cut by --split into samples. A test part that cannot fill a sample is left out.
+---A corpus for each path of --data-path, or else the built-in text.
 ---@param args table
----@param corpus ms.data.Corpus
----@return ms.training.Datasets
-function data.datasets(args, corpus)
-  local parts = { ms.data.split(corpus, args.split) }
-  local options = { length = args.seq_length, seed = args.seed, shuffle = not args.no_shuffle }
+---@return ms.data.Corpus[]
+local function open_all(args)
+  local list = { not args.data_path and builtin(args) or nil }
+  for i, path in ipairs(args.data_path or {}) do
+    list[i] = ms.data.open(path, {
+      tokenizer = data.tokenizer(args),
+      key = args.json_keys,
+      pair_keys = args.pair_keys,
+      eod = args.eod_id,
+      add_special = tokenizers.adds_special(args),
+      cache = args.data_cache_path,
+      vocabulary = args.vocab_size,
+    })
+  end
+  return list
+end
+
+---@param args table
+---@param parts ms.data.Corpus[]
+---@param weights? number[]
+---@param shuffle boolean
+---@return ms.data.Samples
+local function blend(args, parts, weights, shuffle)
   local datasets = {}
-  for i, name in ipairs { "train", "validation", "test" } do
-    local wanted = i == 1 or args.eval_iters > 0 and args.split[i] > 0
-    if wanted and parts[i].size > args.seq_length then
-      datasets[name] = ms.data.samples(parts[i], options)
-    elseif wanted and name ~= "test" then
-      local message = "%s is too short: --split %s gives the %s part %d of its %d bytes, and a sample of "
-        .. "--seq-length %d needs %d; use more text, a shorter sequence or another split"
-      local split, length = table.concat(args.split, ","), args.seq_length
-      check.fail(message, corpus.name, split, name, parts[i].size, corpus.size, length, length + 1)
+  for i, part in ipairs(parts) do
+    datasets[i] = ms.data.samples(part, {
+      length = args.seq_length,
+      seed = args.seed,
+      shuffle = shuffle,
+      vocabulary = args.vocab_size,
+      eod = args.eod_id,
+      reset_attention = args.reset_attention_mask,
+      reset_positions = args.reset_position_ids,
+      mask_eod = args.eod_mask_loss,
+    })
+  end
+  return #datasets == 1 and datasets[1] or ms.data.blend(datasets, weights)
+end
+
+---@param args table
+---@param name string of the part
+---@param whole ms.data.Corpus
+---@param part ms.data.Corpus
+local function refuse_short(args, name, whole, part)
+  local split = table.concat(args.split, ",")
+  local start = ("%s is too short: --split %s gives the %s part"):format(whole.name, split, name)
+  if whole.pairs then
+    check.fail("%s none of its %d pairs; use more pairs or another split", start, whole.documents)
+  end
+  local message = "%s %d of its %d %s, and a sample of --seq-length %d needs %d; "
+    .. "use more text, a shorter sequence or another split"
+  check.fail(message, start, part.size, whole.size, corpora.unit(whole), args.seq_length, args.seq_length + 1)
+end
+
+---The data of --data-path, cut by --split into samples. A test part that cannot fill a sample is left out.
+---@param args table
+---@return ms.training.Datasets
+function data.datasets(args)
+  local wholes, splits, datasets = open_all(args), {}, {}
+  for i, whole in ipairs(wholes) do
+    splits[i] = { ms.data.split(whole, args.split) }
+  end
+  for n, name in ipairs { "train", "validation", "test" } do
+    local parts, weights = {}, {}
+    for i, split in ipairs((n == 1 or args.eval_iters > 0 and args.split[n] > 0) and splits or {}) do
+      if split[n].size > (split[n].pairs and 0 or args.seq_length) then
+        parts[#parts + 1], weights[#parts + 1] = split[n], args.data_weights and args.data_weights[i]
+      elseif name ~= "test" then
+        refuse_short(args, name, wholes[i], split[n])
+      end
     end
+    datasets[name] = parts[1] and blend(args, parts, args.data_weights and weights, not args.no_shuffle)
   end
   return datasets
+end
+
+---All the data of --data-path, with no split and no shuffle: one pass takes every sample once.
+---@param args table
+---@return ms.data.Samples
+function data.dataset(args)
+  return blend(args, open_all(args), nil, false)
 end
 
 return data

@@ -8,7 +8,8 @@ local setup = require "moonshard.training.setup"
 
 return check.entries {
   parse = flags.parse,
-  corpus = data.corpus,
+  tokenizer = data.tokenizer,
+  dataset = data.dataset,
   datasets = data.datasets,
   model = model.build,
   optimizer = setup.optimizer,

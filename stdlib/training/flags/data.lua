@@ -1,12 +1,22 @@
 -- The flags that choose the data.
 local check = require "moonshard.check"
 local rules = require "moonshard.training.flags.rules"
+local tokenizers = require "moonshard.training.flags.tokenizer"
+
+local SWITCH, TEXT = rules.SWITCH, rules.TEXT
 
 local group = {
   "Data",
-  { "--data-path", rules.TEXT, "A file, read as bytes (the built-in text)", args = "+" },
+  { "--data-path", TEXT, "Text, JSON Lines, a folder, tokens, or a blend WEIGHT PATH... (built-in text)", args = "+" },
   { "--split", { "string", "969,30,1" }, "Shares of training, validation and test" },
-  { "--no-shuffle", rules.SWITCH, "Take samples in file order" },
+  { "--no-shuffle", SWITCH, "Take samples in file order" },
+  { "--json-keys --json-key", TEXT, "The key of the text in JSON Lines (text)" },
+  { "--pair-keys", TEXT, "In place of that: the keys of an unscored prompt and of its completion", args = 2 },
+  { "--data-cache-path", TEXT, "The folder for the tokens of texts (~/.cache/moonshard/tokens)" },
+  { "--reset-attention-mask", SWITCH, "Attend only within a document" },
+  { "--reset-position-ids", SWITCH, "Start the positions again in each document" },
+  { "--eod-mask-loss", SWITCH, "Do not score the token after the end of a document" },
+  table.unpack(tokenizers, 2),
 }
 
 ---@param text string such as "90,10", "969, 30, 1" or "8/1/1"
@@ -25,16 +35,64 @@ local function parse_split(text)
   return weights
 end
 
+---@param words string[] paths, or a weight before each path
+---@return string[] paths
+---@return number[]? weights
+local function parse_blend(words)
+  if #words == 1 or not tonumber(words[1]) then
+    return words
+  end
+  local paths, weights = {}, {}
+  for i = 1, #words, 2 do
+    local weight = tonumber(words[i])
+    if not (weight and weight >= 0 and weight < math.huge and words[i + 1]) then
+      check.fail("--data-path: '%s' is not a weight with a path after it; write a blend like 0.7 A 0.3 B", words[i])
+    elseif weight > 0 then
+      paths[#paths + 1], weights[#weights + 1] = words[i + 1], weight
+    end
+  end
+  if #paths == 0 then
+    check.fail "--data-path: every weight is 0; write a blend like 0.7 A 0.3 B"
+  end
+  return paths, weights
+end
+
+---The vocabulary follows the tokenizer, unless a flag or a loaded model gives it.
+---@param args table
+local function settle_vocabulary(args)
+  local tokenizer = tokenizers.tokenizer(args)
+  if not next(tokenizer.files or {}) then
+    return
+  end
+  args.tokenizer_files = tokenizer.files
+  if args.loaded and args.loaded.model then
+    return
+  elseif not args.given.vocab_size then
+    args.vocab_size = tokenizer.size
+  elseif args.vocab_size < tokenizer.size then
+    local message = "--vocab-size %d is below the tokenizer's %d; raise it, or leave it out"
+    check.fail(message, args.vocab_size, tokenizer.size)
+  end
+end
+
 ---@param args table
 function group.settle(args)
-  if args.data_path and #args.data_path > 1 then
-    check.fail("--data-path was given %d words, but blends are not supported yet; give one file", #args.data_path)
+  if args.data_path then
+    args.data_path, args.data_weights = parse_blend(args.data_path)
   end
-  args.data_path = args.data_path and args.data_path[1]
-  if args.metrics and args.metrics == args.data_path then
-    check.fail("--metrics %s would overwrite the data; name another file", args.metrics)
+  for _, path in ipairs(args.data_path or {}) do
+    if args.metrics == path then
+      check.fail("--metrics %s would overwrite the data; name another file", path)
+    end
+  end
+  if args.json_keys and args.pair_keys then
+    check.fail "--json-keys and --pair-keys conflict; give one of them"
   end
   args.split = parse_split(args.split)
+  settle_vocabulary(args)
+  for _, flag in ipairs { "reset-attention-mask", "reset-position-ids", "eod-mask-loss" } do
+    args.eod_id = args[flag:gsub("-", "_")] and tokenizers.eod(args, "--" .. flag) or args.eod_id
+  end
 end
 
 return group

@@ -1,7 +1,6 @@
 -- Megatron's command line, with its meanings and defaults. Flags that it requires default to a small model.
-local argparse = require "argparse"
-local ms = require "moonshard"
 local check = require "moonshard.check"
+local reader = require "moonshard.training.flags.reader"
 local rules = require "moonshard.training.flags.rules"
 local schedules = require "moonshard.pipeline.schedules"
 local sorted = require "moonshard.sorted"
@@ -13,8 +12,7 @@ local fraction, choice = rules.fraction, rules.choice
 local SWITCH, TEXT = rules.SWITCH, rules.TEXT
 local DEFAULT_ITERS = 500
 
--- A group is a title, its flags and optionally `settle(args)`, which checks them together and derives what follows.
--- A flag is its names, a rule of moonshard.check, and its help.
+-- A group may have `settle(args)`, which checks its flags together and derives what follows.
 local GROUPS = {
   require "moonshard.training.flags.saving", -- first, since what is loaded gives the model's shape
   require "moonshard.training.flags.model",
@@ -98,90 +96,6 @@ local MEANINGLESS = [[--data-impl --distributed-backend --DDP-impl --num-workers
 ---@return string flag
 local function spelled(key)
   return "--" .. key:gsub("_", "-")
-end
-
----@param flag string such as "--train-iters"
----@return string key
-local function key_of(flag)
-  return (flag:gsub("^%-+", ""):gsub("%-", "_"))
-end
-
----@param word string
----@return number|string
-local function to_number(word)
-  local number = tonumber(word)
-  return number and (math.tointeger(number) or number) or word
-end
-
----@param parser table
----@param flag table
----@return table option
-local function declare(parser, flag)
-  local names, rule, help = table.unpack(flag)
-  if rule[1] == "boolean" then
-    return parser:flag(names):description(help)
-  end
-  if rule.choices then
-    help = ("%s: %s"):format(help, table.concat(rule.choices, ", "))
-  end
-  return parser
-    :option(names)
-    :description(rule[2] and ("%s (%s)"):format(help, rule[2]) or help)
-    :argname(rule[1] == "string" and "TEXT" or rule[1] == "integer" and "N" or "X")
-    :args(flag.args or 1)
-    :convert(rule[1] == "string" and tostring or to_number)
-end
-
----@param about { name: string, description?: string }
----@param groups table[]
----@return table parser
-local function make_parser(about, groups)
-  local parser = argparse(about.name, about.description):add_help(false):help_max_width(110):help_description_margin(40)
-  parser:usage(("Usage: moonshard run [-n RANKS] %s [FLAGS...]"):format(about.name))
-  for _, group in ipairs(groups) do
-    local options = {}
-    for i = 2, #group do
-      options[i - 1] = declare(parser, group[i])
-    end
-    parser:group(group[1], table.unpack(options))
-  end
-  for name in MEANINGLESS:gmatch "%S+" do
-    parser:option(name):args("?"):hidden(true)
-  end
-  parser:argument("strays"):args("*"):hidden(true)
-  return parser
-end
-
----Checks each flag by itself, and fills in the defaults. `args.given` is the set of the other flags' keys.
----This follows the parse because argparse adds a traceback to its callbacks' errors.
----@param args table
----@param groups table[]
-local function check_each(args, groups)
-  if args.strays[1] then
-    check.fail("command line: '%s' belongs to no flag (--help lists the flags)", args.strays[1])
-  end
-  args.given = {}
-  for _, group in ipairs(groups) do
-    for i = 2, #group do
-      local name, rule = group[i][1]:match "%S+", group[i][2]
-      local key = key_of(name)
-      local given = args[key]
-      args.given[key] = given ~= nil or nil
-      if given == nil then
-        args[key] = rule[2]
-      end
-      for _, value in ipairs(type(given) == "table" and given or { given }) do
-        if check.argument("command line", name, value, rule) == "" then
-          check.fail("command line: %s is empty; give it a value or leave it out", name)
-        end
-      end
-    end
-  end
-  for name in MEANINGLESS:gmatch "%S+" do
-    if args[key_of(name)] then
-      ms.notice(("%s has no meaning in Moonshard and is ignored"):format(name))
-    end
-  end
 end
 
 ---@param args table
@@ -278,21 +192,6 @@ local function check_recomputation(args)
   end
 end
 
----Writes "--lr -1" as "--lr=-1", since argparse would take the number for a flag.
----@param words string[]
----@return string[]
-local function join_negatives(words)
-  local joined = {}
-  for i, word in ipairs(words) do
-    if i > 1 and word:find "^%-" and tonumber(word) and words[i - 1]:find "^%-%-[^=]+$" then
-      joined[#joined] = words[i - 1] .. "=" .. word
-    else
-      joined[#joined + 1] = word
-    end
-  end
-  return joined
-end
-
 ---Reads and checks a script's command line. A flag's value is under its first name: `--train-iters` is `train_iters`.
 ---@param words string[] the script's `arg`
 ---@param given? { name?: string, description?: string, flags?: table[] } a flag is { "--name", rule, "help" }
@@ -306,15 +205,11 @@ function flags.parse(words, given)
   })
   local groups = { table.unpack(GROUPS) }
   groups[#groups + 1] = { "This script", { "--help -h", SWITCH, "Show this text" }, table.unpack(about.flags) }
-  local parser = make_parser(about, groups)
-  local ok, args = parser:pparse(join_negatives(words))
-  if not ok then
-    check.fail("%s (--help lists the flags)", (args:gsub("\n", ". ")))
-  elseif args.help then
-    ms.print(parser:get_help())
+  local usage = ("moonshard run [-n RANKS] %s [FLAGS...]"):format(about.name)
+  local args = reader(words, { usage = usage, description = about.description, groups = groups, ignored = MEANINGLESS })
+  if not args then
     return nil
   end
-  check_each(args, groups)
   for _, group in ipairs(groups) do
     if group.settle then
       group.settle(args)

@@ -86,7 +86,7 @@ end)
 t.test("a directory, a huge batch, a short text and a file that shrinks are errors", function()
   t.fails(function()
     data.file "tests"
-  end, "cannot read data file 'tests': Is a directory")
+  end, "cannot read 'tests': it is a folder")
   t.fails(function()
     data.samples(data.builtin { vocabulary = 128 }, { length = 64 }):batch(0, 10000000)
   end, "above the limit of 2^27 tokens")

@@ -1,0 +1,90 @@
+-- The tokens of texts, kept on disk so that they are made once and every rank can map them.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local corpus = require "moonshard.data.corpus"
+local inputs = require "moonshard.data.inputs"
+local sorted = require "moonshard.sorted"
+
+local VERSION = "1" -- raise it when the same input comes to give other tokens
+local BEAT_SECONDS = 0.25
+
+---@return string
+local function default_folder()
+  local base = os.getenv "XDG_CACHE_HOME"
+  if not base or base == "" then
+    local home = os.getenv "HOME" or check.fail "HOME is not set, so tokens have no cache; give --data-cache-path"
+    base = home .. "/.cache"
+  end
+  return base .. "/moonshard/tokens"
+end
+
+---A name that changes with anything that the tokens depend on.
+---@param list ms.data.Input[]
+---@param tokenizer ms.Tokenizer
+---@param recipe table
+---@return string
+local function entry_name(list, tokenizer, recipe)
+  local facts = { VERSION, tokenizer.size, tostring(recipe.add_special), recipe.eod or "", table.unpack(recipe.keys) }
+  for name, path in sorted.pairs(tokenizer.files or {}) do
+    facts[#facts + 1] = ("%s %d"):format(name, core.hash(core.read_file(path)))
+  end
+  facts[#facts + 1] = table.concat(tokenizer:encode "A b", " ") -- files do not show whether it was told to lower-case
+  for _, input in ipairs(list) do
+    facts[#facts + 1] = ("%s %s %d"):format(core.real_path(input.path), input.is_json, core.file_stamp(input.path))
+  end
+  return ("%016x"):format(core.hash(table.concat(facts, "\0")))
+end
+
+---Every rank calls it. Those that tokenize call it again and again, so that the rest never meet their deadline.
+---@param busy boolean
+---@return boolean anyone_busy
+local function beat(busy)
+  return ms.world_size() > 1 and ms.all_reduce(ms.tensor(busy and 1 or 0), { op = "max" }):item() > 0
+end
+
+---@param prefix string
+---@param list ms.data.Input[]
+---@param tokenizer ms.Tokenizer
+---@param recipe table
+local function build(prefix, list, tokenizer, recipe)
+  local made, builder = pcall(function()
+    core.make_folders(prefix:match "^(.*)/")
+    return core.build_corpus(prefix, tokenizer.native, list, recipe)
+  end)
+  if not made then
+    check.fail("%s; name another place for the tokens with --data-cache-path", builder)
+  end
+  local _ <close> = builder
+  local last = ms.time()
+  local function after_step()
+    if ms.time() - last > BEAT_SECONDS then
+      beat(true)
+      last = ms.time()
+    end
+  end
+  local summary = inputs.tokenize(builder, list, { name = recipe.name, after_step = after_step })
+  builder:commit()
+  ms.notice(("tokenized %s: %s, cached as %s.bin"):format(recipe.name, summary, prefix))
+end
+
+---Rank 0 tokenizes what is not cached. Then so does the first rank of each host that cannot see the result.
+---@param list ms.data.Input[]
+---@param tokenizer ms.Tokenizer
+---@param recipe { name: string, keys: string[], add_special: boolean, eod?: integer }
+---@param folder? string
+---@return ms.data.Corpus
+return function(list, tokenizer, recipe, folder)
+  local _ <close> = ms.eager()
+  local prefix = ("%s/%s"):format(folder or default_folder(), entry_name(list, tokenizer, recipe))
+  for _, place in ipairs { ms.rank(), ms.local_rank() } do
+    if place == 0 and not (core.stat(prefix .. ".idx") and core.stat(prefix .. ".bin")) then
+      build(prefix, list, tokenizer, recipe)
+    end
+    repeat
+    until not beat(false)
+  end
+  local tokens = corpus.map(prefix, "indexed")
+  tokens.name, tokens.pairs = recipe.name, recipe.keys[2] ~= nil
+  return tokens
+end

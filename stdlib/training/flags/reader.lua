@@ -1,0 +1,124 @@
+-- Reads a command line by tables of flags.
+local argparse = require "argparse"
+local ms = require "moonshard"
+local check = require "moonshard.check"
+
+---@class ms.training.Command
+---@field usage string
+---@field description? string
+---@field groups table[] each is a title and its flags; a flag is its names, a rule of moonshard.check, and its help
+---@field ignored string flags that are accepted with a notice
+
+---@param flag string such as "--train-iters"
+---@return string key
+local function key_of(flag)
+  return (flag:gsub("^%-+", ""):gsub("%-", "_"))
+end
+
+---@param word string
+---@return number|string
+local function to_number(word)
+  local number = tonumber(word)
+  return number and (math.tointeger(number) or number) or word
+end
+
+---@param parser table
+---@param flag table
+---@return table option
+local function declare(parser, flag)
+  local names, rule, help = table.unpack(flag)
+  if rule[1] == "boolean" then
+    return parser:flag(names):description(help)
+  end
+  if rule.choices then
+    help = ("%s: %s"):format(help, table.concat(rule.choices, ", "))
+  end
+  return parser
+    :option(names)
+    :description(rule[2] and ("%s (%s)"):format(help, rule[2]) or help)
+    :argname(rule[1] == "string" and "TEXT" or rule[1] == "integer" and "N" or "X")
+    :args(flag.args or 1)
+    :convert(rule[1] == "string" and tostring or to_number)
+end
+
+---@param command ms.training.Command
+---@return table parser
+local function make_parser(command)
+  local parser = argparse(nil, command.description):add_help(false):help_max_width(110):help_description_margin(40)
+  parser:usage("Usage: " .. command.usage)
+  for _, group in ipairs(command.groups) do
+    local options = {}
+    for i = 2, #group do
+      options[i - 1] = declare(parser, group[i])
+    end
+    parser:group(group[1], table.unpack(options))
+  end
+  for name in command.ignored:gmatch "%S+" do
+    parser:option(name):args("?"):hidden(true)
+  end
+  parser:argument("strays"):args("*"):hidden(true)
+  return parser
+end
+
+---Checks each flag by itself, and fills in the defaults. `args.given` is the set of the other flags' keys.
+---This follows the parse because argparse adds a traceback to its callbacks' errors.
+---@param args table
+---@param command ms.training.Command
+local function check_each(args, command)
+  if args.strays[1] then
+    check.fail("command line: '%s' belongs to no flag (--help lists the flags)", args.strays[1])
+  end
+  args.given = {}
+  for _, group in ipairs(command.groups) do
+    for i = 2, #group do
+      local name, rule = group[i][1]:match "%S+", group[i][2]
+      local key = key_of(name)
+      local given = args[key]
+      args.given[key] = given ~= nil or nil
+      if given == nil then
+        args[key] = rule[2]
+      end
+      for _, value in ipairs(type(given) == "table" and given or { given }) do
+        if check.argument("command line", name, value, rule) == "" then
+          check.fail("command line: %s is empty; give it a value or leave it out", name)
+        end
+      end
+    end
+  end
+  for name in command.ignored:gmatch "%S+" do
+    if args[key_of(name)] then
+      ms.notice(("%s has no meaning in Moonshard and is ignored"):format(name))
+    end
+  end
+end
+
+---Writes "--lr -1" as "--lr=-1", since argparse would take the number for a flag.
+---@param words string[]
+---@return string[]
+local function join_negatives(words)
+  local joined = {}
+  for i, word in ipairs(words) do
+    if i > 1 and word:find "^%-" and tonumber(word) and words[i - 1]:find "^%-%-[^=]+$" then
+      joined[#joined] = words[i - 1] .. "=" .. word
+    else
+      joined[#joined + 1] = word
+    end
+  end
+  return joined
+end
+
+---@param words string[]
+---@param command ms.training.Command
+---@return table? args nil once --help has been answered
+return function(words, command)
+  local parser = make_parser(command)
+  local ok, args = parser:pparse(join_negatives(words))
+  if not ok then
+    check.fail("%s (--help lists the flags)", (args:gsub("\n", ". ")))
+  elseif args.help then
+    ms.print(parser:get_help())
+    return nil
+  end
+  check_each(args, command)
+  return args
+end
