@@ -3,7 +3,7 @@
 #define MS_LUA_FILES_H
 
 #include "bindings/lua/binding.h"
-#include "vm/io/json.h"
+#include "vm/io/safetensors.h"
 
 /* A path that is not empty, in an interpreter that may touch files. `what` is the function's name. */
 const char *ms_lua_check_path(lua_State *L, int index, const char *what);
@@ -20,6 +20,9 @@ typedef struct ms_lua_slice {
 
 ms_lua_slice ms_lua_check_slice(lua_State *L, int index, const char *name, const ms_desc *whole);
 
+ms_safetensors *ms_lua_check_safetensors_writer(lua_State *L, int index); /* an open one */
+
+void ms_lua_open_checkpoint(lua_State *L);
 void ms_lua_open_json(lua_State *L);
 void ms_lua_open_safetensors(lua_State *L);
 

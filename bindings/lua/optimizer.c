@@ -188,6 +188,38 @@ static int l_trust_ratios(lua_State *L) {
     return 1;
 }
 
+/* counters(): what it carries from step to step, besides tensors. */
+static int l_counters(lua_State *L) {
+    const ms_update_state *state = ms_optimizer_latest(ms_lua_check_optimizer(L, 1));
+    lua_newtable(L);
+    ms_lua_set_integer(L, "updates", state->updates);
+    set_number(L, "beta1_power", state->power1);
+    set_number(L, "beta2_power", state->power2);
+    set_number(L, "loss_scale", state->loss_scale);
+    ms_lua_set_integer(L, "clean_steps", state->clean_steps);
+    ms_lua_set_integer(L, "overflows", state->overflows);
+    return 1;
+}
+
+/* set_counters(counters): those that are absent stay as they are. */
+static int l_set_counters(lua_State *L) {
+    ms_optimizer *o = ms_lua_check_optimizer(L, 1);
+    luaL_checktype(L, 2, LUA_TTABLE);
+    const ms_update_state *old = ms_optimizer_latest(o);
+    ms_update_state state = {
+        .updates = ms_lua_get_integer(L, 2, "updates", old->updates),
+        .power1 = number_field(L, 2, "beta1_power", old->power1),
+        .power2 = number_field(L, 2, "beta2_power", old->power2),
+        .loss_scale = (float)number_field(L, 2, "loss_scale", old->loss_scale),
+        .clean_steps = (int32_t)ms_lua_get_integer(L, 2, "clean_steps", old->clean_steps),
+        .overflows = (int32_t)ms_lua_get_integer(L, 2, "overflows", old->overflows),
+        .culprit = -1,
+    };
+    ms_error err;
+    ms_lua_try(L, ms_optimizer_set_state(o, &state, &err), &err);
+    return 0;
+}
+
 static int l_check_skips(lua_State *L) {
     ms_error err;
     ms_lua_try(L, ms_optimizer_check_skips(ms_lua_check_optimizer(L, 1), luaL_checkinteger(L, 2), &err), &err);
@@ -199,6 +231,7 @@ static int l_layout(lua_State *L) {
     const ms_flat_layout *l = ms_optimizer_layout(o);
     lua_newtable(L);
     ms_lua_set_integer(L, "shards", l->shards);
+    ms_lua_set_integer(L, "moments", l->moments);
     ms_lua_set_integer(L, "buckets", l->n_buckets);
     ms_lua_set_integer(L, "gradient_bytes", l->gradient_count * (int64_t)sizeof(float));
     ms_lua_set_integer(L, "state_bytes", ms_state_bytes(l));
@@ -219,6 +252,8 @@ void ms_lua_open_optimizer(lua_State *L) {
         {"read", l_read},
         {"write", l_write},
         {"trust_ratios", l_trust_ratios},
+        {"counters", l_counters},
+        {"set_counters", l_set_counters},
         {"check_skips", l_check_skips},
         {"layout", l_layout},
         {"close", l_close},

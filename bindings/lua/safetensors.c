@@ -24,11 +24,15 @@ ms_lua_slice ms_lua_check_slice(lua_State *L, int index, const char *name, const
     return slice;
 }
 
-static ms_safetensors *check_open(lua_State *L, const char *type) {
-    ms_safetensors *s = luaL_checkudata(L, 1, type);
+static ms_safetensors *check_open(lua_State *L, int index, const char *type) {
+    ms_safetensors *s = luaL_checkudata(L, index, type);
     if (!s->file.path)
         ms_lua_error(L, "this safetensors file is closed");
     return s;
+}
+
+ms_safetensors *ms_lua_check_safetensors_writer(lua_State *L, int index) {
+    return check_open(L, index, WRITER);
 }
 
 static ms_stored_tensor *check_stored(lua_State *L, const ms_safetensors *s) {
@@ -60,7 +64,7 @@ static int l_open(lua_State *L) {
 }
 
 static int l_names(lua_State *L) {
-    const ms_safetensors *s = check_open(L, READER);
+    const ms_safetensors *s = check_open(L, 1, READER);
     lua_createtable(L, s->count, 0);
     for (int i = 0; i < s->count; i++) {
         lua_pushstring(L, s->tensors[i].name);
@@ -71,7 +75,7 @@ static int l_names(lua_State *L) {
 
 /* describe(name): { shape, dtype }, or nil. A dtype that we lack keeps the file's word. */
 static int l_describe(lua_State *L) {
-    const ms_stored_tensor *t = ms_names_get(&check_open(L, READER)->by_name, luaL_checkstring(L, 2));
+    const ms_stored_tensor *t = ms_names_get(&check_open(L, 1, READER)->by_name, luaL_checkstring(L, 2));
     lua_pushnil(L);
     if (t) {
         lua_newtable(L);
@@ -84,7 +88,7 @@ static int l_describe(lua_State *L) {
 
 /* read(name, axis, first, last) */
 static int l_read(lua_State *L) {
-    const ms_safetensors *s = check_open(L, READER);
+    const ms_safetensors *s = check_open(L, 1, READER);
     const ms_stored_tensor *t = check_stored(L, s);
     ms_lua_slice slice = ms_lua_check_slice(L, 3, t->name, &t->desc);
     void *data = ms_lua_alloc_tensor(L, &slice.desc)->data;
@@ -117,7 +121,7 @@ static int l_create(lua_State *L) {
 
 /* write(name, tensor): the next elements of that name. */
 static int l_write(lua_State *L) {
-    ms_safetensors *s = check_open(L, WRITER);
+    ms_safetensors *s = check_open(L, 1, WRITER);
     ms_stored_tensor *t = check_stored(L, s);
     const ms_tensor *given = ms_lua_check_tensor(L, 3);
     if (given->desc.dtype != t->desc.dtype)
@@ -129,7 +133,7 @@ static int l_write(lua_State *L) {
 }
 
 static int l_commit(lua_State *L) {
-    ms_safetensors *s = check_open(L, WRITER);
+    ms_safetensors *s = check_open(L, 1, WRITER);
     ms_error err;
     settle(L, s, ms_safetensors_commit(s, &err), &err);
     return l_close(L);

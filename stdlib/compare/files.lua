@@ -16,6 +16,8 @@ return function()
     return true
   end
 
+  require("moonshard.checkpoint.folder").spared = spared
+
   local open, output, tmpname, remove, rename = io.open, io.output, os.tmpname, os.remove, os.rename
   rawset(io, "open", function(path, mode)
     if type(mode) == "string" and mode:find "[wa+]" and spared(path) then

@@ -39,7 +39,7 @@ local BLOCK_RINGS = 12000 -- blocks of n ranks use this plus 2n, and the next id
 ---@field stop_update? ms.Variable
 ---@field step? ms.Variable
 ---@field private name? string of its state in the scope, and the prefix of those variables
-local Lamb = {}
+local Lamb = { method = "lamb" }
 Lamb.__index = Lamb
 
 ---@param o table

@@ -9,6 +9,7 @@ local optim = { DistributedFusedLamb = require "moonshard.optim.distributed_fuse
 ---@class ms.Optimizer
 ---@field method "lamb"|"adamw"|"sgd"
 ---@field options table checked, with defaults
+---@field schedule? table the settings behind its rates, which saves record
 local Optimizer = {}
 Optimizer.__index = Optimizer
 

@@ -18,6 +18,8 @@ local BUCKET_SIZE = 1 << 23
 ---@class ms.OptimizerState: ms.OptimizerBuffers
 ---@field scales_loss boolean
 ---@field private what string
+---@field private method string
+---@field private scale_moves boolean
 ---@field private rates table<string, ms.Rate>
 ---@field private names table<string, boolean>
 ---@field private max_skips integer
@@ -67,6 +69,8 @@ function State.new(what, settings, binding)
     handle = core.new_optimizer(binding.scope, parameters, settings, scaler or {}),
     scales_loss = scaler ~= nil,
     what = what,
+    method = settings.method,
+    scale_moves = scaler ~= nil and scaler.interval ~= nil,
     rates = { lr = settings.lr, weight_decay = settings.weight_decay },
     names = names,
     max_skips = settings.max_skips,
@@ -128,6 +132,24 @@ function State:set(given)
     lr = options.rate(rates.lr),
     weight_decay = options.rate(rates.weight_decay),
   })
+end
+
+---What it carries from step to step, besides tensors.
+---@return table counters
+function State:counters()
+  local counters = self.handle:counters()
+  counters.method, counters.samples = self.method, self.samples
+  counters.loss_scale = self.scale_moves and counters.loss_scale or nil
+  return counters
+end
+
+---Goes on from another's counters, or from the start. A loss scale is taken only if both are dynamic.
+---@param counters? table
+function State:restore(counters)
+  local own = setmetatable({}, { __index = counters or { updates = 0, samples = 0, beta1_power = 1, beta2_power = 1 } })
+  own.loss_scale = not self.scale_moves and self.handle:counters().loss_scale or nil
+  self.handle:set_counters(own)
+  self.updates, self.samples = own.updates, own.samples
 end
 
 ---@param name string

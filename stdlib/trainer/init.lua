@@ -1,6 +1,8 @@
 -- Trains a model that is written as if for one device, on whatever mesh ms.init made.
 local Cache = require "moonshard.cache"
 local Graph = require "moonshard.trainer.graph"
+local History = require "moonshard.trainer.history"
+local Loads = require "moonshard.trainer.loads"
 local Plan = require "moonshard.trainer.plan"
 local Stages = require "moonshard.trainer.stages"
 local Store = require "moonshard.trainer.store"
@@ -9,11 +11,14 @@ local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local feeds = require "moonshard.trainer.feeds"
+local guards = require "moonshard.trainer.guards"
 local mesh = require "moonshard.mesh"
 local schedules = require "moonshard.pipeline.schedules"
 local sorted = require "moonshard.sorted"
 
-local GRAPHS_PER_MODE = 16
+local GRAPHS_PER_MODE, LOSSES_KEPT = 16, 1000
+
+local check_open = guards.open
 
 ---@class ms.TrainerOptions
 ---@field model fun(batch: table<string, ms.Variable>, ctx: { training: boolean, dtype: string }): ms.Value?, table?
@@ -29,41 +34,34 @@ local GRAPHS_PER_MODE = 16
 ---@field recompute? "selective"|"full" what backward computes again inside ms.layer scopes, to save memory
 ---@field recompute_layers? integer how many layers are computed again from one saved input
 ---@field sequence_parallel? boolean split activations by sequence over tp, outside the column- and row-parallel pairs
+---@field lora? ms.LoraOptions train low-rank adapters, and freeze the rest
+---@field files? table<string, string> paths by base name, such as a tokenizer's, that saves and exports carry along
 
 ---@class ms.Trainer
 ---@field steps integer those that were to update, skipped ones too
 ---@field updates integer those that did
 ---@field samples integer the rows of `steps`
 ---@field last_batch? table that of the latest call of `step`
+---@field losses table<integer, number> by step, for the latest 1000
+---@field files table<string, string> the option, or else those of what was loaded
 ---@field scope ms.Scope
 ---@field optimizer? ms.OptimizerState once the first step is prepared
 ---@field options ms.TrainerOptions
 ---@field mesh ms.Mesh
 ---@field store ms.ParamStore
+---@field loads ms.Loads
 ---@field stages? ms.Stages
 ---@field trained ms.ParamSpec[] the optimizer's parameters
 ---@field graphs table<string, ms.Cache>
 ---@field package arena any
 ---@field package warned table<string, boolean>
----@field package has_gradients boolean
----@field package settings table what `set` was given before there was an optimizer
+---@field package example? table the batch of the latest `prepare`
+---@field package caches table<ms.History, boolean>
+---@field has_gradients boolean
+---@field settings table what `set` has been given
 ---@field closed boolean
 local Trainer = { __name = "ms.Trainer" }
 Trainer.__index = Trainer
-
----@param self any
----@param what string
-local function check_open(self, what)
-  if getmetatable(self) ~= Trainer then
-    check.fail("%s is a method; call it with a colon, as in trainer:%s(...)", what, what)
-  elseif self.closed then
-    check.fail("%s: this Trainer is closed, and its parameters are gone", what)
-  elseif self.mesh ~= mesh.current() then
-    check.fail("%s: this Trainer was made before the latest ms.init or ms.teardown; make a new one", what)
-  elseif building.frame.model and building.frame.model.store == self.store then
-    check.fail("%s: a model cannot use its own Trainer; for a parameter, use ms.get_param", what)
-  end
-end
 
 ---Binds the optimizer to the trainable parameters that reach the loss, or checks a later graph against them.
 ---@param self ms.Trainer
@@ -106,6 +104,22 @@ local function bind_optimizer(self, graph)
   self.optimizer:set(self.settings)
 end
 
+---Gives a graph's parameters their values: the first ones, or those of a load that was waiting for them.
+---@param self ms.Trainer
+---@param graph ms.Graph
+---@param batch ms.Batch
+---@return ms.PipelineRequest?
+local function initialise(self, graph, batch)
+  local pipeline = self.stages and self.stages:request(graph, batch, graph.training)
+  self.loads:compare(self, graph)
+  self.store:initialise(graph, pipeline)
+  self.loads:advance()
+  if not batch.alone then
+    self.store:confirm(graph)
+  end
+  return pipeline
+end
+
 ---@param self ms.Trainer
 ---@param graph ms.Graph
 ---@param batch ms.Batch
@@ -114,13 +128,10 @@ end
 ---@return ms.Plan
 local function compile(self, graph, batch, use, outputs)
   local _ <close> = building.eager()
-  local pipeline = self.stages and self.stages:request(graph, batch, use == "step")
-  self.store:initialise(graph, pipeline)
-  if not batch.alone then
-    self.store:confirm(graph)
-  end
+  local pipeline = initialise(self, graph, batch)
   if use == "step" then
     bind_optimizer(self, graph)
+    self.loads:advance()
   end
   local plan = Plan.compile(self, graph, batch, use, outputs, pipeline)
   for _, warning in ipairs(plan.job:summary().warnings) do
@@ -148,13 +159,17 @@ end
 ---@param given table
 ---@param use ms.Use
 ---@param outputs? string[]
+---@param cache? ms.History
 ---@return ms.Plan, ms.Batch
-local function plan_for(self, what, given, use, outputs)
+local function plan_for(self, what, given, use, outputs, cache)
   check_open(self, what)
   if use == "step" and not self.options.optimizer then
     check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
   end
   local batch = feeds.read(what, given, self.mesh, use == "predict")
+  if cache then
+    History.attach(cache, self, batch)
+  end
   local graph = graph_for(self, batch, use == "step")
   local rows = batch.has_own and table.concat(batch.first_row, " ") or ""
   local key = use .. rows .. (outputs and "\0" .. table.concat(outputs, "\0") or "")
@@ -179,12 +194,11 @@ function Trainer:prepare(batch)
   check_open(self, "prepare")
   if self.options.optimizer then
     plan_for(self, "prepare", batch, "step")
-    return
+  else
+    local read = feeds.read("prepare", batch, self.mesh, false)
+    initialise(self, graph_for(self, read, false), read)
   end
-  local read = feeds.read("prepare", batch, self.mesh, false)
-  local graph = graph_for(self, read, false)
-  self.store:initialise(graph, self.stages and self.stages:request(graph, read, false))
-  self.store:confirm(graph)
+  self.example = batch
 end
 
 local STEP = { update = { "boolean", true } }
@@ -213,10 +227,12 @@ function Trainer:step(given, options)
   local fetched, result =
     plan.job:run(self.scope, self.arena, batch.tensors, batch.own, self.steps, optimizer.handle, hyper)
   self.has_gradients = true
+  add_scalars(result, plan, fetched)
   if update then
     self.steps, self.samples, self.updates = self.steps + 1, self.samples + (batch.rows or 0), result.updates
+    self.losses[self.steps], self.losses[self.steps - LOSSES_KEPT] = result.loss, nil
   end
-  optimizer:after(add_scalars(result, plan, fetched), hyper)
+  optimizer:after(result, hyper)
   return result
 end
 
@@ -228,20 +244,31 @@ function Trainer:evaluate(given)
   return add_scalars({}, plan, plan.job:run(self.scope, self.arena, batch.tensors, batch.own, self.steps))
 end
 
-local PREDICT = { outputs = { "table" } }
+---A key-value cache of `capacity` positions, for `predict`.
+---@param capacity integer
+---@return ms.History
+function Trainer:cache(capacity)
+  check_open(self, "cache")
+  local cache = History.new(self, capacity)
+  self.caches[cache] = true
+  return cache
+end
+
+local PREDICT = { outputs = { "table" }, cache = { "table" } }
 
 ---The named outputs, with dropout off. They are whole on every rank, but ms.from_rows feeds give each its own rows.
 ---@param given table it may lack the feeds that those outputs do not read
----@param options? { outputs: string[]? }
+---@param options? { outputs: string[]?, cache: ms.History? }
 ---@return table<string, ms.Tensor>
 function Trainer:predict(given, options)
-  local wanted = check.options("predict", options, PREDICT).outputs
+  local o = check.options("predict", options, PREDICT)
+  local wanted = o.outputs
   for i = 1, wanted and math.max(#wanted, 1) or 0 do
     check.argument("predict", "each of outputs", wanted[i], "string")
   end
-  local plan, batch = plan_for(self, "predict", given, "predict", wanted)
+  local plan, batch = plan_for(self, "predict", given, "predict", wanted, o.cache)
   local outputs = {}
-  for i, tensor in ipairs(plan.job:run(self.scope, self.arena, batch.tensors, batch.own, self.steps)) do
+  for i, tensor in ipairs(plan.job:run(batch.scope or self.scope, self.arena, batch.tensors, batch.own, self.steps)) do
     outputs[plan.names[i]] = tensor
   end
   return outputs
@@ -367,7 +394,6 @@ function Trainer:set(settings)
   check_open(self, "set")
   if self.optimizer or not self.options.optimizer then
     bound_optimizer(self, "set"):set(settings)
-    return
   end
   for name, value in pairs(check.options("set", settings, { lr = RATE, weight_decay = RATE })) do
     self.settings[name] = value
@@ -380,6 +406,110 @@ function Trainer:trust_ratios()
   return bound_optimizer(self, "trust_ratios"):trust_ratios()
 end
 
+---Adds a save to a folder, atomically. Every rank calls it.
+---@param dir string
+---@param options? ms.SaveOptions
+---@return string? path of the save
+function Trainer:save(dir, options)
+  check_open(self, "save")
+  return require("moonshard.checkpoint").save(dir, self, options)
+end
+
+---Resumes from a checkpoint, or takes the weights of another program's. It may come before `prepare`. Every rank calls
+---it.
+---@param from string|ms.Source
+---@param options? ms.LoadOptions
+---@return any extra
+---@return string? path of what was loaded
+function Trainer:load(from, options)
+  check_open(self, "load")
+  return require("moonshard.checkpoint").load(from, self, options)
+end
+
+---Its parameters as a Source. Every rank takes part in each read.
+---@return ms.Source
+function Trainer:source()
+  guards.prepared(self, "source", true)
+  return require("moonshard.checkpoint.live").new(self)
+end
+
+---Writes the model as a Hugging Face folder, with any adapters merged. Every rank calls it.
+---@param dir string which must be empty or absent
+---@param options? { dtype: string?, shard_size: integer? }
+function Trainer:export(dir, options)
+  guards.prepared(self, "export", true)
+  if not require("moonshard.checkpoint.folder").spared(dir) then
+    require("moonshard.formats").export(require("moonshard.lora").merged(self:source()), dir, options)
+  end
+end
+
+---@param options ms.TrainerOptions checked
+---@return ms.Trainer
+local function new(options)
+  local scope, current = options.scope and core.share_scope(options.scope) or core.new_scope(), mesh.current()
+  local self = setmetatable({
+    steps = 0,
+    updates = 0,
+    samples = 0,
+    losses = {},
+    files = options.files,
+    scope = scope,
+    options = options,
+    mesh = current,
+    store = Store.new(scope, current, options.trainable),
+    stages = Stages.new(current.pp, options),
+    graphs = {
+      training = Cache.new(GRAPHS_PER_MODE),
+      inference = Cache.new(GRAPHS_PER_MODE),
+      alone = Cache.new(GRAPHS_PER_MODE),
+    },
+    arena = core.new_arena(),
+    caches = setmetatable({}, { __mode = "k" }),
+    warned = {},
+    settings = {},
+    has_gradients = false,
+    closed = false,
+  }, Trainer)
+  self.loads = Loads.join(self)
+  return self
+end
+
+-- What belongs to one model, and goes with it.
+local MODEL_FIELDS = { "scope", "store", "stages", "graphs", "arena", "caches", "optimizer", "trained", "loads" }
+
+---Swaps in another model. Parameters whose name and shape match keep their values and their optimizer's state, and the
+---rest are listed. If the new model fails, the old one stays. Every rank calls it.
+---@param model function
+---@param batch? table to build it with; by default that of the latest step or `prepare`
+---@return ms.Differences
+function Trainer:set_model(model, batch)
+  check_open(self, "set_model")
+  check.argument("set_model", "the model", model, "function")
+  if #self.store.specs == 0 then
+    self.options.model, self.stages = model, Stages.new(self.mesh.pp, self.options)
+    for _, graphs in pairs(self.graphs) do
+      graphs:close()
+    end
+    return { kept = {}, added = {}, removed = {}, reshaped = {} }
+  end
+  guards.prepared(self, "set_model")
+  batch = batch or self.last_batch or self.example
+  if not batch then
+    check.fail "set_model: this Trainer has taken no step; give a batch too, as in trainer:set_model(model, batch)"
+  end
+  local scope = self.loads:is_shared(self) and self.scope or nil -- else a new one, in which shapes may change
+  local other <close> = new(setmetatable({ model = model, scope = scope }, { __index = self.options }))
+  other.settings = self.settings
+  local differences = require("moonshard.checkpoint.load").carry_over(self, other, batch)
+  self.loads:leave(self)
+  other.loads:leave(other)
+  for _, field in ipairs(MODEL_FIELDS) do
+    self[field], other[field] = other[field], self[field]
+  end
+  self.options.model, self.has_gradients, self.loads = model, false, Loads.join(self)
+  return differences
+end
+
 ---Frees the graphs, the optimizer's state, and the parameters unless another Trainer shares them.
 function Trainer:close()
   if getmetatable(self) == Trainer and self.closed then
@@ -387,7 +517,11 @@ function Trainer:close()
   elseif getmetatable(self) ~= Trainer or building.frame.model then
     check_open(self, "close")
   end
-  self.closed, self.last_batch = true, nil
+  self.closed, self.last_batch, self.example = true, nil, nil
+  self.loads:leave(self)
+  for cache in pairs(self.caches) do
+    cache:close()
+  end
   for _, graphs in pairs(self.graphs) do
     graphs:close()
   end
@@ -415,34 +549,21 @@ local OPTIONS = {
   recompute = { "string", choices = { "selective", "full" } },
   recompute_layers = { "integer", 1, min = 1, max = 1 << 30 },
   sequence_parallel = { "boolean", false },
+  lora = { "table" },
+  files = { "table", {} },
 }
 
 ---@param given ms.TrainerOptions
 ---@return ms.Trainer
 return function(given)
-  local options, current = check.options("Trainer", given, OPTIONS), mesh.current()
+  local options = check.options("Trainer", given, OPTIONS)
   if options.optimizer and not options.optimizer.bind then
     check.fail "Trainer: the optimizer must come from ms.optim, as in ms.optim.adamw { lr = 1e-3 }"
   end
-  local scope = options.scope and core.share_scope(options.scope) or core.new_scope()
-  return setmetatable({
-    steps = 0,
-    updates = 0,
-    samples = 0,
-    scope = scope,
-    options = options,
-    mesh = current,
-    store = Store.new(scope, current, options.trainable),
-    stages = Stages.new(current.pp, options),
-    graphs = {
-      training = Cache.new(GRAPHS_PER_MODE),
-      inference = Cache.new(GRAPHS_PER_MODE),
-      alone = Cache.new(GRAPHS_PER_MODE),
-    },
-    arena = core.new_arena(),
-    warned = {},
-    settings = {},
-    has_gradients = false,
-    closed = false,
-  }, Trainer)
+  for name, path in sorted.pairs(options.files) do
+    check.argument("Trainer", "each name in files", name, "string")
+    check.argument("Trainer", ("the path of '%s'"):format(name), path, "string")
+  end
+  options.lora = options.lora and require("moonshard.lora").options(options.lora)
+  return new(options)
 end

@@ -5,6 +5,9 @@ local parameters = require "moonshard.parameters"
 local process = require("moonshard.mesh").process
 local programs = require "moonshard.program"
 
+---@class ms.ParamSpec
+---@field late? boolean the first graph did not make it, so a load need not find it there
+
 ---@class ms.ParamStore
 ---@field scope ms.Scope
 ---@field specs table<string|integer, ms.ParamSpec> those with values, by name and in order of creation
@@ -176,8 +179,10 @@ function Store:initialise(graph, pipeline)
     startup.handle:close()
   end
   graph.startups = {}
+  local late = #self.specs > 0 or nil
   for _, spec in ipairs(graph.params) do
     if not self.specs[spec.name] then
+      spec.late = late
       self.specs[#self.specs + 1], self.specs[spec.name] = spec, spec
     end
   end

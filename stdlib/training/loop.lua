@@ -1,4 +1,4 @@
--- The training loop: steps, validation, progress and metrics.
+-- The training loop: steps, validation, progress, metrics and saves.
 local ms = require "moonshard"
 local check = require "moonshard.check"
 local report = require "moonshard.training.report"
@@ -19,6 +19,13 @@ local loop = {}
 ---@field eval_interval? integer
 ---@field eval_batches? integer
 ---@field metrics? string a path
+---@field tensorboard? string a folder
+---@field timing? boolean print timers under each progress line
+---@field save? string a folder for saves: at the end, and when the run is stopped
+---@field save_interval? integer
+---@field keep? integer how many saves
+---@field exit_interval? integer stop at each multiple of this step
+---@field exit_seconds? number stop after this long
 ---@field after_step? fun(step: integer, result: table)
 
 local PLAN = {
@@ -30,6 +37,13 @@ local PLAN = {
   eval_interval = { "integer", 1000, min = 1 },
   eval_batches = { "integer", 100, min = 0 },
   metrics = { "string" },
+  tensorboard = { "string" },
+  timing = { "boolean" },
+  save = { "string" },
+  save_interval = { "integer", min = 1 },
+  keep = { "integer", min = 1 },
+  exit_interval = { "integer", min = 1 },
+  exit_seconds = { "number", above = 0 },
   after_step = { "function" },
 }
 
@@ -43,24 +57,26 @@ local function batch_size(plan, step, samples)
   return size
 end
 
----How many steps a plan takes.
+---The last step of a plan.
 ---@param plan ms.training.Plan
+---@param from? { steps: integer, samples: integer } such as a Trainer; the start by default
 ---@return integer
-function loop.count_steps(plan)
+function loop.count_steps(plan, from)
   if (plan.steps == nil) == (plan.samples == nil) then
     check.fail "training.run: give either steps or samples, to say when the run ends"
   elseif plan.steps then
     return plan.steps
   end
-  local steps, samples, size = 0, 0, batch_size(plan, 1, 0)
-  if size > plan.samples then
+  local steps, samples = from and from.steps or 0, from and from.samples or 0
+  local size = batch_size(plan, steps + 1, samples)
+  if steps == 0 and size > plan.samples then
     check.fail("%d training samples do not fill one batch of %d; give more, or a smaller batch", plan.samples, size)
   end
   while size < plan.batch_size and samples + size <= plan.samples do
     steps, samples = steps + 1, samples + size
     size = batch_size(plan, steps + 1, samples)
   end
-  return steps + (plan.samples - samples) // plan.batch_size
+  return steps + math.max(plan.samples - samples, 0) // plan.batch_size
 end
 
 ---The mean loss of the first samples of a dataset, none counted twice.
@@ -84,11 +100,36 @@ function loop.evaluate(trainer, dataset, size, batches)
   return sum / scored, samples
 end
 
+---Why the run ends early, if it does. Every rank calls it, and all get the same answer.
+---@param plan ms.training.Plan
+---@param step integer
+---@param began number
+---@return string?
+local function reason_to_stop(plan, step, began)
+  if plan.save and ms.checkpoint.stop_requested() then
+    return "a signal asked for it"
+  elseif plan.exit_interval and step % plan.exit_interval == 0 then
+    return ("the exit interval is %d"):format(plan.exit_interval)
+  elseif plan.exit_seconds and ms.broadcast(ms.tensor(ms.time() - began >= plan.exit_seconds)):item() then
+    return "its time is up"
+  end
+end
+
+---@param trainer ms.Trainer
+---@param plan ms.training.Plan
+local function save(trainer, plan)
+  local start = ms.time()
+  local path = trainer:save(plan.save, { keep = plan.keep })
+  if path then
+    ms.print(("saved step %d to '%s' in %.1f s"):format(trainer.steps, path, ms.time() - start))
+  end
+end
+
 ---Trains from where the trainer stands to the end of the plan. Every rank calls it.
 ---@param trainer ms.Trainer
 ---@param datasets ms.training.Datasets
 ---@param given ms.training.Plan
----@return { loss: number?, validation: number?, test: number? } last the latest of each loss
+---@return { loss: number?, validation: number?, test: number?, stopped: boolean? } last the latest of each loss
 function loop.run(trainer, datasets, given)
   local data = check.options("training.run", datasets, {
     train = { "table", required = true },
@@ -96,7 +137,7 @@ function loop.run(trainer, datasets, given)
     test = { "table" },
   })
   local plan = check.options("training.run", given, PLAN)
-  local steps, last = loop.count_steps(plan), {}
+  local steps, last = loop.count_steps(plan, trainer), {}
   local function next_batch()
     return data.train:batch(trainer.samples, batch_size(plan, trainer.steps + 1, trainer.samples))
   end
@@ -110,14 +151,22 @@ function loop.run(trainer, datasets, given)
     return last[name]
   end
 
+  local began, timed = ms.time(), report.timing(plan.timing)
+  if plan.save then
+    ms.checkpoint.check_writable(plan.save)
+  end
   trainer:prepare(next_batch())
-  local metrics <close> = report.metrics(plan.metrics)
+  local metrics <close> = report.metrics(plan.metrics, trainer.steps, plan.tensorboard)
   report.heading(trainer)
-  local progress, first = report.progress(steps), trainer.steps + 1
-  for step = first, steps do
+  local progress, first = report.progress(steps, plan.timing), trainer.steps + 1
+  if first > steps then
+    ms.print(("nothing is left to train: the run ends at step %d"):format(steps))
+  end
+  local _ <close> = plan.save and ms.checkpoint.stoppable()
+  while trainer.steps < steps and not last.stopped do
     local start = ms.time()
-    local result = trainer:step(next_batch())
-    local seconds = ms.time() - start
+    local result = timed("step", trainer.step, trainer, timed("batch", next_batch))
+    local seconds, step = ms.time() - start, trainer.steps
     last.loss = result.loss
     metrics.write {
       { "step", step },
@@ -129,14 +178,24 @@ function loop.run(trainer, datasets, given)
       { "skipped", result.skipped },
     }
     progress(step, result, seconds, step == first or step == steps or step % plan.log_interval == 0)
-    if (step == steps or step % plan.eval_interval == 0) and score "validation" then
+    if (step == steps or step % plan.eval_interval == 0) and timed("validation", score, "validation") then
       metrics.write { { "step", step }, { "val_loss", last.validation } }
     end
     if plan.after_step then
       plan.after_step(step, result)
     end
+    local reason = step < steps and reason_to_stop(plan, step, began)
+    if plan.save and (reason or step >= steps or plan.save_interval and step % plan.save_interval == 0) then
+      timed("save", save, trainer, plan)
+    end
+    if reason then
+      ms.print(("stopping after step %d of %d: %s"):format(step, steps, reason))
+      last.stopped = true
+    end
   end
-  score "test"
+  if not last.stopped then
+    score "test"
+  end
   return last
 end
 

@@ -1,5 +1,6 @@
 -- From parsed flags to the things that they describe. Call these after ms.init, since batch sizes depend on dp.
 local ms = require "moonshard"
+local schedule = require "moonshard.training.schedule"
 
 local setup = {}
 
@@ -9,62 +10,50 @@ local function global_batch_size(args)
   return args.global_batch_size or args.micro_batch_size * ms.mesh().dp.size
 end
 
----A length that has an -iters and a -samples flag, in samples, which is what Megatron's scheduler counts.
----@param args table
----@param prefix string such as "lr_warmup"
----@return number?
-local function in_samples(args, prefix)
-  local iters = args[prefix .. "_iters"]
-  return iters and iters * 1.0 * global_batch_size(args) or args[prefix .. "_samples"]
-end
-
 ---The optimizer, with its rate and weight-decay schedules.
 ---@param args table
 ---@return table
 function setup.optimizer(args)
-  local total = in_samples(args, "train") --[[@as number]]
   local options = { clip = args.clip_grad, reduce_dtype = args.grad_reduce_in_bf16 and "bfloat16" or nil }
-  options.lr = ms.schedules.decay {
-    clock = "samples",
-    style = args.lr_decay_style,
-    lr = args.lr,
-    min_lr = args.min_lr,
-    init_lr = args.lr_warmup_init,
-    total = in_samples(args, "lr_decay") or total,
-    warmup = in_samples(args, "lr_warmup"),
-    warmup_fraction = args.lr_warmup_fraction,
-    tail = in_samples(args, "lr_wsd_decay"),
-    tail_style = args.lr_wsd_decay_style,
-  }
-  options.weight_decay = args.weight_decay
-  if args.weight_decay_incr_style ~= "constant" then
-    options.weight_decay = ms.schedules.ramp {
-      clock = "samples",
-      style = args.weight_decay_incr_style,
-      from = args.start_weight_decay,
-      to = args.end_weight_decay,
-      total = total,
-    }
-  end
+  local settings = schedule.settle(args, global_batch_size(args))
+  options.lr, options.weight_decay = schedule.rates(settings)
   if args.optimizer == "sgd" then
     options.momentum = args.sgd_momentum
-    return ms.optim.sgd(options)
+  else
+    options.beta1, options.beta2, options.epsilon = args.adam_beta1, args.adam_beta2, args.adam_eps
   end
-  options.beta1, options.beta2, options.epsilon = args.adam_beta1, args.adam_beta2, args.adam_eps
-  return (args.optimizer == "lamb" and ms.optim.lamb or ms.optim.adamw)(options)
+  local optimizer = ms.optim[args.optimizer == "adam" and "adamw" or args.optimizer](options)
+  optimizer.schedule = settings
+  return optimizer
 end
 
+---Does what --load asks, or warns a fresh run that --save holds another's saves.
+---@param args table
+---@param trainer ms.Trainer
+local function load(args, trainer)
+  if args.loaded then
+    local options = { weights_only = args.finetune, rates = not args.override_opt_param_scheduler }
+    local _, path = trainer:load(args.load, options)
+    local message = trainer.steps > 0 and "resuming '%s' after step %d (%d samples)" or "starting from '%s'"
+    ms.print(message:format(path, trainer.steps, trainer.samples))
+  elseif args.save and #ms.checkpoint.saves(args.save) > 0 then
+    ms.notice(("'%s' holds saves, but this run starts fresh; --load would resume the newest"):format(args.save))
+  end
+end
+
+---The Trainer of the flags, with what --load names.
 ---@param args table
 ---@param model function
+---@param more? table further options of ms.Trainer
 ---@return ms.Trainer
-function setup.trainer(args, model)
+function setup.trainer(args, model, more)
   local dynamic = {
     initial = args.initial_loss_scale,
     minimum = args.min_loss_scale,
     interval = args.loss_scale_window,
     hysteresis = args.hysteresis,
   }
-  return ms.Trainer {
+  local options = {
     model = model,
     optimizer = setup.optimizer(args),
     micro_batch_size = args.micro_batch_size,
@@ -76,7 +65,14 @@ function setup.trainer(args, model)
     sequence_parallel = args.sequence_parallel,
     recompute = args.recompute_granularity,
     recompute_layers = args.recompute_num_layers,
+    files = args.tokenizer_files,
   }
+  for name, value in pairs(more or {}) do
+    options[name] = value
+  end
+  local trainer = ms.Trainer(options)
+  load(args, trainer)
+  return trainer
 end
 
 ---The options of training.run.
@@ -94,6 +90,13 @@ function setup.plan(args)
     eval_interval = args.eval_interval,
     eval_batches = args.eval_iters,
     metrics = args.metrics,
+    tensorboard = args.tensorboard_dir,
+    timing = args.timing_log_level > 0,
+    save = args.save,
+    save_interval = args.save_interval,
+    keep = args.keep_last,
+    exit_interval = args.exit_interval,
+    exit_seconds = args.exit_duration_in_mins and 60 * args.exit_duration_in_mins,
   }
 end
 

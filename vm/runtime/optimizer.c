@@ -121,9 +121,8 @@ static ms_status check_memory(const ms_optimizer *o, ms_error *err) {
 /* `pointer` is a T **. The memory is zeroed. */
 static ms_status allocate(ms_optimizer *o, void *pointer, int64_t count, size_t item_bytes, ms_error *err) {
     size_t bytes = (size_t)count * item_bytes;
-    void *memory;
-    MS_TRY(o->device->ops->alloc(o->device, bytes, &memory, err));
-    o->blocks[o->n_blocks++] = memory;
+    MS_TRY(ms_tensor_new(o->device, &MS_DESC(MS_BOOL, (int64_t)bytes), &o->blocks[o->n_blocks], err));
+    void *memory = o->blocks[o->n_blocks++]->data;
     memcpy(pointer, (const void *)&memory, sizeof memory);
     return o->device->ops->zero(o->device, memory, bytes, err);
 }
@@ -286,7 +285,7 @@ void ms_optimizer_free(ms_optimizer *o) {
         if (staging[i])
             o->device->ops->free_staging(o->device, staging[i]);
     for (int i = 0; i < o->n_blocks; i++)
-        o->device->ops->free(o->device, o->blocks[i]);
+        ms_tensor_release(o->blocks[i]);
     for (int i = 0; o->parameters && i < o->layout.n_tensors; i++)
         ms_tensor_release(o->parameters[i].home);
     ms_tensor_release(o->flat);

@@ -2,8 +2,7 @@
 #ifndef MS_OPTIMIZER_H
 #define MS_OPTIMIZER_H
 
-#include "vm/runtime/context.h"
-#include "vm/runtime/scope.h"
+#include "vm/runtime/holding.h"
 #include "vm/runtime/update_kernels.h"
 
 typedef struct ms_optimizer ms_optimizer;
@@ -120,6 +119,13 @@ ms_status ms_optimizer_read(ms_optimizer *o, int i, ms_quantity what, const char
 
 /* Sets the parameter and its master from the whole logical tensor, which is on the host and equal on all ranks. */
 ms_status ms_optimizer_write(ms_optimizer *o, int i, const ms_tensor *whole, ms_error *err);
+
+/* This rank's part of a parameter's master or moment. */
+ms_status ms_optimizer_holding(ms_optimizer *o, const char *name, ms_quantity what, ms_holding *out, ms_error *err);
+
+/* What it carries from step to step, besides tensors. Setting it discards the gradients. */
+const ms_update_state *ms_optimizer_latest(const ms_optimizer *o); /* host memory */
+ms_status ms_optimizer_set_state(ms_optimizer *o, const ms_update_state *state, ms_error *err);
 
 /* One for each parameter, of the latest update; 1 before the first, and for methods that have none. */
 ms_status ms_optimizer_trust_ratios(ms_optimizer *o, float *out, ms_error *err);

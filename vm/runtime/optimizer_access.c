@@ -147,6 +147,36 @@ ms_status ms_optimizer_write(ms_optimizer *o, int i, const ms_tensor *whole, ms_
     return status;
 }
 
+ms_status ms_optimizer_holding(ms_optimizer *o, const char *name, ms_quantity what, ms_holding *out, ms_error *err) {
+    int i = ms_optimizer_find(o, name);
+    MS_TRY(ms_optimizer_check_mesh(o, err));
+    if (i < 0 || (int)what - MS_MOMENT1 >= o->layout.moments)
+        return ms_fail(err, MS_EINVAL, "this optimizer keeps no %s of '%s'", quantity_names[what], name);
+    const ms_held_parameter *p = &o->parameters[i];
+    if (what == MS_WEIGHT && p->version != p->entry->version)
+        MS_TRY(ms_follow_parameters(o, err));
+    MS_TRY(ms_entry_holding(o->context, p->entry, out, err));
+    const ms_segment *s = ms_owned_segment(o, i);
+    out->data = (float *[]){s->weight, s->gradient, s->m, s->v}[what];
+    out->whole.dtype = out->region.slice.dtype = MS_F32;
+    out->region.first = p->first;
+    out->region.count = s->count;
+    out->copy = o->data->rank / o->layout.shards;
+    out->copies = o->data->size / o->layout.shards;
+    return MS_OK;
+}
+
+const ms_update_state *ms_optimizer_latest(const ms_optimizer *o) {
+    return o->latest;
+}
+
+ms_status ms_optimizer_set_state(ms_optimizer *o, const ms_update_state *state, ms_error *err) {
+    *o->latest = *state;
+    o->has_gradients = false;
+    MS_TRY(o->device->ops->upload(o->device, o->state, o->latest, sizeof *o->latest, err));
+    return o->device->ops->sync(o->device, err);
+}
+
 ms_status ms_optimizer_trust_ratios(ms_optimizer *o, float *out, ms_error *err) {
     return download(o, out, o->ratios, o->layout.n_tensors, err);
 }

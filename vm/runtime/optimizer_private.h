@@ -44,7 +44,7 @@ struct ms_optimizer {
     ms_pool pool;
 
     /* Device memory, all of it within `blocks`. */
-    void *blocks[MS_OPTIMIZER_BLOCKS];
+    ms_tensor *blocks[MS_OPTIMIZER_BLOCKS];
     int n_blocks;
     float *gradients, *moments[2], *masters;
     uint16_t *wire; /* the gradients, while they are reduced in 16 bits */

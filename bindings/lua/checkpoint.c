@@ -1,0 +1,261 @@
+/* Moves a rank's parts of tensors to and from checkpoints. stdlib/checkpoint decides what, where and when.
+ *
+ * A part is a table that says where it lies, and is looked up afresh by each call: { scope, name } for a parameter,
+ * with { optimizer, quantity } for its master or a moment, or { tensor } for a whole one on the host. */
+#include "vm/io/checkpoint.h"
+
+#include "bindings/lua/files.h"
+#include "bindings/lua/optimizer.h"
+#include "vm/base/hash.h"
+
+#define CHECKPOINT "ms.Checkpoint"
+
+static ms_holding check_part(lua_State *L, int index, bool writing) {
+    static const char *const quantities[] = {"weight", "gradient", "moment1", "moment2", NULL};
+    luaL_checktype(L, index, LUA_TTABLE);
+    int top = lua_gettop(L);
+    ms_holding part;
+    ms_error err;
+    if (!writing && lua_getfield(L, index, "tensor") != LUA_TNIL) {
+        const ms_tensor *t = ms_lua_check_tensor(L, -1);
+        lua_settop(L, top);
+        return (ms_holding){
+            t->desc, ms_whole_region(&t->desc), t->device, t->data, .copies = 1, .leads = ms_lua_context(L)->rank == 0};
+    }
+    lua_getfield(L, index, "scope");
+    lua_getfield(L, index, "name");
+    const char *name = ms_lua_check_string(L, -1, "a parameter's name");
+    ms_entry *entry = ms_scope_find(ms_lua_check_scope(L, -2), name);
+    if (!entry)
+        ms_lua_error(L, "the scope has no variable '%s'", name);
+    if (lua_getfield(L, index, "optimizer") == LUA_TNIL) {
+        ms_lua_try(L, ms_entry_holding(ms_lua_context(L), entry, &part, &err), &err);
+    } else {
+        ms_optimizer *o = ms_lua_check_optimizer(L, lua_gettop(L));
+        lua_getfield(L, index, "quantity");
+        ms_quantity what = (ms_quantity)luaL_checkoption(L, -1, NULL, quantities);
+        ms_lua_try(L, ms_optimizer_holding(o, name, what, &part, &err), &err);
+    }
+    entry->version += writing; /* so that every optimizer compares its master with the parameter */
+    lua_settop(L, top);
+    return part;
+}
+
+/* describe_part(part): its dtype and `whole` shape, its region as the manifest has it, and its copies. */
+static int l_describe_part(lua_State *L) {
+    ms_holding part = check_part(L, 1, false);
+    lua_newtable(L);
+    ms_lua_set_desc(L, &part.region.slice);
+    ms_lua_push_shape(L, &part.whole);
+    lua_setfield(L, -2, "whole");
+    ms_lua_push_integers(L, part.region.offset, part.whole.ndim);
+    lua_setfield(L, -2, "offset");
+    ms_lua_set_integer(L, "first", part.region.first);
+    ms_lua_set_integer(L, "count", part.region.count);
+    ms_lua_set_integer(L, "copy", part.copy);
+    ms_lua_set_integer(L, "copies", part.copies);
+    ms_lua_set_boolean(L, "leads", part.leads);
+    return 1;
+}
+
+/* fill_part(part, slice): from a tensor that is the part's whole slice, or with zeros. */
+static int l_fill_part(lua_State *L) {
+    const ms_tensor *slice = lua_isnoneornil(L, 2) ? NULL : ms_lua_check_tensor(L, 2);
+    ms_holding part = check_part(L, 1, true);
+    if (slice && !ms_same_shape(&slice->desc, &part.region.slice))
+        ms_lua_error(L, "load: the source gave %s for a slice of %s", ms_shape_str(&slice->desc).text,
+                     ms_shape_str(&part.region.slice).text);
+    ms_dtype dtype = slice ? slice->desc.dtype : part.whole.dtype;
+    const char *data = slice ? (char *)slice->data + (size_t)part.region.first * ms_dtype_size(dtype) : NULL;
+    ms_error err;
+    ms_lua_try(L, ms_holding_fill(ms_lua_context(L), &part, data, dtype, &err), &err);
+    return 0;
+}
+
+static ms_status write_block(ms_safetensors *s, ms_stored_tensor *t, const ms_holding *part, size_t at, char *staged,
+                             char *digits, ms_error *err) {
+    size_t left = ms_region_bytes(&part->region) - at, bytes = left < MS_BLOCK_BYTES ? left : MS_BLOCK_BYTES;
+    const char *block = (const char *)part->data + at;
+    if (staged) {
+        MS_TRY(part->device->ops->download(part->device, staged, block, bytes, err));
+        MS_TRY(part->device->ops->sync(part->device, err));
+        block = staged;
+    }
+    ms_checksum(block, bytes, digits);
+    return ms_safetensors_append(s, t, block, bytes, err);
+}
+
+/* write_part(writer, key, part): gives the checksums of its blocks. */
+static int l_write_part(lua_State *L) {
+    ms_safetensors *s = ms_lua_check_safetensors_writer(L, 1);
+    ms_stored_tensor *t;
+    ms_error err;
+    ms_lua_try(L, ms_safetensors_find(s, luaL_checkstring(L, 2), &t, &err), &err);
+    ms_holding part = check_part(L, 3, false);
+    size_t bytes = ms_region_bytes(&part.region), blocks = (bytes + MS_BLOCK_BYTES - 1) / MS_BLOCK_BYTES;
+    char *digits = ms_lua_scratch(L, blocks + 1, MS_CHECKSUM_DIGITS);
+    char *staged = part.device->is_host ? NULL : ms_lua_scratch(L, blocks > 1 ? MS_BLOCK_BYTES : bytes, 1);
+    for (size_t i = 0; i < blocks; i++)
+        ms_lua_try(L, write_block(s, t, &part, i * MS_BLOCK_BYTES, staged, digits + i * MS_CHECKSUM_DIGITS, &err),
+                   &err);
+    lua_pushstring(L, digits);
+    return 1;
+}
+
+static int l_close(lua_State *L) {
+    ms_checkpoint_close(luaL_checkudata(L, 1, CHECKPOINT));
+    return 0;
+}
+
+/* Damage is a result (nil and the reason), since an older save may do instead. Any other failure is raised. */
+static int push_damage(lua_State *L, const ms_error *err) {
+    if (err->code != MS_EDATA && err->code != MS_EIO)
+        ms_lua_raise(L, err);
+    lua_pushnil(L);
+    lua_pushstring(L, err->message);
+    return 2;
+}
+
+/* open_checkpoint(folder, manifest): the checkpoint, and its manifest without the tensors. */
+static int l_open(lua_State *L) {
+    const char *folder = ms_lua_check_path(L, 1, "load"), *manifest = ms_lua_check_path(L, 2, "load");
+    ms_checkpoint *c = ms_lua_new(L, CHECKPOINT, sizeof *c);
+    ms_error err;
+    if (ms_checkpoint_open(folder, manifest, c, &err) != MS_OK) {
+        ms_checkpoint_close(c);
+        return push_damage(L, &err);
+    }
+    lua_newtable(L);
+    const char *key;
+    json_t *value;
+    json_object_foreach(c->manifest.root, key, value) {
+        if (strcmp(key, "tensors") == 0)
+            continue;
+        ms_lua_push_json(L, value);
+        lua_setfield(L, -2, key);
+    }
+    return 2;
+}
+
+static ms_checkpoint *check_open(lua_State *L) {
+    ms_checkpoint *c = luaL_checkudata(L, 1, CHECKPOINT);
+    if (!c->block)
+        ms_lua_error(L, "this checkpoint is closed");
+    return c;
+}
+
+static const ms_logical_tensor *check_key(lua_State *L, int index) {
+    const ms_logical_tensor *t;
+    ms_error err;
+    ms_lua_try(L, ms_checkpoint_find(check_open(L), luaL_checkstring(L, index), &t, &err), &err);
+    return t;
+}
+
+static int l_describe(lua_State *L) {
+    const ms_logical_tensor *t = check_key(L, 2);
+    lua_newtable(L);
+    ms_lua_set_desc(L, &t->desc);
+    return 1;
+}
+
+/* read(key, axis, first, last) */
+static int l_read(lua_State *L) {
+    const ms_logical_tensor *t = check_key(L, 2);
+    ms_lua_slice slice = ms_lua_check_slice(L, 3, lua_tostring(L, 2), &t->desc);
+    ms_region region = ms_whole_region(&slice.desc);
+    if (slice.dim >= 0)
+        region.offset[slice.dim] = slice.first;
+    ms_error err;
+    ms_lua_try(L, ms_checkpoint_read(check_open(L), t, &region, ms_lua_alloc_tensor(L, &slice.desc)->data, &err), &err);
+    return 1;
+}
+
+/* Straight into place if it can; else by way of a copy of the part on the host. */
+static ms_status load(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor *t, const ms_holding *part,
+                      ms_error *err) {
+    if (!ms_same_shape(&t->desc, &part->whole))
+        return ms_fail(err, MS_ESHAPE, "a tensor of %s in '%s' cannot fill one of %s", ms_shape_str(&t->desc).text,
+                       c->folder, ms_shape_str(&part->whole).text);
+    if (part->device->is_host && t->desc.dtype == part->whole.dtype)
+        return ms_checkpoint_read(c, t, &part->region, part->data, err);
+    ms_tensor *staged = NULL;
+    MS_TRY(ms_tensor_new(ctx->host, &MS_DESC(t->desc.dtype, part->region.count), &staged, err));
+    ms_status status = ms_checkpoint_read(c, t, &part->region, staged->data, err);
+    if (status == MS_OK)
+        status = ms_holding_fill(ctx, part, staged->data, t->desc.dtype, err);
+    ms_tensor_release(staged);
+    return status;
+}
+
+/* load(key, part) */
+static int l_load(lua_State *L) {
+    ms_holding part = check_part(L, 3, true);
+    ms_error err;
+    ms_lua_try(L, load(ms_lua_context(L), check_open(L), check_key(L, 2), &part, &err), &err);
+    return 0;
+}
+
+/* verify(keys, share, shares) */
+static int l_verify(lua_State *L) {
+    luaL_checktype(L, 2, LUA_TTABLE);
+    int count = (int)lua_rawlen(L, 2), share = ms_lua_check_int(L, 3, "share"),
+        shares = ms_lua_check_int(L, 4, "shares");
+    luaL_argcheck(L, shares > 0, 4, "must be positive");
+    const ms_logical_tensor **tensors = (const ms_logical_tensor **)ms_lua_scratch(L, (size_t)count, sizeof *tensors);
+    for (int i = 0; i < count; i++) {
+        lua_rawgeti(L, 2, i + 1);
+        tensors[i] = check_key(L, -1);
+        lua_pop(L, 1);
+    }
+    ms_error err;
+    if (ms_checkpoint_verify(check_open(L), tensors, count, share, shares, &err) != MS_OK)
+        return push_damage(L, &err);
+    lua_pushboolean(L, true);
+    return 1;
+}
+
+/* gather_strings(text, what): every rank's text. `what` is what they all must be doing. */
+static int l_gather_strings(lua_State *L) {
+    size_t length;
+    const char *text = luaL_checklstring(L, 1, &length), *what = luaL_checkstring(L, 2);
+    ms_group *world;
+    ms_error err;
+    ms_lua_try(L, ms_find_group(ms_lua_context(L), MS_RING_WORLD, &world, &err), &err);
+    int64_t own = (int64_t)length, total = 0, *lengths = ms_lua_scratch(L, (size_t)world->size, sizeof *lengths);
+    ms_lua_handshake(L, MS_RING_WORLD, ms_hash_string(0, what), what,
+                     "every rank must make this call, with the same path");
+    ms_lua_try(
+        L,
+        ms_comm_run(world->host, &(ms_collective){MS_ALL_GATHER, MS_I64, .in = &own, .out = lengths, .count = 1}, &err),
+        &err);
+    for (int r = 0; r < world->size; r++)
+        total += lengths[r];
+    char *all = ms_lua_scratch(L, (size_t)total + 1, 1);
+    ms_collective call = {MS_ALL_GATHER, MS_BOOL, .in = text, .out = all, .count = own, .out_counts = lengths};
+    if (total > 0)
+        ms_lua_try(L, ms_comm_run(world->host, &call, &err), &err);
+    lua_createtable(L, world->size, 0);
+    for (int r = 0; r < world->size; all += lengths[r++]) {
+        lua_pushlstring(L, all, (size_t)lengths[r]);
+        lua_rawseti(L, -2, r + 1);
+    }
+    return 1;
+}
+
+void ms_lua_open_checkpoint(lua_State *L) {
+    static const luaL_Reg methods[] = {{"describe", l_describe}, {"read", l_read},   {"load", l_load},
+                                       {"verify", l_verify},     {"close", l_close}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {
+        {"open_checkpoint", l_open},
+        {"describe_part", l_describe_part},
+        {"fill_part", l_fill_part},
+        {"write_part", l_write_part},
+        {"gather_strings", l_gather_strings},
+
+        {NULL, NULL},
+    };
+    ms_lua_define(L, CHECKPOINT, methods, l_close);
+    luaL_setfuncs(L, functions, 0);
+    ms_lua_set_integer(L, "CHECKPOINT_VERSION", MS_CHECKPOINT_VERSION);
+    ms_lua_set_integer(L, "BLOCK_BYTES", MS_BLOCK_BYTES);
+}

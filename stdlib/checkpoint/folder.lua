@@ -1,0 +1,107 @@
+-- A checkpoint folder: its saves, each a folder of its own. A save has its name only while it is whole, and its number
+-- gives its age, since steps may go back.
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+
+local folder = { MANIFEST = "manifest.json" }
+
+local SAVE, PARTIAL = "^save%-(%d+)%-step%-%d+", ".partial"
+
+---Whether a path must be left as it is. `moonshard check` replaces this.
+---@param _path string
+---@return boolean
+function folder.spared(_path)
+  return false
+end
+
+---@param dir string
+---@param name string
+---@return string
+function folder.join(dir, name)
+  return dir:sub(-1) == "/" and dir .. name or dir .. "/" .. name
+end
+
+---@param dir string
+---@param suffix string
+---@return { path: string, number: integer }[] saves the newest first
+local function list(dir, suffix)
+  local saves, about = {}, core.stat(dir)
+  for _, name in ipairs(about and about.kind == "folder" and core.list_folder(dir) or {}) do
+    local number = math.tointeger(tonumber(name:match(SAVE .. suffix .. "$")))
+    saves[#saves + 1] = number and { path = folder.join(dir, name), number = number } or nil
+  end
+  table.sort(saves, function(a, b)
+    return a.number > b.number or a.number == b.number and a.path > b.path
+  end)
+  return saves
+end
+
+---@param dir string
+---@return string[] paths the newest first
+function folder.saves(dir)
+  local paths = {}
+  for i, save in ipairs(list(dir, "")) do
+    paths[i] = save.path
+  end
+  return paths
+end
+
+---What a path holds. A save's own folder counts as a checkpoint of one save.
+---@param path string
+---@return "moonshard"|"hf"|"megatron"|nil kind
+---@return string[]? saves if it is Moonshard's
+function folder.kind(path)
+  local saves = folder.saves(path)
+  if #saves > 0 then
+    return "moonshard", saves
+  end
+  local kind = core.stat(path) and require("moonshard.formats").kind(path)
+  if kind or not core.stat(folder.join(path, folder.MANIFEST)) then
+    return kind
+  end
+  return "moonshard", { path }
+end
+
+---@param path string one that folder.kind found nothing in
+---@return string
+function folder.why_empty(path)
+  local reason = core.stat(path) and "it holds no Moonshard save, Hugging Face model or Megatron checkpoint"
+  return ("there is no checkpoint in '%s': %s"):format(path, reason or "it does not exist")
+end
+
+---Clears away what killed jobs left, and makes the folder in which a new save is written.
+---@param dir string
+---@param step integer
+---@return string draft
+function folder.begin(dir, step)
+  if core.stat(folder.join(dir, folder.MANIFEST)) and #folder.saves(dir) == 0 then
+    check.fail("save: '%s' has a %s, as one save does; give the folder that holds the saves", dir, folder.MANIFEST)
+  end
+  core.make_folders(dir)
+  for _, stale in ipairs(list(dir, "%" .. PARTIAL)) do
+    core.remove(stale.path)
+  end
+  local newest = list(dir, "")[1]
+  local draft = folder.join(dir, ("save-%04d-step-%d%s"):format(newest and newest.number + 1 or 1, step, PARTIAL))
+  core.make_folders(draft)
+  return draft
+end
+
+---@param draft string
+---@return string path that it has once it is whole
+function folder.final(draft)
+  return draft:sub(1, -#PARTIAL - 1)
+end
+
+---Removes all but the newest saves. Each loses its name first, so that none is ever found half removed.
+---@param dir string
+---@param keep integer
+function folder.prune(dir, keep)
+  local saves = folder.saves(dir)
+  for i = #saves, keep + 1, -1 do
+    core.rename(saves[i], saves[i] .. PARTIAL)
+    core.remove(saves[i] .. PARTIAL)
+  end
+end
+
+return folder

@@ -1,0 +1,313 @@
+-- ms.checkpoint: saving and loading Trainers, and opening stored models of any kind.
+local Live = require "moonshard.checkpoint.live"
+local Load = require "moonshard.checkpoint.load"
+local Saved = require "moonshard.checkpoint.saved"
+local Writer = require "moonshard.checkpoint.writer"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local extra = require "moonshard.checkpoint.extra"
+local folder = require "moonshard.checkpoint.folder"
+local guards = require "moonshard.trainer.guards"
+local json = require "moonshard.json"
+local mesh = require "moonshard.mesh"
+local sorted = require "moonshard.sorted"
+local together = require "moonshard.checkpoint.together"
+
+local checkpoint = {}
+
+local ONLY = "trainer" -- the name of one that is saved by itself
+
+---@param what string
+---@param path any
+local function check_path(what, path)
+  core.need_files(what)
+  if check.argument(what, "the path", path, "string") == "" then
+    check.fail("%s: the path is empty", what)
+  end
+end
+
+---@param what string
+---@param given ms.Trainer|table<string, ms.Trainer>
+---@return table<string, ms.Trainer>
+local function by_name(what, given)
+  local trainers = guards.is_trainer(given) and { [ONLY] = given } or given
+  check.argument(what, "the Trainers", trainers, "table")
+  for name, trainer in sorted.pairs(next(trainers) and trainers or { false }) do
+    if not guards.is_trainer(trainer) or type(name) ~= "string" or name:find "/" then
+      check.fail("%s: give a Trainer, or a table of them by name, such as { generator = g, critic = c }", what)
+    end
+    guards.open(trainer, what)
+  end
+  return trainers
+end
+
+---Adds a Trainer's tensors. A parameter that Trainers share is stored once.
+---@param writer ms.Writer
+---@param title string
+---@param trainer ms.Trainer
+---@param stored { scope: ms.Scope, key: string }[][] by parameter's name
+local function add_trainer(writer, title, trainer, stored)
+  local state, optimizer, scope = Live.state(trainer), trainer.optimizer, trainer.scope
+  local moments = optimizer and optimizer:layout().moments
+  for i, spec in ipairs(trainer.store.specs) do
+    local name, param = spec.name, { name = spec.name, late = spec.late }
+    local function add(field, quantity)
+      local part = { scope = scope, name = name, optimizer = quantity and optimizer.handle, quantity = quantity }
+      param[field] = writer:add(("%s/%s/%s"):format(title, field, name), part)
+    end
+    stored[name] = stored[name] or {}
+    for _, other in ipairs(stored[name]) do
+      param.value = other.scope == scope and other.key or param.value
+    end
+    if not param.value then
+      add "value"
+      table.insert(stored[name], { scope = scope, key = param.value })
+    end
+    if optimizer and optimizer:has(name) then
+      if spec.dtype ~= "float32" then
+        add("master", "weight")
+      end
+      for which = 1, moments do
+        add("moment" .. which, "moment" .. which)
+      end
+    end
+    state.params[i] = param
+  end
+  writer.manifest.trainers[title] = state
+end
+
+local SAVE = { extra = { "any" }, keep = { "integer", min = 1, max = 1 << 30 } }
+
+---@class ms.SaveOptions
+---@field extra? any rank 0's is saved: numbers, strings, booleans, tensors and tables of them
+---@field keep? integer remove all but this many of the folder's newest saves
+
+---Adds a save to a folder, atomically. Every rank calls it.
+---@param dir string
+---@param given ms.Trainer|table<string, ms.Trainer> one, or several by name
+---@param options? ms.SaveOptions
+---@return string? path of the save; nil under `moonshard check`, which writes none
+function checkpoint.save(dir, given, options)
+  check_path("save", dir)
+  local trainers, o, step, files = by_name("save", given), check.options("save", options, SAVE), 0, {}
+  for _, trainer in sorted.pairs(trainers) do
+    guards.prepared(trainer, "save")
+    step = math.max(step, trainer.steps)
+    for name, path in pairs(trainer.files) do
+      files[name] = path
+    end
+  end
+  local path = Writer.save(dir, step, { files = files, keep = o.keep }, function(writer)
+    local stored, count = {}, 0
+    for title, trainer in sorted.pairs(trainers) do
+      add_trainer(writer, title, trainer, stored)
+    end
+    writer.manifest.extra = extra.pack(o.extra, function(tensor)
+      count = count + 1
+      return writer:add("extra/" .. count, { tensor = tensor })
+    end)
+  end)
+  for _, trainer in pairs(path and trainers or {}) do -- the originals may have been in a save that `keep` removes
+    local copies = {}
+    for name in pairs(trainer.files) do
+      local copy = folder.join(path --[[@as string]], name)
+      copies[name] = core.stat(copy) and copy
+    end
+    trainer.files = copies
+  end
+  return path
+end
+
+---Writes a Source as a checkpoint that has weights only. Every rank calls it.
+---@param source ms.Source
+---@param dir string
+---@return string? path of the save
+function checkpoint.write(source, dir)
+  check.argument("checkpoint.write", "the source", source, "table")
+  check_path("checkpoint.write", dir)
+  return Writer.save(dir, 0, { files = source.files or {} }, function(writer)
+    local params = json.array()
+    for i, name in ipairs(source.names) do
+      params[i] = { name = name, value = writer:add_from(("%s/value/%s"):format(ONLY, name), source, name) }
+    end
+    writer.manifest.trainers[ONLY] = { model = source.model, params = params }
+  end)
+end
+
+---Tries a folder's saves from the newest on, and says so if it has to pass over any.
+---@generic T
+---@param dir string
+---@param saves string[]
+---@param try fun(path: string): T?, string? gives the damage if there is any
+---@param quiet? boolean
+---@return T
+local function newest_whole(dir, saves, try, quiet)
+  local damages = {}
+  for i, path in ipairs(saves) do
+    local result, damage = try(path)
+    if result and i > 1 and not quiet then
+      core.notice(("%s\nfalling back to the older save '%s'"):format(table.concat(damages, "\n"), path))
+    end
+    if result then
+      return result
+    end
+    damages[i] = damage
+  end
+  if #saves > 1 then
+    check.fail("none of the %d saves in '%s' is whole:\n  %s", #saves, dir, Load.listed(damages, "\n  "))
+  end
+  return core.fail(damages[1])
+end
+
+---Opens a Moonshard, Hugging Face or Megatron checkpoint for reading, in this process alone.
+---@param path string
+---@param options? { name: string?, quiet: boolean? } which Trainer, of several; no notice of a fallback
+---@return ms.Source
+function checkpoint.open(path, options)
+  check_path("checkpoint.open", path)
+  local o = check.options("checkpoint.open", options, { name = { "string" }, quiet = { "boolean" } })
+  local kind, saves = folder.kind(path)
+  if not kind then
+    core.fail(folder.why_empty(path))
+  end
+  return saves and newest_whole(path, saves, function(save)
+    return Saved.open(save, o.name)
+  end, o.quiet) or require("moonshard.formats").open(path)
+end
+
+---Raises now if a save to this folder could not start. Every rank calls it.
+---@param dir string
+function checkpoint.check_writable(dir)
+  check_path("save", dir)
+  if not folder.spared(dir) then
+    together(("making '%s'"):format(dir), function()
+      if mesh.process.rank == 0 then
+        core.remove(folder.begin(dir, 0))
+      end
+    end)
+  end
+end
+
+---Whether a path holds a checkpoint of any kind.
+---@param path string
+---@return boolean
+function checkpoint.exists(path)
+  check_path("checkpoint.exists", path)
+  return folder.kind(path) ~= nil
+end
+
+---The paths of a folder's saves, the newest first.
+---@param dir string
+---@return string[]
+function checkpoint.saves(dir)
+  check_path("checkpoint.saves", dir)
+  return folder.saves(dir)
+end
+
+---A source for each Trainer, from one save or foreign checkpoint. Rank 0 lists the saves, and the ranks share the
+---checking of each, so that all settle on the same one before anything changes.
+---@param path string
+---@param trainers table<string, ms.Trainer>
+---@param names table<string, string> by Trainer, which saved one it takes
+---@param weights_only boolean
+---@return table<string, ms.Source>
+local function open_together(path, trainers, names, weights_only)
+  local what, process, sources = ("loading '%s'"):format(path), mesh.process, {}
+  local saves = json.decode(together(what, function()
+    local kind, found = "", nil
+    if process.rank == 0 then
+      kind, found = folder.kind(path)
+    end
+    return kind and json.encode(found or false) or check.fail("load: %s", folder.why_empty(path))
+  end)[1])
+  if not saves then
+    together(what, function()
+      for title in pairs(trainers) do
+        sources[title] = require("moonshard.formats").open(path)
+      end
+    end)
+    return sources
+  end
+  return newest_whole(path, saves, function(save)
+    for _, damage in ipairs(together(what, function()
+      for title, trainer in sorted.pairs(trainers) do
+        local source, damage = Saved.open(save, names[title])
+        local with_moments = not weights_only and trainer.options.optimizer ~= nil
+        sources[title], damage = source, damage or source:find_damage(with_moments, process.rank, process.size)
+        if damage then
+          return damage
+        end
+      end
+    end)) do
+      if damage ~= "" then
+        return nil, damage
+      end
+    end
+    return sources
+  end)
+end
+
+local LOAD = {
+  name = { "string" },
+  strict = { "boolean", true },
+  weights_only = { "boolean", false },
+  rates = { "boolean", true },
+}
+
+---@class ms.LoadOptions
+---@field name? string which Trainer to take, from a save of several
+---@field strict? boolean false takes the parameters that fit, and lists the rest
+---@field weights_only? boolean leave the step, the samples and the optimizer's state as they are
+---@field rates? boolean false ignores a rate or weight decay that `trainer:set` had changed
+
+---Loads the newest whole save of a folder, one save, a Hugging Face or Megatron checkpoint, or a Source. Every rank
+---calls it.
+---@param from string|ms.Source
+---@param given ms.Trainer|table<string, ms.Trainer> one, or several by the names under which they were saved
+---@param options? ms.LoadOptions
+---@return any extra
+---@return string? path of what was loaded
+function checkpoint.load(from, given, options)
+  local trainers, o, names, sources = by_name("load", given), check.options("load", options, LOAD), {}, {}
+  for title in pairs(trainers) do
+    names[title], sources[title] = o.name or not guards.is_trainer(given) and title or nil, from
+  end
+  local owns = type(check.argument("load", "the checkpoint", from, "string|table")) == "string"
+  if owns then
+    check_path("load", from)
+    sources = open_together(from --[[@as string]], trainers, names, o.weights_only)
+  elseif not (from.names and from.describe and from.read) then
+    check.fail "load: give a path, or a source from ms.checkpoint.open or trainer:source"
+  end
+  local loads, result, path = {}, nil, nil
+  for title, trainer in sorted.pairs(trainers) do
+    local source = sources[title]
+    path = source.path
+    if #loads == 0 and getmetatable(source) == Saved then
+      result = source:extra()
+    end
+    source = trainer.options.lora and source or require("moonshard.lora").merged(source)
+    local state = not o.weights_only and getmetatable(source) == Saved and source.steps and source.state or nil
+    loads[#loads + 1] = Load.new(trainer, source, { state = state, strict = o.strict, owns = owns })
+  end
+  together("loading a checkpoint", function()
+    for _, load in ipairs(loads) do
+      load:start(o.rates)
+    end
+  end)
+  return result, path
+end
+
+---While the guard that this gives is open, Ctrl-C and SIGTERM ask for a stop, as SIGUSR1 always does.
+---@return any guard for a `<close>` variable
+function checkpoint.stoppable()
+  return core.stoppable()
+end
+
+---Whether a signal has asked any rank to stop since the last call. Every rank calls it.
+---@return boolean
+function checkpoint.stop_requested()
+  return core.stop_requested()
+end
+
+return check.entries(checkpoint)

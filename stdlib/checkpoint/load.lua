@@ -1,0 +1,249 @@
+-- A load in progress. A Trainer has no parameters until it meets a batch, and no optimizer until it meets a step, so
+-- each tensor is read once it has a place to go.
+local Live = require "moonshard.checkpoint.live"
+local Saved = require "moonshard.checkpoint.saved"
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local mesh = require "moonshard.mesh"
+local slices = require "moonshard.checkpoint.slices"
+
+local MOST_LISTED = 12
+
+---@class ms.Load
+---@field trainer ms.Trainer
+---@field compared boolean whether the model has been found to fit
+---@field differences? ms.Differences
+---@field private source ms.Source
+---@field private state? table as Live.state gives it; nil loads weights only
+---@field private strict boolean
+---@field private quiet? boolean
+---@field private owns? boolean whether to close the source
+---@field private refused? boolean
+---@field private waiting table<string, boolean> the parameters that have not been filled
+---@field private bound boolean whether the optimizer has been filled
+local Load = {}
+Load.__index = Load
+
+---@param names string[]
+---@param separator string
+---@return string
+function Load.listed(names, separator)
+  local more = #names > MOST_LISTED and ("%sand %d more"):format(separator, #names - MOST_LISTED) or ""
+  return table.concat(names, separator, 1, math.min(#names, MOST_LISTED)) .. more
+end
+
+---@private
+---@return string
+function Load:title()
+  return self.source.path and ("'%s'"):format(self.source.path) or "the source"
+end
+
+---@class ms.Differences
+---@field kept string[]
+---@field added string[] the model has them, and the source does not
+---@field removed string[] the reverse
+---@field reshaped string[]
+
+---@private
+---@param specs table<string|integer, ms.ParamSpec>
+---@return ms.Differences
+---@return string[] lines
+function Load:differ(specs)
+  local source, found, lines = self.source, { kept = {}, added = {}, removed = {}, reshaped = {} }, {}
+  local adapts = self.trainer.options.lora and require("moonshard.lora").weight_of
+  for _, spec in ipairs(specs) do
+    local stored, shape = source:describe(spec.name), check.shape_text(spec.shape)
+    if stored and check.shape_text(stored.shape) == shape then
+      table.insert(found.kept, spec.name)
+    elseif stored then
+      table.insert(found.reshaped, spec.name)
+      lines[#lines + 1] = ("'%s' is %s there, but %s here"):format(spec.name, check.shape_text(stored.shape), shape)
+    elseif not (adapts and adapts(spec.name)) then
+      table.insert(found.added, spec.name)
+      lines[#lines + 1] = ("'%s' %s is only in the model"):format(spec.name, shape)
+    end
+  end
+  local saved = getmetatable(source) == Saved and source.params or {}
+  for _, name in ipairs(source.names) do
+    if not specs[name] and not (saved[name] and saved[name].late) then
+      table.insert(found.removed, name)
+      lines[#lines + 1] = ("'%s' %s is not in the model"):format(name, check.shape_text(source:describe(name).shape))
+    end
+  end
+  local theirs, ours = source.model, require("moonshard.models").describe(self.trainer.options.model)
+  if theirs and ours and theirs.heads ~= ours.heads then -- which no shape shows
+    table.insert(lines, 1, ("attention has %s heads there, but %s here"):format(theirs.heads, ours.heads))
+  end
+  return found, lines
+end
+
+---Raises unless the model's parameters are the source's. Nothing has changed by then.
+---@param specs table<string|integer, ms.ParamSpec> by name, and in order
+function Load:compare(specs)
+  local differences, lines = self:differ(specs)
+  if #lines > 0 and self.strict then
+    self.refused = true
+    local message = "load: %s does not fit the model:\n  %s\nmake the model as it was saved, or load what fits with "
+      .. "{ strict = false }"
+    check.fail(message, self:title(), Load.listed(lines, "\n  "))
+  elseif #lines > 0 and not self.quiet then
+    core.notice(("load: taking only what fits from %s:\n  %s"):format(self:title(), Load.listed(lines, "\n  ")))
+  end
+  self.compared, self.differences = true, differences
+end
+
+---@private
+---@param name string
+---@return table? entry the scope's, if the source has a tensor for it
+function Load:fitting(name)
+  local entry, stored = self.trainer.store:stored(name), self.source:describe(name)
+  return entry and stored and check.shape_text(entry.shape) == check.shape_text(stored.shape) and entry or nil
+end
+
+---@private
+---@param name string
+---@param quantity "value"|"weight"|"moment1"|"moment2"
+---@return boolean found
+function Load:fill(name, quantity)
+  local part, class = { scope = self.trainer.scope, name = name }, getmetatable(self.source)
+  if quantity ~= "value" then
+    part.optimizer, part.quantity = self.trainer.optimizer.handle, quantity
+  end
+  if class == Saved or class == Live then
+    return class.fill(self.source, part, name, quantity)
+  end
+  slices.fill(part, self.source, name)
+  return true
+end
+
+---@private
+function Load:fill_optimizer()
+  local optimizer, state, fresh = self.trainer.optimizer --[[@as ms.OptimizerState]], self.state, {}
+  local moments = state and optimizer:layout().moments or 0
+  for _, spec in ipairs(self.trainer.trained) do
+    local name, fits, found = spec.name, self:fitting(spec.name), true
+    if fits and spec.dtype ~= "float32" then
+      self:fill(name, "weight")
+    end
+    for which = 1, moments do
+      local quantity = "moment" .. which
+      if not (fits and self:fill(name, quantity)) then
+        core.fill_part { scope = self.trainer.scope, name = name, optimizer = optimizer.handle, quantity = quantity }
+        found = false
+      end
+    end
+    fresh[#fresh + 1] = fits and not found and name or nil
+  end
+  if state then
+    optimizer:restore(state.optimizer)
+  end
+  if #fresh > 0 and state and state.optimizer then
+    local message = "load: %s has no optimizer state for %s; it starts at zero"
+    core.notice(message:format(self:title(), Load.listed(fresh, ", ")))
+  end
+end
+
+---Reads whatever has come to have a place.
+---@return boolean finished
+function Load:advance()
+  local _ <close> = building.eager()
+  for _, name in ipairs(self.source.names) do
+    if self.waiting[name] and self.trainer.store:stored(name) then
+      if self:fitting(name) then
+        self:fill(name, "value")
+      end
+      self.waiting[name] = nil
+    end
+  end
+  if not self.bound and self.compared and self.trainer.optimizer then
+    self:fill_optimizer()
+    self.bound = true
+  end
+  return self.compared and self.bound and not next(self.waiting)
+end
+
+---Whether it has state that a save would lose, since the Trainer has no place for it yet.
+---@return boolean
+function Load:is_ahead()
+  return not self.compared or not self.bound and self.state ~= nil and self.state.optimizer ~= nil
+end
+
+---Whether a later load makes this one pointless.
+---@param later ms.Load
+---@return boolean
+function Load:yields_to(later)
+  local covered = later.strict and (later.state ~= nil or self.state == nil)
+  return self.trainer == later.trainer and (covered or self.refused == true)
+end
+
+---Checks all that can be checked, and changes nothing.
+---@param trainer ms.Trainer
+---@param source ms.Source
+---@param options { state: table?, strict: boolean, quiet: boolean?, owns: boolean? }
+---@return ms.Load
+function Load.new(trainer, source, options)
+  local self = setmetatable(options, Load) --[[@as ms.Load]]
+  local optimizer, saved = trainer.options.optimizer, self.state and self.state.optimizer
+  self.trainer, self.source, self.waiting, self.compared, self.bound = trainer, source, {}, false, not optimizer
+  for _, name in ipairs(source.names) do
+    self.waiting[name] = true
+  end
+  if saved and optimizer and saved.method ~= optimizer.method then
+    local message = "load: %s was trained with %s, and this Trainer has %s; use the same optimizer, or take only the "
+      .. "weights with { weights_only = true } (--finetune)"
+    check.fail(message, self:title(), saved.method, optimizer.method)
+  end
+  if #trainer.store.specs > 0 then
+    self:compare(trainer.store.specs)
+  end
+  return self
+end
+
+---Sets the Trainer's clocks, and reads what it has a place for.
+---@param with_rates boolean
+function Load:start(with_rates)
+  local trainer, state = self.trainer, self.state
+  if state then
+    trainer.steps, trainer.samples, trainer.losses = state.steps, state.samples, {}
+    trainer.updates = state.optimizer and state.optimizer.updates or 0
+  end
+  if state and trainer.options.optimizer then
+    trainer:set(with_rates and state.rates or {})
+    if state.seed ~= mesh.process.seed then
+      local message = "load: %s was trained with the seed %d, and this run has %d, so it will draw other random numbers"
+      core.notice(message:format(self:title(), state.seed, mesh.process.seed))
+    end
+  end
+  trainer.has_gradients = false
+  if not next(trainer.options.files) and next(self.source.files or {}) then
+    trainer.files = self.source.files
+  end
+  trainer.loads:add(self)
+end
+
+---Prepares a new Trainer with all that fits of an old one's, and lists the rest.
+---@param old ms.Trainer
+---@param new ms.Trainer
+---@param batch table
+---@return ms.Differences
+function Load.carry_over(old, new, batch)
+  local load = Load.new(new, Live.new(old), { state = Live.state(old), strict = false, quiet = true })
+  load:start(false)
+  new:prepare(batch)
+  local found = load.differences --[[@as ms.Differences]]
+  local lines = { ("set_model: kept %d parameter%s"):format(#found.kept, #found.kept == 1 and "" or "s") }
+  for _, kind in ipairs { "added", "reshaped", "removed" } do
+    lines[#lines + 1] = found[kind][1] and ("%s: %s"):format(kind, Load.listed(found[kind], ", "))
+  end
+  core.notice(table.concat(lines, "\n  "))
+  return found
+end
+
+function Load:close()
+  if self.owns then
+    self.source:close()
+  end
+end
+
+return Load

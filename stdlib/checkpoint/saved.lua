@@ -1,0 +1,162 @@
+-- One Trainer of one save, as a Source.
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local extra = require "moonshard.checkpoint.extra"
+local folder = require "moonshard.checkpoint.folder"
+local sorted = require "moonshard.sorted"
+local Writer = require "moonshard.checkpoint.writer"
+
+---@class ms.Source a stored or live model, in Moonshard's names and layouts
+---@field kind "moonshard"|"hf"|"megatron"|"trainer"
+---@field path? string
+---@field model? ms.models.Config
+---@field names string[] of its parameters
+---@field files table<string, string> the paths of its tokenizer's files, by base name
+---@field describe fun(self: ms.Source, name: string): { shape: integer[], dtype: string }?
+---@field read fun(self: ms.Source, name: string, axis: integer?, first: integer?, last: integer?): ms.Tensor
+---@field close fun(self: ms.Source)
+
+---@class ms.SavedSource: ms.Source
+---@field manifest table without its tensors
+---@field trainers string[] the names of all that the save holds
+---@field state table this Trainer's entry in the manifest
+---@field steps? integer nil if it holds weights only
+---@field samples? integer
+---@field params table<string, table<string, any>> by name, the key of each quantity
+---@field private native any
+local Saved = { __name = "ms.SavedSource" }
+Saved.__index = Saved
+
+---@param manifest table
+---@param path string
+---@param name? string
+---@return table state
+local function choose(manifest, path, name)
+  local names = sorted.keys(manifest.trainers)
+  local state = manifest.trainers[name or #names == 1 and names[1]]
+  if not state then
+    local lacks = name and ("no Trainer '%s'"):format(name) or "several Trainers"
+    check.fail("'%s' holds %s; choose with the option `name`: %s", path, lacks, table.concat(names, ", "))
+  end
+  return state
+end
+
+---Reads the manifest, and checks the small files.
+---@param path string a save's own folder
+---@param name? string which Trainer
+---@return ms.SavedSource? source
+---@return string? damage
+function Saved.open(path, name)
+  local native, manifest = core.open_checkpoint(path, folder.join(path, folder.MANIFEST))
+  if not native then
+    return nil, manifest
+  end
+  local state = choose(manifest, path, name)
+  local self = setmetatable({
+    kind = "moonshard",
+    path = path,
+    model = state.model,
+    names = {},
+    files = {},
+    manifest = manifest,
+    trainers = sorted.keys(manifest.trainers),
+    state = state,
+    steps = state.steps,
+    samples = state.samples,
+    params = {},
+    native = native,
+  }, Saved)
+  for i, param in ipairs(state.params) do
+    self.names[i], self.params[param.name] = param.name, param
+  end
+  for base, checksum in sorted.pairs(manifest.files) do
+    local file = folder.join(path, base)
+    local about = not base:find "/" and core.stat(file)
+    if not about or Writer.checksum(core.read_file(file)) ~= checksum then
+      self:close()
+      return nil, ("'%s' %s"):format(file, about and "is damaged: it does not match its checksum" or "is missing")
+    end
+    self.files[base] = file
+  end
+  return self
+end
+
+---A parameter's shape and dtype, or nil if there is none of that name.
+---@param name string
+---@return { shape: integer[], dtype: string }?
+function Saved:describe(name)
+  return self.params[name] and self.native:describe(self.params[name].value)
+end
+
+---A parameter, or its slice from `first` to `last` along an axis.
+---@param name string
+---@param axis? integer
+---@param first? integer
+---@param last? integer
+---@return ms.Tensor
+function Saved:read(name, axis, first, last)
+  if not self.params[check.argument("read", "the name", name, "string")] then
+    check.fail("read: '%s' has no parameter '%s'%s", self.path, name, check.suggest(name, self.names))
+  end
+  return self.native:read(self.params[name].value, axis, first, last)
+end
+
+---The `extra` that was saved.
+---@return any
+function Saved:extra()
+  return extra.unpack(self.manifest.extra, function(key)
+    return self.native:read(key)
+  end)
+end
+
+---Fills this rank's part of a parameter, its master or a moment.
+---@param part table
+---@param name string
+---@param quantity "value"|"weight"|"moment1"|"moment2"
+---@return boolean found
+function Saved:fill(part, name, quantity)
+  local param = self.params[name] or {}
+  local key = param[quantity]
+  if quantity == "weight" or quantity == "value" and core.describe_part(part).dtype ~= self:describe(name).dtype then
+    key = param.master or param.value
+  end
+  if key then
+    self.native:load(key, part)
+  end
+  return key ~= nil
+end
+
+---Checks one of `shares` equal shares of this Trainer's blocks.
+---@param with_moments boolean
+---@param share integer from 0
+---@param shares integer
+---@return string? damage
+function Saved:find_damage(with_moments, share, shares)
+  local keys = {}
+  local function add(key)
+    keys[#keys + 1] = key
+  end
+  for _, param in ipairs(self.state.params) do
+    for _, quantity in ipairs { "value", "master", table.unpack(with_moments and { "moment1", "moment2" } or {}) } do
+      add(param[quantity])
+    end
+  end
+  extra.unpack(self.manifest.extra, add)
+  return (select(2, self.native:verify(keys, share, shares)))
+end
+
+---Reads all of this Trainer's tensors and compares their checksums. The error names the file.
+function Saved:verify()
+  local damage = self:find_damage(true, 0, 1)
+  if damage then
+    core.fail(damage)
+  end
+end
+
+---Closes its files.
+function Saved:close()
+  self.native:close()
+end
+Saved.__close = Saved.close
+
+return check.entries(Saved)

@@ -1,0 +1,220 @@
+-- One save: every rank writes its own shard, then rank 0 writes the manifest and gives the folder its name.
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local folder = require "moonshard.checkpoint.folder"
+local json = require "moonshard.json"
+local mesh = require "moonshard.mesh"
+local sorted = require "moonshard.sorted"
+local together = require "moonshard.checkpoint.together"
+
+---@class ms.Item a tensor to save
+---@field key string
+---@field about table from core.describe_part, or like it
+---@field part fun(): table where this rank's part lies
+
+---@class ms.Writer
+---@field manifest table whose `tensors`, `shards` and `files` are added here
+---@field private items ms.Item[]
+local Writer = {}
+Writer.__index = Writer
+
+---@return ms.Writer
+function Writer.new()
+  local manifest = { format = "moonshard", version = core.CHECKPOINT_VERSION, block_bytes = core.BLOCK_BYTES }
+  manifest.trainers = {}
+  return setmetatable({ manifest = manifest, items = {} }, Writer)
+end
+
+---@param key string
+---@param part table
+---@return string key
+function Writer:add(key, part)
+  self.items[#self.items + 1] = {
+    key = key,
+    about = core.describe_part(part),
+    part = function()
+      return part
+    end,
+  }
+  return key
+end
+
+---Adds a whole tensor that rank 0 writes, and that is read only when its turn comes.
+---@param key string
+---@param source ms.Source
+---@param name string
+---@return string key
+function Writer:add_from(key, source, name)
+  local stored = source:describe(name)
+  local about = { dtype = stored.dtype, shape = stored.shape, whole = stored.shape, offset = {}, first = 0, count = 1 }
+  about.leads, about.copy, about.copies, about.collective = mesh.process.rank == 0, 0, 1, source.kind == "trainer"
+  for axis, size in ipairs(stored.shape) do
+    about.offset[axis], about.count = 0, about.count * size
+  end
+  local function read()
+    collectgarbage() -- the one before it
+    return { tensor = source:read(name) }
+  end
+  self.items[#self.items + 1] = { key = key, about = about, part = read }
+  return key
+end
+
+---Each tensor goes to whichever of its dp copies has the least to write so far.
+---@private
+---@return table<ms.Item, boolean> own
+---@return table[] header for the safetensors file
+function Writer:share()
+  local own, header, loads = {}, {}, {}
+  for _, item in ipairs(self.items) do
+    local about = item.about
+    if about.leads and about.count > 0 then
+      local load, idlest, elements = loads[about.copies] or {}, 0, 1
+      for copy = 1, about.copies - 1 do
+        idlest = (load[copy] or 0) < (load[idlest] or 0) and copy or idlest
+      end
+      loads[about.copies], load[idlest] = load, (load[idlest] or 0) + about.count * check.DTYPE_BYTES[about.dtype]
+      for _, size in ipairs(about.shape) do
+        elements = elements * size
+      end
+      if idlest == about.copy then
+        local shape = about.count == elements and about.shape or { about.count }
+        own[item], header[#header + 1] = true, { name = item.key, shape = shape, dtype = about.dtype }
+      end
+    end
+  end
+  return own, header
+end
+
+---@param rank integer
+local function shard_name(rank)
+  return ("rank-%05d.safetensors"):format(rank)
+end
+
+---@param list integer[]
+local function array(list)
+  return json.array { table.unpack(list) }
+end
+
+---@private
+---@param draft string
+---@return string? pieces as JSON, by key
+function Writer:write_shard(draft)
+  local own, header = self:share()
+  local path, pieces = folder.join(draft, shard_name(mesh.process.rank)), {}
+  local file <close> = #header > 0 and core.create_safetensors(path, header) or nil
+  for _, item in ipairs(self.items) do
+    local about = item.about
+    if own[item] then
+      pieces[item.key] = {
+        offset = array(about.offset),
+        shape = array(about.shape),
+        first = about.first,
+        count = about.count,
+        checksums = core.write_part(file, item.key, item.part()),
+      }
+    elseif about.collective then
+      item.part()
+    end
+  end
+  if file then
+    file:commit()
+    return json.encode(pieces)
+  end
+end
+
+---@param text string
+---@return string
+function Writer.checksum(text)
+  return ("%016x"):format(core.hash(text))
+end
+
+---A file that has gone since the run began is no reason to lose the run.
+---@private
+---@param draft string
+---@param files table<string, string> paths, by base name
+function Writer:copy_files(draft, files)
+  self.manifest.files = {}
+  for name, path in sorted.pairs(files) do
+    if name:find "/" or name == folder.MANIFEST or name:find "^rank%-%d+%.safetensors$" then
+      check.fail("save: a file cannot be saved under the name '%s'; give it another", name)
+    end
+    local found, text = pcall(core.read_file, path)
+    if found then
+      core.write_file(folder.join(draft, name), text)
+      self.manifest.files[name] = Writer.checksum(text)
+    else
+      core.notice(("%s; saving without it"):format(text))
+    end
+  end
+end
+
+---@private
+---@param draft string
+---@param reports string[] what write_shard gave, by rank + 1
+function Writer:write_manifest(draft, reports)
+  local tensors, shards = {}, json.array()
+  for _, item in ipairs(self.items) do
+    tensors[item.key] = { dtype = item.about.dtype, shape = array(item.about.whole), pieces = json.array() }
+  end
+  for i, report in ipairs(reports) do
+    if report ~= "" then
+      for key, piece in pairs(json.decode(report)) do
+        if not tensors[key] then
+          check.fail("save: rank %d has '%s', but rank 0 does not; every rank must have the same model", i - 1, key)
+        end
+        piece.shard = #shards
+        table.insert(tensors[key].pieces, piece)
+      end
+      shards[#shards + 1] = shard_name(i - 1)
+    end
+  end
+  self.manifest.tensors, self.manifest.shards = tensors, shards
+  local body, path = json.encode(self.manifest):sub(2) .. "\n", folder.join(draft, folder.MANIFEST)
+  core.write_file(path, ('{"checksum": "%s",\n%s'):format(Writer.checksum(body), body))
+  local reread <close>, reason = core.open_checkpoint(draft, path)
+  if not reread then
+    check.fail("save: %s", reason)
+  end
+end
+
+---Every rank calls it.
+---@param dir string
+---@param step integer
+---@param options { files: table<string, string>, keep: integer? }
+---@param gather fun(writer: ms.Writer) adds the tensors, and fills in the manifest
+---@return string? path of the new save; nil under `moonshard check`
+function Writer.save(dir, step, options, gather)
+  core.need_files "save"
+  if folder.spared(dir) then
+    return nil
+  end
+  local self, what, leads = Writer.new(), ("saving step %d to '%s'"):format(step, dir), mesh.process.rank == 0
+  together(what, function()
+    gather(self)
+  end)
+  local draft = together(what, function()
+    return leads and folder.begin(dir, step) or nil
+  end)[1]
+  local _ <close> = setmetatable({}, {
+    __close = function(_, failure) -- on a full disk, the room is needed
+      return failure and leads and pcall(core.remove, draft)
+    end,
+  })
+  local reports = together(what, function()
+    return self:write_shard(draft)
+  end)
+  together(what, function()
+    if leads then
+      self:copy_files(draft, options.files)
+      self:write_manifest(draft, reports)
+      core.rename(draft, folder.final(draft))
+      local pruned, reason = pcall(folder.prune, dir, options.keep or math.maxinteger - 1)
+      if not pruned then
+        core.notice(("an older save was not removed: %s"):format(reason))
+      end
+    end
+  end)
+  return folder.final(draft)
+end
+
+return Writer

@@ -1,0 +1,87 @@
+-- The loads that wait for a scope's parameters to be made. Trainers that share the scope share these, since any of them
+-- may be the first to make one.
+
+---@class ms.Loads
+---@field private pending ms.Load[] the oldest first
+---@field private trainers table<ms.Trainer, boolean>
+local Loads = {}
+Loads.__index = Loads
+
+---@type table<ms.Scope, ms.Loads>
+local by_scope = setmetatable({}, { __mode = "k" })
+
+---@param trainer ms.Trainer
+---@return ms.Loads
+function Loads.join(trainer)
+  local given = trainer.options.scope or trainer.scope
+  local self = by_scope[given] or setmetatable({ pending = {}, trainers = setmetatable({}, { __mode = "k" }) }, Loads)
+  by_scope[given], by_scope[trainer.scope], self.trainers[trainer] = self, self, true
+  return self
+end
+
+---@private
+---@param is_over fun(load: ms.Load): boolean
+function Loads:drop(is_over)
+  local i = 1
+  while self.pending[i] do
+    if is_over(self.pending[i]) then
+      table.remove(self.pending, i):close()
+    else
+      i = i + 1
+    end
+  end
+end
+
+---@param trainer ms.Trainer
+function Loads:leave(trainer)
+  self.trainers[trainer] = nil
+  self:drop(function(load)
+    return load.trainer == trainer
+  end)
+end
+
+---@param trainer ms.Trainer
+---@return boolean
+function Loads:is_shared(trainer)
+  return trainer.options.scope ~= nil or next(self.trainers, (next(self.trainers))) ~= nil
+end
+
+---@param later ms.Load
+function Loads:add(later)
+  self:drop(function(load)
+    return load:yields_to(later)
+  end)
+  self.pending[#self.pending + 1] = later
+  self:advance()
+end
+
+---Call it before a graph's parameters are made.
+---@param trainer ms.Trainer
+---@param graph ms.Graph
+function Loads:compare(trainer, graph)
+  for _, load in ipairs(self.pending) do
+    if load.trainer == trainer and not load.compared then
+      load:compare(graph.params)
+    end
+  end
+end
+
+---Call it once parameters or an optimizer have been made.
+function Loads:advance()
+  self:drop(function(load)
+    return load:advance()
+  end)
+end
+
+---@param trainer ms.Trainer
+---@return boolean
+function Loads:are_ahead(trainer)
+  for _, load in ipairs(self.pending) do
+    if load.trainer == trainer and load:is_ahead() then
+      return true
+    end
+  end
+  return false
+end
+
+return Loads

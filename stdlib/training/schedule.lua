@@ -1,0 +1,106 @@
+-- The flags' rate and weight-decay schedules, as plain settings that a checkpoint can hold.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local sorted = require "moonshard.sorted"
+
+local schedule = {}
+
+---Lengths are in samples, which is what Megatron's scheduler counts.
+---@param args table
+---@param batch_size integer
+---@return table<string, number|string> settings only those that have an effect
+local function of_flags(args, batch_size)
+  local function in_samples(prefix)
+    local iters = args[prefix .. "_iters"]
+    return iters and iters * 1.0 * batch_size or args[prefix .. "_samples"]
+  end
+  local s, total = { lr = args.lr, lr_decay_style = args.lr_decay_style }, in_samples "train"
+  s.lr_decay_samples = in_samples "lr_decay" or total
+  s.lr_warmup_samples, s.lr_warmup_fraction = in_samples "lr_warmup", args.lr_warmup_fraction
+  s.min_lr, s.lr_warmup_init = args.min_lr, args.lr_warmup_init
+  if s.lr_decay_style == "WSD" then
+    s.lr_wsd_decay_samples, s.lr_wsd_decay_style = in_samples "lr_wsd_decay", args.lr_wsd_decay_style
+  end
+  s.weight_decay_incr_style = args.weight_decay_incr_style
+  if s.weight_decay_incr_style == "constant" then
+    s.weight_decay = args.weight_decay
+  else
+    s.start_weight_decay, s.end_weight_decay, s.train_samples = args.start_weight_decay, args.end_weight_decay, total
+  end
+  return s
+end
+
+---@param value any
+local function shown(value)
+  return type(value) == "number" and ("%.15g"):format(value) or value or "unset"
+end
+
+---@param saved table
+---@param wanted table
+---@return string[]
+local function differences(saved, wanted)
+  local keys, lines = {}, {}
+  for _, settings in ipairs { saved, wanted } do
+    for key in pairs(settings) do
+      keys[key] = true
+    end
+  end
+  if wanted.lr_decay_style == "constant" and not wanted.lr_warmup_fraction then
+    keys.lr_decay_samples = nil -- so such a run may simply be made longer
+  end
+  for key in sorted.pairs(keys) do
+    if saved[key] ~= wanted[key] then
+      local flag = key:gsub("_", "-")
+      lines[#lines + 1] = ("--%s was %s, and is now %s"):format(flag, shown(saved[key]), shown(wanted[key]))
+    end
+  end
+  return lines
+end
+
+---Megatron's rule: a resumed run has the saved schedule, unless a flag says which of the two holds.
+---@param args table
+---@param batch_size integer
+---@return table<string, number|string> settings
+function schedule.settle(args, batch_size)
+  local wanted, saved = of_flags(args, batch_size), not args.finetune and args.loaded and args.loaded.schedule
+  local lines = saved and differences(saved, wanted) or {}
+  if #lines == 0 then
+    return wanted
+  end
+  local text = ("the schedule differs from that in '%s':\n  %s\n"):format(args.loaded.path, table.concat(lines, "\n  "))
+  if not (args.override_opt_param_scheduler or args.use_checkpoint_opt_param_scheduler) then
+    local advice = "lengths are steps x --global-batch-size, and the decay ends with the run by default; give the same "
+      .. "flags, or choose with --override-opt_param-scheduler or --use-checkpoint-opt_param-scheduler"
+    check.fail("%s%s", text, advice)
+  end
+  ms.notice(text .. (args.override_opt_param_scheduler and "following the flags" or "following the checkpoint"))
+  return args.override_opt_param_scheduler and wanted or saved
+end
+
+---@param s table<string, any> settings
+---@return ms.Rate lr
+---@return ms.Rate weight_decay
+function schedule.rates(s)
+  local lr = ms.schedules.decay {
+    clock = "samples",
+    style = s.lr_decay_style,
+    lr = s.lr,
+    min_lr = s.min_lr,
+    init_lr = s.lr_warmup_init,
+    total = s.lr_decay_samples,
+    warmup = s.lr_warmup_samples,
+    warmup_fraction = s.lr_warmup_fraction,
+    tail = s.lr_wsd_decay_samples,
+    tail_style = s.lr_wsd_decay_style,
+  }
+  return lr,
+    s.weight_decay or ms.schedules.ramp {
+      clock = "samples",
+      style = s.weight_decay_incr_style,
+      from = s.start_weight_decay,
+      to = s.end_weight_decay,
+      total = s.train_samples,
+    }
+end
+
+return schedule
