@@ -21,7 +21,7 @@ static ms_status call_command(ms_interp *interp, const char *name, int argc, cha
 int cli_tool(const char *name, int argc, char **argv) {
     cli_session session;
     int code;
-    if (cli_find_origin().size != 1)
+    if (ms_find_origin().size != 1)
         return cli_refuse(EXIT_USAGE, "%s runs as one process; start it without mpirun or srun", name);
     if (!cli_open(&session, &(cli_flags){0}, &code))
         return code;

@@ -10,6 +10,7 @@ steps='doctor 40 versions and self-tests
 kernels 90 every kernel against the CPU
 ops 120 the op harness on the GPU
 training 40 20 training steps against the CPU
+host 20 a C host with its own stream, buffers and ops
 staged 45 two ranks through host memory
 nccl 75 two ranks over NCCL
 sanitizer 75 compute-sanitizer on a small training run
@@ -40,6 +41,10 @@ step_ops() {
 step_training() {
     each "$build/moonshard" run tests/node/training.lua lamb,float32 adamw,float32 sgd,float32 lamb,bfloat16 adamw,float16
     each "$build/moonshard" run tests/node/training.lua --model llama --packed lamb,float32 lamb,bfloat16 adamw,float16
+}
+
+step_host() {
+    "$build/tests/embed_gpu"
 }
 
 two_ranks() {

@@ -168,3 +168,7 @@ t.test("the stand-in catches misuse of device memory that a CPU lets pass", SLOW
   fails("nan", run(program, { "unwritten" }))
   fails("read 0", run(program, { "no-sync" }))
 end)
+
+t.test("a host's own stream, GPU buffers and ops give the CPU's results", function()
+  passes("agree with the CPU", run(t.build .. "/tests/embed_gpu", {}))
+end)

@@ -136,7 +136,7 @@ ms_status ms_tensor_check_loan(const ms_tensor *t, ms_error *err) {
         return MS_OK;
     return ms_fail(
         err, MS_EINVAL,
-        "the host has taken back the buffer behind this %s; to keep a lent tensor, copy it with ms.op('assign', { x })",
+        "the host has taken back the buffer behind this %s; to keep a lent tensor, copy it, as x + 0 does",
         ms_desc_str(&t->desc).text);
 }
 

@@ -1,0 +1,30 @@
+# make bench-open   the time of ms_open, and the size of the stripped library
+.PHONY: bench-open
+
+EMBED_MODULES := $(BUILD)/tests/test_ops.so $(BUILD)/tests/softsign.so
+EMBED_LOCALE := $(BUILD)/tests/locales/de_DE.UTF-8
+TEST_NEEDS += $(EMBED_MODULES) $(EMBED_LOCALE) $(BUILD)/tests/example_heat
+
+$(BUILD)/tests/embed_gpu $(BUILD)/tests/embed_allocations $(BUILD)/tests/test_ops.so: $(call objects,tests/embed/ops.c)
+$(BUILD)/tests/softsign.so: $(call objects,scripts/examples/softsign.c)
+
+$(EMBED_MODULES):
+	@mkdir -p $(@D)
+	$(call show,LINK,$@) $(CC) -shared $(ALL_LDFLAGS) $^ -lm -o $@
+
+$(BUILD)/tests/example_heat: $(call objects,scripts/examples/heat.c) $(PROGRAM_EXTRAS) $(BUILD)/libmoonshard.a
+	@mkdir -p $(@D)
+	$(call show,LINK,$@) $(link)
+
+# Only calls from our own objects are redirected, so Lua's, MPI's and the other libraries' allocations are left alone.
+$(BUILD)/tests/embed_allocations: private EXTRA_LIBS += \
+    $(foreach name,malloc calloc realloc reallocarray posix_memalign aligned_alloc strdup strndup asprintf vasprintf,-Wl,--wrap=$(name))
+
+# A locale with a decimal comma.
+$(EMBED_LOCALE):
+	@mkdir -p $(@D)
+	$(call show,LOCALE,$@) localedef -i de_DE -f UTF-8 $@
+
+bench-open: $(BUILD)/tests/embed_speed $(SHARED_LIBRARY)
+	@strip -o $(BUILD)/tests/stripped.so $(SHARED_LIBRARY)
+	@$(BUILD)/tests/embed_speed $(BUILD)/tests/stripped.so
