@@ -98,7 +98,7 @@ static ms_status check_room(machine *m, uint64_t bytes) {
 static ms_status take(machine *m, void *to, size_t bytes) {
     MS_TRY(check_room(m, bytes));
     m->bytes_read += (int64_t)bytes;
-    return m->input(m->source, to, bytes, m->err);
+    return bytes ? m->input(m->source, to, bytes, m->err) : MS_OK;
 }
 
 static ms_status take_integer(machine *m, size_t bytes, uint64_t *out) {

@@ -12,7 +12,7 @@ typedef struct walk {
     ms_error *err;
     char name[MS_TORCH_MAX_NAME];
     const value *parents[MS_TORCH_MAX_DEPTH];
-    int depth, visits;
+    int depth, visits, names;
 } walk;
 
 static bool is_object(const value *v, const char *class) {
@@ -68,8 +68,6 @@ static const value *tensor_arguments(const value *v) {
 
 static ms_status add_entry(walk *w, const value *v, const value *tensor) {
     ms_torch *file = w->file;
-    if (file->entry_count == MS_TORCH_MAX_ENTRIES)
-        return ms_fail(w->err, MS_EIO, "it has more than %d entries, which is the limit", MS_TORCH_MAX_ENTRIES);
     ms_torch_entry entry = {.name = ms_pool_string(&file->pool, w->name), .value = v};
     if (tensor && read_tensor(file, tensor, &entry, w->err) != MS_OK)
         return ms_wrap(w->err, "tensor '%s'", w->name);
@@ -84,6 +82,8 @@ static ms_status visit_child(walk *w, const value *key, const value *child, bool
         return ms_fail(w->err, MS_EIO, "it unfolds to more than %d values, which is the limit", MS_PICKLE_MAX_VALUES);
     if (!key || (key->kind != MS_PICKLE_TEXT && key->kind != MS_PICKLE_INTEGER))
         return MS_OK;
+    if (++w->names > MS_TORCH_MAX_NAMES)
+        return ms_fail(w->err, MS_EIO, "it unfolds to more than %d names, which is the limit", MS_TORCH_MAX_NAMES);
     size_t length = strlen(w->name), room = sizeof w->name - length;
     const char *dot = length ? "." : "";
     int added = key->kind == MS_PICKLE_TEXT ? snprintf(w->name + length, room, "%s%s", dot, key->text)

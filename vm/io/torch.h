@@ -5,7 +5,7 @@
 #include "vm/base/desc.h"
 #include "vm/io/pickle.h"
 
-enum { MS_TORCH_MAX_DEPTH = 32, MS_TORCH_MAX_NAME = 1024, MS_TORCH_MAX_ENTRIES = 1 << 18 };
+enum { MS_TORCH_MAX_DEPTH = 32, MS_TORCH_MAX_NAME = 1024, MS_TORCH_MAX_NAMES = 1 << 18 };
 
 typedef struct ms_torch ms_torch;
 

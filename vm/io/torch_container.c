@@ -40,8 +40,8 @@ const ms_torch_type *ms_torch_find_type(const char *name) {
 /* The next bytes of the open member, or of the older container. */
 static ms_status read_next(void *source, void *to, size_t bytes, ms_error *err) {
     ms_torch *file = source;
-    int64_t got = file->zip ? zip_fread(file->member, to, bytes) : (int64_t)fread(to, 1, bytes, file->stream);
-    if (got < 0 || (file->stream && ferror(file->stream)))
+    int64_t got = file->zip ? zip_fread(file->member, to, bytes) : (int64_t)fread_unlocked(to, 1, bytes, file->stream);
+    if (got < 0 || (file->stream && ferror_unlocked(file->stream)))
         return ms_fail(err, MS_EIO, "%s", file->zip ? zip_file_strerror(file->member) : strerror(errno));
     return (size_t)got == bytes ? MS_OK : cut_short(err);
 }
@@ -97,8 +97,8 @@ static ms_status describe_storage(const ms_pickle_value *id, ms_torch_storage *o
 static ms_status read_object(ms_torch *file, ms_error *err) {
     MS_TRY(ms_unpickle(read_next, file, &file->pool, &file->pickle, err));
     int count = file->pickle.persistent_count;
-    if (count > MS_TORCH_MAX_ENTRIES)
-        return ms_fail(err, MS_EIO, "it has more than %d tensors, which is the limit", MS_TORCH_MAX_ENTRIES);
+    if (count > MS_TORCH_MAX_NAMES)
+        return ms_fail(err, MS_EIO, "it has more than %d tensors, which is the limit", MS_TORCH_MAX_NAMES);
     ms_torch_storage *all = file->storages = MS_NEW(&file->pool, ms_torch_storage, count);
     if (!all)
         return ms_no_memory(err);

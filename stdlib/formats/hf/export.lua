@@ -1,0 +1,215 @@
+-- Writes a Hugging Face folder, a block of rows at a time. The folder appears whole or not at all.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local config = require "moonshard.formats.hf.config"
+local core = require "moonshard.core"
+local layout = require "moonshard.formats.layout"
+local parts = require "moonshard.formats.parts"
+local saves = require "moonshard.checkpoint.folder"
+local together = require "moonshard.checkpoint.together"
+
+local export = {}
+
+local STAGING = ".moonshard-partial"
+local OPTIONS = {
+  dtype = { "string", choices = { "float32", "bfloat16", "float16" } },
+  shard_size = { "integer", 5000000000, min = 1 },
+}
+
+---@param folder string
+local function check_free(folder)
+  local about = core.stat(folder)
+  local names = about and about.kind == "folder" and table.concat(core.list_folder(folder), "/")
+  if about and names ~= "" and names ~= STAGING then
+    check.fail("export: '%s' exists and is not an empty folder; remove it, or choose another", folder)
+  end
+end
+
+---@param model? ms.models.Config
+---@param folder any
+---@return string folder without a slash at its end
+local function check_arguments(model, folder)
+  core.need_files "export"
+  if not model then
+    check.fail "export: this model is not one of ms.models, so Hugging Face has no class for it"
+  end
+  return (check.argument("export", "the folder", folder, "string"):gsub("(.)/+$", "%1"))
+end
+
+---@param model? ms.models.Config
+---@param folder string
+function export.check(model, folder)
+  check_free(check_arguments(model, folder))
+  config.family_for(model --[[@as ms.models.Config]])
+end
+
+---@param source ms.Source
+---@return string dtype that of all parameters, or the one that holds any of them
+local function common_dtype(source)
+  local dtype
+  for _, name in ipairs(source.names) do
+    local own = source:describe(name).dtype
+    dtype = own == (dtype or own) and own or "float32"
+  end
+  return dtype
+end
+
+---@param source ms.Source
+---@param family ms.formats.HfFamily
+---@param dtype string
+---@return (ms.formats.Part|{ name: string })[] tensors as they are stored
+local function list_tensors(source, family, dtype)
+  local tensors, used, problems = {}, {}, {}
+  for _, stored in ipairs(layout.expand(family.names, source.model)) do
+    local pieces = {}
+    for _, ours in ipairs(stored.ours) do
+      local part = parts.of(source, ours.name)
+      problems[#problems + 1] = layout.compare(ours.name, part, ours.shape)
+      pieces[#pieces + 1], used[ours.name] = part and parts.cast(part, dtype, ours.name), true
+    end
+    if #problems == 0 then
+      local part = parts.stacked(pieces)
+      part = stored.row.transposed and parts.transposed(part) or part
+      tensors[#tensors + 1] = { name = stored.name, shape = part.shape, dtype = dtype, read = part.read }
+    end
+  end
+  for _, name in ipairs(source.names) do
+    problems[#problems + 1] = not used[name] and ("%s is no part of a %s"):format(name, family.architecture) or nil
+  end
+  layout.report("export: the parameters do not fit the model's configuration", problems)
+  return tensors
+end
+
+---@param tensors ms.formats.Part[]
+---@param limit integer bytes; a larger tensor has a file to itself
+---@return table[] shards lists of tensors, each with its file's `name`
+---@return table? index if there are several
+local function divide(tensors, limit)
+  local shards, filled, index = {}, 0, { metadata = { total_size = 0 }, weight_map = {} }
+  for _, tensor in ipairs(tensors) do
+    if #shards == 0 or filled + parts.bytes(tensor) > limit then
+      shards[#shards + 1], filled = {}, 0
+    end
+    table.insert(shards[#shards], tensor)
+    filled, index.metadata.total_size = filled + parts.bytes(tensor), index.metadata.total_size + parts.bytes(tensor)
+  end
+  for i, shard in ipairs(shards) do
+    shard.name = #shards == 1 and "model.safetensors" or ("model-%05d-of-%05d.safetensors"):format(i, #shards)
+    for _, tensor in ipairs(shard) do
+      index.weight_map[tensor.name] = shard.name
+    end
+  end
+  return shards, #shards > 1 and index or nil
+end
+
+---Every id is written, if only as null, or transformers would assume those of the original GPT-2 or Llama.
+---@param settings table
+---@param files table<string, string>
+local function add_token_ids(settings, files)
+  local ids = {}
+  if files["generation_config.json"] then
+    ids = check.argument("export", "generation_config.json", ms.json.read(files["generation_config.json"]), "table")
+  elseif files["tokenizer.json"] or files["vocab.json"] then
+    local given = files["tokenizer.json"] or { vocab = files["vocab.json"], merges = files["merges.txt"] }
+    local known, tokenizer = pcall(ms.tokenizer.load, given) -- one that we cannot run is still carried along
+    ids = known and { bos_token_id = tokenizer.bos or tokenizer.eod, eos_token_id = tokenizer.eod } or ids
+  end
+  for _, key in ipairs { "bos_token_id", "eos_token_id", "pad_token_id" } do
+    settings[key] = ids[key] or ms.json.null
+  end
+end
+
+---A new folder is renamed into place. One that exists may be a mount or someone's working folder, so it stays, and
+---gets the file that makes it a model last.
+---@param staging string
+---@param folder string
+local function commit(staging, folder)
+  if staging ~= folder .. "/" .. STAGING then
+    return core.rename(staging, folder)
+  end
+  for _, name in ipairs(core.list_folder(staging)) do
+    if name ~= "config.json" then
+      core.rename(staging .. "/" .. name, folder .. "/" .. name)
+    end
+  end
+  core.rename(staging .. "/config.json", folder .. "/config.json")
+end
+
+---@param source ms.Source
+---@param folder string
+---@param options table
+---@param on_first fun(action: function) runs it on the rank that writes
+local function write(source, folder, options, on_first)
+  local family, dtype = config.family_for(source.model), options.dtype or common_dtype(source)
+  local shards, index = divide(list_tensors(source, family, dtype), options.shard_size)
+  local settings, staging, file = config.write(source.model, family), nil, nil
+  settings.torch_dtype = dtype
+  local function clean_up()
+    local _ <close> = file
+    if staging then
+      pcall(core.remove, staging) -- an error here would hide the first
+    end
+  end
+  local _ <close> = setmetatable({}, { __close = clean_up })
+  on_first(function()
+    check_free(folder)
+    add_token_ids(settings, source.files)
+    staging = folder .. (core.stat(folder) and "/" or "") .. STAGING
+    core.remove(staging)
+    core.make_folders(staging)
+  end)
+  for _, shard in ipairs(shards) do
+    on_first(function()
+      file = core.create_safetensors(staging .. "/" .. shard.name, shard, { format = "pt" })
+    end)
+    for _, tensor in ipairs(shard) do
+      for first, last in parts.blocks(tensor) do
+        local rows = tensor.read(1, first, last)
+        on_first(function()
+          file:write(tensor.name, rows)
+        end)
+      end
+    end
+    on_first(function()
+      file:commit()
+    end)
+  end
+  on_first(function()
+    for name, path in ms.sorted_pairs(source.files) do
+      core.copy_file(path, staging .. "/" .. name)
+    end
+    for name, value in pairs { ["config.json"] = settings, ["model.safetensors.index.json"] = index } do
+      core.write_file(staging .. "/" .. name, ms.json.encode(value, { indent = 2 }) .. "\n")
+    end
+    commit(staging, folder)
+  end)
+end
+
+---@param source ms.Source
+---@param folder string
+---@param given? table
+function export.write(source, folder, given)
+  local options = check.options("export", given, OPTIONS)
+  if type(source) ~= "table" or not source.names then
+    check.fail("export: give trainer:source() or ms.checkpoint.open(path), not %s", check.describe(source))
+  end
+  source, folder = ms.lora.merged(source), check_arguments(source.model, folder)
+  local _ <close> = ms.eager()
+  local function on_first(action)
+    together(("exporting to '%s'"):format(folder), function()
+      if ms.rank() == 0 and not saves.spared(folder) then
+        action()
+      end
+    end)
+  end
+  if source.kind == "trainer" then -- every rank takes part in each read
+    return write(source, folder, options, on_first)
+  end
+  on_first(function()
+    write(source, folder, options, function(action)
+      action()
+    end)
+  end)
+end
+
+return export

@@ -1,0 +1,98 @@
+-- Reads a Hugging Face folder.
+local ms = require "moonshard"
+local config = require "moonshard.formats.hf.config"
+local core = require "moonshard.core"
+local layout = require "moonshard.formats.layout"
+local parts = require "moonshard.formats.parts"
+local weights = require "moonshard.formats.hf.weights"
+
+local hf = {}
+
+---@param path string a model's folder, or its folder in the hub's cache
+---@return string? folder the one with the files
+function hf.find(path)
+  if core.stat(path .. "/refs/main") and core.stat(path .. "/snapshots") then
+    path = path .. "/snapshots/" .. core.read_file(path .. "/refs/main", 256):match "%w*"
+  end
+  return (core.stat(path .. "/config.json") or weights.find(path)) and path or nil
+end
+
+---@param a ms.formats.Part
+---@param b ms.formats.Part of the same shape
+---@return boolean
+local function same_values(a, b)
+  local _ <close> = ms.eager()
+  for first, last in parts.blocks(a) do
+    if a.read(1, first, last):bytes() ~= ms.tensor(b.read(1, first, last), a.dtype):bytes() then
+      return false
+    end
+  end
+  return true
+end
+
+---@param name string
+---@param patterns string[]
+---@return boolean
+local function matches(name, patterns)
+  for _, pattern in ipairs(patterns) do
+    if name:find(pattern) then
+      return true
+    end
+  end
+  return false
+end
+
+---@param source ms.formats.Source
+---@param stored ms.formats.Stored
+---@param part ms.formats.Part
+local function add(source, stored, part)
+  local skip = 0
+  for _, ours in ipairs(stored.ours) do
+    local rows = parts.narrowed(part, stored.row.transposed and #part.shape or 1, skip, ours.shape[1])
+    source:add(ours.name, stored.row.transposed and parts.transposed(rows) or rows)
+    skip = skip + ours.shape[1]
+  end
+end
+
+---@param source ms.formats.Source empty
+---@param folder string
+function hf.read(source, folder)
+  local model, family = config.read(folder .. "/config.json")
+  local unread, problems = weights.open(source, folder), {}
+
+  local function take(name)
+    local key = unread[name] and name or name:gsub("^" .. family.prefix:gsub("%p", "%%%0"), "")
+    local part = unread[key]
+    unread[key] = nil
+    return part
+  end
+
+  local head = model.tied and take(family.tied[2]) or nil
+  for _, stored in ipairs(layout.expand(family.names, model)) do
+    local copy = stored.name == family.tied[1] and head or nil
+    local part = take(stored.name) or copy
+    local shape = stored.row.transposed and stored.shape[2] and { stored.shape[2], stored.shape[1] } or stored.shape
+    local problem = layout.compare(stored.name, part, shape)
+    if copy and copy ~= part and not problem then
+      local differs = ("%s differs from %s, but tie_word_embeddings is true"):format(family.tied[2], stored.name)
+      problem = layout.compare(family.tied[2], copy, shape) or not same_values(part, copy) and differs or nil
+    end
+    if problem then
+      problems[#problems + 1] = problem
+    else
+      add(source, stored, part)
+    end
+  end
+  for name in ms.sorted_pairs(unread) do
+    if not matches(name, family.buffers) then
+      problems[#problems + 1] = ("%s is no part of a %s"):format(name, family.architecture)
+    end
+  end
+  layout.report(("the weights in '%s' do not fit its config.json"):format(folder), problems)
+  source.model, source.files = model, ms.tokenizer.find(folder) or {}
+  if core.stat(folder .. "/generation_config.json") then
+    source.files["generation_config.json"] = folder .. "/generation_config.json"
+  end
+end
+
+return hf

@@ -1,0 +1,83 @@
+-- Turns a format's table of names into the tensors that it stores for a model, and says how files differ from that.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local parts = require "moonshard.formats.parts"
+
+local layout = {}
+
+---A layer's name in the format, then those of ours whose rows it holds in turn. Each stands for its weight and its
+---bias, and `#` for a block's number, which the format counts from 0. Other fields are the format's own.
+---@alias ms.formats.Row table
+
+---@class ms.formats.Stored
+---@field name string in the format
+---@field row ms.formats.Row
+---@field ours { name: string, shape: integer[] }[]
+---@field shape integer[] of those stacked
+
+layout.MOST_LAYERS = 4096
+local MOST_SHOWN = 10
+
+---@param rows ms.formats.Row[]
+---@param model ms.models.Config
+---@return ms.formats.Stored[]
+function layout.expand(rows, model)
+  local row_of, list, by_name = {}, {}, {}
+  for _, row in ipairs(rows) do
+    for i = 2, #row do
+      row_of[row[i]] = row
+    end
+  end
+  for _, parameter in ipairs(ms.models.shapes(model)) do
+    local layer, suffix = parameter.name:match "^(.*)(%.%a+)$"
+    local block = tonumber(layer:match "^%a+(%d+)%.")
+    local row = row_of[layer:gsub("^(%a+)%d+%.", "%1#.")]
+    local name = row[1]:gsub("#", block and block - 1 or "") .. suffix
+    if not by_name[name] then
+      by_name[name] = { name = name, row = row, ours = {} }
+      list[#list + 1] = by_name[name]
+    end
+    table.insert(by_name[name].ours, parameter)
+    by_name[name].shape = parts.joined_shape(by_name[name].ours, 1)
+  end
+  return list
+end
+
+---@param name string
+---@param found? { shape: integer[], dtype: string }
+---@param shape integer[]
+---@return string? problem
+function layout.compare(name, found, shape)
+  if not found then
+    return name .. " is missing"
+  elseif check.shape_text(found.shape) ~= check.shape_text(shape) then
+    return ("%s is %s, but should be %s"):format(name, check.shape_text(found.shape), check.shape_text(shape))
+  elseif not check.FLOATS[found.dtype] then
+    return ("%s is %s, but should be float32, float16 or bfloat16"):format(name, found.dtype)
+  end
+end
+
+---Raises an error if there are any problems.
+---@param heading string
+---@param problems string[]
+function layout.report(heading, problems)
+  if #problems > 0 then
+    local shown = table.concat(problems, "\n  ", 1, math.min(#problems, MOST_SHOWN)):gsub("[^\n%C]", "?")
+    local more = #problems > MOST_SHOWN and ("\n  and %d more"):format(#problems - MOST_SHOWN) or ""
+    check.fail("%s:\n  %s%s", heading, shown, more)
+  end
+end
+
+---Checks a family's options, and fills in the rest.
+---@param where string the file that they came from
+---@param options table with `family`
+---@return ms.models.Config
+function layout.model(where, options)
+  local ok, model = pcall(ms.models.build, options)
+  if not ok then
+    check.fail("%s: %s", where, (tostring(model):gsub("^[^\n]-:%d+: ", "")))
+  end
+  return ms.models.describe(model) --[[@as ms.models.Config]]
+end
+
+return layout

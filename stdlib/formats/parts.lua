@@ -1,0 +1,157 @@
+-- Tensors that are not read yet. Formats differ in how they cut, join and turn matrices, and these compose those steps
+-- so that a read fetches only the slice that was asked for.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+
+local parts = {}
+
+---@class ms.formats.Part
+---@field shape integer[]
+---@field dtype string
+---@field read fun(axis: integer, first: integer, last: integer): ms.Tensor
+
+local BLOCK_BYTES = 4 << 20
+
+---@param shape integer[]
+---@param axis integer
+---@param size integer
+---@return integer[] copy
+function parts.resized(shape, axis, size)
+  local copy = { table.unpack(shape) }
+  copy[axis] = size
+  return copy
+end
+
+---@param shape integer[]
+---@return integer
+function parts.elements(shape)
+  local count = 1
+  for _, size in ipairs(shape) do
+    count = count * size
+  end
+  return count
+end
+
+---@param part { shape: integer[], dtype: string }
+---@return integer
+function parts.bytes(part)
+  return parts.elements(part.shape) * check.DTYPE_BYTES[part.dtype]
+end
+
+---@param source ms.Source|table or a safetensors file
+---@param name string
+---@return ms.formats.Part? nil if there is no such tensor
+function parts.of(source, name)
+  local about = source:describe(name)
+  local function read(axis, first, last)
+    return source:read(name, axis, first, last)
+  end
+  return about and { shape = about.shape, dtype = about.dtype, read = read }
+end
+
+---@param part ms.formats.Part
+---@param along integer an axis
+---@param skip integer
+---@param size integer
+---@return ms.formats.Part
+function parts.narrowed(part, along, skip, size)
+  local function read(axis, first, last)
+    if axis == along then
+      return part.read(axis, skip + first, skip + last)
+    end
+    return ms.slice(part.read(axis, first, last), along, skip + 1, skip + size)
+  end
+  return size == part.shape[along] and part
+    or { shape = parts.resized(part.shape, along, size), dtype = part.dtype, read = read }
+end
+
+---@param part ms.formats.Part a matrix, or a vector, which stays as it is
+---@return ms.formats.Part
+function parts.transposed(part)
+  local function read(axis, first, last)
+    return ms.transpose(part.read(3 - axis, first, last), 1, 2)
+  end
+  return #part.shape == 1 and part or { shape = { part.shape[2], part.shape[1] }, dtype = part.dtype, read = read }
+end
+
+---Of items that lie end to end on an axis, those that a range meets.
+---@generic T
+---@param items T[] each has a `shape`
+---@param along integer the axis that they are joined on
+---@param axis integer that of the range
+---@param first integer
+---@param last integer
+---@param take fun(item: T, axis: integer, first: integer, last: integer): any gets the range within an item
+---@return any[] taken
+function parts.pick(items, along, axis, first, last, take)
+  local taken, before = {}, 0
+  for _, item in ipairs(items) do
+    local size = item.shape[along]
+    if axis ~= along then
+      taken[#taken + 1] = take(item, axis, first, last)
+    elseif first <= before + size and last > before then
+      taken[#taken + 1] = take(item, axis, math.max(first - before, 1), math.min(last - before, size))
+    end
+    before = before + size
+  end
+  return taken
+end
+
+---@param items { shape: integer[] }[]
+---@param along integer
+---@return integer[] shape of them end to end
+function parts.joined_shape(items, along)
+  local size = 0
+  for _, item in ipairs(items) do
+    size = size + item.shape[along]
+  end
+  return parts.resized(items[1].shape, along, size)
+end
+
+---@param list ms.formats.Part[] of one dtype
+---@return ms.formats.Part rows of each in turn
+function parts.stacked(list)
+  local function read(axis, first, last)
+    local pieces = parts.pick(list, 1, axis, first, last, function(part, ...)
+      return part.read(...)
+    end)
+    return #pieces == 1 and pieces[1] or ms.concat(pieces, 1)
+  end
+  return { shape = parts.joined_shape(list, 1), dtype = list[1].dtype, read = read }
+end
+
+---@param part ms.formats.Part
+---@param dtype? string nil keeps its own
+---@param name string for the message, if a value does not fit
+---@return ms.formats.Part
+function parts.cast(part, dtype, name)
+  local function read(...)
+    local wide = part.read(...)
+    local largest = dtype == "float16" and math.max(wide:max():item(), -wide:min():item()) or 0
+    if largest >= 65520 and largest < math.huge then
+      check.fail("'%s' holds a value of size %g, which float16 cannot; use bfloat16 or float32", name, largest)
+    end
+    return ms.tensor(wide, dtype)
+  end
+  return (dtype or part.dtype) == part.dtype and part or { shape = part.shape, dtype = dtype, read = read }
+end
+
+---Ranges of rows that cover a part, each a small share of it, so that a few copies of one take less than the whole.
+---@param part ms.formats.Part
+---@return fun(): integer?, integer? first and last
+function parts.blocks(part)
+  local rows, last = part.shape[1], 0
+  local step = math.max(BLOCK_BYTES * rows // math.max(parts.bytes(part), 1), rows // 16, 1)
+  return function()
+    if parts.bytes(part) > BLOCK_BYTES // 16 then
+      collectgarbage() -- frees the block before, which is worth the time unless it was small
+    end
+    if last < rows then
+      local first = last + 1
+      last = math.min(last + step, rows)
+      return first, last
+    end
+  end
+end
+
+return parts

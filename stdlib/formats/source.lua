@@ -1,0 +1,79 @@
+-- A model in another program's files, seen in our names and layouts.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local parts = require "moonshard.formats.parts"
+
+---@class ms.formats.Source: ms.Source
+---@field notes string[][] labels and texts that describe the files
+---@field parts table<string, ms.formats.Part>
+---@field opened table<string, any> the files that it closes, by path
+local Source = { __name = "ms.Source" }
+Source.__index = Source
+
+---Makes an empty one, for a reader to fill.
+---@param kind string
+---@param path string
+---@return ms.formats.Source
+function Source.new(kind, path)
+  return setmetatable({ kind = kind, path = path, names = {}, files = {}, notes = {}, parts = {}, opened = {} }, Source)
+end
+
+---Adds a parameter.
+---@param name string
+---@param part ms.formats.Part
+function Source:add(name, part)
+  self.names[#self.names + 1], self.parts[name] = name, part
+end
+
+---A parameter's shape and dtype, or nil if there is none of that name.
+---@param name string
+---@return { shape: integer[], dtype: string }?
+function Source:describe(name)
+  local part = self.parts[name]
+  return part and { shape = { table.unpack(part.shape) }, dtype = part.dtype }
+end
+
+---Reads a parameter, or only a slice of it.
+---@param name string
+---@param axis? integer
+---@param first? integer from 1
+---@param last? integer inclusive
+---@return ms.Tensor
+function Source:read(name, axis, first, last)
+  local part = self.parts[check.argument("read", "the name", name, "string")]
+  if not part then
+    check.fail("read: '%s' has no parameter '%s'%s", self.path, name, check.suggest(name, self.names))
+  elseif axis == nil then
+    axis, first, last = 1, 1, part.shape[1]
+  end
+  local what = ("read: '%s' is %s"):format(name, check.shape_text(part.shape))
+  axis = check.argument(what, "the axis", axis, { "integer", min = 1, max = #part.shape })
+  last = check.argument(what, "last", last, { "integer", min = 0, max = part.shape[axis] })
+  first = check.argument(what, "first", first, { "integer", min = 1, max = last + 1 })
+  local _ <close> = ms.eager()
+  if first > last then
+    return ms.zeros(parts.resized(part.shape, axis, 0), { dtype = part.dtype })
+  end
+  return part.read(axis, first, last)
+end
+
+---Checks the files' checksums, and raises an error that names the first damaged one.
+---@return boolean checked false if a file has none, as safetensors and the older container of torch.save do not
+function Source:verify()
+  local checked = true
+  for _, file in ms.sorted_pairs(self.opened) do
+    checked = file.verify and file:verify() and checked or false
+  end
+  return checked
+end
+
+---Closes the files.
+function Source:close()
+  for _, file in pairs(self.opened) do
+    file:close()
+  end
+end
+
+Source.__close = Source.close
+
+return Source

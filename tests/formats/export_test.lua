@@ -1,0 +1,102 @@
+local ms = require "moonshard"
+local core = require "moonshard.core"
+local support = require "tests.formats.support"
+local t = require "tests.support"
+
+local FIXTURES = support.FIXTURES
+
+-- Rank 0's name for a new path.
+local function shared_path()
+  return core.gather_strings(t.path "-export", "naming a folder")[1]
+end
+
+local function tensors_of(folder)
+  local tensors = {}
+  for _, name in ipairs(core.list_folder(folder)) do
+    local file <close> = name:find "%.safetensors$" and core.open_safetensors(folder .. "/" .. name)
+    for _, key in ipairs(file and file:names() or {}) do
+      tensors[key] = { file:describe(key), file:read(key):bytes() }
+    end
+  end
+  return tensors
+end
+
+t.test("an export holds the tensors that transformers saved, bit for bit, and its tokenizer", function()
+  for _, name in ipairs { "hf-llama", "hf-gpt2" } do
+    local source <close>, folder = support.open(name), t.path()
+    ms.formats.export(source, folder .. "/", { shard_size = name == "hf-gpt2" and 3000 or nil })
+    t.equal(tensors_of(folder), tensors_of(FIXTURES .. name))
+    local again <close> = assert(ms.formats.open(folder))
+    t.equal(again.model, source.model)
+    if name == "hf-gpt2" then
+      t.equal(t.read(folder .. "/tokenizer.json"), t.read(FIXTURES .. name .. "/tokenizer.json"))
+      t.equal(ms.json.read(folder .. "/config.json").eos_token_id, 0)
+      t.contains(t.read(folder .. "/model.safetensors.index.json"), "model-00004-of-0000")
+    end
+  end
+end)
+
+t.test("every model that a class can hold keeps its logits through an export", function()
+  for name in ("hf-gpt2-legacy hf-gpt2-untied hf-llama-tied megatron-v1 megatron-llama"):gmatch "%S+" do
+    local source <close>, folder = support.open(name), t.path()
+    ms.formats.export(source, folder, { dtype = "float32" })
+    support.check_logits(ms.formats.open(folder), name)
+  end
+end)
+
+t.test("a Trainer is exported from any layout, and rank 0's failure reaches all", { ranks = { 1, 2 } }, function()
+  for _, mesh in ipairs { { tp = ms.world_size() }, { pp = ms.world_size() } } do
+    ms.init(mesh)
+    local _, trainer = support.run(support.open "hf-gpt2")
+    local folder = shared_path()
+    ms.formats.export(trainer:source(), folder)
+    t.equal(tensors_of(folder), tensors_of(FIXTURES .. "hf-gpt2"))
+    t.fails(function()
+      ms.formats.export(trainer:source(), folder)
+    end, "not an empty folder")
+    trainer:close()
+  end
+end)
+
+t.test("a model that no class can hold is refused by its options", function()
+  local source <close> = support.open "megatron-swiglu"
+  t.fails(function()
+    ms.formats.export(source, t.path())
+  end, "GPT2LMHeadModel", "activation is swiglu, where it has gelu", "positions is rotary")
+  t.fails(function()
+    ms.formats.check_export(nil, t.path())
+  end, "not one of ms.models")
+end)
+
+t.test("an export that fails leaves nothing, and one that was killed does not block the next", function()
+  local source <close>, parent = support.open "hf-gpt2", t.path()
+  local part = source.parts["norm.bias"]
+  source.parts["norm.bias"] = { shape = part.shape, dtype = part.dtype, read = function()
+    return ms.full(part.shape, -1e5)
+  end }
+  core.make_folders(parent .. "/empty")
+  for _, name in ipairs { "/new", "/empty" } do
+    t.fails(function()
+      ms.formats.export(source, parent .. name, { dtype = "float16", shard_size = 1000 })
+    end, "'norm.bias' holds a value of size 100000")
+  end
+  t.equal({ core.list_folder(parent), core.list_folder(parent .. "/empty") }, { { "empty" }, {} })
+  source.parts["norm.bias"] = part
+  for name, staging in pairs { ["/new"] = "/new.moonshard-partial", ["/empty"] = "/empty/.moonshard-partial" } do
+    support.copy("hf-llama", parent .. staging)
+    ms.formats.export(source, parent .. name)
+    t.equal(tensors_of(parent .. name), tensors_of(FIXTURES .. "hf-gpt2"))
+    t.equal(core.stat(parent .. staging), nil)
+  end
+end)
+
+t.test("a tensor of many blocks is cut, turned and joined correctly", function()
+  local model = ms.models.gpt { layers = 1, heads = 2, width = 650, hidden = 8, context = 4, vocabulary = 1700 }
+  local trainer <close>, folder = ms.Trainer { model = model }, t.path()
+  trainer:prepare { tokens = ms.zeros({ 1, 2 }, { dtype = "int64" }), labels = ms.zeros({ 1, 2 }, { dtype = "int64" }) }
+  ms.formats.export(trainer:source(), folder)
+  local source <close> = assert(ms.formats.open(folder))
+  for _, name in ipairs(source.names) do
+    assert(source:read(name):bytes() == trainer:param(name):bytes(), name)
+  end
+end)

@@ -1,0 +1,14 @@
+# make test-published   downloads GPT-2 and a small Llama, and checks their logits and exports against transformers
+#
+# PYTHON names an interpreter that has PyTorch and transformers. Without it, both are installed under build/peer.
+FUZZ_SEEDS_torch := tests/formats/fixtures/torch
+
+.PHONY: test-published
+
+$(PEER)/transformers: tests/formats/requirements.txt $(PEER)/installed
+	$(PEER)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+test-published: $(if $(PEER_NEEDS),$(PEER)/transformers)
+	@+$(BUILD_NOW) $(PROGRAM)
+	$(PYTHON) tests/formats/published.py $(PROGRAM)

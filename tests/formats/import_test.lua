@@ -1,0 +1,157 @@
+local ms = require "moonshard"
+local core = require "moonshard.core"
+local support = require "tests.formats.support"
+local t = require "tests.support"
+
+local refuses, with_settings = support.refuses, support.with_settings
+
+local NAMES = [[hf-gpt2 hf-gpt2-legacy hf-gpt2-untied hf-llama hf-llama-tied megatron-bare.pt megatron-v0 megatron-v1
+  megatron-v2 megatron-v3 megatron-swiglu megatron-llama megatron-core-gpt megatron-core-llama]]
+
+for name in NAMES:gmatch "%S+" do
+  t.test(name .. " gives the oracle's logits, and each slice is that of the whole", function()
+    local source <close> = support.open(name)
+    support.check_logits(source, name)
+    t.equal(source.model.family, name:find "llama" and "llama" or "gpt")
+    for _, parameter in ipairs(source.names) do
+      local whole = source:read(parameter)
+      t.equal(source:describe(parameter), { shape = whole.shape, dtype = whole.dtype })
+      for axis, size in ipairs(whole.shape) do
+        t.equal(source:read(parameter, axis, 2, size - 1), whole:slice(axis, 2, size - 1), parameter)
+        t.equal(source:read(parameter, axis, size + 1, size).shape[axis], 0)
+      end
+    end
+  end)
+end
+
+t.test("they load on layouts other than their own", { ranks = { 2, 3 } }, function()
+  local ranks = ms.world_size()
+  local names = ranks == 3 and { "hf-gpt2", "hf-gpt2-legacy", "hf-llama" } or { "megatron-v3", "megatron-llama" }
+  for _, mesh in ipairs { { tp = ranks }, ranks == 2 and { pp = 2 } or nil } do
+    ms.init(mesh)
+    for _, name in ipairs(names) do
+      local source <close> = support.open(name)
+      support.check_logits(source, name)
+    end
+  end
+end)
+
+t.test("a Hugging Face setting that is not implemented is refused by name", function()
+  local cases = {
+    ["hf-gpt2"] = {
+      model_type = "gpt_neox",
+      activation_function = "quick_gelu",
+      scale_attn_weights = false,
+      scale_attn_by_inverse_layer_idx = true,
+      add_cross_attention = true,
+      pruned_heads = { ["0"] = { 1 } },
+      n_layer = 1 << 40,
+      n_head = "6",
+    },
+    ["hf-llama-tied"] = {
+      hidden_act = "gelu",
+      attention_bias = true,
+      mlp_bias = true,
+      rope_interleaved = true,
+      partial_rotary_factor = 0.5,
+      sliding_window = 4,
+      quantization_config = { bits = 4 },
+      auto_map = { AutoModel = "mine.Model" },
+      rope_scaling = { rope_type = "yarn", factor = 2 },
+      never_heard_of = 1,
+    },
+  }
+  for name, changes in pairs(cases) do
+    for key, value in pairs(changes) do
+      refuses(with_settings(name, { [key] = value }), "config.json", key)
+    end
+  end
+  local rope = { rope_type = "default", partial_rotary_factor = 0.5 }
+  refuses(with_settings("hf-llama", { rope_parameters = rope }), "rope_parameters.partial_rotary_factor = 0.5")
+end)
+
+t.test("harmless settings, a byte-order mark and the hub cache's links change nothing", function()
+  local changes = { n_ctx = 3, top_k = 5, pruned_heads = {}, sliding_window = ms.json.null }
+  local blobs, cache = with_settings("hf-gpt2", changes), t.path "-models--a--b"
+  support.patch(blobs .. "/config.json", "{", "\u{FEFF}{\r\n")
+  core.make_folders(cache .. "/snapshots/0a1b")
+  core.make_folders(cache .. "/refs")
+  core.write_file(cache .. "/refs/main", "0a1b")
+  local link = { "-s", blobs .. "/config.json", blobs .. "/model.safetensors", cache .. "/snapshots/0a1b" }
+  t.equal(t.run(link, { program = "ln" }).code, 0)
+  for _, path in ipairs { cache, cache .. "/snapshots/0a1b/" } do
+    support.check_logits(ms.formats.open(path), "hf-gpt2")
+  end
+end)
+
+t.test("weights that do not fit config.json are listed", function()
+  refuses(with_settings("hf-gpt2", { n_inner = 11 }), "h.0.mlp.c_fc.weight is [12, 10], but should be [12, 11]")
+  refuses(with_settings("hf-gpt2", { n_layer = 3 }), "transformer.h.2.ln_1.weight is missing", "and 2 more")
+  refuses(with_settings("hf-llama", { num_hidden_layers = 1 }), "model.layers.1.mlp.up_proj.weight is no part of")
+  refuses(with_settings("hf-llama", { tie_word_embeddings = true }), "lm_head.weight differs from")
+  refuses(with_settings("hf-gpt2", { tie_word_embeddings = false }), "lm_head.weight is missing")
+end)
+
+t.test("a tied weight may be stored under the head's name alone", function()
+  local folder = support.copy "hf-gpt2"
+  support.patch(folder .. "/model.safetensors", '"transformer.wte.weight"', '"lm_head.weight"        ')
+  support.check_logits(ms.formats.open(folder), "hf-gpt2")
+end)
+
+t.test("a missing shard, and an index that leads out of its folder, are refused", function()
+  local folder, shard = support.copy "hf-llama", "model-00002-of-00002.safetensors"
+  core.remove(folder .. "/" .. shard)
+  refuses(folder, shard)
+  support.patch(folder .. "/model.safetensors.index.json", '"model-0', '"../model-0')
+  refuses(folder, "a name in the same folder")
+  core.remove(folder .. "/model.safetensors.index.json")
+  refuses(folder, "no weights")
+  t.equal({ ms.formats.open "tests", ms.formats.kind "no/such/path", ms.formats.kind "Makefile" }, {})
+end)
+
+t.test("Megatron's tracker may have a byte-order mark, and is needed only at the root", function()
+  local folder = support.copy "megatron-v1"
+  local tracker = folder .. "/latest_checkpointed_iteration.txt"
+  core.write_file(tracker, "\u{FEFF} 7\r\n")
+  support.check_logits(ms.formats.open(folder), "megatron-v1")
+  core.write_file(tracker, "8")
+  refuses(folder, "iter_0000008' is missing")
+  core.write_file(tracker, "seven")
+  refuses(folder, tracker, "not 'seven'")
+  support.check_logits(ms.formats.open(folder .. "/iter_0000007"), "megatron-v1")
+end)
+
+t.test("a part of a Megatron checkpoint is not taken for the whole", function()
+  local folder = support.copy "megatron-v3" .. "/iter_0000007"
+  refuses(folder .. "/mp_rank_00_000/model_optim_rng.pt", "one file of a checkpoint with tp = 2 and pp = 2")
+  support.patch(folder .. "/mp_rank_01_001/model_optim_rng.pt", "iterationq\1K\7", "iterationq\1K\6")
+  refuses(folder, "mixes saves")
+  core.remove(folder .. "/mp_rank_00_001")
+  core.remove(folder .. "/mp_rank_01_001")
+  refuses(folder, "mp_rank_00_001/model_optim_rng.pt")
+  core.write_file(folder .. "/common.pt", "")
+  refuses(folder, "torch_dist")
+  refuses(support.FIXTURES .. "megatron-bare.pt", "--num-attention-heads")
+  refuses(support.FIXTURES .. "torch/zip.pt", "not Megatron's GPT")
+end)
+
+t.test("a Megatron argument that is not implemented is refused by name", function()
+  local function text(word)
+    return ("<c1s4"):pack("X", word)
+  end
+  local cases = {
+    { "squared_relu", "\x88" },
+    { "apply_residual_connection_post_layernorm", "\x88" },
+    { "apply_layernorm_1p", "\x88" },
+    { "rotary_percent", (">c1d"):pack("G", 0.25) },
+    { "window_size", "K\4K\0\x86" },
+    { "position_embedding_type", text "alibi" },
+    { "num_query_groups", "K\1" .. text "group_query_attention" .. "\x88", "1 key heads over tp = 2" },
+  }
+  for _, case in ipairs(cases) do
+    local folder = support.copy "megatron-v1"
+    local known = text "hidden_size"
+    support.patch(folder .. "/iter_0000007/mp_rank_00/model_optim_rng.pt", known, text(case[1]) .. case[2] .. known)
+    refuses(folder, case[3] or case[1])
+  end
+end)

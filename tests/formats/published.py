@@ -1,0 +1,98 @@
+"""Checks published models, exports and the converter's memory against transformers. Run it as `make test-published`."""
+
+import json
+import pathlib
+import subprocess
+import sys
+import tempfile
+
+import huggingface_hub
+import megatron_oracle
+import safetensors.torch
+import torch
+import transformers
+
+HERE = pathlib.Path(__file__).parent
+PROGRAM = sys.argv[1]
+MODELS = {"openai-community/gpt2": (1, 2), "HuggingFaceTB/SmolLM2-135M-Instruct": (1, 3)}
+FILES = ["config.json", "generation_config.json", "model.safetensors", "*token*.json", "vocab.json", "merges.txt"]
+TEXT = "The moon has no light of its own, and yet 3,474 km of it shine on every café in Zürich. " * 4
+TOLERANCE = 1e-3
+
+
+def compare(label, got, expected):
+    error = (got - expected).abs().max().item() if got.shape == expected.shape else float("nan")
+    print(f"{label}: logits differ by {error:.1e}", flush=True)
+    assert error <= TOLERANCE
+
+
+def logits_of(folder, tokens):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model, report = load(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model(tokens).logits
+
+
+def peak_bytes(*words):
+    """By way of GNU time, since a child of this process would start with this one's peak."""
+    done = subprocess.run(["time", "-f", "%M", PROGRAM, *map(str, words)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return 1024 * int(done.stderr.split()[-1])
+
+
+def convert(label, source, folder, kind, largest, *options):
+    extra = peak_bytes("convert", source, folder, "--to", kind, *options) - peak_bytes("convert", "--help")
+    print(f"{label} to {kind}: {extra / 2**20:.0f} MiB extra; the largest tensor has {largest / 2**20:.0f}", flush=True)
+    assert extra <= largest
+    return folder
+
+
+def check_published(name, layouts, work):
+    folder = pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids
+    (work / "tokens.json").write_text(json.dumps(tokens.tolist()))
+    expected = logits_of(folder, tokens)
+    for tp in layouts:
+        words = ["run", "-n", tp, HERE / "logits.lua", folder, work / "tokens.json", work / "logits", work / f"tp{tp}"]
+        subprocess.run([PROGRAM, *map(str, words)], check=True)
+        compare(f"{name} on tp = {tp}", safetensors.torch.load_file(work / "logits")["logits"], expected)
+    largest = max(t.nbytes for t in safetensors.torch.load_file(folder / "model.safetensors").values())
+    ours = convert(name, folder, work / "ours", "moonshard", largest)
+    back = convert("that", ours, work / "back", "hf", largest, "--max-shard-size", "100MB")
+    for label, export in {f"from tp = {layouts[-1]}": work / f"tp{layouts[-1]}", "in shards": back}.items():
+        compare(f"{name} exported {label}", logits_of(export, tokens), expected)
+        assert transformers.AutoTokenizer.from_pretrained(export)(TEXT).input_ids == tokens[0].tolist()
+
+
+def check_fixtures(work):
+    expected = json.loads((HERE / "fixtures" / "logits.json").read_text())
+    tokens = torch.tensor(expected.pop("tokens"))
+    del expected["megatron-swiglu"]  # no class of transformers holds it
+    for name, logits in expected.items():
+        heads = ["--num-attention-heads", megatron_oracle.HEADS] if name.endswith(".pt") else []
+        peak_bytes("convert", HERE / "fixtures" / name, work / name, "--to", "hf", *heads)
+        compare(f"{name} exported", logits_of(work / name, tokens)[0], torch.tensor(logits))
+
+
+def check_large_megatron(work):
+    sizes = {"WIDTH": 1024, "HEADS": 16, "HEAD": 64, "HIDDEN": 4096, "VOCABULARY": 50432, "DEVIATION": 0.03}
+    vars(megatron_oracle).update(sizes)
+    case = megatron_oracle.Case(3.0, "new", megatron_oracle.FUSED, tp=2, stages=(2, 2))
+    tokens = torch.tensor([[50000, 3, 25216, 17]])
+    expected = megatron_oracle.make(work / "megatron", case, tokens[0])
+    folder = convert("Megatron, tp = 2 x pp = 2,", work / "megatron", work / "hf", "hf", 50432 * 1024 * 2)
+    compare("that", logits_of(folder, tokens)[0], expected)
+
+
+def main():
+    torch.set_grad_enabled(False)
+    transformers.logging.disable_progress_bar()
+    checks = [(check_fixtures,), (check_large_megatron,), *((check_published, *model) for model in MODELS.items())]
+    for check, *arguments in checks:
+        with tempfile.TemporaryDirectory() as work:
+            check(*arguments, pathlib.Path(work))
+    print("passed")
+
+
+if __name__ == "__main__":
+    main()
