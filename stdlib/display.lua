@@ -26,9 +26,10 @@ local function elements(tensor, edge, indent)
 end
 
 ---@param tensor ms.Tensor
+---@param note? string goes after the shape
 ---@return string
-function display.tensor(tensor)
-  local title, count = tensor.dtype .. check.shape_text(tensor.shape), tensor:numel()
+function display.tensor(tensor, note)
+  local title, count = tensor.dtype .. check.shape_text(tensor.shape) .. (note or ""), tensor:numel()
   if count == 0 then
     return title .. " {}"
   end

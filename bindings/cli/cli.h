@@ -4,7 +4,9 @@
 #define MS_CLI_H
 
 #include "bindings/embed/moonshard.h"
-#include "vm/base/error.h"
+#include "kernels/comm/origin.h"
+
+#include <signal.h>
 
 enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
 
@@ -12,6 +14,7 @@ enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
 int cli_run(int argc, char **argv);
 int cli_check(int argc, char **argv);
 int cli_repl(int argc, char **argv);
+int cli_attach(int argc, char **argv);
 int cli_launch(int argc, char **argv);
 int cli_doctor(int argc, char **argv);
 int cli_tool(const char *name, int argc, char **argv); /* stdlib/commands/NAME.lua */
@@ -24,39 +27,75 @@ int cli_refuse(int code, const char *format, ...) MS_PRINTF(2, 3); /* prints onc
 typedef struct cli_flags {
     int ranks, threads, steps; /* 0 if not given */
     double deadline;
+    const char *listen;
     int argc; /* the words after the flags */
     char **argv;
 } cli_flags;
 
+/* The flags that a command takes beside --help. CLI_TAKES_JOB is -n, --threads and --deadline. */
+enum { CLI_TAKES_NONE = 0, CLI_TAKES_JOB = 1, CLI_TAKES_STEPS = 2, CLI_TAKES_LISTEN = 4 };
+
 /* False if the command should end at once with *code: after --help, or a mistake. */
-bool cli_parse_flags(int argc, char **argv, cli_flags *flags, int *code);
-bool cli_parse_check_flags(int argc, char **argv, cli_flags *flags, int *code); /* --steps too */
+bool cli_parse_flags(int argc, char **argv, int takes, cli_flags *flags, int *code);
 
 /* launcher.c: how this process was started, and how it starts others */
-typedef struct cli_origin {
-    const char *launcher; /* NULL if there is none */
-    int rank, size;       /* size is 0 if the launcher does not say */
-    bool offers_mpi;
-} cli_origin;
-
 int cli_prepare(int argc, char **argv); /* first thing in main; edits argv, and returns its new length */
-cli_origin cli_find_origin(void);
-void cli_mark_as_rank(void); /* so that programs that this one starts do not take themselves for the same rank */
+#define cli_find_origin ms_find_origin
+void cli_report_death(int signal_number);
+bool cli_started_by_us(void); /* as one of the ranks of -n */
 
 /* If -n asks for ranks that are not there yet, runs `command` and its words on them. Then, or after a mistake, this
  * process is done: false, with *code. */
 bool cli_become_rank(const char *command, int argc, char **argv, const cli_flags *flags, int *code);
 
+/* signals.c. Open MPI's mpirun kills its ranks on SIGINT and SIGTERM, but passes these on. */
+enum { CLI_RELAYED_INT = SIGUSR2, CLI_RELAYED_TERM = SIGALRM };
+
+void cli_direct_signals(ms_interp *interp); /* after MPI has set its own handlers; NULL before ms_close */
+
 /* session.c */
+typedef struct cli_console cli_console;
+
 typedef struct cli_session {
     ms_interp *interp;
+    cli_console *console; /* NULL unless it listens */
     bool uses_mpi;
 } cli_session;
 
 bool cli_open(cli_session *session, const cli_flags *flags, int *code);
-void cli_arm_interrupt(void); /* the next Ctrl-C interrupts the script, and the one after it kills */
 
 /* Prints an error once for all ranks, closes everything, and gives the job's exit code. */
 int cli_close(cli_session *session, ms_status status, ms_error *err);
+
+/* console.c: a job that front ends attach to */
+typedef enum cli_role {
+    CLI_PAUSABLE,    /* runs a script, which a front end can pause */
+    CLI_OPEN_PROMPT, /* runs entries */
+    CLI_OWN_PROMPT   /* the same, for the front end that started it */
+} cli_role;
+
+/* Listens on flags->listen. For a prompt, this returns when the job is to end. Collective. */
+ms_status cli_console_open(cli_session *session, const cli_flags *flags, cli_role role, ms_error *err);
+void cli_console_close(cli_console *console); /* these accept NULL */
+
+/* Whether an entry is running, which then takes the text, or is ended by that call of os.exit. */
+bool cli_console_write(cli_console *console, bool is_notice, const char *text, size_t length);
+bool cli_console_exit(cli_console *console, int code, const char *line);
+
+/* terminal.c: a front end */
+typedef struct cli_front {
+    const char *path;
+    int socket;
+    bool owns_job;
+} cli_front;
+
+typedef enum cli_fate { CLI_JOB_LIVES, CLI_JOB_ENDS, CLI_JOB_LOST, CLI_JOB_UNWANTED /* to be killed */ } cli_fate;
+
+typedef struct cli_parting {
+    cli_fate fate;
+    int code;
+} cli_parting;
+
+cli_parting cli_converse(const cli_front *front);
 
 #endif

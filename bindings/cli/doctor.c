@@ -214,11 +214,11 @@ static bool test_host(const cli_flags *flags) {
 int cli_doctor(int argc, char **argv) {
     cli_flags flags;
     int code = 0;
-    if (!cli_parse_flags(argc, argv, &flags, &code))
+    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB, &flags, &code))
         return code;
     if (flags.argc > 0)
         return cli_refuse(EXIT_USAGE, "doctor takes only flags, but was given '%s'; see --help", flags.argv[0]);
-    bool alone = cli_find_origin().size == 1;
+    bool alone = ms_find_origin().size == 1;
     bool healthy = !alone || test_host(&flags);
     if (alone && flags.ranks == 0)
         flags.ranks = 2;

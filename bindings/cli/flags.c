@@ -5,12 +5,21 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { RANKS, THREADS, DEADLINE, HELP, SHORT_HELP, STEPS, FLAG_COUNT };
+enum { RANKS, THREADS, DEADLINE, HELP, SHORT_HELP, STEPS, LISTEN, FLAG_COUNT };
 enum { MOST = 1024 }; /* ranks that -n starts, threads and steps */
 
-static const char *const names[FLAG_COUNT] = {"-n", "--threads", "--deadline", "--help", "-h", "--steps"};
+static const char *const names[FLAG_COUNT] = {"-n", "--threads", "--deadline", "--help", "-h", "--steps", "--listen"};
+static const int needs[FLAG_COUNT] = {[RANKS] = CLI_TAKES_JOB,
+                                      [THREADS] = CLI_TAKES_JOB,
+                                      [DEADLINE] = CLI_TAKES_JOB,
+                                      [STEPS] = CLI_TAKES_STEPS,
+                                      [LISTEN] = CLI_TAKES_LISTEN};
 
 static ms_status set(cli_flags *flags, int flag, const char *text, ms_error *err) {
+    if (flag == LISTEN) {
+        flags->listen = text;
+        return *text ? MS_OK : ms_fail(err, MS_EINVAL, "--listen takes the path of a socket");
+    }
     char *end;
     double value = strtod(text, &end);
     bool positive = !*end && value > 0;
@@ -30,19 +39,20 @@ static const char *next_word(cli_flags *flags) {
     return *flags->argv++;
 }
 
-/* Takes the first `known` of the names. */
-static ms_status parse(cli_flags *flags, int known, bool *help, ms_error *err) {
+static ms_status parse(cli_flags *flags, int takes, bool *help, ms_error *err) {
     while (flags->argc > 0 && flags->argv[0][0] == '-' && !*help) {
         const char *word = next_word(flags);
         if (strcmp(word, "--") == 0)
             break;
         size_t length = strcspn(word, "=");
         int flag = 0;
-        while (flag < known && (strlen(names[flag]) != length || strncmp(word, names[flag], length) != 0))
+        while (flag < FLAG_COUNT && (strlen(names[flag]) != length || strncmp(word, names[flag], length) != 0))
             flag++;
-        if (flag == known)
+        if (flag == FLAG_COUNT)
             return ms_fail(err, MS_EINVAL, "unknown flag '%s' (a script's own flags go after its name)%s", word,
-                           ms_suggest(word, names, known).text);
+                           ms_suggest(word, names, FLAG_COUNT).text);
+        if (needs[flag] & ~takes)
+            return ms_fail(err, MS_EINVAL, "this command does not take %s; see --help", names[flag]);
         if (flag == HELP || flag == SHORT_HELP)
             *help = true;
         else if (word[length] || flags->argc > 0)
@@ -53,20 +63,12 @@ static ms_status parse(cli_flags *flags, int known, bool *help, ms_error *err) {
     return MS_OK;
 }
 
-static bool read_flags(int argc, char **argv, int known, cli_flags *flags, int *code) {
+bool cli_parse_flags(int argc, char **argv, int takes, cli_flags *flags, int *code) {
     *flags = (cli_flags){.argc = argc, .argv = argv};
     ms_error err;
     bool help = false;
-    *code = parse(flags, known, &help, &err) == MS_OK ? 0 : cli_refuse(EXIT_USAGE, "%s", err.message);
+    *code = parse(flags, takes, &help, &err) == MS_OK ? 0 : cli_refuse(EXIT_USAGE, "%s", err.message);
     if (help)
         cli_help();
     return *code == 0 && !help;
-}
-
-bool cli_parse_flags(int argc, char **argv, cli_flags *flags, int *code) {
-    return read_flags(argc, argv, STEPS, flags, code);
-}
-
-bool cli_parse_check_flags(int argc, char **argv, cli_flags *flags, int *code) {
-    return read_flags(argc, argv, FLAG_COUNT, flags, code);
 }

@@ -1,4 +1,4 @@
-/* Recognises the launcher that started this process, and runs mpirun for -n. */
+/* Runs mpirun for -n. */
 #include "bindings/cli/cli.h"
 
 #include <errno.h>
@@ -26,44 +26,15 @@ static const bool open_mpi = false;
 /* mpirun takes words such as ":" and "--mca" for its own wherever they stand. So the ranks get this word first, and
  * every other with a "+" in front. */
 #define ESCAPED "+escaped"
-#define RANK_MARK "MOONSHARD_PARENT_IS_RANK"
 
 static bool started_by_us;
 
-/* In this order, since mpirun may run inside an allocation of Slurm's. */
-static const struct {
-    const char *name, *rank, *size;
-} launchers[] = {
-    {"Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-    {"a PMI launcher such as MPICH's", "PMI_RANK", "PMI_SIZE"},
-    {"torchrun", "RANK", "LOCAL_WORLD_SIZE"},
-    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
-};
-
-static int number_in(const char *variable) {
-    const char *text = getenv(variable);
-    return text ? (int)strtol(text, NULL, 10) : 0;
-}
-
-cli_origin cli_find_origin(void) {
-    bool pmix = getenv("PMIX_RANK") != NULL;
-    for (int i = 0; i < MS_COUNT(launchers); i++) {
-        if (!getenv(launchers[i].size) || !getenv(launchers[i].rank))
-            continue;
-        bool torchrun = strcmp(launchers[i].name, "torchrun") == 0;
-        return (cli_origin){launchers[i].name, number_in(launchers[i].rank),
-                            number_in(torchrun ? "WORLD_SIZE" : launchers[i].size),
-                            !torchrun && (pmix || strcmp(launchers[i].name, "srun") != 0)};
-    }
-    return pmix ? (cli_origin){"a PMIx launcher", number_in("PMIX_RANK"), 0, true} : (cli_origin){.size = 1};
-}
-
-void cli_mark_as_rank(void) {
-    setenv(RANK_MARK, "1", 1);
+bool cli_started_by_us(void) {
+    return started_by_us;
 }
 
 static void forget_parents_job(void) {
-    static const char *const prefixes[] = {"OMPI_", "PMI_", "PMIX_", "SLURM_STEP_NUM_TASKS", RANK_MARK};
+    static const char *const prefixes[] = {"OMPI_", "PMI_", "PMIX_", "SLURM_STEP_NUM_TASKS", MS_RANK_MARK};
     char **kept = environ;
     for (char **entry = environ; *entry; entry++) {
         bool keep = true;
@@ -76,7 +47,7 @@ static void forget_parents_job(void) {
 }
 
 int cli_prepare(int argc, char **argv) {
-    if (getenv(RANK_MARK))
+    if (getenv(MS_RANK_MARK))
         forget_parents_job();
     started_by_us = argc > 1 && strcmp(argv[1], ESCAPED) == 0;
     if (!started_by_us)
@@ -108,8 +79,9 @@ static void apply_settings(const cli_flags *flags) {
         setenv("OMPI_MCA_btl", "self,vader,tcp", 0);
     }
     cpu_set_t cores;
-    int threads = flags->threads ? flags->threads : number_in("OMP_NUM_THREADS");
-    if (sched_getaffinity(0, sizeof cores, &cores) != 0 || (int64_t)threads * flags->ranks > CPU_COUNT(&cores))
+    const char *preset = getenv("OMP_NUM_THREADS");
+    long threads = flags->threads ? flags->threads : preset ? strtol(preset, NULL, 10) : 0;
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0 || threads > CPU_COUNT(&cores) / flags->ranks)
         setenv("OMP_WAIT_POLICY", "passive", 0);
 }
 
@@ -129,9 +101,10 @@ static void exec_mpirun(char **words) {
                strerror(errno));
 }
 
-/* The next signal. That nobody reads stdout any more, as after `| head`, counts once as SIGPIPE. */
-static int next_signal(struct pollfd watched[2], bool *from_terminal) {
-    if (poll(watched, 2, -1) < 0)
+/* The next signal, or 0 after that many milliseconds. That nobody reads stdout any more, as after `| head`, counts once
+ * as SIGPIPE. */
+static int next_signal(struct pollfd watched[2], int milliseconds, bool *from_terminal) {
+    if (poll(watched, 2, milliseconds) <= 0)
         return 0;
     if (watched[1].revents) {
         watched[1].fd = -1;
@@ -144,35 +117,47 @@ static int next_signal(struct pollfd watched[2], bool *from_terminal) {
     return (int)info.ssi_signo;
 }
 
-/* Open MPI's mpirun kills the ranks on SIGINT and crashes on SIGPIPE, so it sees neither. It passes SIGUSR2 on. */
-static int supervise(pid_t mpirun, int signals) {
+void cli_report_death(int number) {
+    cli_refuse(0, "the job ended because a process was killed by signal %d (%s)%s", number, strsignal(number),
+               number == SIGKILL ? "; this host may have run out of memory" : "");
+}
+
+/* Open MPI's mpirun kills the ranks on SIGINT and SIGTERM and crashes on SIGPIPE, so it sees none of them, even when
+ * the whole process group does. Ranks that `may_save` decide for themselves what SIGTERM means. It is repeated, since
+ * mpirun drops what comes before they have started. */
+static int supervise(pid_t mpirun, int signals, bool may_save) {
     struct pollfd watched[2] = {{.fd = signals, .events = POLLIN}, {.fd = STDOUT_FILENO}};
     int status, interrupts = 0, ended_by = 0;
+    bool terminating = false;
     while (waitpid(mpirun, &status, WNOHANG) != mpirun) {
         bool from_terminal = false;
-        int number = next_signal(watched, &from_terminal);
+        int number = next_signal(watched, terminating && open_mpi ? 1000 : -1, &from_terminal);
         if (number == SIGUSR1) {
             kill(mpirun, SIGUSR1);
         } else if (number == SIGINT && interrupts++ == 0) {
             if (open_mpi || !from_terminal)
-                kill(mpirun, open_mpi ? SIGUSR2 : SIGINT);
+                kill(mpirun, open_mpi ? CLI_RELAYED_INT : SIGINT);
+        } else if (may_save && (number == SIGTERM || (number == 0 && terminating))) {
+            terminating = true;
+            kill(mpirun, open_mpi ? CLI_RELAYED_TERM : SIGTERM);
         } else if (number != 0 && number != SIGCHLD && ended_by == 0) {
             ended_by = number;
-            kill(mpirun, SIGTERM);
+            kill(mpirun, SIGHUP);
         }
     }
     int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     if (ended_by != 0)
         return 128 + ended_by;
-    if (interrupts > 0 && code == 128 + SIGUSR2) /* before the ranks had set their handler */
+    if (terminating && code > EXIT_FAILURE)
+        return 128 + SIGTERM;
+    if (interrupts > 0 && code == 128 + CLI_RELAYED_INT) /* before the ranks had set their handler */
         return EXIT_INTERRUPTED;
     if (code > 128 && code <= 128 + SIGSYS && code != EXIT_INTERRUPTED)
-        cli_refuse(code, "the job ended because a process was killed by signal %d (%s)%s", code - 128,
-                   strsignal(code - 128), code == 128 + SIGKILL ? "; this host may have run out of memory" : "");
+        cli_report_death(code - 128);
     return code;
 }
 
-static int run_mpirun(char **words, const cli_flags *flags) {
+static int run_mpirun(char **words, const cli_flags *flags, bool may_save) {
     static const int numbers[] = {SIGINT, SIGTERM, SIGUSR1, SIGCHLD};
     sigset_t watched, before;
     sigemptyset(&watched);
@@ -185,11 +170,12 @@ static int run_mpirun(char **words, const cli_flags *flags) {
     if (child < 0)
         return cli_refuse(EXIT_FAILURE, "cannot start mpirun: %s", strerror(errno));
     if (child > 0)
-        return supervise(child, signals);
+        return supervise(child, signals, may_save);
 
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    prctl(PR_SET_PDEATHSIG, SIGHUP);
     if (open_mpi) {
         sigaddset(&before, SIGINT);
+        sigaddset(&before, SIGTERM);
         sigaddset(&before, SIGPIPE);
     }
     sigprocmask(SIG_SETMASK, &before, NULL);
@@ -217,13 +203,13 @@ static int start_ranks(const char *command, int argc, char **argv, const cli_fla
         words[MS_COUNT(first) + i] = text;
         text += sprintf(text, "+%s", argv[i]) + 1;
     }
-    int code = run_mpirun(words, flags);
+    int code = run_mpirun(words, flags, strcmp(command, "run") == 0);
     free(words);
     return code;
 }
 
 bool cli_become_rank(const char *command, int argc, char **argv, const cli_flags *flags, int *code) {
-    cli_origin origin = cli_find_origin();
+    ms_origin origin = ms_find_origin();
     if (flags->ranks == 0 || flags->ranks == origin.size || (started_by_us && origin.size == 0))
         return true;
     if (origin.size == 1 && !origin.offers_mpi && !started_by_us)
@@ -240,11 +226,11 @@ bool cli_become_rank(const char *command, int argc, char **argv, const cli_flags
 int cli_launch(int argc, char **argv) {
     cli_flags flags;
     int code;
-    if (!cli_parse_flags(argc, argv, &flags, &code))
+    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB, &flags, &code))
         return code;
     if (flags.argc == 0 || flags.ranks == 0 || flags.threads != 0 || flags.deadline != 0)
         return cli_refuse(EXIT_USAGE, "launch takes -n and a program, as in 'moonshard launch -n 2 ./host'");
-    if (flags.ranks == 1 && !started_by_us && !cli_find_origin().launcher) /* one rank gets the settings too */
+    if (flags.ranks == 1 && !started_by_us && !ms_find_origin().launcher) /* one rank gets the settings too */
         return start_ranks("launch", argc, argv, &flags);
     if (!cli_become_rank("launch", argc, argv, &flags, &code))
         return code;

@@ -13,7 +13,8 @@ typedef struct command {
 static const command commands[] = {
     {"run", "[FLAGS] SCRIPT [ARGS...]", "run a Lua file or a built-in script", cli_run},
     {"check", "-n RANKS SCRIPT [ARGS...]", "compare a script's losses and gradients with one rank's", cli_check},
-    {"repl", "[FLAGS] [SCRIPT [ARGS...]]", "a prompt on one rank; also plain 'moonshard'", cli_repl},
+    {"repl", "[FLAGS] [SCRIPT [ARGS...]]", "one prompt for every rank; also plain 'moonshard'", cli_repl},
+    {"attach", "SOCKET", "a prompt in a job that was started with --listen", cli_attach},
     {"launch", "-n RANKS PROGRAM [ARGS...]", "start another MPI program with the same settings", cli_launch},
     {"convert", "FROM TO --to hf|moonshard", "convert a Moonshard, Hugging Face or Megatron model", NULL},
     {"inspect", "PATH", "describe a checkpoint or a model's files", NULL},
@@ -22,7 +23,7 @@ static const command commands[] = {
 };
 
 void cli_help(void) {
-    if (cli_find_origin().rank != 0)
+    if (ms_find_origin().rank != 0)
         return;
     puts("Moonshard trains neural networks across many processes from a Lua script.\n");
     for (int i = 0; i < MS_COUNT(commands); i++)
@@ -32,6 +33,7 @@ void cli_help(void) {
          "  -n RANKS            start this many ranks; leave it out under mpirun or srun\n"
          "  --threads N         threads per rank (default: OMP_NUM_THREADS, or an equal share of the cores)\n"
          "  --deadline SECONDS  how long a rank may wait for another (default 600)\n"
+         "  --listen SOCKET     for run and repl: let 'moonshard attach SOCKET' in\n"
          "  --steps N           for check: how many steps to compare (default 3)\n\n"
          "Built-in scripts, each with its own --help:");
     for (int i = 0; ms_script_name(i); i++)
@@ -39,7 +41,7 @@ void cli_help(void) {
 }
 
 int cli_refuse(int code, const char *format, ...) {
-    if (cli_find_origin().rank != 0) {
+    if (ms_find_origin().rank != 0) {
         sleep(1); /* a launcher kills the first rank, printed or not, as soon as another fails */
         return code;
     }

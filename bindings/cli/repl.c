@@ -1,132 +1,173 @@
-/* A prompt on one rank: line editing at a terminal, plain lines from a pipe. */
+/* `moonshard repl` and `moonshard attach`. The prompt is always a front end that talks to a job over a socket. `repl`
+ * starts that job in a session of its own, out of reach of the terminal's signals, so it outlives the terminal. */
 #include "bindings/cli/cli.h"
+#include "bindings/cli/wire.h"
 
 #include <errno.h>
-#include <histedit.h>
-#include <locale.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-enum { HISTORY_LINES = 1000 };
+enum { DYING = 30 }; /* seconds that a launcher may take to end a job that has lost a rank */
 
-typedef struct reader {
-    EditLine *editor; /* NULL for a pipe */
-    History *history;
-    char *line, *entry; /* `entry` is the lines so far, or NULL */
-    size_t line_capacity;
-} reader;
+typedef struct job {
+    pid_t pid; /* 0 once it has ended */
+    int code;
+    char folder[PATH_MAX], socket[PATH_MAX + 16], log_path[PATH_MAX + 16];
+    FILE *log; /* its output, while no front end takes that */
+} job;
 
-static char *prompt(EditLine *editor) {
-    reader *r;
-    el_get(editor, EL_CLIENTDATA, &r);
-    return r->entry ? ">> " : "> ";
+static const char *temporary_folder(void) {
+    const char *folder = getenv("TMPDIR");
+    return folder && *folder ? folder : "/tmp";
 }
 
-static void open_editor(reader *r) {
-    setlocale(LC_CTYPE, ""); /* so that libedit takes UTF-8; numbers keep their decimal point */
-    r->history = history_init();
-    r->editor = r->history ? el_init("moonshard", stdin, stdout, stderr) : NULL;
-    if (!r->editor)
-        return;
-    history(r->history, &(HistEvent){0}, H_SETSIZE, HISTORY_LINES);
-    el_set(r->editor, EL_CLIENTDATA, r);
-    el_set(r->editor, EL_PROMPT, prompt);
-    el_set(r->editor, EL_EDITOR, "emacs");
-    el_set(r->editor, EL_SIGNAL, 1);
-    el_set(r->editor, EL_HIST, history, r->history);
-    el_source(r->editor, NULL);
-    printf("Moonshard %s. The module is 'ms'; Ctrl-D leaves.\n", ms_version());
-}
-
-static void close_reader(reader *r) {
-    if (r->editor)
-        el_end(r->editor);
-    if (r->history)
-        history_end(r->history);
-    free(r->line);
-    free(r->entry);
-}
-
-static void drop_entry(reader *r) {
-    free(r->entry);
-    r->entry = NULL;
-}
-
-/* NULL at the end of the input. */
-static const char *read_line(reader *r) {
-    for (;;) {
-        cli_arm_interrupt();
-        if (!r->editor)
-            return getline(&r->line, &r->line_capacity, stdin) < 0 ? NULL : r->line;
-        int count;
-        const char *line = el_gets(r->editor, &count);
-        if (line && count > 1)
-            history(r->history, &(HistEvent){0}, H_ENTER, line);
-        if (line)
-            return line;
-        bool interrupted = count < 0 && errno == EINTR;
-        putchar('\n');
-        if (!interrupted)
-            return NULL;
-        drop_entry(r);
-    }
-}
-
-static bool add_line(reader *r, const char *line) {
-    char *joined;
-    if (asprintf(&joined, "%s%s%.*s", r->entry ? r->entry : "", r->entry ? "\n" : "", (int)strcspn(line, "\n"), line) <
-        0)
-        return false;
-    free(r->entry);
-    r->entry = joined;
-    return true;
-}
-
-/* Whether every entry ran without an error. */
-static bool converse(reader *r, ms_interp *interp) {
-    bool all_ran = true;
+static int serve(const cli_flags *flags, cli_role role) {
+    cli_session session;
+    int code;
     ms_error err;
-    for (const char *line; (line = read_line(r));) {
-        bool incomplete = false;
-        ms_status status = add_line(r, line) ? ms_run_entry(interp, r->entry, &incomplete, &err) : ms_no_memory(&err);
-        if (incomplete)
-            continue;
-        drop_entry(r);
-        fflush(stdout);
-        if (status != MS_OK)
-            fprintf(stderr, "%s\n", err.message);
-        all_ran &= status == MS_OK;
+    if (!cli_open(&session, flags, &code))
+        return code;
+    return cli_close(&session, cli_console_open(&session, flags, role, &err), &err);
+}
+
+/* In the child. Piped input cannot come back, so then the job ends with the front end. */
+static int become_job(job *j, int argc, char **argv, cli_flags *flags) {
+    setsid();
+    if (!isatty(STDIN_FILENO))
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+    char **words = (char **)calloc((size_t)argc + 2, sizeof *words);
+    if (!words || !freopen("/dev/null", "r", stdin) || dup2(fileno(j->log), STDOUT_FILENO) < 0 ||
+        dup2(STDOUT_FILENO, STDERR_FILENO) < 0)
+        _exit(cli_refuse(EXIT_FAILURE, "cannot start the ranks: %s", strerror(errno)));
+    words[0] = "--listen";
+    flags->listen = words[1] = flags->listen ? (char *)flags->listen : j->socket;
+    memcpy((void *)(words + 2), (void *)argv, (size_t)argc * sizeof *words);
+    int code;
+    if (cli_become_rank("repl", argc + 2, words, flags, &code))
+        code = serve(flags, CLI_OWN_PROMPT);
+    free((void *)words);
+    return code;
+}
+
+static ms_status make_folder(job *j, ms_error *err) {
+    snprintf(j->folder, sizeof j->folder, "%s/moonshard-XXXXXX", temporary_folder());
+    bool made = mkdtemp(j->folder) != NULL;
+    snprintf(j->socket, sizeof j->socket, "%s/socket", j->folder);
+    snprintf(j->log_path, sizeof j->log_path, "%s/log", j->folder);
+    j->log = made ? fopen(j->log_path, "a+e") : NULL;
+    return j->log ? MS_OK
+                  : ms_fail(err, MS_EIO, "cannot make a folder for the prompt in '%s': %s; set TMPDIR",
+                            temporary_folder(), strerror(errno));
+}
+
+/* Waits that many milliseconds for it. */
+static bool has_ended(job *j, int milliseconds) {
+    int status;
+    if (j->pid > 0 && waitpid(j->pid, &status, WNOHANG) == j->pid) {
+        j->pid = 0;
+        j->code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+        if (WIFSIGNALED(status) && WTERMSIG(status) != SIGTERM)
+            cli_report_death(WTERMSIG(status));
     }
-    if (r->entry)
-        fputs("stdin: the input ended in the middle of an entry\n", stderr);
-    return all_ran && !r->entry && !ferror(stdin);
+    if (j->pid > 0)
+        poll(NULL, 0, milliseconds);
+    return j->pid == 0;
+}
+
+static void clean_up(job *j) {
+    rewind(j->log);
+    char text[BUFSIZ];
+    for (size_t got = sizeof text; got == sizeof text;) {
+        got = fread(text, 1, sizeof text, j->log);
+        fwrite(text, 1, got, stderr);
+    }
+    unlink(j->socket);
+    unlink(j->log_path);
+    rmdir(j->folder);
+}
+
+static int front_own_job(job *j, const char *path) {
+    cli_front front = {.path = path, .socket = -1, .owns_job = true};
+    ms_error err;
+    while (cli_connect(path, &front.socket, &err) != MS_OK && !has_ended(j, 2)) {
+    }
+    cli_parting parting = front.socket < 0 ? (cli_parting){CLI_JOB_ENDS, 0} : cli_converse(&front);
+    if (parting.fate == CLI_JOB_UNWANTED)
+        kill(j->pid, SIGTERM);
+    for (double since = cli_now(); parting.fate != CLI_JOB_LIVES && !has_ended(j, 2);)
+        if (parting.fate == CLI_JOB_LOST && cli_now() - since > DYING)
+            return cli_refuse(EXIT_FAILURE, "the job has dropped this front end; use 'moonshard attach %s'", path);
+    if (j->pid == 0)
+        clean_up(j);
+    return j->code ? j->code : parting.code;
 }
 
 int cli_repl(int argc, char **argv) {
     cli_flags flags;
-    cli_session session;
     int code;
-    if (!cli_parse_flags(argc, argv, &flags, &code))
+    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB | CLI_TAKES_LISTEN, &flags, &code))
         return code;
-    if (flags.ranks > 1 || cli_find_origin().size != 1)
-        return cli_refuse(EXIT_USAGE, "the prompt runs on one rank; for several, use 'moonshard run -n RANKS SCRIPT'");
-    if (!cli_open(&session, &flags, &code))
-        return code;
+    if (cli_started_by_us() || ms_find_origin().size != 1) {
+        if (!flags.listen)
+            return cli_refuse(EXIT_USAGE, "under mpirun or srun the prompt has no terminal; add --listen SOCKET, and "
+                                          "use 'moonshard attach SOCKET' on rank 0's host");
+        if (!cli_become_rank("repl", argc, argv, &flags, &code))
+            return code;
+        return serve(&flags, cli_started_by_us() ? CLI_OWN_PROMPT : CLI_OPEN_PROMPT);
+    }
 
+    job j = {0};
     ms_error err;
-    ms_status status = ms_run_string(session.interp, "ms = require 'moonshard'", &err);
-    if (status == MS_OK && flags.argc > 0)
-        status = ms_run_script(session.interp, flags.argv[0], flags.argc - 1, flags.argv + 1, &err);
-    if (status != MS_OK) /* what the script made before it stopped is worth a look */
-        fprintf(stderr, "%s\n", err.message);
+    if ((flags.listen && cli_check_vacant(flags.listen, &err) != MS_OK) || make_folder(&j, &err) != MS_OK)
+        return cli_refuse(EXIT_FAILURE, "%s", err.message);
+    signal(SIGCHLD, SIG_DFL);
+    j.pid = fork();
+    code = j.pid < 0    ? cli_refuse(EXIT_FAILURE, "cannot start the ranks: %s", strerror(errno))
+           : j.pid == 0 ? become_job(&j, argc, argv, &flags)
+                        : front_own_job(&j, flags.listen ? flags.listen : j.socket);
+    fclose(j.log);
+    return code;
+}
 
-    reader r = {0};
-    bool at_terminal = isatty(STDIN_FILENO);
-    if (at_terminal)
-        open_editor(&r);
-    bool all_ran = converse(&r, session.interp) && status == MS_OK;
-    close_reader(&r);
-    code = cli_close(&session, MS_OK, &err);
-    return all_ran || at_terminal ? code : EXIT_FAILURE;
+/* A dropped terminal takes the socket's name with it. */
+static int list_prompts(void) {
+    char pattern[PATH_MAX];
+    snprintf(pattern, sizeof pattern, "%s/moonshard-*/socket", temporary_folder());
+    cli_refuse(EXIT_USAGE, "attach needs the socket of a job that was started with --listen, or of a prompt");
+    glob_t found = {0};
+    glob(pattern, 0, NULL, &found);
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        int socket;
+        if (cli_connect(found.gl_pathv[i], &socket, &(ms_error){0}) != MS_OK)
+            continue;
+        fprintf(stderr, "a prompt of yours is running: moonshard attach %s\n", found.gl_pathv[i]);
+        close(socket);
+    }
+    globfree(&found);
+    return EXIT_USAGE;
+}
+
+int cli_attach(int argc, char **argv) {
+    cli_flags flags;
+    int code;
+    if (!cli_parse_flags(argc, argv, CLI_TAKES_NONE, &flags, &code))
+        return code;
+    if (flags.argc > 1)
+        return cli_refuse(EXIT_USAGE, "attach takes one socket, as in 'moonshard attach job.sock'");
+    if (flags.argc == 0)
+        return list_prompts();
+    cli_front front = {.path = flags.argv[0]};
+    ms_error err;
+    if (cli_connect(front.path, &front.socket, &err) != MS_OK)
+        return cli_refuse(EXIT_FAILURE, "%s", err.message);
+    return cli_converse(&front).code;
 }

@@ -1,5 +1,14 @@
--- Where a running job can be paused.
+-- Where a running job can be paused. Every rank calls this at the start of each `trainer:step`.
 
----Every rank calls it at the start of each `trainer:step`.
----@param _trainer ms.Trainer
-return function(_trainer) end
+---@class ms.Boundary
+---@field listener? fun(trainer: ms.Trainer) set by `run --listen`
+---@overload fun(trainer: ms.Trainer)
+local boundary = {}
+
+return setmetatable(boundary --[[@as table]], {
+  __call = function(_, trainer)
+    if boundary.listener then
+      boundary.listener(trainer)
+    end
+  end,
+})

@@ -9,6 +9,7 @@
  * that comes back to its first rank, still in the same wait, is a circle. */
 #include "vm/runtime/lockstep.h"
 
+#include "vm/base/hash.h"
 #include "vm/runtime/network.h"
 #include "vm/runtime/wait.h"
 
@@ -35,7 +36,7 @@ typedef struct letter {
     chain chain;
     letter_kind kind;
     ms_status status;
-    bool rehearses;                         /* of a HELLO: see ms_peer */
+    bool rehearses;                         /* of a HELLO: see ms_peer; ms_vote's ballot travels in it too */
     int overdue;                            /* of an END: see ms_network */
     bool echo;                              /* the failure only follows from another rank's */
     char text[sizeof(ms_error){0}.message]; /* the failure, or else what the sender is doing */
@@ -50,6 +51,8 @@ typedef struct contact {
 
 struct ms_lockstep {
     bool echo;
+    void (*attend)(void *user);
+    void *attend_user;
 
     /* What the END letters have said so far. */
     int culprit, equal_failures;
@@ -73,6 +76,18 @@ ms_lockstep *ms_lockstep_new(int ranks) {
         s->culprit = -1;
     }
     return s;
+}
+
+void ms_lockstep_attend(ms_context *ctx, void (*attend)(void *user), void *user) {
+    ctx->lockstep->attend = attend;
+    ctx->lockstep->attend_user = user;
+}
+
+static double pause_attended(const ms_lockstep *s, ms_wait *wait) {
+    double waited = ms_pause(wait);
+    if (s->attend)
+        s->attend(s->attend_user);
+    return waited;
 }
 
 static void invite(ms_context *ctx, ms_peer peer) {
@@ -173,10 +188,10 @@ static ms_text awaited_str(const ms_lockstep *s) {
 static ms_status peer_ended(ms_context *ctx, int rank, const char *what, ms_error *err) {
     ms_lockstep *s = ctx->lockstep;
     if (s->culprit < 0)
-        return ms_fail(err, MS_EMISMATCH,
-                       "rank %d has ended while rank %d waits for it, %s; every member of a group must make the same "
-                       "calls",
-                       rank, ctx->rank, what);
+        return ms_fail(
+            err, MS_EMISMATCH,
+            "rank %d has ended %swhile rank %d waits for it, %s; every member of a group must make the same calls",
+            rank, s->attend ? "the entry " : "", ctx->rank, what);
     s->echo = true;
     return ms_fail(err, MS_EMISMATCH, "rank %d has failed: %s", s->culprit, s->failure.message);
 }
@@ -275,10 +290,13 @@ static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
         }
         if (missing == 0)
             return r->failed_rank < 0 ? MS_OK : r->failure->code;
-        double waited = ms_pause(&wait);
+        double waited = pause_attended(s, &wait);
         if (waited > PATIENCE && s->count < ctx->size - 1) /* nobody waits for a rank that has written to all */
             MS_TRY(look_for_circle(ctx, r->what, &told, err));
-        if (waited > r->deadline) {
+        if (waited > r->deadline && s->attend && r->kind == HELLO)
+            return ms_fail(err, MS_EMISMATCH, MS_DEADLINE_FORMAT("%s while %s"), ctx->rank, r->deadline,
+                           awaited_str(s).text, r->what);
+        if (waited > r->deadline * (s->attend && r->kind == VERDICT ? 2 : 1)) { /* a peer withdraws first */
             ctx->network->broken = true;
             for (int i = 0; i < s->count; i++)
                 if (s->contacts[s->peers[i].rank].awaited)
@@ -319,6 +337,17 @@ ms_status ms_handshake_group(ms_context *ctx, const ms_group *group, uint64_t ha
                              ms_error *err) {
     open_meeting(ctx, NULL, group, group->size, hash);
     return handshake(ctx, what, hint, ctx->deadline, err);
+}
+
+ms_status ms_vote(ms_context *ctx, const char *what, bool *yes, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    open_meeting(ctx, NULL, NULL, ctx->size, ms_hash_string(0, what));
+    for (int i = 0; i < s->count; i++)
+        s->peers[i].rehearses = *yes;
+    MS_TRY(handshake(ctx, what, "every rank must take the same steps", ctx->deadline, err));
+    for (int i = 0; i < s->count; i++)
+        *yes |= s->contacts[s->peers[i].rank].rehearses;
+    return MS_OK;
 }
 
 bool ms_rehearses(const ms_context *ctx, int rank) {
@@ -380,10 +409,10 @@ static ms_status read_ends(ms_context *ctx, ms_error *err) {
         }
         if (missing == 0)
             return MS_OK;
-        double waited = ms_pause(&wait);
-        if (s->culprit >= 0 || ctx->network->broken || atomic_load(&ctx->interrupt))
-            deadline = fmin(deadline, waited + GRACE);
+        double waited = pause_attended(s, &wait);
         bool lost = s->culprit >= 0 && s->failure.code == MS_ECOMM;
+        if (ctx->network->broken || (s->attend ? lost : s->culprit >= 0 || atomic_load(&ctx->interrupt)))
+            deadline = fmin(deadline, waited + GRACE);
         if (waited > deadline + (lost && missing > 1 ? fmax(0, fmin(ctx->deadline, LONG_GRACE) - GRACE) : 0)) {
             if (lost)
                 blame_silent(ctx);
@@ -406,7 +435,8 @@ static ms_status end(ms_context *ctx, letter *l, ms_error *err) {
     open_meeting(ctx, NULL, NULL, ctx->size, 0);
     write_letter(ctx, l, OUTCOME, MS_OK, "ending the script");
     MS_TRY(post_round(ctx, l, err));
-    return read_round(ctx, &(round_state){OUTCOME, l->text, NULL, 5 * GRACE, -1, err}, err);
+    double deadline = s->attend ? fmax(ctx->deadline, 5 * GRACE) : 5 * GRACE;
+    return read_round(ctx, &(round_state){OUTCOME, l->text, NULL, deadline, -1, err}, err);
 }
 
 ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms_error *err) {

@@ -26,6 +26,14 @@ bool ms_rehearses(const ms_context *ctx, int rank); /* whether that peer made th
 ms_status ms_agree(ms_context *ctx, const ms_peer *peers, int count, ms_status mine, ms_error *err);
 ms_status ms_agree_group(ms_context *ctx, const ms_group *group, ms_status mine, ms_error *err);
 
+/* A handshake of all ranks, after which *yes says whether any of them came with it set. */
+ms_status ms_vote(ms_context *ctx, const char *what, bool *yes, ms_error *err);
+
+/* For a prompt, where someone can interrupt a wait and must not lose the job. While `attend` is set, every wait here
+ * calls it between two polls, a handshake is withdrawn at the deadline (MS_EMISMATCH), and an ending waits for every
+ * rank that can still come. */
+void ms_lockstep_attend(ms_context *ctx, void (*attend)(void *user), void *user);
+
 typedef struct ms_ending {
     int rank;       /* whose error this is; -1 if none failed */
     bool unanimous; /* every rank failed, with the same message */

@@ -1,0 +1,36 @@
+/* What signals mean to a rank. A loop that saves is asked to stop; any other script is interrupted, or dies. */
+#include "bindings/cli/cli.h"
+#include "bindings/embed/interp.h"
+
+#include <signal.h>
+
+static ms_interp *_Atomic target;
+static atomic_bool stopping; /* for a SIGTERM; it often comes twice, and the second must not cut the save short */
+
+static void on_signal(int number) {
+    ms_interp *interp = target;
+    if (!interp)
+        return;
+    bool terminates = number == SIGTERM || number == CLI_RELAYED_TERM;
+    if (number == SIGUSR1 || atomic_load(&interp->ctx->stoppable)) {
+        atomic_store(&interp->ctx->stop, true);
+        atomic_store(&stopping, stopping || terminates);
+    } else if (!terminates) {
+        ms_interrupt(interp); /* NOLINT(bugprone-signal-handler): it only sets flags */
+    } else if (!stopping) {
+        signal(SIGTERM, SIG_DFL);
+        raise(SIGTERM);
+    }
+}
+
+void cli_direct_signals(ms_interp *interp) {
+    target = interp;
+    struct sigaction once = {.sa_handler = on_signal, .sa_flags = (int)SA_RESETHAND};
+    struct sigaction always = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
+    sigaction(SIGINT, &once, NULL);
+    sigaction(CLI_RELAYED_INT, &once, NULL);
+    sigaction(SIGUSR1, &always, NULL);
+    sigaction(SIGTERM, &always, NULL);
+    if (cli_started_by_us())
+        sigaction(CLI_RELAYED_TERM, &always, NULL);
+}
