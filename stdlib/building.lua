@@ -28,6 +28,7 @@ building.frame = { names = { prefix = "", counts = {} } }
 local Guard = { __name = "ms.Guard" }
 Guard.__index = Guard
 
+---Leaves what it guards. A <close> variable does the same.
 ---@param failure? any the error on its way out, which a forgotten guard must not hide
 function Guard:close(failure)
   local innermost, frame = building.frame, building.frame
@@ -142,6 +143,7 @@ function building.is_sequence_parallel()
   return model and model.sequence_parallel or false
 end
 
+---Names that do not repeat, for hand-built programs.
 building.unique_name = {}
 
 ---"<key>_0", "<key>_1", and so on.

@@ -59,12 +59,14 @@ local function either(words, quote)
   return (text:gsub(", ([^,]*)$", " or %1"))
 end
 
+---Whether it is a tensor, which has values.
 ---@param value any
 ---@return boolean
 function check.is_tensor(value)
   return getmetatable(value) == core.Tensor
 end
 
+---Whether it is a variable of a program, which has only a shape.
 ---@param value any
 ---@return boolean
 function check.is_variable(value)

@@ -27,6 +27,7 @@ end
 
 local INTEGER, LIST = { "integer" }, { "table" }
 
+---Combines the members' values, by default as their sum, and gives each the result.
 ---@param x ms.Operand
 ---@param options? { group: ms.Group|integer?, op: "sum"|"max"|"min"|"product"|"mean"? }
 ---@return ms.Value
@@ -80,6 +81,7 @@ function collectives.send(x, peer, options)
   ops.apply("send", { x }, attrs)
 end
 
+---Waits for what the peer sends.
 ---@param shape integer[]
 ---@param peer integer
 ---@param options? { group: ms.Group|integer?, dtype: string? }
@@ -91,6 +93,7 @@ function collectives.recv(shape, peer, options)
   return ops.apply("recv", nil, attrs)
 end
 
+---Waits until every member has called it.
 ---@param options? ms.GroupOptions
 function collectives.barrier(options)
   ops.apply("barrier", nil, attributes("barrier", options, {}))

@@ -19,6 +19,7 @@ local function fill(what, shape, value, given)
   })
 end
 
+---Every element is `value`.
 ---@param shape integer[]
 ---@param value number
 ---@param options? { dtype: string? }
@@ -34,6 +35,7 @@ function creation.full(shape, value, options)
   return fill("full", shape, value, options)
 end
 
+---Every element is 0.
 ---@param shape integer[]
 ---@param options? { dtype: string? }
 ---@return ms.Value
@@ -41,6 +43,7 @@ function creation.zeros(shape, options)
   return fill("zeros", shape, 0, options)
 end
 
+---Every element is 1.
 ---@param shape integer[]
 ---@param options? { dtype: string? }
 ---@return ms.Value

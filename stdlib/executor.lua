@@ -98,6 +98,7 @@ Executor.__close = Executor.close
 
 check.entries(Executor)
 
+---Makes an Executor, which runs hand-built programs.
 ---@return ms.Executor
 return function()
   return setmetatable({ arena = core.new_arena(), jobs = setmetatable({}, { __mode = "k" }) }, Executor)

@@ -14,6 +14,7 @@ initializers.public = public
 
 local NORMAL = { mean = { "number", 0 }, std = { "number", 1, min = 0 } }
 
+---Draws from a normal distribution.
 ---@param given? { mean: number?, std: number? }
 ---@return ms.Initializer
 function public.normal(given)
@@ -25,6 +26,7 @@ end
 
 local UNIFORM = { low = { "number", 0 }, high = { "number", 1 } }
 
+---Draws uniformly from [low, high).
 ---@param given? { low: number?, high: number? }
 ---@return ms.Initializer
 function public.uniform(given)

@@ -48,6 +48,7 @@ local current ---@type ms.Mesh?
 local epoch = 0
 local chosen_device ---@type string? the options that opened the device in use
 
+---The groups of ranks that ms.init made.
 ---@return ms.Mesh
 function mesh.current()
   if not current then

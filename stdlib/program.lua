@@ -77,6 +77,7 @@ local function wrap(make)
   return program
 end
 
+---Makes an empty program, to build by hand.
 ---@return ms.Program
 function programs.new()
   local program = wrap(core.new_program)
@@ -103,6 +104,7 @@ function programs.default_main_program()
   return building.frame.program or default_main
 end
 
+---The program that initialises the default main program's parameters.
 ---@return ms.Program
 function programs.default_startup_program()
   return building.frame.startup or default_startup
@@ -120,6 +122,7 @@ function programs.program_guard(main, startup)
   return building.enter("ms.program_guard", { program = main, startup = startup, model = false })
 end
 
+---Its one block.
 ---@return ms.Block
 function Program:global_block()
   return programs.check("global_block", "what comes before the colon", self).block
@@ -147,6 +150,7 @@ function Program:clone(options)
   return copy
 end
 
+---Its parameters, in order of creation.
 ---@return ms.Variable[]
 function Program:all_parameters()
   local parameters = {}
@@ -177,6 +181,7 @@ local function program_of(block, method)
   return block.program
 end
 
+---Whether it has a variable of this name.
 ---@param name string
 ---@return boolean
 function Block:has_var(name)

@@ -42,6 +42,7 @@ function Scope:var(name)
   return setmetatable({ scope = self, name = name }, Entry)
 end
 
+---Makes a scope, which holds values by name from one run to the next.
 ---@param parent? ms.Scope
 ---@return ms.Scope
 function scopes.new(parent)

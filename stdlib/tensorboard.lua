@@ -68,7 +68,9 @@ end
 ---@param step integer
 ---@param what string the event's last field
 local function add_event(self, step, what)
-  local event = field(EVENT.wall_time, DOUBLE, core.wall_time()) .. field(EVENT.step, VARINT, step) .. what
+  local event = field(EVENT.wall_time, DOUBLE, core.wall_time())
+    .. (step > 0 and field(EVENT.step, VARINT, step) or "")
+    .. what
   need(self, self.file:write(checked(("<I8"):pack(#event)), checked(event)))
   need(self, self.file:flush())
 end

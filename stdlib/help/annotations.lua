@@ -1,6 +1,8 @@
 -- Reads the LuaLS annotations in Lua source.
 local annotations = {}
 
+local HIDDEN = { package = true, private = true }
+
 ---@class ms.help.Item a parameter, a result or a field
 ---@field name string with a "?" if it is optional
 ---@field type string
@@ -13,6 +15,8 @@ local annotations = {}
 ---@field fields ms.help.Item[]
 ---@field operators string[]
 ---@field place string its file and line
+---@field heading integer how many lines of text come before the fields
+---@field hidden? boolean by @private or @package
 ---@field class? string the class that it declares
 ---@field parent? string
 ---@field alias? ms.help.Item
@@ -44,7 +48,19 @@ end
 ---@param place string
 ---@return ms.help.Note
 function annotations.blank(place)
-  return { text = {}, params = {}, returns = {}, fields = {}, operators = {}, place = place }
+  return { text = {}, params = {}, returns = {}, fields = {}, operators = {}, heading = 0, place = place }
+end
+
+---Takes the parameters from the function itself, if the note names none.
+---@param note ms.help.Note
+---@param f function
+---@return ms.help.Note note
+function annotations.complete(note, f)
+  for i = 1, #note.params == 0 and debug.getinfo(f, "u").nparams or 0 do
+    local name = debug.getlocal(f, i)
+    table.insert(note.params, name ~= "self" and item(name or "?", "any") or nil)
+  end
+  return note
 end
 
 ---Takes the parameters and results from a type such as "fun(x: number): string", if it is one.
@@ -78,8 +94,14 @@ local function add_line(note, line)
     table.insert(note.params, item(options and word:gsub("^given", "options") or word, tail))
   elseif tag == "return" then
     table.insert(note.returns, item("", rest))
-  elseif tag == "field" and word ~= "package" and word ~= "private" then
-    table.insert(note.fields, item(word, tail))
+  elseif tag == "field" then
+    local field = item(word, tail)
+    while #note.text > note.heading do -- lines between fields are about the next one
+      field.about = (table.remove(note.text) .. " " .. field.about):gsub(" $", "")
+    end
+    table.insert(note.fields, not HIDDEN[word] and field or nil)
+  elseif HIDDEN[tag] then
+    note.hidden = true
   elseif tag == "operator" then
     table.insert(note.operators, rest)
   elseif tag == "alias" then
@@ -92,6 +114,7 @@ local function add_line(note, line)
       note.parent, tail = tail:match "^(%S*) *(.*)"
     end
     table.insert(note.text, tail ~= "" and tail or nil)
+    note.heading = #note.text
   end
 end
 
@@ -127,11 +150,12 @@ function annotations.read(path, source)
       local owner, method = line:match "^function ([%w_]+):([%w_]+)"
       if classes[owner] then
         local own = note or annotations.blank(("%s:%d"):format(path, number))
-        table.insert(file.methods, { class = classes[owner], name = method, note = own })
+        local public = not own.hidden and not method:find "^__"
+        table.insert(file.methods, public and { class = classes[owner], name = method, note = own } or nil)
       elseif note and note.class then
         classes[line:match "^local ([%w_]+) =" or ""] = note.class
       elseif note then
-        file.named[line:match "^function [%w_]+%.([%w_]+)" or line:match "^[%w_.%s]-([%w_]+) =" or ""] = note
+        file.named[line:match "^function [%w_.]-([%w_]+)%(" or line:match "^[%w_.%s]-([%w_]+) =" or ""] = note
       end
       file.at[number], note = note, nil
     end

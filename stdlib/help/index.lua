@@ -4,8 +4,6 @@ local core = require "moonshard.core"
 local ms = require "moonshard"
 local sorted = require "moonshard.sorted"
 
-local NATIVE = "stdlib/help/native.lua"
-
 ---@class ms.help.Topic
 ---@field name string such as "ms.nn", "ms.nn.linear", "ms.Trainer:step" or "ms.TrainerOptions"
 ---@field kind "library"|"function"|"class"|"alias"
@@ -28,7 +26,7 @@ end
 ---@param f function
 ---@return debuginfo
 function index.locate(f)
-  local info = debug.getinfo(f, "S")
+  local info = debug.getinfo(f, "Sf")
   if info.what == "C" or info.source == "@stdlib/absent.lua" then
     for i = 1, debug.getinfo(f, "u").nups do
       local _, value = debug.getupvalue(f, i)
@@ -46,7 +44,8 @@ end
 function index.note_at(f)
   local info = index.locate(f)
   local file = files[info.source:sub(2)]
-  return file and file.at[info.linedefined]
+  local note = file and file.at[info.linedefined]
+  return note and annotations.complete(note, info.func)
 end
 
 ---For a function in C, or one that another made: the annotations where its library's files assign it.
@@ -55,8 +54,7 @@ end
 ---@return ms.help.Note?
 local function note_named(folder, key)
   for path, file in sorted.pairs(files) do
-    local inside = folder == "stdlib" and path == NATIVE or folder ~= "stdlib" and path:find("^" .. folder .. "[./]")
-    if inside and file.named[key] then
+    if path:find("^" .. folder .. "[./]") and file.named[key] then
       return file.named[key]
     end
   end
@@ -82,7 +80,7 @@ end
 local function add_library(owner, name, library, folder)
   local path = name:gsub("^ms", "stdlib"):gsub("%.", "/")
   local note, file = annotations.blank "", files[path .. ".lua"] or files[path .. "/init.lua"]
-  note.text = file and { file.summary } or (note_named(folder, name:match "[^.]*$") or note).text
+  note.text = file and { file.summary } or (note_named("stdlib", name:match "[^.]*$") or note).text
   local topic, meta = add(owner, name, "library", note, library), getmetatable(library)
   if meta and meta.__call then
     topic.call = add(nil, name, "function", index.note_at(meta.__call)).note
@@ -106,7 +104,7 @@ end
 for path in pairs(files) do
   local _ = ms[path:match "^stdlib/([%w_]+)"] -- loads it, if it is a library
 end
-index.root = add_library(nil, "ms", ms, "stdlib")
+index.root = add_library(nil, "ms", ms, "stdlib/help/native")
 
 local declared, methods = {}, {}
 for _, file in sorted.pairs(files) do

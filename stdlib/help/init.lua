@@ -197,10 +197,7 @@ local function about_function(f)
   local file <close> = not note and io and info.source:find "^@" and io.open(info.source:sub(2)) or nil
   note = note or file and annotations.read(info.short_src, file:read "a" or "").at[info.linedefined]
   note = note or annotations.blank(("%s:%d"):format(info.short_src, info.linedefined))
-  for i = 1, #note.params == 0 and debug.getinfo(f, "u").nparams or 0 do
-    note.params[i] = { name = debug.getlocal(f, i) or "?", type = "any", about = "" }
-  end
-  return page { name = "function", kind = "function", note = note, members = {} }
+  return page { name = "function", kind = "function", note = annotations.complete(note, info.func), members = {} }
 end
 
 ---@param subject any

@@ -1,0 +1,37 @@
+#!/bin/bash
+# Trains across as many time limits as it takes. Shortly before each, the job saves and queues itself again.
+#   sbatch [SLURM OPTIONS] train.sbatch FOLDER SCRIPT [FLAGS...]
+#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 train.sbatch runs/gpt pretrain_gpt --tp 8 --bf16
+# Every node must see FOLDER. For a build with MPICH, set SLURM_MPI_TYPE=pmi2.
+#
+#SBATCH --job-name=moonshard
+#SBATCH --time=4:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+
+usage='usage: sbatch train.sbatch FOLDER SCRIPT [FLAGS...]'
+folder=${1:?$usage} script=${2:?$usage}
+shift 2
+socket=/tmp/moonshard-$SLURM_JOB_ID.socket
+mkdir -p -- "$folder" || exit
+echo "Job $SLURM_JOB_ID, start $((${SLURM_RESTART_COUNT:-0} + 1)). For a prompt on it:"
+echo "  srun --jobid $SLURM_JOB_ID --overlap -N 1 -n 1 -w $SLURMD_NODENAME --pty moonshard attach $socket"
+
+# srun passes SIGUSR1 to the ranks, which finish their step, save and exit with 0.
+out_of_time=false
+trap 'out_of_time=true; kill -USR1 $!' USR1
+trap : TERM # after scancel or preemption, wait for the ranks to save
+
+SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit \
+    moonshard run --listen "$socket" "$script" --save "$folder/checkpoint" --load "$folder/checkpoint" \
+    --save-interval 1000 --metrics "$folder/metrics.jsonl" --tensorboard-dir "$folder/tensorboard" "$@" &
+
+# A signal ends `wait` early. Once srun is gone, `wait` gives its exit code.
+while kill -0 $! 2>/dev/null; do wait $!; done
+wait $! || exit
+
+if $out_of_time; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi

@@ -1,0 +1,85 @@
+-- `make install` of the build under test. `make test-install` starts from a fresh clone instead.
+local t = require "tests.support"
+
+local function sh(command, ...)
+  return t.run({ "-c", command, "sh", ... }, { program = "sh" })
+end
+
+-- `-o all` keeps make from building again, since it does not know this build's settings.
+local function make(goal, ...)
+  local mpi = sh('ldd "$1"', t.program).stdout:find "libmpich" and "mpich" or "ompi-c"
+  local words = { "-o", "all", goal, "BUILD=" .. t.build, "MPI=" .. mpi, "NVCC=", ... }
+  return t.run(words, { program = "make", env = { MAKEFLAGS = false, DESTDIR = false } })
+end
+
+local function installed(...)
+  if t.sanitized then
+    t.skip "a sanitized library needs a sanitized host"
+  end
+  local result = make("install", ...)
+  t.equal({ result.code, result.stderr }, { 0, "" })
+end
+
+t.test("an installation trains, and builds the examples with pkg-config alone", { slow = true }, function()
+  local prefix = t.path " caf\u{E9}"
+  installed("PREFIX=" .. prefix)
+  local env = {
+    PATH = prefix .. "/bin:" .. os.getenv "PATH",
+    PKG_CONFIG_PATH = prefix .. "/lib/pkgconfig",
+    LUA_CPATH = prefix .. "/lib/lua/5.4/?.so",
+  }
+  local result = t.run({}, { program = "tests/install/use.sh", env = env })
+  t.equal(result.code, 0, result.stdout .. result.stderr)
+  t.equal(select(2, result.stdout:gsub(": ok\n", "")), 7)
+end)
+
+t.test("DESTDIR stages an installation, and uninstall leaves only what is not ours", { slow = true }, function()
+  local stage = t.path()
+  local settings = { "DESTDIR=" .. stage, "PREFIX=/opt/ms", "LIBDIR=/opt/ms/lib64" }
+  installed(table.unpack(settings))
+  local root, version = stage .. "/opt/ms/", t.run({ "--version" }).stdout:match "[%d.]+"
+  t.equal(t.run({ "--version" }, { program = root .. "bin/moonshard" }).stdout, "moonshard " .. version .. "\n")
+  t.contains(t.read(root .. "lib64/pkgconfig/moonshard.pc"), "\nlibdir=/opt/ms/lib64\n", "Version: " .. version)
+  t.equal(t.read(root .. "share/moonshard/scripts/pretrain_gpt.lua"), t.read "scripts/pretrain_gpt.lua")
+  t.contains(t.read(root .. "share/man/man1/moonshard.1"), ".TH MOONSHARD 1")
+  t.contains(t.read(root .. "share/moonshard/definitions/moonshard.lua"), "function ms.nn.linear(name, x, outputs")
+  local library = root .. "lib64/libmoonshard.so"
+  t.contains(sh('readelf -d "$1"', library .. "." .. version).stdout, "[libmoonshard.so." .. version:match "%d+" .. "]")
+  local bytes = tonumber(sh('strip -o "$2" "$1" && wc -c <"$2"', library, t.path()).stdout)
+  assert(bytes < 3e6, ("the stripped library has %d bytes"):format(bytes))
+
+  sh('touch "$1"', root .. "share/moonshard/scripts/mine.lua")
+  t.equal(make("uninstall", table.unpack(settings)).code, 0)
+  t.equal(sh('find "$1" ! -type d', stage).stdout, root .. "share/moonshard/scripts/mine.lua\n")
+end)
+
+t.test("the installed program and module both find the CUDA back end", { slow = true }, function()
+  local build, prefix = t.path(), t.path()
+  local copy = 'mkdir "$2" && cd "$1" && ln -s "$PWD"/moonshard "$PWD"/libmoonshard.[as]* "$PWD"/definitions "$2"'
+  sh(copy .. ' && touch "$2/libmoonshard_cuda.so"', t.build, build)
+  local script = t.file 'require("moonshard").init { device = "cuda" }'
+  local options = { env = { LUA_CPATH = prefix .. "/lib/lua/5.4/?.so", MOONSHARD_CUDA_OBJECT = false } }
+  for _, nvcc in ipairs { "nvcc", "" } do
+    installed("PREFIX=" .. prefix, "BUILD=" .. build, "NVCC=" .. nvcc)
+    for program, words in pairs { [prefix .. "/bin/moonshard"] = { "run", script }, ["lua5.4"] = { script } } do
+      options.program = program
+      local message = t.run(words, options).stderr
+      local found = message:find "no NVIDIA driver" or message:find "cannot load the CUDA back end" -- it is empty
+      assert(nvcc ~= "" and found or nvcc == "" and message:find "has no CUDA back end", message)
+    end
+  end
+end)
+
+t.test("a relative PREFIX is refused", { slow = true }, function()
+  t.contains(make("install", "PREFIX=here").stderr, "'here/bin' is not an absolute path")
+end)
+
+t.test("the man page has every command, flag and built-in script of --help", function()
+  local page, help = t.read("docs/moonshard.1"):gsub("\\%-", "-"), t.run({ "--help" }).stdout
+  for command in help:gmatch "\n  moonshard (%a+)" do
+    t.contains(page, "\n.BI \"" .. command .. " ")
+  end
+  for word in help:gmatch "\n  (%-*[%a_]+)" do
+    t.contains(page, word)
+  end
+end)

@@ -1,0 +1,68 @@
+local index = require "moonshard.help.index"
+local ms = require "moonshard"
+local printed = require "tests.reports.printed"
+local t = require "tests.support"
+
+local function help(subject)
+  return printed(ms.help, subject)
+end
+
+t.test("a function is found by its name, in any spelling, and by itself", function()
+  local page = help "ms.nn.column_linear"
+  t.contains(page, "ms.nn.column_linear(name, x, outputs, options?)", "x         ms.Value -- [..., inputs]", "bias?")
+  for _, subject in ipairs { "nn.column_linear", "column_linear", ms.nn.column_linear } do
+    t.equal(help(subject), page)
+  end
+  local trainer <close> = ms.Trainer { model = print }
+  for _, subject in ipairs { "trainer:step", "Trainer.step", "step", trainer.step } do
+    t.contains(help(subject), "ms.Trainer:step(batch, options?)", "One update", "grad_norm")
+  end
+  t.contains(help "x:sum", ":sum(axes?, options?)")
+  t.contains(help(ms.sum), "ms.sum(x, axes?, options?)")
+  t.contains(help(ms.tensor), "ms.tensor(data, dtype?)")
+  t.contains(help(ms.ones({ 1 }).rows), "ms.Tensor:rows(first, last?)")
+end)
+
+t.test("libraries, classes and objects list what they hold", function()
+  t.contains(help(), " zeros", "ms.nn ", "ms.timers ")
+  t.contains(help(ms.optim), "lamb(options?)", "adamw(options?)")
+  t.contains(help "Trainer", "ms.Trainer(options)", "micro_batch_size?", "class ms.Trainer", ":evaluate(")
+  t.contains(help(ms.ones { 1 }), "class ms.Tensor", "dtype", ":item()", ":matmul(")
+  t.contains(help "timers", "summary(options?)", "ms.timers(name)")
+  t.contains(help "LambOptions", "always_adapt?", "beta1?", "lr?")
+  t.contains(help "linear", "may be any of these", "ms.nn.linear(", "ms.schedules.linear(")
+end)
+
+t.test("a user's function shows its own annotations", function()
+  local path = t.file "\u{FEFF}\r\n---Doubles.\r\n---@param x number any\r\nreturn function(x) return 2 * x end"
+  t.contains(help(dofile(path)), "function(x)", "Doubles.", "number -- any", ":4")
+  t.contains(help(load "return function(a, b) end"()), "function(a, b)")
+end)
+
+t.test("what has no help is an error with a way out", function()
+  for subject, part in pairs { zeroes = "did you mean 'zeros'?", ["%("] = "help() lists", [3] = "give a name" } do
+    t.fails(function()
+      ms.help(subject)
+    end, "help_test.lua:", part)
+  end
+  t.fails(function()
+    ms.help(string.rep)
+  end, "not one of Moonshard's")
+end)
+
+t.test("every public function is described, and so is every method of a Trainer or a tensor", function()
+  local lacking, described = {}, {}
+  for _, topic in ipairs(index.topics) do
+    described[topic.name] = topic.kind ~= "function" and topic.kind ~= "library" or topic.note.text[1] ~= nil
+    table.insert(lacking, not described[topic.name] and topic.name or nil)
+    t.contains(help(topic.name), topic.name)
+  end
+  local trainer <close> = ms.Trainer { model = print }
+  for name in pairs(getmetatable(trainer)) do
+    table.insert(lacking, not name:find "^__" and not described["ms.Trainer:" .. name] and name or nil)
+  end
+  for name in pairs(getmetatable(ms.ones { 1 }).methods) do
+    table.insert(lacking, not (described["ms.Array:" .. name] or described["ms.Tensor:" .. name]) and name or nil)
+  end
+  t.equal(table.concat(lacking, " "), "", "these need a --- sentence above them")
+end)
