@@ -175,7 +175,8 @@ end
 local function check_adapter(source, weight)
   local found = {}
   for i, name in ipairs { weight, weight .. ".lora_b", weight .. ".lora_a", weight .. ".lora_scale" } do
-    found[i] = (source:describe(name) or check.fail("'%s' has part of an adapter, but no '%s'", source.path, name)).shape
+    local entry = source:describe(name) or check.fail("'%s' has part of an adapter, but no '%s'", source.path, name)
+    found[i] = entry.shape
   end
   local w, b, a, scale = table.unpack(found)
   if not (#w == 2 and #b == 2 and #a == 2 and b[1] == w[1] and b[2] == a[1] and a[2] == w[2] and scale[1] == 1) then

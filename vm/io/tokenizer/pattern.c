@@ -4,7 +4,7 @@
 
 enum { STACK_BYTES = 256 << 20 }; /* address space: pages are touched only by a group that repeats very often */
 
-/* The two libraries disagree on these classes. */
+/* The two libraries disagree on these classes. Outside brackets, Oniguruma's \w has Latin-1's other numbers too. */
 static const char SPACE[] = "\\t-\\r\\x{85}\\p{Z}";
 static const char WORD[] = "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{24B6}-\\x{24E9}\\x{1F130}-\\x{1F149}"
                            "\\x{1F150}-\\x{1F169}\\x{1F170}-\\x{1F189}";
@@ -18,7 +18,7 @@ static ms_status translate_escape(ms_slice escape, bool in_class, ms_chars *out,
         return ms_chars_add(out, escape, err);
     MS_TRY(ms_chars_add(out, ms_slice_of(in_class ? "" : negated ? "[^" : "["), err));
     MS_TRY(ms_chars_add(out, ms_slice_of(members), err));
-    return ms_chars_add(out, ms_slice_of(in_class ? "" : "]"), err);
+    return ms_chars_add(out, ms_slice_of(in_class ? "" : members == WORD ? "\\xB2\\xB3\\xB9\\xBC-\\xBE]" : "]"), err);
 }
 
 /* PCRE2 has no classes within classes, and would read their brackets as members, so unions are flattened. */

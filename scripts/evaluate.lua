@@ -1,0 +1,24 @@
+-- Prints a model's loss and perplexity on all of some text, or on the completions of some prompts.
+--   moonshard run evaluate --load gpt2 --data-path held-out.txt --seq-length 1024
+local ms = require "moonshard"
+local training = ms.training
+
+local args = training.parse(arg, {
+  description = "Scores the model of --load on --data-path: all of it, or the first --eval-iters batches.",
+})
+if not args then
+  return -- --help
+elseif not (args.loaded and args.data_path) then
+  error "give --load a model's folder, and --data-path the text or JSON Lines to score"
+end
+args.finetune = true -- take only the weights of a save
+
+ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
+
+local dataset = training.dataset(args)
+local trainer = training.trainer(args, training.model(args))
+local batches = args.given.eval_iters and math.max(args.eval_iters, 1) or nil
+local loss, samples = training.evaluate(trainer, dataset, training.plan(args).batch_size, batches)
+
+local report = "loss %.6f, perplexity %.4f (%d of %d samples, --seq-length %d)"
+ms.print(report:format(loss, math.exp(loss), samples, dataset.count, args.seq_length))

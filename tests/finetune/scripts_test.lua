@@ -1,0 +1,105 @@
+-- scripts/finetune.lua and scripts/evaluate.lua, from a tiny Hugging Face folder to another.
+local ms = require "moonshard"
+local support = require "tests.models.support"
+local t = require "tests.support"
+
+local TOKENIZER = "tests/tokenizer/fixtures/llama3.json"
+
+local function published()
+  local sizes = { layers = 2, heads = 2, width = 16, hidden = 24, context = 32, vocabulary = 341, init_std = 0.2 }
+  local trainer <close> = ms.Trainer { model = ms.models.llama(sizes), files = { ["tokenizer.json"] = TOKENIZER } }
+  trainer:prepare { tokens = ms.tensor({ { 0 } }, "int64") }
+  local folder = t.path()
+  ms.formats.export(trainer:source(), folder)
+  return folder
+end
+
+local function start(ranks, script, flags, ...)
+  local words = support.words(flags:format(...) .. " --seq-length 16 --device cpu --data-cache-path " .. t.path())
+  return t.run { "run", "-n", ranks, "--threads", "1", script, table.unpack(words) }
+end
+
+local function run(...)
+  local result = start(...)
+  assert(result.code == 0, result.stderr)
+  return result.stdout
+end
+
+local function evaluate(ranks, flags, ...)
+  local loss, perplexity = run(ranks, "evaluate", flags, ...):match "loss ([%d.]+), perplexity ([%d.]+)"
+  t.close(tonumber(perplexity), math.exp(tonumber(loss) --[[@as number]]))
+  return tonumber(loss)
+end
+
+-- The mean of -log p over `ids` from position `first` on, worked out from the logits.
+local function score(folder, sequences)
+  local source = ms.checkpoint.open(folder)
+  local trainer <close> = ms.Trainer { model = ms.models.build(source.model) }
+  trainer:load(source)
+  local sum, count = 0, 0
+  for _, ids in ipairs(sequences) do
+    local logits = trainer:predict({ tokens = ms.tensor({ { table.unpack(ids, 1, #ids - 1) } }, "int64") }).logits
+    for i, row in ipairs(logits:totable()[1]) do
+      local total = 0
+      for _, logit in ipairs(row) do
+        total = total + math.exp(logit)
+      end
+      if i + 1 >= (ids.first or 2) then
+        sum, count = sum + math.log(total) - row[ids[i + 1] + 1], count + 1
+      end
+    end
+  end
+  return sum / count
+end
+
+t.test("evaluate scores every whole sample of a text, and fine-tuning lowers that", function()
+  local base, tuned, text = published(), t.path(), ("the same text gives the same ids on every rank. "):rep(12)
+  local path, ids, samples = t.file(text, ".txt"), ms.tokenizer.load(TOKENIZER):encode(text, { add_special = true }), {}
+  for first = 1, #ids - 16, 16 do
+    samples[#samples + 1] = { table.unpack(ids, first, first + 16) }
+  end
+  local before = evaluate(1, "--load %s --data-path %s --micro-batch-size 3", base, path)
+  t.close(before, score(base, samples))
+  run(1, "finetune", "--load %s --data-path %s --split 1 --train-iters 20 --lr 0.01 --export %s", base, path, tuned)
+  assert(score(tuned, samples) < before - 1)
+  t.equal(t.read(tuned .. "/tokenizer.json"), t.read(TOKENIZER))
+end)
+
+t.test("LoRA on prompts and completions stops, resumes on another layout and exports merged", { slow = true }, function()
+  local tokenizer, lines, sequences = ms.tokenizer.load(TOKENIZER), {}, {}
+  for i = 1, 8 do
+    local pair = { prompt = ("%d and %d:"):format(i, i), completion = (" the %d"):format(2 * i) }
+    local ids = tokenizer:encode(pair.prompt, { add_special = true })
+    local completion = tokenizer:encode(pair.completion .. "</s>")
+    ids.first = #ids + 1
+    lines[i], sequences[i] = ms.json.encode(pair), table.move(completion, 1, #completion, #ids + 1, ids)
+  end
+  local base, path, saves = published(), t.file(table.concat(lines, "\n"), ".jsonl"), t.path()
+  local flags = "--load %s --export %s --split 1 --train-iters 20 --lr 0.02 --adam-eps 1e-4 --lora-rank 4 "
+    .. "--lora-dropout 0.1 --lora-targets value down head --global-batch-size 8 --micro-batch-size 2 --data-path "
+    .. path
+  local whole, resumed = t.path(), t.path()
+  run(1, "finetune", flags, base, whole)
+  run(2, "finetune", flags .. " --tp 2 --exit-interval 12 --save %s", base, resumed, saves)
+  t.equal(ms.checkpoint.exists(resumed), false, "a run that stopped early exported")
+  run(2, "finetune", flags .. " --pp 2 --save %s", saves, resumed, saves)
+  local loss = score(whole, sequences)
+  assert(loss < score(base, sequences) - 1)
+  t.close(score(resumed, sequences), loss, { atol = 1e-4 })
+  t.close(evaluate(2, "--load %s --data-path %s --pp 2", saves, path), loss, { atol = 1e-4 })
+  t.equal(t.read(resumed .. "/tokenizer.json"), t.read(TOKENIZER))
+end)
+
+t.test("mistakes are reported before any training", function()
+  local base, path = published(), support.text_file()
+  for _, case in ipairs {
+    { "finetune", "--data-path %s", "give --load a model's folder" },
+    { "finetune", "--data-path %s --load %s --lora-alpha 2", "need --lora-rank" },
+    { "finetune", "--data-path %s --load %s --export " .. base, base, "empty" },
+    { "evaluate", "--data-path %s", "give --load a model's folder" },
+  } do
+    local result = start(1, case[1], case[2], path, base)
+    t.equal({ result.code, result.stdout }, { 1, "" })
+    t.contains(result.stderr, table.unpack(case, 3))
+  end
+end)
