@@ -20,13 +20,12 @@ ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
 
 local datasets = training.datasets(args)
 local trainer = training.trainer(args, training.model(args))
-training.run(trainer, datasets, training.plan(args))
+local last = training.run(trainer, datasets, training.plan(args))
 
 -- A file of tokens that came without its tokenizer gives no text.
 local tokenizer, first = training.tokenizer(args), datasets.train:batch(0, 1).tokens[1]
-if args.sample_length > 0 and first:max():item() < tokenizer.size then
+if args.sample_length > 0 and not last.stopped and first:max():item() < tokenizer.size then
   local prompt = args.prompt or tokenizer:decode(first:rows(1, math.min(32, args.seq_length)))
-  local options = { context = args.seq_length, length = args.sample_length, seed = args.seed }
-  options.tokenizer = args.tokenizer_files and tokenizer
+  local options = { tokenizer = tokenizer, context = args.seq_length, length = args.sample_length, seed = args.seed }
   ms.print("sample:\n" .. ms.data.printable(prompt .. ms.models.generate(trainer, prompt, options)))
 end

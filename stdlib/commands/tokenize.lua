@@ -44,6 +44,8 @@ local function check_keys(list, keys)
   for _, input in ipairs(list) do
     if not input.size and #keys > 1 then
       check.fail("'%s' is a pipe, and each of --json-keys reads the input anew; give one key, or a file", input.path)
+    elseif not input.size and not input.is_json then
+      ms.notice(("reading the pipe '%s' as one text; give --json-keys if it is JSON Lines"):format(input.path))
     end
   end
 end

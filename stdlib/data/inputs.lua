@@ -63,6 +63,15 @@ local function members(folder)
 end
 
 ---@param path string
+---@return table? record the JSON object on the file's first line, if there is one
+function inputs.first_record(path)
+  local ok, record = pcall(function()
+    return ms.json.decode(core.first_line(path):match "^{.*")
+  end)
+  return ok and record or nil
+end
+
+---@param path string
 ---@param all_json boolean
 ---@return ms.data.Input
 local function describe(path, all_json)
@@ -72,8 +81,11 @@ local function describe(path, all_json)
   elseif PACKED:find(" " .. extension .. " ", 1, true) then
     check.fail("'%s' is a .%s file, which is not read; unpack it to text or JSON Lines first", path, extension)
   end
-  local is_json = all_json or (KINDS[extension] or TEXT) < TEXT
-  return { path = path, is_json = is_json, size = about.kind == "file" and about.size or nil }
+  local size, is_json = about.kind == "file" and about.size or nil, all_json or (KINDS[extension] or TEXT) < TEXT
+  if size and not is_json and not KINDS[extension] then
+    is_json = inputs.first_record(path) ~= nil
+  end
+  return { path = path, is_json = is_json, size = size }
 end
 
 ---@param paths string[] of files and folders

@@ -46,9 +46,8 @@ local function choose_keys(first, options)
   if options.key or options.pair_keys or not first.is_json then
     return options.pair_keys or { options.key or "text" }
   end
-  local ok, record = pcall(ms.json.decode, core.first_line(first.path)) -- tokenizing will say what is wrong with it
-  local is_pair = ok and type(record) == "table" and not record.text and record.prompt and record.completion
-  return is_pair and { "prompt", "completion" } or { "text" }
+  local record = inputs.first_record(first.path) or {} -- tokenizing will say what is wrong with it
+  return not record.text and record.prompt and record.completion and { "prompt", "completion" } or { "text" }
 end
 
 ---@param options ms.data.OpenOptions

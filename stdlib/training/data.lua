@@ -24,6 +24,9 @@ end
 ---@param args table
 ---@return ms.data.Corpus[]
 local function open_all(args)
+  if args.loaded and not args.tokenizer_files and args.vocab_size > 256 then
+    ms.notice(("'%s' has no tokenizer, so any text is read as bytes; give --tokenizer"):format(args.loaded.path))
+  end
   local list = { not args.data_path and builtin(args) or nil }
   for i, path in ipairs(args.data_path or {}) do
     list[i] = ms.data.open(path, {

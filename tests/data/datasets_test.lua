@@ -123,7 +123,7 @@ t.test("an iterator's mistakes are errors", function()
   end, "give the option count")
 end)
 
-t.test("a run on an iterator resumes from a checkpoint with the samples that come next", { ranks = { 1, 2 } }, function()
+t.test("a run on an iterator resumes with the samples that come next", { ranks = { 1, 2 } }, function()
   local function trainer()
     local function model(batch)
       return ms.mse_loss(ms.nn.linear("fit", batch.pair, 1):reshape { -1 }, batch.n)

@@ -19,7 +19,8 @@ t.test("megatron-core's files open by their prefix or by either name, with ids a
     end
   end
   local batch = data.samples(data.open(FIXTURES .. "wide"), { length = 3, shuffle = false }):batch(0, 2)
-  t.equal(batch, { tokens = { { 70000, 1, 65536 }, { 2, 131071, 3 } }, labels = { { 1, 65536, 2 }, { 131071, 3, 65535 } } })
+  t.equal(batch.tokens, { { 70000, 1, 65536 }, { 2, 131071, 3 } })
+  t.equal(batch.labels, { { 1, 65536, 2 }, { 131071, 3, 65535 } })
 end)
 
 t.test("a damaged or mismatched index is refused with its name and the cause", function()
@@ -107,7 +108,8 @@ t.test("packed documents get Megatron's positions, attention and loss mask, each
   local packed = expected.packed
   local corpus = data.open(t.file(support.llmc(20240520, 1, "I2", packed.tokens), ".bin"))
   local function batch(option)
-    return data.samples(corpus, { length = packed.length, shuffle = false, eod = packed.eod, [option] = true }):batch(0, 3)
+    local options = { length = packed.length, shuffle = false, eod = packed.eod, [option] = true }
+    return data.samples(corpus, options):batch(0, 3)
   end
   local plain = data.samples(corpus, { length = packed.length, shuffle = false }):batch(0, 3)
   for option, feed in pairs { reset_attention = "key_start", reset_positions = "positions", mask_eod = "labels" } do

@@ -31,6 +31,7 @@ def check(folder, size):
     words = ["[UNK]", *(f"é{i}" for i in range(size - 2)), "<|endoftext|>"]
     tokenizer = Tokenizer(models.WordPiece({word: i for i, word in enumerate(words)}, unk_token="[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.add_special_tokens(words[-1:])
     tokenizer.save(str(folder / "tokenizer.json"))
     draw = random.Random(size)
     texts = [" ".join(draw.choices(words[1:-1], k=draw.randint(1, 200))) for _ in range(5000)]

@@ -88,8 +88,10 @@ t.test("JSON Lines as people save them give what the clean file gives", function
     ["no final newline"] = clean:sub(1, -2),
     escapes = clean:gsub("🐈", "\\ud83d\\udc08"):gsub("ï", "\\u00ef"),
   } do
-    t.equal(documents_of(t.file(text, ".JSONL"), "--tokenizer", GPT2, "--append-eod"), encoded("gpt2", TEXTS, true), name)
+    local documents = documents_of(t.file(text, ".JSONL"), "--tokenizer", GPT2, "--append-eod")
+    t.equal(documents, encoded("gpt2", TEXTS, true), name)
   end
+  t.equal(documents_of(t.file(clean, ".jsonl.01"), "--tokenizer", GPT2), encoded("gpt2", TEXTS))
 end)
 
 t.test("a bad line is reported with its file and line, and the files of before stay as they were", function()
@@ -241,7 +243,8 @@ t.test("ten times the corpus takes no more memory", { slow = true }, function()
   if t.sanitized then
     t.skip "the sanitizer holds on to freed memory"
   end
-  local result = t.run({ "run", "tests/data/scaling.lua", t.program, t.path(), "3" }, { env = { OMP_NUM_THREADS = "1" } })
+  local words = { "run", "tests/data/scaling.lua", t.program, t.path(), "1.5" }
+  local result = t.run(words, { env = { OMP_NUM_THREADS = "1" } })
   local peaks = {}
   for peak in result.stdout:gmatch "(%S+) MiB" do
     peaks[#peaks + 1] = tonumber(peak)

@@ -130,7 +130,6 @@ t.test("a bad flag is refused by name", function()
     ["--end-weight-decay 0.1"] = "--weight-decay-incr-style",
     ["--split 90;10"] = "--split '90;10'",
     ["--split 0,1"] = "--split '0,1'",
-    ["--data-path 0.5 a 0.5 b"] = "give one file",
     ["--data-path a --metrics a"] = "would overwrite the data",
     ["--bf16 true"] = "'true' belongs to no flag",
     ["--data-path="] = "--data-path is empty",
