@@ -90,5 +90,5 @@ return function(functions)
   function core.Tensor.__newindex()
     check.fail "a tensor never changes; make a new one, with ms.where, ms.concat or ms.tensor"
   end
-  core.Tensor.__tostring, core.Variable.__tostring = display.tensor, display.variable
+  core.Tensor.__tostring, core.Variable.__tostring = check.entry(display.tensor), display.variable
 end

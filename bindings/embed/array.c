@@ -136,12 +136,12 @@ static ms_status transfer(ms_device *host, const layout *array, const ms_tensor 
 
 static ms_status convert(ms_interp *interp, const layout *array, ms_tensor **out, ms_error *err) {
     ms_tensor *tensor = NULL;
-    ms_habits host;
-    ms_interp_enter(interp, &host);
+    ms_visit visit;
+    ms_interp_enter(interp, &visit);
     ms_status status = ms_tensor_new(interp->ctx->host, &array->desc, &tensor, err);
     if (status == MS_OK)
         status = transfer(tensor->device, array, tensor, false, err);
-    ms_interp_leave(interp, &host);
+    ms_interp_leave(interp, &visit);
     if (status == MS_OK)
         *out = tensor;
     else
@@ -217,10 +217,10 @@ static ms_status copy_out(ms_interp *interp, ms_tensor *tensor, const ms_array *
 }
 
 ms_status ms_copy_out(ms_interp *interp, ms_tensor *tensor, const ms_array *to, ms_error *err) {
-    ms_habits host;
-    ms_interp_enter(interp, &host);
+    ms_visit visit;
+    ms_interp_enter(interp, &visit);
     ms_status status = copy_out(interp, tensor, to, err);
-    ms_interp_leave(interp, &host);
+    ms_interp_leave(interp, &visit);
     return status;
 }
 

@@ -24,6 +24,17 @@ ms_interp *ms_interp_of(lua_State *L) {
     return interp;
 }
 
+void ms_interp_enter(ms_interp *interp, ms_visit *visit) {
+    ms_set_habits_aside(&visit->habits);
+    visit->outer = interp->host;
+    interp->host = &visit->habits;
+}
+
+void ms_interp_leave(ms_interp *interp, const ms_visit *visit) {
+    interp->host = visit->outer;
+    ms_restore_habits(&visit->habits);
+}
+
 static void write_text(void *user, ms_channel channel, const char *text, size_t length) {
     ms_interp *interp = user;
     if (interp->options.write) {
@@ -188,14 +199,14 @@ ms_status ms_interp_open(ms_network *network, int cores, const ms_options *optio
         return ms_no_memory(err);
     }
     ms_habits host;
-    ms_interp_enter(NULL, &host);
+    ms_set_habits_aside(&host);
     bool opened = open_context(o.interp, network, cores, options, err) == MS_OK && open_lua(o.interp, err) == MS_OK &&
                   ms_interp_protect(o.interp, install, &o, err) == MS_OK;
     if (opened)
         *out = o.interp;
     else if (!o.given_to_lua)
         close_interp(o.interp);
-    ms_interp_leave(NULL, &host);
+    ms_restore_habits(&host);
     return opened ? MS_OK : err->code;
 }
 
@@ -221,10 +232,10 @@ ms_status ms_interp_connect(ms_interp *interp, ms_network *network, ms_error *er
 void ms_close(ms_interp *interp) {
     if (!interp || interp->options.lua)
         return;
-    ms_habits host;
-    ms_interp_enter(interp, &host);
+    ms_visit visit;
+    ms_interp_enter(interp, &visit);
     close_interp(interp);
-    ms_interp_leave(NULL, &host);
+    ms_restore_habits(&visit.habits);
 }
 
 int ms_rank(const ms_interp *interp) {
@@ -240,11 +251,11 @@ lua_State *ms_lua_state(const ms_interp *interp) {
 }
 
 ms_status ms_join(ms_interp *interp, ms_status status, ms_outcome *outcome, ms_error *err) {
-    ms_habits host;
+    ms_visit visit;
     ms_ending ending;
-    ms_interp_enter(interp, &host);
+    ms_interp_enter(interp, &visit);
     status = ms_end_together(interp->ctx, status, &ending, err);
-    ms_interp_leave(interp, &host);
+    ms_interp_leave(interp, &visit);
     *outcome = (ms_outcome){.rank = ending.rank, .unanimous = ending.unanimous, .complete = ending.complete};
     return status;
 }

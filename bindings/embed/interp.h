@@ -3,17 +3,14 @@
 #define MS_INTERP_H
 
 #include "bindings/embed/moonshard_lua.h"
+#include "vm/base/habits.h"
 #include "vm/graph/op.h"
 
-#include <fenv.h>
-#include <locale.h>
-
-/* The state of a thread that changes how numbers are computed, read and written. */
-typedef struct ms_habits {
-    locale_t locale;
-    fenv_t floats;
-    struct ms_habits *outer;
-} ms_habits;
+/* A host's stay inside a public call. */
+typedef struct ms_visit {
+    ms_habits habits;
+    ms_habits *outer;
+} ms_visit;
 
 /* The host's ops, in front of the built-in ones. */
 typedef struct ms_custom_ops {
@@ -53,10 +50,9 @@ ms_status ms_interp_connect(ms_interp *interp, ms_network *network, ms_error *er
 /* Copies a struct that starts with its size, from a caller built against an older or a newer header. */
 ms_status ms_copy_sized(const void *given, void *out, size_t size, const char *type, ms_error *err);
 
-/* habits.c. Every public call that computes lies between the first two. A callback lies between two of the third. */
-void ms_interp_enter(ms_interp *interp, ms_habits *host); /* `interp` may be NULL, in both */
-void ms_interp_leave(ms_interp *interp, ms_habits *host);
-void ms_swap_habits(ms_habits *other); /* accepts NULL */
+/* Every public call that computes lies between these, and a callback between two ms_swap_habits(interp->host). */
+void ms_interp_enter(ms_interp *interp, ms_visit *visit);
+void ms_interp_leave(ms_interp *interp, const ms_visit *visit);
 
 /* libraries.c: opens Lua's standard libraries in a state of our own, as far as the options allow. May raise. */
 void ms_interp_open_libraries(lua_State *L);

@@ -11,5 +11,11 @@ ms_status ms_open_mpi(MPI_Comm comm, const ms_options *options, ms_interp **out,
         network->ops->free(network);
         network = NULL;
     }
-    return ms_interp_open(network, cores, options, out, err);
+    ms_interp *interp = NULL;
+    ms_status status = ms_mpi_agree(comm, ms_interp_open(network, cores, options, &interp, err), err);
+    if (status == MS_OK)
+        *out = interp;
+    else
+        ms_close(interp);
+    return status;
 }

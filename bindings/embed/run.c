@@ -61,8 +61,8 @@ ms_status ms_interp_push(ms_interp *interp, lua_State *L, lua_CFunction body, vo
     int top = lua_gettop(L);
     if (!interp->host)
         ms_interp_forget_interrupt(interp);
-    ms_habits host;
-    ms_interp_enter(interp, &host);
+    ms_visit visit;
+    ms_interp_enter(interp, &visit);
     lua_pushcfunction(L, describe);
     lua_pushcfunction(L, body);
     lua_pushlightuserdata(L, data);
@@ -79,7 +79,7 @@ ms_status ms_interp_push(ms_interp *interp, lua_State *L, lua_CFunction body, vo
     lua_remove(L, top + 1);
     if (status == MS_ENOMEM) /* when Lua runs out, it collects without the finalizers that free tensors */
         lua_gc(L, LUA_GCCOLLECT);
-    ms_interp_leave(interp, &host);
+    ms_interp_leave(interp, &visit);
     return status;
 }
 

@@ -10,4 +10,7 @@
  * With MOONSHARD_UNBUFFERED_SENDS set, every send waits for its receiver, as a large one or NCCL's may. */
 ms_status ms_mpi_open(MPI_Comm comm, ms_network **out, ms_error *err);
 
+/* For the steps of opening, which have no network yet: every rank gets the error of the lowest one that failed. */
+ms_status ms_mpi_agree(MPI_Comm comm, ms_status mine, ms_error *err);
+
 #endif

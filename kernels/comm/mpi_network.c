@@ -1,6 +1,7 @@
 /* Opens the network, and carries lockstep's letters. */
 #include "kernels/comm/mpi_private.h"
 
+#include <limits.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
@@ -115,6 +116,17 @@ static ms_status join(ms_mpi_network *n, MPI_Comm comm, ms_error *err) {
     return status;
 }
 
+ms_status ms_mpi_agree(MPI_Comm comm, ms_status mine, ms_error *err) {
+    int rank, failed;
+    MPI_Comm_rank(comm, &rank);
+    failed = mine == MS_OK ? INT_MAX : rank;
+    MPI_Allreduce(MPI_IN_PLACE, &failed, 1, MPI_INT, MPI_MIN, comm);
+    if (failed == INT_MAX)
+        return MS_OK;
+    MPI_Bcast(err, sizeof *err, MPI_BYTE, failed, comm);
+    return failed == rank ? err->code : ms_wrap(err, "rank %d", failed);
+}
+
 ms_status ms_mpi_open(MPI_Comm comm, ms_network **out, ms_error *err) {
     static const ms_network_ops ops = {.connect = ms_mpi_connect, .post = post, .poll = poll, .free = release};
     int started, ended, joins_two_groups;
@@ -126,8 +138,10 @@ ms_status ms_mpi_open(MPI_Comm comm, ms_network **out, ms_error *err) {
         return ms_fail(err, MS_EINVAL, "Moonshard needs an intracommunicator that includes this process");
 
     ms_mpi_network *n = malloc(sizeof *n);
-    if (!n)
-        return ms_no_memory(err);
+    if (ms_mpi_agree(comm, n ? MS_OK : ms_no_memory(err), err) != MS_OK || !n) {
+        free(n);
+        return err->code;
+    }
     *n = (ms_mpi_network){
         .base.ops = &ops, .comm = MPI_COMM_NULL, .unbuffered = getenv("MOONSHARD_UNBUFFERED_SENDS") != NULL};
     ms_status status = join(n, comm, err);

@@ -43,7 +43,7 @@ Test(embed, returns_errors_with_their_status_and_goes_on) {
 Test(embed, an_interrupt_stops_only_the_call_in_progress) {
     host h;
     open_host(&h);
-    cr_assert_eq(ms_run_string(h.interp, "ms.print('stop')\nwhile true do end", &err), MS_EINTERRUPT);
+    cr_assert_eq(ms_run_string(h.interp, "ms.print('interrupt me')\nwhile true do end", &err), MS_EINTERRUPT);
     cr_assert_str_eq(err.message, "string:2: interrupted");
     ms_interrupt(h.interp);
     cr_assert_eq(ms_run_string(h.interp, "for _ = 1, 100 do end", &err), MS_OK);

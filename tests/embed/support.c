@@ -12,7 +12,7 @@ static void capture(void *user, bool is_notice, const char *text, size_t length)
     char *to = is_notice ? h->notices : h->output;
     size_t used = strlen(to);
     snprintf(to + used, (is_notice ? sizeof h->notices : sizeof h->output) - used, "%.*s", (int)length, text);
-    if (strstr(h->output, "stop"))
+    if (strstr(h->output, "interrupt me"))
         ms_interrupt(h->interp);
 }
 

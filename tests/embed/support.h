@@ -7,7 +7,7 @@
 
 typedef struct host {
     ms_interp *interp;
-    char output[4096], notices[256]; /* an output with "stop" in it interrupts the script */
+    char output[4096], notices[256]; /* an output with "interrupt me" in it interrupts the script */
 } host;
 
 extern ms_error err;
