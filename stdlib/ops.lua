@@ -24,15 +24,12 @@ function ops.restart_random()
   random_calls = 0
 end
 
----Once the result is closed, the eager streams go on as if nothing had been drawn meanwhile.
----@return table guard
-function ops.random_aside()
-  local calls = random_calls
-  return setmetatable({}, {
-    __close = function()
-      random_calls = calls
-    end,
-  })
+---How far those streams have come.
+---@param position? integer where they go on from
+---@return integer
+function ops.random_position(position)
+  random_calls = position or random_calls
+  return random_calls
 end
 
 -- Paddle's older ops whose nearest name here is another op, or none.

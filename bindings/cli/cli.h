@@ -40,7 +40,6 @@ bool cli_parse_flags(int argc, char **argv, int takes, cli_flags *flags, int *co
 
 /* launcher.c: how this process was started, and how it starts others */
 int cli_prepare(int argc, char **argv); /* first thing in main; edits argv, and returns its new length */
-#define cli_find_origin ms_find_origin
 void cli_report_death(int signal_number);
 bool cli_started_by_us(void); /* as one of the ranks of -n */
 

@@ -7,13 +7,13 @@
 #include "vm/runtime/lockstep.h"
 #include "vm/runtime/wait.h"
 
-#include <lualib.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 static const double GLANCE = 0.2; /* seconds between two looks at the signals' flags, while rank 0 waits */
-enum { FIRST_WAIT = 60 };         /* seconds for the front end that started this job to attach */
+enum { MOST_VOTES = 4 };
+enum { FIRST_WAIT = 60 }; /* seconds for the front end that started this job to attach */
 
 static cli_console *console_of(lua_State *L) {
     return lua_touserdata(L, lua_upvalueindex(1));
@@ -100,20 +100,23 @@ static int l_emit(lua_State *L) {
     return 0;
 }
 
-/* finish(failure, wish): the largest wish, and the code if a rank has called os.exit. Collective. */
+/* finish(failure, ...): the code if a rank has called os.exit, else false, and each integer's maximum. Collective. */
 static int l_finish(lua_State *L) {
     cli_console *c = console_of(L);
     ms_error err;
     ms_status status = lua_isnil(L, 1) ? MS_OK : ms_lua_error_status(L, 1);
     if (status != MS_OK)
         ms_error_set(&err, status, "%s", lua_tostring(L, 1));
-    int64_t wishes[] = {luaL_checkinteger(L, 2), c->relay.exiting && c->is_prompt ? c->relay.exit_code : -1};
-    ms_lua_try(L, cli_relay_finish(c, status, wishes, MS_COUNT(wishes), &err), &err);
-    lua_pushinteger(L, wishes[0]);
-    if (wishes[1] < 0)
-        return 1;
-    lua_pushinteger(L, wishes[1]);
-    return 2;
+    int64_t votes[MOST_VOTES] = {c->relay.exiting && c->is_prompt ? c->relay.exit_code : -1};
+    for (int i = 1; i < MOST_VOTES; i++)
+        votes[i] = luaL_optinteger(L, i + 1, 0);
+    ms_lua_try(L, cli_relay_finish(c, status, votes, MOST_VOTES, &err), &err);
+    for (int i = 0; i < MOST_VOTES; i++)
+        if (votes[i] < 0)
+            lua_pushboolean(L, false);
+        else
+            lua_pushinteger(L, votes[i]);
+    return MOST_VOTES;
 }
 
 /* resume(stays): the script goes on. A front end that `stays` sees its output, and can pause it again. */
@@ -148,6 +151,18 @@ static int l_built_in(lua_State *L) {
     return 2;
 }
 
+/* generator(random, state): the state of Lua's math.random, which is its upvalue; `state` replaces it. */
+static int l_generator(lua_State *L) {
+    size_t length = 0;
+    const char *given = luaL_optlstring(L, 2, NULL, &length);
+    void *state = lua_getupvalue(L, 1, 1) ? lua_touserdata(L, -1) : NULL;
+    size_t size = state ? lua_rawlen(L, -1) : 0;
+    if (state && given && length == size)
+        memcpy(state, given, size);
+    lua_pushlstring(L, state, size);
+    return 1;
+}
+
 typedef struct start_call {
     cli_console *console;
     const cli_flags *flags;
@@ -157,7 +172,7 @@ static int start(lua_State *L) {
     static const luaL_Reg link[] = {
         {"wanted", l_wanted},       {"next", l_next},     {"begin", l_begin},     {"emit", l_emit},
         {"finish", l_finish},       {"resume", l_resume}, {"dismiss", l_dismiss}, {"built_in", l_built_in},
-        {"new_math", luaopen_math}, {NULL, NULL}};
+        {"generator", l_generator}, {NULL, NULL}};
     const start_call *call = lua_touserdata(L, 1);
     lua_getglobal(L, "require");
     lua_pushliteral(L, "moonshard.console");

@@ -71,7 +71,7 @@ void cli_relay_begin(cli_console *c);
 void cli_relay_emit(cli_console *c, cli_kind kind, const char *text, size_t length);
 void cli_relay_interrupt(cli_console *c); /* this rank's entry, whatever it catches */
 
-/* Brings the ranks back in step, and replaces `wishes` with their maxima. Fails only if the job cannot go on. */
-ms_status cli_relay_finish(cli_console *c, ms_status outcome, int64_t *wishes, int count, ms_error *err);
+/* Brings the ranks back in step, and replaces `votes` with their maxima. Fails only if the job cannot go on. */
+ms_status cli_relay_finish(cli_console *c, ms_status outcome, int64_t *votes, int count, ms_error *err);
 
 #endif

@@ -1,6 +1,7 @@
 /* An entry in progress. There is no second thread: a clock makes Lua call `attend` wherever it is, and so do lockstep's
  * waits. That moves each rank's output to the front end, and its Ctrl-C to each rank. */
 #include "bindings/cli/console.h"
+#include "bindings/cli/world.h"
 #include "vm/runtime/lockstep.h"
 #include "vm/runtime/wait.h"
 
@@ -35,7 +36,7 @@ static void reserve(cli_bytes *bytes, size_t capacity) {
     bytes->capacity = 2 * capacity;
     char *grown = realloc(bytes->data, bytes->capacity);
     if (!grown)
-        MPI_Abort(MPI_COMM_WORLD, cli_refuse(EXIT_FAILURE, "out of memory"));
+        cli_abort_world(cli_refuse(EXIT_FAILURE, "out of memory"));
     bytes->data = grown;
 }
 
@@ -70,7 +71,7 @@ static void collect(cli_console *c) {
 }
 
 static bool has_come(int source, int tag, MPI_Status *status) {
-    int found;
+    int found = 0;
     MPI_Iprobe(source, tag, MPI_COMM_WORLD, &found, status);
     return found;
 }
@@ -197,18 +198,18 @@ void cli_relay_begin(cli_console *c) {
 }
 
 /* Once this is over, rank 0 has passed on everyone's output. */
-static void gather(cli_console *c, int64_t *wishes, int count) {
+static void gather(cli_console *c, int64_t *votes, int count) {
     ms_wait wait = {0};
     while (c->ctx->rank != 0 && !follow(&c->relay))
         ms_pause(&wait);
     MPI_Request request;
-    MPI_Iallreduce(MPI_IN_PLACE, wishes, count, MPI_INT64_T, MPI_MAX, MPI_COMM_WORLD, &request);
+    MPI_Iallreduce(MPI_IN_PLACE, votes, count, MPI_INT64_T, MPI_MAX, MPI_COMM_WORLD, &request);
     for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE), !done; ms_pause(&wait))
         if (c->ctx->rank == 0)
             receive_output(c);
 } /* NOLINT(clang-analyzer-optin.mpi.MPI-Checker): MPI_Test completes it */
 
-ms_status cli_relay_finish(cli_console *c, ms_status outcome, int64_t *wishes, int count, ms_error *err) {
+ms_status cli_relay_finish(cli_console *c, ms_status outcome, int64_t *votes, int count, ms_error *err) {
     ms_ending ending;
     outcome = ms_end_together(c->ctx, outcome, &ending, err);
     set_entry(c, false);
@@ -218,7 +219,7 @@ ms_status cli_relay_finish(cli_console *c, ms_status outcome, int64_t *wishes, i
     if (!ending.complete)
         return outcome;
     if (c->ctx->size > 1)
-        gather(c, wishes, count);
+        gather(c, votes, count);
     return MS_OK;
 }
 

@@ -1,5 +1,6 @@
 /* One rank's interpreter, from the start of MPI to the job's exit code. */
 #include "bindings/cli/cli.h"
+#include "bindings/cli/world.h"
 #include "bindings/embed/moonshard_mpi.h"
 
 #include <stdio.h>
@@ -41,19 +42,13 @@ static int end_session(cli_session *session, ms_status status, int asked_code, m
     }
     if (code != 0 && !(asked_code && outcome.unanimous))
         report(&outcome, err);
-    if (!outcome.complete) {
-        fflush(NULL);
-        MPI_Abort(MPI_COMM_WORLD, code);
-    }
+    if (!outcome.complete)
+        cli_abort_world(code);
 
     cli_direct_signals(NULL);
     ms_close(session->interp);
     fflush(NULL);
-    if (session->uses_mpi) { /* no rank exits, and so has the rest killed, before all have closed their files */
-        MPI_Allreduce(MPI_IN_PLACE, &code, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
-        MPI_Finalize();
-    }
-    return code;
+    return session->uses_mpi ? cli_end_world(code) : code;
 }
 
 int cli_close(cli_session *session, ms_status status, ms_error *err) {
@@ -78,6 +73,8 @@ bool cli_open(cli_session *session, const cli_flags *flags, int *code) {
         *code = cli_refuse(EXIT_FAILURE, "%s", err.message);
         return false;
     }
+    if (session->uses_mpi)
+        cli_set_up_world();
     ms_options options = {.size = sizeof options,
                           .threads = flags->threads,
                           .deadline = flags->deadline,
@@ -89,7 +86,7 @@ bool cli_open(cli_session *session, const cli_flags *flags, int *code) {
         fprintf(stderr, "moonshard: %s\n", err.message);
         *code = EXIT_FAILURE;
         if (session->uses_mpi)
-            MPI_Abort(MPI_COMM_WORLD, *code);
+            cli_abort_world(*code);
         return false;
     }
     cli_direct_signals(session->interp);

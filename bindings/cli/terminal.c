@@ -149,6 +149,7 @@ static int l_read(lua_State *L) {
     ssize_t length = 0;
     if (t->editor) {
         t->event = "input";
+        el_set(t->editor, EL_PREP_TERM, 1); /* before the prompt shows, or the terminal would echo quick keys too */
         text = el_gets(t->editor, &(int){0});
         length = text ? (ssize_t)strlen(text) : 0;
         if (length > 1 && history(t->history, &(HistEvent){0}, H_ENTER, text) > 0)
@@ -206,6 +207,7 @@ static int converse(lua_State *L) {
                                         NULL};
     terminal *t = lua_touserdata(L, 1);
     t->L = L;
+    uselocale(LC_GLOBAL_LOCALE); /* libedit's; an interpreter runs in the C locale, and puts back what it found */
     lua_getglobal(L, "require");
     lua_pushliteral(L, "moonshard.console.front");
     lua_call(L, 1, 1);

@@ -10,16 +10,12 @@
 
 enum { DRAIN_MILLISECONDS = 1000 };
 
-int cli_start_world(void) {
+void cli_set_up_world(void) {
     static char buffer[BUFSIZ];
-    int level, size;
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &level);
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
     /* MPICH raises the errors of every communicator's requests on this one. */
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     /* It also takes stdout's buffer away, and then the ranks' lines mix. */
     setvbuf(stdout, buffer, _IOLBF, sizeof buffer);
-    return size;
 }
 
 /* MPICH's launcher drops whatever it has not read when a rank aborts, which may be the reason for the abort. */

@@ -2,7 +2,7 @@
 #ifndef MS_CLI_WORLD_H
 #define MS_CLI_WORLD_H
 
-int cli_start_world(void);   /* gives the number of ranks */
+void cli_set_up_world(void); /* right after MPI has started */
 int cli_end_world(int code); /* collective; gives the largest of the ranks' exit codes */
 void cli_abort_world(int code);
 

@@ -68,7 +68,7 @@ end
 ---@param link ms.console.Link
 function console.listen(link)
   local session = Session.new(link)
-  boundary.listener = pause(session, globals_of(session), link.new_math())
+  boundary.listener = pause(session, globals_of(session))
 end
 
 return console

@@ -4,7 +4,7 @@ local Session = require "moonshard.console.session"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"
-local ops = require "moonshard.ops"
+local streams = require "moonshard.console.streams"
 
 ---@class ms.console.Local
 ---@field level integer of its frame, for a function that the caller of `script_locals` calls
@@ -73,11 +73,9 @@ end
 
 ---@param session ms.console.Session
 ---@param globals table what every prompt has
----@param fresh_math table another instance of Lua's math library
 ---@return fun(trainer: ms.Trainer) at_boundary
-return function(session, globals, fresh_math)
+return function(session, globals)
   local link, paused, counted, steps_left = session.link, false, nil, 0
-  fresh_math.randomseed(0) -- alike on all ranks
   local commands = {
     detach = globals.detach,
     resume = function()
@@ -97,8 +95,6 @@ return function(session, globals, fresh_math)
     end
     lent.print = debug.getinfo(print, "S").what == "C" and globals.print or nil
     local _ <close> = lend(_G, lent)
-    local _ <close> = lend(math, { random = fresh_math.random, randomseed = fresh_math.randomseed })
-    local _ <close> = ops.random_aside()
 
     local wish = Session.STAY
     while wish == Session.STAY do
@@ -131,9 +127,10 @@ return function(session, globals, fresh_math)
       return
     end
     paused, counted = true, nil
-    local since = core.time()
+    local since, drawn = core.time(), streams.save(link)
     log(trainer, "paused")
     local wish = converse(trainer)
+    streams.restore(link, drawn)
     log(trainer, ("resumed after %.1f s"):format(core.time() - since))
     paused, session.outer = false, {}
     if wish == Session.DETACH then

@@ -5,7 +5,10 @@ local core = require "moonshard.core"
 local guard = require "moonshard.console.guard"
 local process = require("moonshard.mesh").process
 local show = require "moonshard.console.show"
+local streams = require "moonshard.console.streams"
 local syntax = require "moonshard.console.syntax"
+
+local exit = os and os.exit
 
 ---The program's side of the socket: bindings/cli/console.c.
 ---@class ms.console.Link
@@ -13,11 +16,11 @@ local syntax = require "moonshard.console.syntax"
 ---@field next fun(label: string, complete: function): string?
 ---@field begin fun()
 ---@field emit fun(kind: string, text: string)
----@field finish fun(failure: string?, wish: integer): integer, integer?
+---@field finish fun(failure: string?, ...: integer): integer|false, integer, integer, integer
 ---@field resume fun(stays: boolean)
 ---@field dismiss fun()
 ---@field built_in fun(name: string): string?, string?
----@field new_math fun(): table
+---@field generator fun(random: function, state: string?): string
 
 ---@class ms.console.Session
 ---@field link ms.console.Link
@@ -59,18 +62,24 @@ end
 
 ---Calls `body` as an entry. Every rank calls this, and has returned to the prompt when it returns.
 ---@param body function
+---@param uneven? boolean only some ranks will do anything
 ---@return integer wish the largest of any rank's
-function Session:perform(body)
+function Session:perform(body, uneven)
   self.wish = Session.STAY
+  local before = streams.save(self.link)
   self.link.begin()
   local ran, failure = pcall(body)
   if not ran then
     failure = tostring(failure)
     self.link.emit("failure", failure .. "\n")
   end
-  local wish, exit_code = self.link.finish(failure, ran and self.wish or Session.STAY)
+  local drew = streams.have_moved(self.link, before)
+  local exit_code, wish, any_failed, any_drew =
+    self.link.finish(failure, ran and self.wish or Session.STAY, ran and 0 or 1, drew and 1 or 0)
   if exit_code then
-    os.exit(exit_code)
+    exit(exit_code)
+  elseif any_drew == 1 and (uneven or any_failed == 1) then -- the ranks would go on to make different batches
+    streams.leap(self.link, before)
   end
   return wish
 end
@@ -113,8 +122,8 @@ end
 ---@param entry string
 ---@return integer wish
 function Session:run(entry)
+  local code, choice = syntax.split(entry)
   return self:perform(function()
-    local code, choice = syntax.split(entry)
     local block, problem = syntax.block(code)
     local chosen = { [process.rank] = true } ---@type table?
     if block and choice then
@@ -125,7 +134,7 @@ function Session:run(entry)
     elseif chosen[process.rank] then
       self.link.emit("values", self:call(block, "=stdin"))
     end
-  end)
+  end, choice ~= nil)
 end
 
 return Session

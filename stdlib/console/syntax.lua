@@ -31,7 +31,7 @@ function syntax.ranks(choice, size)
   return chosen
 end
 
----An expression becomes a statement that returns its values.
+---An expression becomes a statement that returns its values, unless a ";" ends it.
 ---@param code string
 ---@return string? block
 ---@return string? problem
@@ -40,12 +40,11 @@ function syntax.block(code)
   -- The <close> variable keeps `return f()` from being a tail call, whose errors could not name the line.
   local expression = "local _no_tail_call <close>; return " .. code
   local is_expression, as_expression = load(expression, "=stdin", "t")
-  if is_expression then
-    return expression
-  end
   local is_statement, problem = load(code, "=stdin", "t")
-  if is_statement then
+  if is_statement and (not is_expression or code:find ";%s*$") then
     return code
+  elseif is_expression then
+    return expression
   end
   return nil, problem, (problem .. "\n" .. as_expression .. "\n"):find "<eof>\n" ~= nil
 end

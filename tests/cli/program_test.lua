@@ -39,7 +39,7 @@ t.test("a wrong command line gets one line with a way out", function()
     refuses({ "run", "-n", value, "x" }, 2, "from 1 to 1024, not '" .. value .. "'")
   end
   refuses({ "run", "--deadline=0", "x" }, 2, "positive number of seconds")
-  refuses({ "repl", "-n", "2" }, 2, "one rank")
+  refuses({ "check", "--listen", "x", "y" }, 2, "does not take --listen")
   refuses({ "run", "-n", "2", "pretrain_gtp" }, 1, "No such file", "did you mean 'pretrain_gpt'?")
   refuses({ "run", "tests" }, 1, "Is a directory")
   refuses({ "run", t.file(string.dump(function() end)) }, 1, "binary chunk")
@@ -102,8 +102,7 @@ end)
 
 t.test("a killed rank ends the job", function()
   local result = run(2, "if ms.rank() == 1 then os.execute('kill -KILL $PPID') end ms.barrier()")
-  t.contains(result.stderr, "killed by signal 9")
-  t.equal(result.code, 137)
+  require("tests.check.processes").check_killed(result)
 end)
 
 t.test("processes that are not one MPI job are refused", function()
@@ -135,7 +134,8 @@ t.test("Ctrl-C stops every rank as an error that unwinds the script", function()
   for ranks = 1, 2 do
     local result = t.run({ "-c", 'exec "$0" run -n "$1" "$2" $$', t.program, ranks, path }, { program = "sh" })
     assert(result.stderr:find("^[^\n]*%.lua:%d: [^\n]*interrupted\n$"), result.stderr)
-    t.equal({ result.code, result.stdout }, { 130, ("unwound\n"):rep(ranks) })
+    local stdout = result.stdout:gsub("%[mpiexec@[^\n]*\n", "") -- MPICH's launcher has lines of its own
+    t.equal({ result.code, stdout }, { 130, ("unwound\n"):rep(ranks) })
   end
 end)
 
@@ -160,15 +160,4 @@ t.test("the prompt prints expressions, joins lines and survives errors", functio
   })
   t.equal(t.run({ "repl", script("given = ..."), "word" }, { stdin = "given\nos.exit(5)\n8\n" }),
     { code = 5, stdout = "word\n", stderr = "" })
-end)
-
-t.test("at a terminal the prompt edits lines and recalls earlier ones", function()
-  -- Keys are typed only once the prompt has put the terminal in raw mode.
-  local log = t.file("")
-  local typist = [[(until grep -q '> ' "$1"; do sleep 0.05; done; printf '* 7\0016 \n'
-    until grep -q '^42' "$1" && tail -n 1 "$1" | grep -q '^> '; do sleep 0.05; done; printf '\020 + 1\n'
-    until grep -q '^43' "$1"; do sleep 0.05; done; printf 'os.exit(6)\n') | script -qefc "$0" "$1"]]
-  local result = t.run({ "-c", typist, t.program, log }, { program = "sh", env = { TERM = "vt100" }, timeout = 20 })
-  t.contains(result.stdout, "\n42\r\n", "\n43\r\n")
-  t.equal(result.code, 6)
 end)

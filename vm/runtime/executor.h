@@ -27,7 +27,8 @@ struct ms_job {
     char *staging;                     /* from the device: the fault record, then a slot per fetch */
 
     int ring; /* logical: the ranks that run it together, if `together` */
-    bool together, feeds_checked;
+    bool together;
+    uint64_t feeds_checked; /* in which ms_chapter; 0 before the first run */
     uint64_t hash;
     ms_peer *peers; /* per-rank: those that this run communicates with */
     int n_peers;

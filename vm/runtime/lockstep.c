@@ -59,7 +59,7 @@ struct ms_lockstep {
     bool culprit_echoes;
     ms_error failure;
     ms_error *last_words; /* by world rank: the text of its chain, or of an END with an `overdue` */
-    uint64_t waits;
+    uint64_t waits, endings;
 
     int count; /* of the current meeting's peers, the caller excluded */
     ms_peer *peers;
@@ -459,5 +459,10 @@ ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms
     s->culprit = -1;
     s->equal_failures = 0;
     s->echo = false;
+    s->endings++;
     return status;
+}
+
+uint64_t ms_chapter(const ms_context *ctx) {
+    return ctx->lockstep->endings + 1;
 }

@@ -45,6 +45,10 @@ typedef struct ms_ending {
  * deadline, since one rank may have work left; after that, only for a few seconds. */
 ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms_error *err);
 
+/* From 1, and one more after each ending. Ranks may have stopped at different lines, so what they compared in an
+ * earlier chapter may no longer be equal. */
+uint64_t ms_chapter(const ms_context *ctx);
+
 ms_lockstep *ms_lockstep_new(int ranks); /* NULL when out of memory; released with free */
 
 #endif

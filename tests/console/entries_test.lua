@@ -1,0 +1,123 @@
+-- What entries mean and how they print, through a pipe.
+local Merge = require "moonshard.console.merge"
+local t = require "tests.support"
+
+local function piped(lines, ...)
+  return t.run({ "repl", ... }, { stdin = table.concat(lines, "\n") })
+end
+
+local function printed(lines, ...)
+  local result = piped(lines, ...)
+  t.equal({ result.stderr, result.code }, { "", 0 })
+  return result.stdout
+end
+
+t.test("top-level locals last as they would in one file", function()
+  t.equal(printed {
+    "local x, y <const>, z <const> = 1, 2, {}",
+    "local function old() return x end",
+    "x = 5",
+    "old(), y, z, _G.x",
+    "local x = 'new' -- a comment at the end",
+    "old(), x",
+    "do local inner = 1 end",
+    "local unset",
+    "_G.unset = 1",
+    "inner, unset",
+  }, "5\t2\t{}\tnil\n5\tnew\nnil\tnil\n")
+  local many = {}
+  for i = 1, 300 do
+    many[i] = ("local v%d = (v%d or 0) + 1"):format(i, i - 1)
+  end
+  t.equal(printed { table.concat(many, "\n"), "v300" }, "300\n")
+end)
+
+t.test("an entry that fails keeps the locals that it had made, and not those of its blocks", function()
+  local result = piped { "x = 'global'", "local a = 1 if a then local x = 2 error 'no' end", "a, x", "local b = a + {}", "b" }
+  t.equal({ result.stdout, result.code }, { "1\tglobal\nnil\n", 1 })
+end)
+
+t.test("a script's locals and arguments are at the prompt, also if it fails", function()
+  local script = t.file "\u{FEFF}#!/usr/bin/env moonshard\r\nlocal word = ... function get() return word end\r\n"
+  t.equal(printed({ "word = word .. arg[1]", "get()" }, script, "ab"), "abab\n")
+  local result = piped({ "made" }, t.file "local made = 1\nerror 'late'")
+  t.contains(result.stderr, ":2: late")
+  t.equal({ result.stdout, result.code }, { "1\n", 1 })
+  t.contains(piped({}, "pretrain_gtp").stderr, "did you mean 'pretrain_gpt'?")
+  t.contains(printed({ "trainer" }, "regression"), "Trainer after ")
+end)
+
+t.test("a slip with Lua's own globals is undone", function()
+  local result = piped { "table, type = {}, 1", "pairs = nil error 'too'", "ms.ones({ 2 }):totable()" }
+  t.contains(result.stderr, "global 'table', and has put it back", "global 'pairs'", "stdin:1: too")
+  t.equal(result.stdout, "{1.0, 1.0}\n")
+end)
+
+t.test("input as users save it runs, and its failures give the exit code", function()
+  t.equal(printed { "\u{FEFF}1 +\r", "2\r", "\r", "[[é\r", "]]" }, "3\né\n\n")
+  t.equal(piped({ "1", "error 'a'", "2" }, "-n", "2"), { code = 1, stdout = "1\n2\n", stderr = "stdin:1: a\n" })
+  t.equal(piped({ "@1 pcall(os.exit, 9) print 'not reached'", "1" }, "-n", "2"), { code = 9, stdout = "", stderr = "" })
+  t.contains(piped({ "@1 x", "@a x" }).stderr, "names rank 1, but this job has ranks 0 to 0", "is not a choice of ranks")
+  t.contains(piped({ "setmetatable({}, { __tostring = error })" }).stderr, "\n")
+end)
+
+t.test("values print alike on every rank, and tensors that only look alike do not", function()
+  local text = printed({
+    "ms.arange(1000)",
+    "ms.where(ms.arange(1000):eq(500), ms.rank(), 0)",
+    "local loop = { 1, f = ms.rank, g = function() end, ['a b'] = 'c\\n' } loop.loop = loop",
+    "loop",
+    "ms.init { tp = 2 }",
+    "local program = ms.Program() program:global_block():create_var { name = 'x', shape = { 2 }, dtype = 'float32' }",
+    "program",
+    "os.execute 'echo child';",
+  }, "-n", "2")
+  t.contains(text, "int64[1000] (cpu, replicated) {0, 1, 2, ..., 997, 998, 999}\n")
+  t.contains(text, "[rank 0] int64[1000] (cpu, local) {0, 0, 0, ..., 0, 0, 0}\n[rank 1] int64[1000] (cpu, local) {0,")
+  t.contains(text, '\n{1, ["a b"] = "c\\n", f = <function>, g = <function at stdin:1>, loop = {...}}\n')
+  t.contains(text, "\nmesh of tp 2 x pp 1 x dp 1 on cpu", "\n  rank 1: tp 1, pp 0, dp 0\nprogram", "\nchild\n")
+end)
+
+t.test("output shows once where ranks agree, in any order of arrival", function()
+  local function merged(events)
+    local out = {}
+    local merge = Merge.new(3, function(_, text)
+      out[#out + 1] = text
+    end)
+    for _, event in ipairs(events) do
+      merge:add(table.unpack(event))
+    end
+    out[#out + 1] = "|"
+    merge:finish()
+    return table.concat(out)
+  end
+  local whole = { { "stdout", "a\n1\nb\n", 2 }, { "stdout", "a\n0\nb\n", 0 }, { "stdout", "a\n1\nb\n", 1 } }
+  t.equal(merged(whole), "a\n|[rank 0] 0\n[ranks 1-2] 1\nb\n")
+  t.equal(merged { { "stdout", "a", 0 }, { "print", "ab\n", 1 }, { "stdout", "b\n", 0 }, { "stdout", "ab\n", 2 } }, "ab\n|")
+  t.equal(merged { { "once", "s\n", 0 }, { "print", "x\ny\n", 0 }, { "once", "t\n", 0 }, { "stdout", "%1", 2 } },
+    "s\n|[rank 0] x\n[rank 0] y\n[rank 2] %1\nt\n")
+  local crossed = { { "stdout", "a\nb\n", 0 }, { "stdout", "b\na\n", 1 }, { "stdout", "b\na\n", 2 } }
+  t.equal(merged(crossed), "|[ranks 1-2] b\na\n[rank 0] b\n")
+end)
+
+t.test("no output is lost when every rank writes much", { slow = true }, function()
+  local text = printed({ "for i = 1, 30000 do print(i) end", "@2 ('x'):rep(3000000)" }, "-n", "3")
+  local counts = {}
+  for label, line in ("\n" .. text):gmatch "\n([^\n]-)(%d+)%f[\n]" do
+    local first, last = label:match "(%d)%-(%d)"
+    counts[line] = (counts[line] or 0) + (label == "" and 3 or first and last - first + 1 or #label:gsub("%D", ""))
+  end
+  for i = 1, 30000 do
+    t.equal(counts[tostring(i)], 3, "ranks that wrote " .. i)
+  end
+  t.equal(#text:match "%[rank 2%] (x+)\n$", 3000000)
+end)
+
+t.test("temporary tensors leave memory flat with no collection by hand", function()
+  if t.sanitized then
+    t.skip "ASan keeps freed memory"
+  end
+  local peak = "tonumber(io.open('/proc/self/status'):read('a'):match 'VmHWM:%s*(%d+)') // 1024"
+  local megabytes = printed { ("ms.ones({ 10000000 }).shape[1] > 0 or print()\n"):rep(25), peak }:match "(%d+)\n$"
+  assert(tonumber(megabytes) < 250, megabytes .. " MB after 1000 MB of tensors")
+end)
