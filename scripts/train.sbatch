@@ -14,6 +14,14 @@ set -u
 usage='usage: sbatch train.sbatch FOLDER SCRIPT [FLAGS...]'
 folder=${1:?$usage} script=${2:?$usage}
 shift 2
+for flag; do
+    case $flag in --load | --load=* | --save | --save=* | --finetune)
+        echo "Leave $flag out, since each start must resume the last. To begin from a model, first run:" >&2
+        echo "  moonshard convert MODEL $folder/checkpoint --to moonshard" >&2
+        exit 2
+        ;;
+    esac
+done
 socket=/tmp/moonshard-$SLURM_JOB_ID.socket
 mkdir -p -- "$folder" || exit
 echo "Job $SLURM_JOB_ID, start $((${SLURM_RESTART_COUNT:-0} + 1)). For a prompt on it:"

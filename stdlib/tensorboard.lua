@@ -2,6 +2,7 @@
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"
+local saves = require "moonshard.checkpoint.folder"
 local sorted = require "moonshard.sorted"
 
 local tensorboard = {}
@@ -125,7 +126,7 @@ function tensorboard.open(folder, options)
   check.argument("tensorboard.open", "the folder", folder, "string")
   local first_step = check.options("tensorboard.open", options, { first_step = STEP }).first_step
   local self = setmetatable({}, Writer)
-  if ms.rank() ~= 0 then
+  if ms.rank() ~= 0 or saves.spared(folder) then
     return self
   end
   core.make_folders(folder)

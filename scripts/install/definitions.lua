@@ -37,12 +37,12 @@ end
 ---@param library ms.help.Topic
 local function write_library(library)
   write_text(library.note)
+  print(("---@class %s.library"):format(library.name))
   if library.call then
     local params = {}
     for i, param in ipairs(library.call.params) do
       params[i] = param.name .. ": " .. param.type
     end
-    print(("---@class %s.library"):format(library.name))
     print(("---@overload fun(%s): %s"):format(table.concat(params, ", "), library.call.returns[1].type))
   end
   print((library == index.root and "local %s = {}" or "%s = {}"):format(library.name))

@@ -25,7 +25,7 @@ function ms.notice(text) end
 function ms.sources() end
 
 ---A tensor from a number, nested tables or another tensor.
----@param data number|boolean|table|ms.Tensor
+---@param data any
 ---@param dtype? string "float32" by default, or "bool" for booleans; ask for "int64" for ids
 ---@return ms.Tensor
 function ms.tensor(data, dtype) end

@@ -2,6 +2,7 @@
 local ms = require "moonshard"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local saves = require "moonshard.checkpoint.folder"
 
 local report = {}
 
@@ -122,7 +123,7 @@ function report.metrics(path, steps_done, tensorboard)
     return result
   end
   local file
-  if path and ms.rank() == 0 then
+  if path and ms.rank() == 0 and not saves.spared(path) then
     keep_until(path, steps_done)
     file = need(io.open(path, steps_done > 0 and "a" or "w"))
   end

@@ -80,3 +80,11 @@ t.test("a resumed run records each step once, and prints its timers", function()
   t.equal(select(2, events:gsub("\n\4loss", "")), 2)
   t.contains(events, "val_loss", "grad_norm")
 end)
+
+t.test("moonshard check leaves the metrics file and the events' folder alone", { slow = true }, function()
+  local metrics, folder = t.file '{"step": 1}\n', t.path()
+  local result = t.run { "check", "-n", 2, "--steps", 1, "pretrain_gpt", "--num-layers", 1, "--seq-length", 8,
+    "--metrics", metrics, "--tensorboard-dir", folder }
+  t.equal(result.code, 0, result.stderr)
+  t.equal({ t.read(metrics), core.stat(folder) }, { '{"step": 1}\n' })
+end)
