@@ -15,6 +15,7 @@ function json.array(list)
   return setmetatable(check.argument("json.array", "the list", list or {}, "table"), core.JsonArray)
 end
 
+---The value that JSON text stands for.
 ---@param text string
 ---@param name? string the file that it came from, for errors
 ---@return any

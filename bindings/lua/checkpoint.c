@@ -10,6 +10,8 @@
 
 #define CHECKPOINT "ms.Checkpoint"
 
+enum { STRETCHES = 8, LEAST_STRETCH = 1 << 12 /* elements */ };
+
 static ms_holding check_part(lua_State *L, int index, bool writing) {
     static const char *const quantities[] = {"weight", "gradient", "moment1", "moment2", NULL};
     luaL_checktype(L, index, LUA_TTABLE);
@@ -170,7 +172,19 @@ static int l_read(lua_State *L) {
     return 1;
 }
 
-/* Straight into place if it can; else by way of a copy of the part on the host. */
+/* By way of host memory, a stretch at a time. */
+static ms_status load_staged(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor *t, ms_holding part,
+                             const ms_tensor *staged, ms_error *err) {
+    ms_region *r = &part.region;
+    for (int64_t end = r->first + r->count; r->first < end; r->first += r->count) {
+        r->count = end - r->first < staged->desc.dims[0] ? end - r->first : staged->desc.dims[0];
+        MS_TRY(ms_checkpoint_read(c, t, r, staged->data, err));
+        MS_TRY(ms_holding_fill(ctx, &part, staged->data, t->desc.dtype, err));
+        part.data = (char *)part.data + ms_region_bytes(r);
+    }
+    return MS_OK;
+}
+
 static ms_status load(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor *t, const ms_holding *part,
                       ms_error *err) {
     if (!ms_same_shape(&t->desc, &part->whole))
@@ -179,10 +193,9 @@ static ms_status load(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor
     if (part->device->is_host && t->desc.dtype == part->whole.dtype)
         return ms_checkpoint_read(c, t, &part->region, part->data, err);
     ms_tensor *staged = NULL;
-    MS_TRY(ms_tensor_new(ctx->host, &MS_DESC(t->desc.dtype, part->region.count), &staged, err));
-    ms_status status = ms_checkpoint_read(c, t, &part->region, staged->data, err);
-    if (status == MS_OK)
-        status = ms_holding_fill(ctx, part, staged->data, t->desc.dtype, err);
+    ms_desc stretch = MS_DESC(t->desc.dtype, part->region.count / STRETCHES + LEAST_STRETCH);
+    MS_TRY(ms_tensor_new(ctx->host, &stretch, &staged, err));
+    ms_status status = load_staged(ctx, c, t, *part, staged, err);
     ms_tensor_release(staged);
     return status;
 }

@@ -3,7 +3,6 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local functions = require "moonshard.functions"
 local json = require "moonshard.json"
-local mesh = require "moonshard.mesh"
 local slices = require "moonshard.checkpoint.slices"
 
 ---@class ms.LiveSource: ms.Source
@@ -71,7 +70,7 @@ Live.__close = Live.close
 ---@param trainer ms.Trainer
 ---@return table state
 function Live.state(trainer)
-  local state = { steps = trainer.steps, samples = trainer.samples, seed = mesh.process.seed, rates = {} }
+  local state = { steps = trainer.steps, samples = trainer.samples, seed = core.process().seed, rates = {} }
   state.model, state.params = config_of(trainer), json.array()
   state.optimizer = trainer.optimizer and trainer.optimizer:counters()
   state.schedule = trainer.options.optimizer and trainer.options.optimizer.schedule

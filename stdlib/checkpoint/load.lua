@@ -5,7 +5,6 @@ local Saved = require "moonshard.checkpoint.saved"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local mesh = require "moonshard.mesh"
 local slices = require "moonshard.checkpoint.slices"
 
 local MOST_LISTED = 12
@@ -210,9 +209,9 @@ function Load:start(with_rates)
   end
   if state and trainer.options.optimizer then
     trainer:set(with_rates and state.rates or {})
-    if state.seed ~= mesh.process.seed then
+    if state.seed ~= core.process().seed then
       local message = "load: %s was trained with the seed %d, and this run has %d, so it will draw other random numbers"
-      core.notice(message:format(self:title(), state.seed, mesh.process.seed))
+      core.notice(message:format(self:title(), state.seed, core.process().seed))
     end
   end
   trainer.has_gradients = false

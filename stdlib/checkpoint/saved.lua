@@ -12,8 +12,11 @@ local Writer = require "moonshard.checkpoint.writer"
 ---@field model? ms.models.Config
 ---@field names string[] of its parameters
 ---@field files table<string, string> the paths of its tokenizer's files, by base name
+---A parameter's shape and dtype.
 ---@field describe fun(self: ms.Source, name: string): { shape: integer[], dtype: string }?
+---A whole parameter, or an inclusive slice along an axis.
 ---@field read fun(self: ms.Source, name: string, axis: integer?, first: integer?, last: integer?): ms.Tensor
+---Closes its files.
 ---@field close fun(self: ms.Source)
 
 ---@class ms.SavedSource: ms.Source

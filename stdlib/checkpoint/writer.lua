@@ -10,7 +10,7 @@ local together = require "moonshard.checkpoint.together"
 ---@class ms.Item a tensor to save
 ---@field key string
 ---@field about table from core.describe_part, or like it
----@field part fun(): table where this rank's part lies
+---@field write fun(file: any?): string? gives the checksums; without a file, it only takes part in any reading
 
 ---@class ms.Writer
 ---@field manifest table whose `tensors`, `shards` and `files` are added here
@@ -32,11 +32,37 @@ function Writer:add(key, part)
   self.items[#self.items + 1] = {
     key = key,
     about = core.describe_part(part),
-    part = function()
-      return part
+    write = function(file)
+      return file and core.write_part(file, key, part)
     end,
   }
   return key
+end
+
+---@param text string
+---@return string
+function Writer.checksum(text)
+  return ("%016x"):format(core.hash(text))
+end
+
+---Copies a stored tensor some rows at a time.
+---@param file any
+---@param key string
+---@param source ms.Source
+---@param name string
+---@return string checksums
+local function stream(file, key, source, name)
+  local checksums, rest, size = {}, "", core.BLOCK_BYTES
+  for first, last in require("moonshard.formats.parts").blocks(source:describe(name)) do
+    local rows = source:read(name, 1, first, last)
+    file:write(key, rows)
+    rest = rest .. rows:bytes()
+    for block = 1, #rest // size do
+      checksums[#checksums + 1] = Writer.checksum(rest:sub((block - 1) * size + 1, block * size))
+    end
+    rest = rest:sub(#rest // size * size + 1)
+  end
+  return table.concat(checksums) .. (rest ~= "" and Writer.checksum(rest) or "")
 end
 
 ---Adds a whole tensor that rank 0 writes, and that is read only when its turn comes.
@@ -45,17 +71,21 @@ end
 ---@param name string
 ---@return string key
 function Writer:add_from(key, source, name)
-  local stored = source:describe(name)
+  local stored = source:describe(name) --[[@as table]]
   local about = { dtype = stored.dtype, shape = stored.shape, whole = stored.shape, offset = {}, first = 0, count = 1 }
-  about.leads, about.copy, about.copies, about.collective = mesh.process.rank == 0, 0, 1, source.kind == "trainer"
+  about.leads, about.copy, about.copies = mesh.process.rank == 0, 0, 1
   for axis, size in ipairs(stored.shape) do
     about.offset[axis], about.count = 0, about.count * size
   end
-  local function read()
+  local function write(file)
+    if source.kind ~= "trainer" and #stored.shape > 0 then
+      return file and stream(file, key, source, name)
+    end
     collectgarbage() -- the one before it
-    return { tensor = source:read(name) }
+    local whole = source:read(name)
+    return file and core.write_part(file, key, { tensor = whole })
   end
-  self.items[#self.items + 1] = { key = key, about = about, part = read }
+  self.items[#self.items + 1] = { key = key, about = about, write = write }
   return key
 end
 
@@ -103,29 +133,21 @@ function Writer:write_shard(draft)
   local path, pieces = folder.join(draft, shard_name(mesh.process.rank)), {}
   local file <close> = #header > 0 and core.create_safetensors(path, header) or nil
   for _, item in ipairs(self.items) do
-    local about = item.about
-    if own[item] then
+    local about, checksums = item.about, item.write(own[item] and file)
+    if checksums then
       pieces[item.key] = {
         offset = array(about.offset),
         shape = array(about.shape),
         first = about.first,
         count = about.count,
-        checksums = core.write_part(file, item.key, item.part()),
+        checksums = checksums,
       }
-    elseif about.collective then
-      item.part()
     end
   end
   if file then
     file:commit()
     return json.encode(pieces)
   end
-end
-
----@param text string
----@return string
-function Writer.checksum(text)
-  return ("%016x"):format(core.hash(text))
 end
 
 ---A file that has gone since the run began is no reason to lose the run.

@@ -81,6 +81,7 @@ local function refuse(refused, option, advice)
   end
 end
 
+---Makes the state for a Trainer's parameters. The Trainer calls it.
 ---@param binding ms.Binding
 ---@return ms.OptimizerState
 function Lamb:bind(binding)
@@ -282,6 +283,7 @@ end
 
 check.entries(Lamb)
 
+---Paddle's LAMB with sharded state, for a Trainer or a hand-built program.
 ---@param given? ms.FusedLambOptions
 ---@return ms.DistributedFusedLamb
 return function(given)

@@ -13,6 +13,7 @@ local optim = { DistributedFusedLamb = require "moonshard.optim.distributed_fuse
 local Optimizer = {}
 Optimizer.__index = Optimizer
 
+---Makes the state for a Trainer's parameters. The Trainer calls it.
 ---@param binding ms.Binding
 ---@return ms.OptimizerState
 function Optimizer:bind(binding)
@@ -54,6 +55,7 @@ local function describe(method, given, rules)
   return setmetatable({ method = method, options = options.check(method, given, rules) }, Optimizer)
 end
 
+---LAMB: Adam's update, scaled for each tensor by a trust ratio.
 ---@param given? ms.LambOptions
 ---@return ms.Optimizer
 function optim.lamb(given)
@@ -66,6 +68,7 @@ function optim.lamb(given)
   })
 end
 
+---Adam with decoupled weight decay.
 ---@param given? ms.AdamOptions
 ---@return ms.Optimizer
 function optim.adamw(given)
@@ -77,6 +80,7 @@ function optim.adamw(given)
   })
 end
 
+---Gradient descent, optionally with momentum.
 ---@param given? ms.SgdOptions
 ---@return ms.Optimizer
 function optim.sgd(given)

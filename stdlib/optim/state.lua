@@ -95,6 +95,7 @@ function State:rate(name)
   return value
 end
 
+---The settings of one step.
 ---@param step { step: integer, batch_size: integer?, update: boolean? }
 ---@return table hyper for the native step, and then for `after`
 function State:hyper(step)
@@ -125,6 +126,7 @@ function State:after(result, hyper)
   end
 end
 
+---Changes the rate or the weight decay.
 ---@param given { lr: ms.Rate?, weight_decay: ms.Rate? }
 function State:set(given)
   local rates = self.rates
@@ -152,12 +154,14 @@ function State:restore(counters)
   self.updates, self.samples = own.updates, own.samples
 end
 
+---Whether it trains this parameter.
 ---@param name string
 ---@return boolean
 function State:has(name)
   return self.names[name] == true
 end
 
+---Frees its buffers.
 function State:close()
   self.handle:close()
 end

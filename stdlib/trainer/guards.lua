@@ -31,6 +31,7 @@ end
 ---@param weights_only? boolean
 function guards.prepared(self, what, weights_only)
   guards.open(self, what)
+  self.loads:advance()
   if #self.store.specs == 0 then
     check.fail("%s: this Trainer has no parameters yet; call trainer:prepare(batch) first", what)
   elseif not weights_only and self.loads:are_ahead(self) then

@@ -166,6 +166,7 @@ local function plan_for(self, what, given, use, outputs, cache)
   if use == "step" and not self.options.optimizer then
     check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
   end
+  self.loads:advance()
   local batch = feeds.read(what, given, self.mesh, use == "predict")
   if cache then
     History.attach(cache, self, batch)
@@ -212,24 +213,24 @@ local STEP = { update = { "boolean", true } }
 ---@field reason? string why it was skipped
 
 ---One update from one global batch. With `update = false`, only the gradients.
----@param given table
+---@param batch table
 ---@param options? { update: boolean? }
 ---@return ms.StepResult
-function Trainer:step(given, options)
+function Trainer:step(batch, options)
   local update = options == nil or check.options("step", options, STEP).update
   check_open(self, "step")
   boundary(self)
-  local plan, batch = plan_for(self, "step", given, "step")
+  local plan, read = plan_for(self, "step", batch, "step")
   local optimizer = self.optimizer --[[@as ms.OptimizerState]]
   local hyper =
-    optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = batch.rows, update = update }
-  self.last_batch, self.has_gradients = given, false
+    optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = read.rows, update = update }
+  self.last_batch, self.has_gradients = batch, false
   local fetched, result =
-    plan.job:run(self.scope, self.arena, batch.tensors, batch.own, self.steps, optimizer.handle, hyper)
+    plan.job:run(self.scope, self.arena, read.tensors, read.own, self.steps, optimizer.handle, hyper)
   self.has_gradients = true
   add_scalars(result, plan, fetched)
   if update then
-    self.steps, self.samples, self.updates = self.steps + 1, self.samples + (batch.rows or 0), result.updates
+    self.steps, self.samples, self.updates = self.steps + 1, self.samples + (read.rows or 0), result.updates
     self.losses[self.steps], self.losses[self.steps - LOSSES_KEPT] = result.loss, nil
   end
   optimizer:after(result, hyper)
@@ -237,11 +238,11 @@ function Trainer:step(given, options)
 end
 
 ---The loss, its count and the scalar outputs, with dropout off.
----@param given table
+---@param batch table
 ---@return { loss: number, count: integer }
-function Trainer:evaluate(given)
-  local plan, batch = plan_for(self, "evaluate", given, "evaluate")
-  return add_scalars({}, plan, plan.job:run(self.scope, self.arena, batch.tensors, batch.own, self.steps))
+function Trainer:evaluate(batch)
+  local plan, read = plan_for(self, "evaluate", batch, "evaluate")
+  return add_scalars({}, plan, plan.job:run(self.scope, self.arena, read.tensors, read.own, self.steps))
 end
 
 ---A key-value cache of `capacity` positions, for `predict`.
@@ -257,18 +258,18 @@ end
 local PREDICT = { outputs = { "table" }, cache = { "table" } }
 
 ---The named outputs, with dropout off. They are whole on every rank, but ms.from_rows feeds give each its own rows.
----@param given table it may lack the feeds that those outputs do not read
+---@param batch table it may lack the feeds that those outputs do not read
 ---@param options? { outputs: string[]?, cache: ms.History? }
 ---@return table<string, ms.Tensor>
-function Trainer:predict(given, options)
+function Trainer:predict(batch, options)
   local o = check.options("predict", options, PREDICT)
   local wanted = o.outputs
   for i = 1, wanted and math.max(#wanted, 1) or 0 do
     check.argument("predict", "each of outputs", wanted[i], "string")
   end
-  local plan, batch = plan_for(self, "predict", given, "predict", wanted, o.cache)
+  local plan, read = plan_for(self, "predict", batch, "predict", wanted, o.cache)
   local outputs = {}
-  for i, tensor in ipairs(plan.job:run(batch.scope or self.scope, self.arena, batch.tensors, batch.own, self.steps)) do
+  for i, tensor in ipairs(plan.job:run(read.scope or self.scope, self.arena, read.tensors, read.own, self.steps)) do
     outputs[plan.names[i]] = tensor
   end
   return outputs
@@ -553,6 +554,7 @@ local OPTIONS = {
   files = { "table", {} },
 }
 
+---Makes a Trainer, which runs a model on the mesh of ms.init and owns its parameters.
 ---@param given ms.TrainerOptions
 ---@return ms.Trainer
 return function(given)

@@ -66,11 +66,14 @@ function Loads:compare(trainer, graph)
   end
 end
 
----Call it once parameters or an optimizer have been made.
+---@param load ms.Load
+local function advance(load)
+  return load:advance()
+end
+
+---Call it once parameters or an optimizer have been made, and before they are used: an error may have cut a load short.
 function Loads:advance()
-  self:drop(function(load)
-    return load:advance()
-  end)
+  self:drop(advance)
 end
 
 ---@param trainer ms.Trainer

@@ -162,35 +162,37 @@ function loop.run(trainer, datasets, given)
   if first > steps then
     ms.print(("nothing is left to train: the run ends at step %d"):format(steps))
   end
-  local _ <close> = plan.save and ms.checkpoint.stoppable()
-  while trainer.steps < steps and not last.stopped do
-    local start = ms.time()
-    local result = timed("step", trainer.step, trainer, timed("batch", next_batch))
-    local seconds, step = ms.time() - start, trainer.steps
-    last.loss = result.loss
-    metrics.write {
-      { "step", step },
-      { "loss", result.loss },
-      { "grad_norm", result.grad_norm },
-      { "lr", result.lr },
-      { "samples", trainer.samples },
-      { "step_ms", 1000 * seconds },
-      { "skipped", result.skipped },
-    }
-    progress(step, result, seconds, step == first or step == steps or step % plan.log_interval == 0)
-    if (step == steps or step % plan.eval_interval == 0) and timed("validation", score, "validation") then
-      metrics.write { { "step", step }, { "val_loss", last.validation } }
-    end
-    if plan.after_step then
-      plan.after_step(step, result)
-    end
-    local reason = step < steps and reason_to_stop(plan, step, began)
-    if plan.save and (reason or step >= steps or plan.save_interval and step % plan.save_interval == 0) then
-      timed("save", save, trainer, plan)
-    end
-    if reason then
-      ms.print(("stopping after step %d of %d: %s"):format(step, steps, reason))
-      last.stopped = true
+  do
+    local _ <close> = plan.save and ms.checkpoint.stoppable()
+    while trainer.steps < steps and not last.stopped do
+      local start = ms.time()
+      local result = timed("step", trainer.step, trainer, timed("batch", next_batch))
+      local seconds, step = ms.time() - start, trainer.steps
+      last.loss = result.loss
+      metrics.write {
+        { "step", step },
+        { "loss", result.loss },
+        { "grad_norm", result.grad_norm },
+        { "lr", result.lr },
+        { "samples", trainer.samples },
+        { "step_ms", 1000 * seconds },
+        { "skipped", result.skipped },
+      }
+      progress(step, result, seconds, step == first or step == steps or step % plan.log_interval == 0)
+      if (step == steps or step % plan.eval_interval == 0) and timed("validation", score, "validation") then
+        metrics.write { { "step", step }, { "val_loss", last.validation } }
+      end
+      if plan.after_step then
+        plan.after_step(step, result)
+      end
+      local reason = step < steps and reason_to_stop(plan, step, began)
+      if plan.save and (reason or step >= steps or plan.save_interval and step % plan.save_interval == 0) then
+        timed("save", save, trainer, plan)
+      end
+      if reason then
+        ms.print(("stopping after step %d of %d: %s"):format(step, steps, reason))
+        last.stopped = true
+      end
     end
   end
   if not last.stopped then

@@ -144,6 +144,10 @@ t.test("doctor tests a GPU, and the exchange between two", SLOW, function()
   passes("GPU ranks  ok", code, output)
 end)
 
+t.test("a save from GPUs resumes on them, and on the CPU", SLOW, function()
+  passes("resumes exactly", run(t.program, { "run", "tests/checkpoint/device.lua", t.path() }, {}, { ranks = 2 }))
+end)
+
 t.test("the stand-in catches a removed barrier", SLOW, function()
   local softmax = { "--size", "small", "--cases", 4, "--only", "softmax" }
   passes(" 0 failed", run(KERNELS, softmax))
