@@ -86,7 +86,10 @@ static int l_build_corpus(lua_State *L) {
 static int l_step(lua_State *L) {
     ms_corpus_progress progress;
     ms_error err;
-    if (ms_corpus_builder_step(check_builder(L), &progress, &err) != MS_OK) {
+    ms_status status = ms_corpus_builder_step(check_builder(L), &progress, &err);
+    if (atomic_exchange(&ms_lua_context(L)->interrupt, false)) /* which may also be why a read has failed */
+        status = ms_fail(&err, MS_EINTERRUPT, "interrupted");
+    if (status != MS_OK) {
         l_close(L);
         ms_lua_raise(L, &err);
     }

@@ -63,7 +63,7 @@ return function(words)
   local tokenizer = tokenizers.tokenizer(args)
   local eod = args.append_eod and tokenizers.eod(args, "--append-eod") or nil
   check.argument("command line", "--eod-id", eod or 0, { "integer", below = tokenizer.size })
-  if not next(tokenizer.files or {}) then
+  if not next(tokenizer.files) then
     ms.notice "there is no --tokenizer, so a token is a byte"
   end
   core.make_folders(args.output_prefix:match "^(.+)/" or ".")

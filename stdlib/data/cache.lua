@@ -26,7 +26,7 @@ end
 ---@return string
 local function entry_name(list, tokenizer, recipe)
   local facts = { VERSION, tokenizer.size, tostring(recipe.add_special), recipe.eod or "", table.unpack(recipe.keys) }
-  for name, path in sorted.pairs(tokenizer.files or {}) do
+  for name, path in sorted.pairs(tokenizer.files) do
     facts[#facts + 1] = ("%s %d"):format(name, core.hash(core.read_file(path)))
   end
   facts[#facts + 1] = table.concat(tokenizer:encode "A b", " ") -- files do not show whether it was told to lower-case

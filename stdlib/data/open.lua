@@ -52,7 +52,9 @@ end
 
 ---@param options ms.data.OpenOptions
 local function check_options(options)
-  if options.pair_keys then
+  if options.tokenizer and not options.tokenizer.native then
+    check.fail "data.open: the tokenizer must come from ms.tokenizer.load or ms.tokenizer.bytes"
+  elseif options.pair_keys then
     for i = 1, 2 do
       check.argument("data.open", ("pair_keys[%d]"):format(i), options.pair_keys[i], "string")
     end
@@ -83,7 +85,7 @@ return function(path, given)
   end
   local tokenizer = options.tokenizer or ms.tokenizer.bytes()
   local is_one_text = list[1].path == path and not list[1].is_json
-  if is_one_text and not next(tokenizer.files or {}) then
+  if is_one_text and not next(tokenizer.files) then
     return corpus.file(path, { vocabulary = options.vocabulary })
   end
   local eod = not is_one_text and (options.eod or tokenizer.eod) or nil

@@ -5,7 +5,7 @@ FUZZ_SEEDS_npy := tests/data/fixtures
 
 .PHONY: test-interchange bench-data
 
-test-interchange: $(PROGRAM) $$(PEER_NEEDS)
+test-interchange: $(PROGRAM) $(PEER_NEEDS)
 	$(if $(PEER_NEEDS),$(PEER)/bin/pip install --quiet megatron-core tokenizers)
 	$(PYTHON) -W ignore tests/data/interchange.py $(PROGRAM)
 

@@ -56,6 +56,17 @@ t.test("a pipe is read once, with progress", function()
   t.contains(result.stdout, "27000 tokens in 9000 documents")
 end)
 
+t.test("Ctrl-C stops it, and leaves no file", function()
+  local script = [[
+    yes '{"text": "a"}' | "$0" tokenize --input /dev/stdin --json-keys text --output-prefix "$1/a" --workers 1 &
+    until [ -n "$(ls "$1")" ]; do sleep 0.02; done
+    kill -INT $!
+    wait $!]]
+  local folder = support.folder()
+  local result = t.run({ "-c", script, t.program, folder }, { program = "sh" })
+  t.equal({ result.code, core.list_folder(folder) }, { 130, {} }, result.stderr)
+end)
+
 t.test("a document gets the template of a Hugging Face tokenizer, and one eod", function()
   local path = t.file(jsonl(TEXTS), ".jsonl")
   for name, has_eod in pairs { gpt2 = false, llama2 = false, bert = true, t5 = true } do

@@ -61,7 +61,7 @@ end
 ---@param args table
 local function settle_vocabulary(args)
   local tokenizer = tokenizers.tokenizer(args)
-  if not next(tokenizer.files or {}) then
+  if not next(tokenizer.files) then
     return
   end
   args.tokenizer_files = tokenizer.files

@@ -1,5 +1,4 @@
 -- Reads a command line by tables of flags.
-local argparse = require "argparse"
 local ms = require "moonshard"
 local check = require "moonshard.check"
 
@@ -44,6 +43,7 @@ end
 ---@param command ms.training.Command
 ---@return table parser
 local function make_parser(command)
+  local argparse = require "argparse" -- not sooner: a restricted interpreter can require no file
   local parser = argparse(nil, command.description):add_help(false):help_max_width(110):help_description_margin(40)
   parser:usage("Usage: " .. command.usage)
   for _, group in ipairs(command.groups) do
