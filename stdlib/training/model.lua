@@ -33,6 +33,8 @@ local function options_of(args)
   o.rope_theta = args.rotary_base
   if args.use_rope_scaling or args.given.rope_scaling_factor then
     o.rope_scaling = { type = "llama3", factor = args.rope_scaling_factor }
+  elseif args.rotary_seq_len_interpolation_factor then
+    o.rope_scaling = { type = "linear", factor = args.rotary_seq_len_interpolation_factor }
   end
   return o
 end
@@ -59,6 +61,7 @@ local SHAPING = {
   { "--rotary-base", "rope_theta" },
   { "--rope-scaling-factor", "rope_scaling" },
   { "--use-rope-scaling", "rope_scaling" },
+  { "--rotary-seq-len-interpolation-factor", "rope_scaling" },
 }
 
 ---@param value any
@@ -123,6 +126,9 @@ function model.build(args)
     o = config.complete(args.loaded.path, loaded)
   else
     o.init_std = args.init_method_std
+  end
+  if args.no_position_embedding and (o.positions or config.FIXED[o.family].positions) ~= "rotary" then
+    check.fail "--no-position-embedding leaves this model without positions; add --position-embedding-type rope"
   end
   o = config.public(o)
   o.dropout, o.attention_dropout = args.hidden_dropout, args.attention_dropout

@@ -3,6 +3,7 @@ local ms = require "moonshard"
 local t = require "tests.support"
 local expected = require "tests.models.family_expected"
 local oracle = require "tests.models.oracle"
+local support = require "tests.models.support"
 
 local CONFIGS = {
   llama3 = { family = "llama", layers = 2, heads = 4, kv_heads = 2, head_size = 8, width = 4, epsilon = 1e-3 },
@@ -131,7 +132,7 @@ t.test("a bad configuration is refused by name", function()
 end)
 
 local function from_flags(text, loaded)
-  local args = ms.training.parse(require("tests.models.support").words(text))
+  local args = ms.training.parse(support.words(text))
   if loaded then
     args.loaded = { path = "saved", model = loaded }
     require("moonshard.training.model").settle(args)
@@ -148,6 +149,11 @@ t.test("Megatron's flags choose the family and its parts", function()
   t.equal({ llama.family, llama.kv_heads, llama.head_size, llama.rope_theta }, { "llama", 2, 8, 500000 })
   local gpt = from_flags(parts .. "--use-rope-scaling")
   t.equal({ gpt.family, gpt.norm, gpt.bias, gpt.rope_scaling.factor }, { "gpt", "rms", true, 8 })
+  llama = from_flags "--model llama --no-position-embedding --rotary-percent 1 --rotary-seq-len-interpolation-factor 2"
+  t.equal(llama.rope_scaling, { type = "linear", factor = 2 })
+  t.fails(function()
+    from_flags "--no-position-embedding"
+  end, "without positions")
   t.fails(function()
     from_flags "--model llama --normalization LayerNorm"
   end, "--model llama", "--normalization asks for norm = layer, not rms")
@@ -160,4 +166,14 @@ t.test("a loaded model gives the shape, and flags may repeat it but not contradi
   t.fails(function()
     from_flags("--model gpt --num-layers 3", loaded)
   end, "the model in 'saved'", "family = gpt, not llama", "--num-layers asks for layers = 3, not 2")
+end)
+
+t.test("with dropout, the script's Llama takes one rank's 20 steps on tp = 2 x pp = 2", { slow = true }, function()
+  local flags = "--model llama --num-query-groups 2 --train-iters 20 --optimizer sgd --lr 0.2 --vocab-size 131 "
+    .. ("--global-batch-size 10 --micro-batch-size 3 --eval-iters 1 --data-path %s "):format(support.text_file())
+  local want = support.train(1, { flags })[1]
+  local got = support.train(4, { flags .. "--tp 2 --pp 2 --sequence-parallel --recompute-granularity full" })[1]
+  assert(want[20].loss < want[1].loss - 0.2)
+  t.close(support.column(got, "loss"), support.column(want, "loss"), { atol = 1e-5 })
+  t.close(support.column(got, "grad_norm"), support.column(want, "grad_norm"), { rtol = 1e-4 })
 end)

@@ -29,9 +29,12 @@ local group = {
   { "--disable-bias-linear", SWITCH, "No biases in the linears, as in Llama" },
   { "--position-embedding-type", { "string", choices = { "learned_absolute", "rope" } }, "Positions (the family's)" },
   { "--use-rotary-position-embeddings", SWITCH, "The same as --position-embedding-type rope" },
+  { "--no-position-embedding", SWITCH, "No learned positions, which rotary ones imply" },
+  { "--rotary-percent", { "number", 1, min = 1, max = 1 }, "The share of a head that turns, which must be all of it" },
   { "--rotary-base", rules.positive(), "Base of the rotary frequencies (10000)" },
   { "--use-rope-scaling", SWITCH, "Scale them as Llama 3 does" },
   { "--rope-scaling-factor", rules.positive(8), "By this much" },
+  { "--rotary-seq-len-interpolation-factor", rules.positive(), "Divide them all by this instead" },
 }
 
 ---@param args table
@@ -40,6 +43,8 @@ function group.settle(args)
     check.fail "--swiglu and --exact-gelu conflict; give one of them"
   elseif args.use_rotary_position_embeddings and args.position_embedding_type == "learned_absolute" then
     check.fail "--use-rotary-position-embeddings and --position-embedding-type learned_absolute conflict; give one"
+  elseif args.rotary_seq_len_interpolation_factor and (args.use_rope_scaling or args.given.rope_scaling_factor) then
+    check.fail "--rotary-seq-len-interpolation-factor and --use-rope-scaling conflict; give one of them"
   end
   model.settle(args)
   args.max_position_embeddings = args.max_position_embeddings or args.seq_length
