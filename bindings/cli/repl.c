@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -20,6 +21,7 @@ enum { DYING = 30 }; /* seconds that a launcher may take to end a job that has l
 
 typedef struct job {
     pid_t pid; /* 0 once it has ended */
+    pid_t front_end;
     int code;
     char folder[PATH_MAX], socket[PATH_MAX + 16], log_path[PATH_MAX + 16];
     FILE *log; /* its output, while no front end takes that */
@@ -39,9 +41,25 @@ static int serve(const cli_flags *flags, cli_role role) {
     return cli_close(&session, cli_console_open(&session, flags, role, &err), &err);
 }
 
+static void remove_folder(const job *j) {
+    unlink(j->socket);
+    unlink(j->log_path);
+    rmdir(j->folder);
+}
+
+/* When a job ends after its front end, its log stays only if there is something in it. */
+static void leave_no_trace(int code, void *user) {
+    (void)code;
+    const job *j = user;
+    struct stat log;
+    if (getppid() != j->front_end && stat(j->log_path, &log) == 0 && log.st_size == 0)
+        remove_folder(j);
+}
+
 /* In the child. Piped input cannot come back, so then the job ends with the front end. */
 static int become_job(job *j, int argc, char **argv, cli_flags *flags) {
     setsid();
+    on_exit(leave_no_trace, j);
     if (!isatty(STDIN_FILENO))
         prctl(PR_SET_PDEATHSIG, SIGKILL);
     char **words = (char **)calloc((size_t)argc + 2, sizeof *words);
@@ -90,17 +108,18 @@ static void clean_up(job *j) {
         got = fread(text, 1, sizeof text, j->log);
         fwrite(text, 1, got, stderr);
     }
-    unlink(j->socket);
-    unlink(j->log_path);
-    rmdir(j->folder);
+    remove_folder(j);
 }
 
 static int front_own_job(job *j, const char *path) {
     cli_front front = {.path = path, .socket = -1, .owns_job = true};
+    bool at_terminal = isatty(STDIN_FILENO); /* now, since one that has dropped no longer says so */
     ms_error err;
     while (cli_connect(path, &front.socket, &err) != MS_OK && !has_ended(j, 2)) {
     }
     cli_parting parting = front.socket < 0 ? (cli_parting){CLI_JOB_ENDS, 0} : cli_converse(&front);
+    if (parting.fate == CLI_JOB_LIVES && !at_terminal)
+        parting.fate = CLI_JOB_UNWANTED;
     if (parting.fate == CLI_JOB_UNWANTED)
         kill(j->pid, SIGTERM);
     for (double since = cli_now(); parting.fate != CLI_JOB_LIVES && !has_ended(j, 2);)
@@ -108,7 +127,7 @@ static int front_own_job(job *j, const char *path) {
             return cli_refuse(EXIT_FAILURE, "the job has dropped this front end; use 'moonshard attach %s'", path);
     if (j->pid == 0)
         clean_up(j);
-    return j->code ? j->code : parting.code;
+    return j->code && parting.fate != CLI_JOB_UNWANTED ? j->code : parting.code;
 }
 
 int cli_repl(int argc, char **argv) {
@@ -125,7 +144,8 @@ int cli_repl(int argc, char **argv) {
         return serve(&flags, cli_started_by_us() ? CLI_OWN_PROMPT : CLI_OPEN_PROMPT);
     }
 
-    job j = {0};
+    static job j; /* for on_exit */
+    j.front_end = getpid();
     ms_error err;
     if ((flags.listen && cli_check_vacant(flags.listen, &err) != MS_OK) || make_folder(&j, &err) != MS_OK)
         return cli_refuse(EXIT_FAILURE, "%s", err.message);

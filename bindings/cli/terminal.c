@@ -218,7 +218,6 @@ static int converse(lua_State *L) {
     ms_lua_set_boolean(L, "owns_job", t->front->owns_job);
     ms_lua_set_string(L, "path", t->front->path);
     ms_lua_set_string(L, "version", ms_version());
-    ms_lua_set_string(L, "protocol", CLI_PROTOCOL);
     ms_lua_set_integer(L, "longest", CLI_LONGEST_MESSAGE);
     lua_call(L, 1, 2);
     t->parting = (cli_parting){(cli_fate)luaL_checkoption(L, -2, NULL, fates), (int)lua_tointeger(L, -1)};
@@ -227,6 +226,8 @@ static int converse(lua_State *L) {
 
 cli_parting cli_converse(const cli_front *front) {
     static const int numbers[] = {SIGINT, SIGQUIT, SIGTERM, SIGWINCH, SIGCONT};
+    cli_send(front->socket, (cli_header){.kind = CLI_HELLO, .length = sizeof CLI_PROTOCOL - 1}, CLI_PROTOCOL, INFINITY);
+    signal(SIGPIPE, SIG_IGN);
     sigset_t watched, before;
     sigemptyset(&watched);
     for (int i = 0; i < MS_COUNT(numbers); i++)
@@ -240,7 +241,8 @@ cli_parting cli_converse(const cli_front *front) {
     ms_error err;
     if (ms_open(&(ms_options){.size = sizeof(ms_options), .threads = 1}, &interp, &err) != MS_OK ||
         ms_interp_protect(interp, converse, &t, &err) != MS_OK)
-        t.parting = (cli_parting){CLI_JOB_LIVES, cli_refuse(EXIT_FAILURE, "%s", err.message)};
+        t.parting = (cli_parting){CLI_JOB_LIVES,
+                                  cli_refuse(EXIT_FAILURE, "%s; the job's socket is %s", err.message, front->path)};
     ms_close(interp);
 
     if (t.editor)

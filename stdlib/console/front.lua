@@ -18,7 +18,6 @@ local SIGNAL_CODES = { interrupt = 130, leave = 131, terminate = 143 }
 ---@field owns_job boolean this process started it
 ---@field path string of the socket
 ---@field version string
----@field protocol string
 ---@field longest integer bytes in a message
 
 ---@class ms.console.Front
@@ -262,7 +261,6 @@ end
 return function(terminal)
   local self = { terminal = terminal, state = "busy", label = "", input = "", at = 1, code = 0, interrupts = 0 }
   setmetatable(self, Front)
-  terminal.send("hello", terminal.protocol)
   self:await()
   while not self.fate do
     local entry = self.code ~= SIGNAL_CODES.interrupt and self:read_entry()

@@ -46,7 +46,7 @@ local function show_trainer(trainer)
     total = total + param.elements
     widest = { math.max(widest[1], #param.name), math.max(widest[2], #param.dtype + #check.shape_text(param.shape)) }
   end
-  local title = "Trainer after %d steps, on %s: %d parameters in %d tensors"
+  local title = "Trainer at step %d, on %s: %d parameters in %d tensors"
   local lines = { title:format(trainer.steps, layout_text(trainer.mesh), total, #params) }
   for i = 1, math.min(#params, MOST_ITEMS) do
     local param = params[i]

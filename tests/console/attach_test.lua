@@ -128,7 +128,7 @@ t.test("piped entries reach a job under a launcher, and a signal to stop ends a 
   local socket = t.path()
   local job <close> = Process.piped { "launch", "-n", "2", t.program, "run", "--listen", socket, t.file(ENDLESS) }
   job:await "started\n"
-  local input = "local before = trainer.steps\nstep(3)\ntrainer.steps - before\nresume()\nstep(0)\nms.rank()\nresume()\n"
+  local input = "local from = trainer.steps\nstep(3)\ntrainer.steps - from\nresume()\nstep(0)\nms.rank()\nresume()\n"
   t.equal(t.run({ "attach", socket }, { stdin = input }), {
     code = 1,
     stdout = "3\n[rank 0] 0\n[rank 1] 1\n",

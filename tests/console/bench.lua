@@ -44,7 +44,7 @@ do
     end
     table.sort(times)
     local median = times[ENTRIES // 2]
-    report(median, 100, "%s, from Enter to the next prompt: median %.1f ms, slowest %.1f", entry, median, times[ENTRIES])
+    report(median, 100, "%s, from Enter to the prompt: median %.1f ms, slowest %.1f", entry, median, times[ENTRIES])
   end
   term:type "\4"
   term:finish()

@@ -33,7 +33,8 @@ t.test("top-level locals last as they would in one file", function()
 end)
 
 t.test("an entry that fails keeps the locals that it had made, and not those of its blocks", function()
-  local result = piped { "x = 'global'", "local a = 1 if a then local x = 2 error 'no' end", "a, x", "local b = a + {}", "b" }
+  local failing = "local a = 1 if a then local x = 2 error 'no' end"
+  local result = piped { "x = 'global'", failing, "a, x", "local b = a + {}", "b" }
   t.equal({ result.stdout, result.code }, { "1\tglobal\nnil\n", 1 })
 end)
 
@@ -44,7 +45,7 @@ t.test("a script's locals and arguments are at the prompt, also if it fails", fu
   t.contains(result.stderr, ":2: late")
   t.equal({ result.stdout, result.code }, { "1\n", 1 })
   t.contains(piped({}, "pretrain_gtp").stderr, "did you mean 'pretrain_gpt'?")
-  t.contains(printed({ "trainer" }, "regression"), "Trainer after ")
+  t.contains(printed({ "trainer" }, "regression"), "Trainer at step ")
 end)
 
 t.test("a slip with Lua's own globals is undone", function()
@@ -57,8 +58,9 @@ t.test("input as users save it runs, and its failures give the exit code", funct
   t.equal(printed { "\u{FEFF}1 +\r", "2\r", "\r", "[[é\r", "]]" }, "3\né\n\n")
   t.equal(piped({ "1", "error 'a'", "2" }, "-n", "2"), { code = 1, stdout = "1\n2\n", stderr = "stdin:1: a\n" })
   t.equal(piped({ "@1 pcall(os.exit, 9) print 'not reached'", "1" }, "-n", "2"), { code = 9, stdout = "", stderr = "" })
-  t.contains(piped({ "@1 x", "@a x" }).stderr, "names rank 1, but this job has ranks 0 to 0", "is not a choice of ranks")
-  t.contains(piped({ "setmetatable({}, { __tostring = error })" }).stderr, "\n")
+  t.contains(piped({ "@1 x", "@a x" }).stderr, "but this job has ranks 0 to 0", "is not a choice of ranks")
+  local unprintable = piped { "setmetatable({}, { __tostring = function() error 'no text' end })", "1" }
+  t.equal(unprintable, { code = 1, stdout = "1\n", stderr = "stdin:1: no text\n" })
 end)
 
 t.test("values print alike on every rank, and tensors that only look alike do not", function()
@@ -78,6 +80,17 @@ t.test("values print alike on every rank, and tensors that only look alike do no
   t.contains(text, "\nmesh of tp 2 x pp 1 x dp 1 on cpu", "\n  rank 1: tp 1, pp 0, dp 0\nprogram", "\nchild\n")
 end)
 
+t.test("the manual's tour prints what it shows", function()
+  local entries, shown = {}, {}
+  for block in t.read("docs/repl.md"):match("## A tour(.-)\n## "):gmatch "```\n(>.-)```" do
+    for line in block:gmatch "[^\n]+" do
+      table.insert(line:find "^>" and entries or shown, (line:gsub("^>>? ", "")))
+    end
+  end
+  local result = piped(entries, "-n", "4")
+  t.equal({ result.stdout, result.code }, { table.concat(shown, "\n") .. "\n", 0 })
+end)
+
 t.test("output shows once where ranks agree, in any order of arrival", function()
   local function merged(events)
     local out = {}
@@ -93,7 +106,8 @@ t.test("output shows once where ranks agree, in any order of arrival", function(
   end
   local whole = { { "stdout", "a\n1\nb\n", 2 }, { "stdout", "a\n0\nb\n", 0 }, { "stdout", "a\n1\nb\n", 1 } }
   t.equal(merged(whole), "a\n|[rank 0] 0\n[ranks 1-2] 1\nb\n")
-  t.equal(merged { { "stdout", "a", 0 }, { "print", "ab\n", 1 }, { "stdout", "b\n", 0 }, { "stdout", "ab\n", 2 } }, "ab\n|")
+  local pieces = { { "stdout", "a", 0 }, { "print", "ab\n", 1 }, { "stdout", "b\n", 0 }, { "stdout", "ab\n", 2 } }
+  t.equal(merged(pieces), "ab\n|")
   t.equal(merged { { "once", "s\n", 0 }, { "print", "x\ny\n", 0 }, { "once", "t\n", 0 }, { "stdout", "%1", 2 } },
     "s\n|[rank 0] x\n[rank 0] y\n[rank 2] %1\nt\n")
   local crossed = { { "stdout", "a\nb\n", 0 }, { "stdout", "b\na\n", 1 }, { "stdout", "b\na\n", 2 } }

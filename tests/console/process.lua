@@ -19,7 +19,8 @@ local function start(command)
   local fifo = t.path()
   assert(os.execute("mkfifo " .. shell.quote(fifo)))
   local wrapper = "exec timeout --foreground -s KILL %d sh -c %s >%s 2>&1"
-  local input = assert(io.popen(wrapper:format(PATIENCE, shell.quote("echo $$; exec " .. command), shell.quote(fifo)), "w"))
+  local line = wrapper:format(PATIENCE, shell.quote("echo $$; exec " .. command), shell.quote(fifo))
+  local input = assert(io.popen(line, "w"))
   local output = assert(io.open(fifo))
   return setmetatable({ input = input, output = output, pid = output:read "l", seen = {} }, Process)
 end
@@ -30,7 +31,8 @@ function Process.piped(arguments)
 end
 
 function Process.terminal(arguments, history)
-  local env = { "env", "TERM=vt100", "SHELL=/bin/sh", "MOONSHARD_HISTORY=" .. (history or ""), "TMPDIR=" .. t.path():match "^.*/" }
+  local folder = t.path():match "^(.*)/"
+  local env = { "env", "TERM=vt100", "SHELL=/bin/sh", "MOONSHARD_HISTORY=" .. (history or ""), "TMPDIR=" .. folder }
   local command = "stty cols 300; exec " .. quoted { t.program, table.unpack(arguments) }
   return start(quoted(env) .. " " .. quoted { "script", "-qefc", command, "/dev/null" })
 end

@@ -34,7 +34,8 @@ t.test("SIGTERM ends any other script at once", function()
 end)
 
 t.test("SIGTERM to the whole process group does not cut the stop short", function()
-  local script = t.file(SCRIPT:gsub('ms.print "started"', 'if ms.rank() == 0 then os.execute("kill -TERM -" .. ...) end'), nil)
+  local kill = 'if ms.rank() == 0 then os.execute("kill -TERM -" .. ...) end'
+  local script = t.file((SCRIPT:gsub('ms.print "started"', kill)))
   local result = t.run({ "-w", "sh", "-c", 'exec "$0" run -n 2 "$1" $$', t.program, script }, { program = "setsid" })
   t.equal(result, { code = 0, stdout = "stopped\n", stderr = "" })
 end)
