@@ -135,7 +135,7 @@ local function overview()
   return table.concat(out, "\n")
 end
 
--- Ever looser ways to compare two names.
+-- Ever looser ways to compare two names: whole, in any case, by the last part with its "." or ":", and without.
 local FORMS = {
   function(name)
     return (name:gsub("^ms%.", ""):gsub(":", "."))
@@ -144,7 +144,7 @@ local FORMS = {
     return (name:gsub("^ms%.", ""):gsub(":", "."):lower():gsub("^tensor%.", "array."))
   end,
   function(name)
-    return name:match "[.:][^.:]*$" or "." .. name
+    return name:match "[.:][^.:]*$" or ("." .. name)
   end,
   function(name)
     return name:match "[^.:]*$"
