@@ -75,12 +75,12 @@ end
 ---@param path string
 ---@return string[]
 function files.lines(path)
-  local text, lines = core.read_file(path):gsub("^\u{FEFF}", ""), {}
+  local text, lines = core.read_file(path):gsub("^\u{FEFF}", ""):gsub("\r\n?", "\n"), {}
   for line in (text:sub(-1) == "\n" and text or text .. "\n"):gmatch "([^\n]*)\n" do
     if not utf8.len(line) or line:find "\0" then
       check.fail("'%s', line %d: the text is not UTF-8", path, #lines + 1)
     end
-    lines[#lines + 1] = line:gsub("\r$", "")
+    lines[#lines + 1] = line
   end
   return lines
 end

@@ -87,6 +87,9 @@ function plain.wordpiece(found, settings)
       vocab[token], cased = number - 1, cased or token:find "^[A-Z]" ~= nil
     end
   end
+  if not next(vocab) then
+    check.fail("'%s' holds no tokens", found["vocab.txt"])
+  end
   local cls, sep = settings.cls_token or "[CLS]", settings.sep_token or "[SEP]"
   local wrapper = { type = "BertProcessing", cls = { cls, vocab[cls] }, sep = { sep, vocab[sep] } }
   return {

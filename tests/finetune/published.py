@@ -92,7 +92,9 @@ def compare(program, home, text, folder, lora):
     if lora:
         moonshard("tests/finetune/adapters.lua", home, SEED, RANK, folder / "initial")
 
-    ids, exported_ids = (AutoTokenizer.from_pretrained(path)(text.read_text()).input_ids for path in (home, export))
+    ids, exported_ids = (
+        AutoTokenizer.from_pretrained(path)(text.read_text(), verbose=False).input_ids for path in (home, export)
+    )
     assert ids == exported_ids, "the export's tokenizer differs"
     ids = torch.tensor(ids)
     expected, trained = train(home, ids, lr, lora and json.loads((folder / "initial").read_text()))

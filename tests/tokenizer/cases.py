@@ -162,6 +162,7 @@ def variants():
 
     strip = {"type": "Strip", "strip_left": True, "strip_right": True}
     squeeze = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": "_"}
+    dropping = sequence("normalizers", "Nmt", strip, {"type": "Replace", "pattern": {"String": "T"}, "content": ""})
     cased = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": False, "lowercase": False}
     roberta = {
         "type": "RobertaProcessing",
@@ -184,6 +185,7 @@ def variants():
         "nfkd": normalized("NFKD", "StripAccents"),
         "bytes first": ("gpt2", {"normalizer": {"type": "ByteLevel"}, "pre_tokenizer": None}),
         "mistral": ("llama2", {"normalizer": None, "pre_tokenizer": metaspace("first", False)}),
+        "stripped first": ("llama2", {"normalizer": dropping, "pre_tokenizer": metaspace("first", True)}),
         "unprefixed": ("t5", {"pre_tokenizer": metaspace("never", True), "decoder": metaspace("never", True)}),
         "fused unknowns": ("llama2", {"model": {"byte_fallback": False}}),
         "unknowns": ("llama2", {"model": {"byte_fallback": False, "fuse_unk": False}}),

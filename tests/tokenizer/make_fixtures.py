@@ -1,6 +1,7 @@
 """Trains the tiny tokenizers in fixtures/, and records what the `tokenizers` library gives with them.
 
-Run it with the packages in requirements.txt. Training breaks ties at random, so each run makes different files.
+Run it with the packages in requirements.txt. Training breaks ties at random, and other tests use these tokenizers, so
+one that exists is kept. Remove its file to have it trained again.
 """
 
 import json
@@ -8,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import cases
+from tokenizers import Tokenizer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PROSE = """Moonshard trains neural networks across many processes from a Lua script. The model is written once, as if
@@ -24,11 +26,14 @@ def main():
         trained = cases.train_all(PROSE.splitlines() * 3 + cases.TEXTS[1:4] + cases.TEXTS[6:7], 80, Path(folder))
     lines = [line(cases.TEXTS)]
     for name, tokenizer in trained.items():
-        spec = json.loads(tokenizer.to_str())
-        if name in ("gpt2", "llama2"):  # the older spelling
-            spec["model"]["merges"] = [" ".join(pair) for pair in spec["model"]["merges"]]
-        (FIXTURES / f"{name}.json").write_text(line(spec))
-        lines.append(line({"name": name, "base": name, "cases": cases.expect(tokenizer, cases.TEXTS)}))
+        path = FIXTURES / f"{name}.json"
+        if not path.exists():
+            spec = json.loads(tokenizer.to_str())
+            if name in ("gpt2", "llama2"):  # the older spelling
+                spec["model"]["merges"] = [" ".join(pair) for pair in spec["model"]["merges"]]
+            path.write_text(line(spec))
+        trained[name] = Tokenizer.from_file(str(path))
+        lines.append(line({"name": name, "base": name, "cases": cases.expect(trained[name], cases.TEXTS)}))
     for name, (base, fields) in cases.variants().items():
         expected = cases.expect(cases.vary(trained[base], fields), cases.TEXTS)
         if "decoder" not in fields:

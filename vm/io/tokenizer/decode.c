@@ -53,7 +53,7 @@ static int named_byte(ms_slice token) {
     if (token.length != 6 || !ms_starts_with(token, ms_slice_of("<0x")) || token.data[5] != '>')
         return -1;
     for (int i = 3; i < 5; i++) {
-        int digit = token.data[i], letter = digit | 0x20;
+        int digit = (uint8_t)token.data[i], letter = digit | 0x20;
         if (!(digit >= '0' && digit <= '9') && !(letter >= 'a' && letter <= 'f'))
             return -1;
         byte = 16 * byte + (digit <= '9' ? digit - '0' : letter - 'a' + 10);
@@ -101,6 +101,7 @@ static ms_status run_step(ms_rewriting r, ms_error *err) {
     if (r.step->all_tokens)
         return r.step->rewrite(&r, err);
     bool first = true;
+    r.first = &first;
     for (ms_slice rest = r.text; next_token(&rest, &r.text); first = false) {
         bool applies = r.text.length > 0 && ms_step_applies(r.step, first, rest.length == 0);
         MS_TRY(applies ? r.step->rewrite(&r, err) : ms_chars_add(r.out, r.text, err));

@@ -64,18 +64,20 @@ ms_status ms_put_bytes(const ms_tokenizer *t, ms_slice text, ms_ids *out, ms_err
 }
 
 /* Points *text at the result, in `buffer`. */
-static ms_status rewrite(ms_encoder *e, const ms_step *step, ms_slice *text, ms_chars *buffer, ms_error *err) {
+static ms_status rewrite(ms_encoder *e, const ms_step *step, ms_slice *text, bool *first, ms_chars *buffer,
+                         ms_error *err) {
     buffer->count = 0;
-    ms_rewriting r = {.step = step, .text = *text, .matcher = &e->matcher, .scratch = &e->scratch, .out = buffer};
+    ms_rewriting r = {
+        .step = step, .text = *text, .first = first, .matcher = &e->matcher, .scratch = &e->scratch, .out = buffer};
     MS_TRY(step->rewrite(&r, err));
     *text = ms_chars_text(buffer);
     return MS_OK;
 }
 
-ms_status ms_normalize(ms_encoder *e, ms_slice *text, ms_error *err) {
+ms_status ms_normalize(ms_encoder *e, ms_slice *text, bool *first, ms_error *err) {
     const ms_steps *steps = &e->tokenizer->normalizer;
     for (int i = 0; i < steps->count && text->length > 0; i++)
-        MS_TRY(rewrite(e, &steps->list[i], text, &e->normalized[i % 2], err));
+        MS_TRY(rewrite(e, &steps->list[i], text, first, &e->normalized[i % 2], err));
     return MS_OK;
 }
 
@@ -89,7 +91,7 @@ static ms_status pre_tokenize(ms_encoder *e, int index, ms_slice text, bool firs
         if (!step->rewrite)
             return split(e, index, text, first, err);
         if (ms_step_applies(step, first, false))
-            MS_TRY(rewrite(e, step, &text, &e->rewritten[index], err));
+            MS_TRY(rewrite(e, step, &text, &first, &e->rewritten[index], err));
     }
     return text.length > 0 ? t->model(t, text, &e->scratch, e->out, err) : MS_OK;
 }
@@ -183,7 +185,7 @@ static ms_status encode_normalized(ms_encoder *e, ms_slice text, bool first, ms_
 }
 
 static ms_status encode_as_written(ms_encoder *e, ms_slice text, bool first, ms_error *err) {
-    MS_TRY(ms_normalize(e, &text, err));
+    MS_TRY(ms_normalize(e, &text, &first, err));
     return find_added(e, &e->tokenizer->normalized, text, first, encode_normalized, err);
 }
 

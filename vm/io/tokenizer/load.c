@@ -95,7 +95,7 @@ static ms_status load_added_token(ms_tokenizer *t, ms_encoder *encoder, json_t *
     ms_token *token = &t->tokens[id];
     token->special = special, token->single_word = single_word, token->lstrip = lstrip, token->rstrip = rstrip;
     if (normalized)
-        MS_TRY(ms_normalize(encoder, &text, err));
+        MS_TRY(ms_normalize(encoder, &text, &(bool){false}, err));
     return ms_trie_add(normalized ? &t->normalized : &t->as_written, text.data, text.length, (int32_t)id, err);
 }
 

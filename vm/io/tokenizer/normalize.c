@@ -21,14 +21,14 @@ static void sort_marks(int32_t *marks, size_t count, int32_t *spare) {
 
 static ms_status normalize_run(const ms_rewriting *r, ms_slice run, ms_error *err) {
     int form = r->step->form;
-    size_t count = 0;
-    int32_t *chars = NULL;
-    for (size_t at = 0; at < run.length;) {
+    size_t count = 0, at = 0;
+    int32_t *chars;
+    do {
         MS_TRY(ms_scratch_fit(r->scratch, 2 * (count + LONGEST_DECOMPOSITION) * sizeof *chars, err));
         chars = r->scratch->data;
         count += (size_t)utf8proc_decompose_char(ms_next_char(run, &at), chars + count, LONGEST_DECOMPOSITION,
                                                  UTF8PROC_DECOMPOSE | (form & UTF8PROC_COMPAT), NULL);
-    }
+    } while (at < run.length);
     for (size_t start = 0, end = 0; start < count; start = ++end) {
         while (end < count && combining_class(chars[end]))
             end++;
@@ -52,7 +52,8 @@ ms_status ms_unicode_form(const ms_rewriting *r, ms_error *err) {
             end++;
         start -= start > at && end > start;
         MS_TRY(ms_chars_add(r->out, ms_between(r->text, at, start), err));
-        MS_TRY(normalize_run(r, ms_between(r->text, start, end), err));
+        if (end > start)
+            MS_TRY(normalize_run(r, ms_between(r->text, start, end), err));
     }
     return MS_OK;
 }
@@ -65,6 +66,7 @@ ms_status ms_map_chars(const ms_rewriting *r, ms_error *err) {
         int count = r->step->map(c, mapped);
         if (count == 1 && mapped[0] == c)
             continue;
+        *r->first &= start > 0 || count > 0;
         MS_TRY(ms_chars_add(r->out, ms_between(r->text, kept, start), err));
         for (int i = 0; i < count; i++)
             MS_TRY(ms_chars_put(r->out, mapped[i], err));

@@ -72,6 +72,7 @@ ms_status ms_load_unigram(ms_tokenizer *t, json_t *json, ms_steps *steps, ms_err
 /* encode.c */
 bool ms_has_bytes(const ms_tokenizer *t, ms_slice text); /* whether byte fallback can spell it */
 ms_status ms_put_bytes(const ms_tokenizer *t, ms_slice text, ms_ids *out, ms_error *err);
-ms_status ms_normalize(ms_encoder *e, ms_slice *text, ms_error *err); /* lasts until the encoder is used again */
+/* The new *text lasts until the encoder is used again. `first` is as in ms_rewriting. */
+ms_status ms_normalize(ms_encoder *e, ms_slice *text, bool *first, ms_error *err);
 
 #endif

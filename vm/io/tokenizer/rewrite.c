@@ -8,6 +8,7 @@ ms_status ms_replace(const ms_rewriting *r, ms_error *err) {
         MS_TRY(ms_chars_add(r->out, ms_between(r->text, search.gap, search.start), err));
         if (!search.found)
             return MS_OK;
+        *r->first &= search.start > 0 || search.end == 0 || r->step->content.length > 0;
         MS_TRY(ms_chars_add(r->out, r->step->content, err));
     }
 }
@@ -30,6 +31,7 @@ ms_status ms_join_word(const ms_rewriting *r, ms_error *err) {
 
 ms_status ms_strip_spaces(const ms_rewriting *r, ms_error *err) {
     size_t from = r->step->left ? ms_skip_spaces(r->text, 0) : 0, to = r->text.length;
+    *r->first &= from == 0;
     if (r->step->right && from < to)
         to = ms_skip_spaces_back(r->text, to);
     return ms_chars_add(r->out, ms_between(r->text, from, to), err);

@@ -11,6 +11,7 @@ typedef struct ms_step ms_step;
 typedef struct ms_rewriting {
     const ms_step *step;
     ms_slice text;
+    bool *first; /* whether it starts the whole text. A step that drops its first character clears this */
     ms_matcher *matcher;
     ms_scratch *scratch;
     ms_chars *out; /* appended to */
