@@ -95,6 +95,35 @@ local function passes(start)
   end
 end
 
+---@class ms.data.Reader
+---@field next_item fun(): table
+---@field reached integer the samples that it has read
+---@field first? integer it holds the items from this sample on, since the same ones may be asked for again
+---@field held { batch: ms.data.Batch, first: integer, ending: integer }[]
+
+---Makes a reader hold the samples from `first` up to `ending`, and none before.
+---@param reader ms.data.Reader
+---@param first integer
+---@param ending integer
+---@param options table
+local function advance(reader, first, ending, options)
+  local held = {}
+  for _, item in ipairs(reader.held) do
+    held[#held + 1] = item.ending > first and item or nil
+  end
+  while reader.reached < ending do
+    local item, at = reader.next_item(), reader.reached
+    if options.batches or at >= first then
+      local batch, rows = as_batch(item, options)
+      reader.reached = at + rows
+      held[#held + 1] = at + rows > first and { batch = batch, first = at, ending = at + rows } or nil
+    else
+      reader.reached = at + 1
+    end
+  end
+  reader.first, reader.held = first, held
+end
+
 ---A dataset of an iterator's items, each a table of feeds. Every rank runs it, and it must give them all the same.
 ---@param source fun(pass: integer): ... gives a pass's iterator, as a generic `for` takes it; or is an iterator itself
 ---@param given? { count?: integer, batches?: boolean, dtypes?: table<string, string> } items are samples, or batches
@@ -102,31 +131,18 @@ end
 return function(source, given)
   check.argument(WHAT, "the source", source, "function")
   local options = check.options(WHAT, given, OPTIONS)
-  source = starter(source)
-  local next_item, start, held = passes(source), 0, {} -- held: the items since sample `start`, to be given again
+  local start, reader = starter(source), nil
 
   local samples = dataset.new(options.count, function(first, size)
-    if first < start then
-      next_item, start, held = passes(source), 0, {}
+    local r = reader and reader.first <= first and reader or { next_item = passes(start), reached = 0, held = {} }
+    reader = nil -- if the iterator fails part way, the next call starts it again
+    advance(r, first, first + size, options)
+    reader = r
+    local pieces = {}
+    for _, item in ipairs(r.held) do
+      local from, to = math.max(first, item.first), math.min(first + size, item.ending)
+      pieces[#pieces + 1] = from < to and dataset.rows(item.batch, from - item.first + 1, to - item.first) or nil
     end
-    local pieces, kept, at, kept_start = {}, {}, start, nil
-    local old, taken = held, 0
-    start = math.maxinteger -- if the iterator fails part way, the next call starts it again
-    while at < first + size do
-      taken = taken + 1
-      local item = old[taken]
-      if not item then
-        local feeds = next_item()
-        item = (options.batches or at >= first) and { as_batch(feeds, options) } or { nil, 1 }
-      end
-      local batch, rows = item[1], item[2]
-      if at + rows > first then
-        kept_start, kept[#kept + 1] = kept_start or at, item
-        pieces[#pieces + 1] = dataset.rows(batch, math.max(first - at, 0) + 1, math.min(first + size - at, rows))
-      end
-      at = at + rows
-    end
-    start, held = kept_start, table.move(old, taken + 1, #old, #kept + 1, kept)
     return dataset.stack(WHAT, pieces)
   end)
 

@@ -56,7 +56,7 @@ static void unmap(mapping *file) {
 /* llm.c: 256 int32, which are a magic number, a version, the count and zeros; then the tokens. */
 static ms_status parse_llmc(const uint8_t *file, size_t size, ms_array *out, ms_error *err) {
     enum { HEADER = 1024, GPT2 = 20240520, GPT2_VERSION = 1, LLAMA3 = 20240801, LLAMA3_VERSION = 7 };
-    int32_t magic = size >= HEADER ? ms_int32_at(file, 0) : 0;
+    int32_t magic = file && size >= HEADER ? ms_int32_at(file, 0) : 0;
     if (magic != GPT2 && magic != LLAMA3)
         return ms_fail(err, MS_EDATA,
                        "it has neither llm.c's header nor Megatron's .idx file beside it, so the type of its tokens "

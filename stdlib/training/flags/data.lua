@@ -88,7 +88,7 @@ function group.settle(args)
   if args.json_keys and args.pair_keys then
     check.fail "--json-keys and --pair-keys conflict; give one of them"
   end
-  args.split = parse_split(args.split)
+  args.split = parse_split(args.split --[[@as string]])
   settle_vocabulary(args)
   for _, flag in ipairs { "reset-attention-mask", "reset-position-ids", "eod-mask-loss" } do
     args.eod_id = args[flag:gsub("-", "_")] and tokenizers.eod(args, "--" .. flag) or args.eod_id
