@@ -9,6 +9,8 @@ parser:option("--only", "only tests whose 'file: name' contains this text", "")
 parser:flag("--slow", "the slow tests too")
 parser:flag("--sanitized", "the build has sanitizers")
 parser:flag("--verbose", "a line for every test, with its time")
+parser:option("--jobs", "how many files run at once", "1"):convert(math.tointeger)
+parser:option("--tally", "as one of those jobs: the file that gets the verdicts"):hidden(true)
 local options = parser:parse()
 
 local JOB_SECONDS = options.slow and 600 or 240 -- for the tests of a file that set no timeout, together
@@ -37,6 +39,7 @@ local function run(words, seconds)
       MOONSHARD_TEST_FOLDER = folder,
       MOONSHARD_TEST_SANITIZED = options.sanitized and "1" or false,
       MOONSHARD_DEVICE = os.getenv("MOONSHARD_DEVICE") or "cpu",
+      OMPI_MCA_orte_tmpdir_base = scratch, -- two mpiruns race to make and remove a folder that they share
       OMP_WAIT_POLICY = "passive", -- tests start more threads than there are cores
       ASAN_OPTIONS = os.getenv("ASAN_OPTIONS") or "allocator_may_return_null=1",
       UBSAN_OPTIONS = os.getenv("UBSAN_OPTIONS") or "print_stacktrace=1",
@@ -162,8 +165,7 @@ local function count()
   return totals.passed + totals.failed + totals.skipped
 end
 
-io.stdout:setvbuf("line")
-for _, file in ipairs(options.files) do
+local function run_file(file)
   local before, started = count(), os.time()
   if file:find("%.lua$") then
     run_lua_file(file)
@@ -174,8 +176,49 @@ for _, file in ipairs(options.files) do
     print(("%-52s %4d tests %4d s"):format(file, count() - before, os.time() - started))
   end
 end
+
+-- Each file gets a runner of its own, which adds a line to the tally: the file, its totals, and what failed.
+local function run_side_by_side()
+  local tally, list = shell.write(scratch .. "/tally", ""), scratch .. "/files"
+  local words = { "xargs", "-d", "\n", "-a", shell.write(list, table.concat(options.files, "\n")), "-n", 1, "-P" }
+  table.move({ options.jobs, arg[-1], arg[0], "--tally", tally }, 1, 5, #words + 1, words)
+  for _, name in ipairs { "build", "only", "slow", "sanitized", "verbose" } do
+    words[#words + 1] = options[name] and "--" .. name or nil
+    words[#words + 1] = type(options[name]) == "string" and options[name] or nil
+  end
+  for i, word in ipairs(words) do
+    words[i] = shell.quote(word)
+  end
+  os.execute(table.concat(words, " "))
+  local ended = {}
+  for file, passed, skipped, failed in shell.read(tally):gmatch("([^\t]*)\t(%d+)\t(%d+)\t([^\n]*)\n") do
+    ended[file], totals.passed, totals.skipped = true, totals.passed + passed, totals.skipped + skipped
+    for name in failed:gmatch("[^\t]+") do
+      totals.failed, failures[#failures + 1] = totals.failed + 1, name
+    end
+  end
+  for _, file in ipairs(options.files) do
+    if not ended[file] then
+      record("failed", file, "its runner did not finish")
+    end
+  end
+end
+
+io.stdout:setvbuf(options.tally and "full" or "line")
+if options.jobs > 1 then
+  run_side_by_side()
+else
+  for _, file in ipairs(options.files) do
+    run_file(file)
+  end
+end
 clean_up()
 
+if options.tally then
+  local line = table.concat({ options.files[1], totals.passed, totals.skipped, table.concat(failures, "\t") }, "\t")
+  shell.write(options.tally, line .. "\n", "ab")
+  os.exit(true)
+end
 if count() == 0 then
   print(("no test matches '%s'"):format(options.only))
 end
