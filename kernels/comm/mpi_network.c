@@ -41,13 +41,12 @@ static ms_status reclaim_envelopes(ms_mpi_network *n, ms_error *err) {
 
 static ms_status post(ms_network *network, int to, const void *letter, size_t bytes, ms_error *err) {
     ms_mpi_network *n = (ms_mpi_network *)network;
-    if (!n->spare)
+    while (!n->spare) { /* a rank that is out of memory must still be able to say so, and one envelope is its own */
         MS_TRY(reclaim_envelopes(n, err));
-    if (!n->spare)
-        n->spare = calloc(1, sizeof *n->spare);
+        if (!n->spare)
+            n->spare = calloc(1, sizeof *n->spare);
+    }
     envelope *e = n->spare;
-    if (!e)
-        return ms_no_memory(err);
     memcpy(e->bytes, letter, bytes);
     MS_TRY(ms_mpi_check(n, MPI_Isend(e->bytes, (int)bytes, MPI_BYTE, to, MS_LETTER_TAG, n->comm, &e->request), err));
     n->spare = e->next;
@@ -138,12 +137,16 @@ ms_status ms_mpi_open(MPI_Comm comm, ms_network **out, ms_error *err) {
         return ms_fail(err, MS_EINVAL, "Moonshard needs an intracommunicator that includes this process");
 
     ms_mpi_network *n = malloc(sizeof *n);
-    if (ms_mpi_agree(comm, n ? MS_OK : ms_no_memory(err), err) != MS_OK || !n) {
+    envelope *spare = calloc(1, sizeof *spare);
+    if (ms_mpi_agree(comm, n && spare ? MS_OK : ms_no_memory(err), err) != MS_OK || !n) {
         free(n);
+        free(spare);
         return err->code;
     }
-    *n = (ms_mpi_network){
-        .base.ops = &ops, .comm = MPI_COMM_NULL, .unbuffered = getenv("MOONSHARD_UNBUFFERED_SENDS") != NULL};
+    *n = (ms_mpi_network){.base.ops = &ops,
+                          .comm = MPI_COMM_NULL,
+                          .spare = spare,
+                          .unbuffered = getenv("MOONSHARD_UNBUFFERED_SENDS") != NULL};
     ms_status status = join(n, comm, err);
     if (status == MS_OK)
         *out = &n->base;

@@ -1,6 +1,7 @@
 /* embed_allocations FOLDER [LAST_STAGE]: fails each of the library's own allocations in turn, in the C API's stages
  * here and then in those of allocations.lua. A failure must give an error about memory or no error, the stage must then
- * work, and closing must free every byte and file. Each trial is a child process. The linker redirects the calls. */
+ * work, and closing must free every byte and file. Each trial is a child process. The linker redirects the calls.
+ * On several ranks, the allocations fail on the last one, and none may crash or hang. */
 #include "tests/embed/expect.h"
 #include "tests/embed/heap.h"
 #include "tests/embed/ops.h"
@@ -9,13 +10,14 @@
 #include <errno.h>
 #include <execinfo.h>
 #include <fcntl.h>
+#include <moonshard_mpi.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { NOT_REACHED = 77, MOST_FRAMES = 8, TRIAL_SECONDS = 60 };
+enum { NOT_REACHED = 77, MOST_FRAMES = 8, TRIAL_SECONDS = 60, DEADLINE = 5 };
 
 static atomic_long countdown; /* the allocation that brings it to 0 fails */
 static void *frames[MOST_FRAMES];
@@ -52,13 +54,15 @@ int __wrap_asprintf(char **out, const char *format, ...) {
 }
 
 static ms_interp *interp;
+static bool has_ranks;
 
 static void discard(void *user, bool is_notice, const char *text, size_t length) {
     (void)user, (void)is_notice, (void)text, (void)length;
 }
 
 static ms_status open_interp(void) {
-    return ms_open(&(ms_options){.size = sizeof(ms_options), .threads = 1, .write = discard}, &interp, &err);
+    ms_options options = {.size = sizeof options, .threads = 1, .deadline = DEADLINE, .write = discard};
+    return has_ranks ? ms_open_mpi(MPI_COMM_WORLD, &options, &interp, &err) : ms_open(&options, &interp, &err);
 }
 
 static ms_status register_op(void) {
@@ -181,9 +185,47 @@ static int run_all(const char *last, bool sweeps) {
     return faults;
 }
 
+/* MPI cannot fork, so each trial starts from the beginning. Returns whether the allocation was reached. */
+static bool try_on_ranks(const char *last, long trial, bool is_last_rank) {
+    ms_status status = MS_OK;
+    countdown = is_last_rank ? trial : 0;
+    for (int stage = 0, done = false; status == MS_OK && !done; stage++) {
+        done = strcmp(stage_name(stage), last) == 0;
+        status = run_stage(stage, 0);
+        ms_outcome outcome;
+        if (interp)
+            status = ms_join(interp, status, &outcome, &err);
+        EXPECT(status == MS_OK || !is_last_rank || strstr(err.message, "out of memory"));
+    }
+    int reached = atomic_exchange(&countdown, 0) <= 0;
+    EXPECT(status == MS_OK || status == MS_ENOMEM || status == MS_ECOMM);
+    ms_close(interp);
+    interp = NULL;
+    MPI_Allreduce(MPI_IN_PLACE, &reached, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
+    return reached;
+}
+
+static int sweep_ranks(const char *last) {
+    int rank, size;
+    MPI_Init(NULL, NULL);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    long trial = 1;
+    while (try_on_ranks(last, trial, rank == size - 1))
+        trial++;
+    if (rank == 0)
+        printf("%ld allocations\n", trial - 1);
+    MPI_Finalize();
+    return 0;
+}
+
 int main(int argc, char **argv) {
-    EXPECT(argc > 1 && mkdir(root = argv[1], S_IRWXU) == 0);
+    EXPECT(argc > 1);
+    mkdir(root = argv[1], S_IRWXU);
     const char *last = argc > 2 ? argv[2] : "none";
+    has_ranks = getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMI_SIZE");
+    if (has_ranks)
+        return sweep_ranks(last);
     printf("failing each allocation\n");
     backtrace(frames, MOST_FRAMES);
     run_all(last, false); /* libraries keep what they allocate on first use */

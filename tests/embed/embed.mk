@@ -1,5 +1,6 @@
-# make bench-open   the time of ms_open, and the size of the stripped library
-.PHONY: bench-open
+# make bench-open         the time of ms_open, and the size of the stripped library
+# make test-allocations   fails each allocation in turn: in every stage on one rank, and in training on two
+.PHONY: bench-open test-allocations
 
 EMBED_MODULES := $(BUILD)/tests/test_ops.so $(BUILD)/tests/softsign.so
 EMBED_LOCALE := $(BUILD)/tests/locales/de_DE.UTF-8
@@ -28,3 +29,9 @@ $(EMBED_LOCALE):
 bench-open: $(BUILD)/tests/embed_speed $(SHARED_LIBRARY)
 	@strip -o $(BUILD)/tests/stripped.so $(SHARED_LIBRARY)
 	@$(BUILD)/tests/embed_speed $(BUILD)/tests/stripped.so
+
+test-allocations: $(BUILD)/tests/embed_allocations $(PROGRAM)
+	@rm -rf $(BUILD)/tests/trials
+	GLIBC_TUNABLES=glibc.malloc.tcache_count=0 $< $(BUILD)/tests/trials
+	$(PROGRAM) launch -n 2 $< $(BUILD)/tests/trials look
+	@rm -rf $(BUILD)/tests/trials

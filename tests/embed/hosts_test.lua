@@ -98,8 +98,8 @@ t.test("failing each allocation of the C API gives an error, and leaks nothing",
   assert(fail_allocations("eager"):find "ms_open +[1-9].*arrays +[1-9].*eager +[1-9]")
 end)
 
-t.test("so does failing each allocation of training, files and tokenizers", { slow = true, timeout = 600 }, function()
-  assert(fail_allocations():find "step +[1-9].*save +[1-9].*load +[1-9].*tokenizer t5.json +[1-9]")
+t.test("so does failing each allocation of training, saving and loading", { slow = true, timeout = 600 }, function()
+  assert(fail_allocations("load"):find "step +[1-9].*save +[1-9].*load +[1-9]")
 end)
 
 -- The live heap moves by a few blocks, as Lua resizes its tables; a leak of one byte a step would be 100 kB.

@@ -78,7 +78,8 @@ Test(manners, a_decimal_comma_changes_nothing_that_is_read_or_written) {
     lua_State *L = luaL_newstate(); /* the host calls this one itself */
     luaL_openlibs(L);
     open_with(&h, (ms_options){.lua = L});
-    cr_assert(luaL_dostring(L, WORK) == LUA_OK, "%s", lua_tostring(L, -1));
+    cr_assert(luaL_loadbuffer(L, WORK, strlen(WORK), "=string") == LUA_OK && lua_pcall(L, 0, 0, 0) == LUA_OK, "%s",
+              lua_tostring(L, -1));
     got = result_of(L);
     cr_assert_str_eq(got, want);
     cr_assert(strstr(h.output, "loss 5."), "%s", h.output);

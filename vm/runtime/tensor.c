@@ -25,20 +25,26 @@ void ms_device_release(ms_device *device) {
 }
 
 /* Garbage goes before the limit is reached, because Lua cannot free tensors when it runs out of room itself. */
-static ms_status allocate(ms_device *device, size_t bytes, void **out, ms_error *err) {
+ms_status ms_check_cap(ms_device *device, size_t bytes, ms_error *err) {
     ms_ledger *ledger = &device->ledger;
-    if (ledger->limit && ledger->reclaim &&
-        __atomic_load_n(&ledger->used, __ATOMIC_RELAXED) + bytes > ledger->limit - ledger->limit / 8)
+    if (!ledger->limit || __atomic_load_n(&ledger->used, __ATOMIC_RELAXED) + bytes <= ledger->limit - ledger->limit / 8)
+        return MS_OK;
+    if (ledger->reclaim && bytes > 0)
         ledger->reclaim(ledger->user);
-    if (!ms_ledger_charge(ledger, bytes))
-        return ms_fail(err, MS_ENOMEM,
-                       "out of memory on the %s: asked for %s, with %s in use of the %s that the host allows",
-                       device->is_host ? "cpu" : "GPU", ms_bytes_str((double)bytes).text,
-                       ms_bytes_str((double)ledger->used).text, ms_bytes_str((double)ledger->limit).text);
-    ms_status status = device->ops->alloc(device, bytes, out, err);
-    if (status != MS_OK)
-        ms_ledger_refund(ledger, bytes);
-    return status;
+    size_t used = __atomic_load_n(&ledger->used, __ATOMIC_RELAXED);
+    if (bytes <= ledger->limit - used)
+        return MS_OK;
+    return ms_fail(err, MS_ENOMEM,
+                   "out of memory on the %s: asked for %s, with %s in use of the %s that the host allows",
+                   device->is_host ? "cpu" : "GPU", ms_bytes_str((double)bytes).text, ms_bytes_str((double)used).text,
+                   ms_bytes_str((double)ledger->limit).text);
+}
+
+static ms_status allocate(ms_device *device, size_t bytes, void **out, ms_error *err) {
+    MS_TRY(ms_check_cap(device, bytes, err));
+    MS_TRY(device->ops->alloc(device, bytes, out, err));
+    ms_ledger_charge(&device->ledger, bytes);
+    return MS_OK;
 }
 
 ms_status ms_tensor_wrap(ms_device *device, const ms_desc *desc, void *data, ms_tenure tenure, ms_tensor **out,
@@ -134,10 +140,9 @@ void ms_tensor_take_back(ms_tensor *t) {
 ms_status ms_tensor_check_loan(const ms_tensor *t, ms_error *err) {
     if (ms_tenure_of(t) != MS_TAKEN_BACK)
         return MS_OK;
-    return ms_fail(
-        err, MS_EINVAL,
-        "the host has taken back the buffer behind this %s; to keep a lent tensor, copy it, as x + 0 does",
-        ms_desc_str(&t->desc).text);
+    return ms_fail(err, MS_EINVAL,
+                   "the host has taken back the buffer behind this %s; to keep a lent tensor, copy it, as x + 0 does",
+                   ms_desc_str(&t->desc).text);
 }
 
 ms_status ms_tensor_on_host(ms_tensor *t, ms_device *host, ms_tensor **out, ms_error *err) {

@@ -49,7 +49,8 @@ ms_status ms_tensor_on_host(ms_tensor *t, ms_device *host, ms_tensor **out, ms_e
 bool ms_ledger_charge(ms_ledger *ledger, size_t bytes);
 void ms_ledger_refund(ms_ledger *ledger, size_t bytes);
 
-void ms_device_release(ms_device *device); /* closes it, now or with its last tensor */
+ms_status ms_check_cap(ms_device *device, size_t bytes, ms_error *err); /* whether that many more would fit */
+void ms_device_release(ms_device *device);                              /* closes it, now or with its last tensor */
 
 /* A new reference to `t` itself, or to a copy on its device. */
 ms_status ms_tensor_cast(ms_tensor *t, ms_dtype dtype, ms_tensor **out, ms_error *err);
