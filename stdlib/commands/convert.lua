@@ -26,8 +26,8 @@ end
 local function make_parser()
   local parser = argparse("moonshard convert", "Converts a model's weights, without holding them in memory.")
   parser:add_help(false):usage "Usage: moonshard convert FROM TO --to hf|moonshard [OPTIONS...]"
-  parser:argument("from", "A Moonshard, Hugging Face or Megatron checkpoint"):argname "FROM"
-  parser:argument("into", "A new or empty folder"):argname "TO"
+  parser:argument("FROM", "A Moonshard, Hugging Face or Megatron checkpoint"):target "from"
+  parser:argument("TO", "A new or empty folder"):target "into"
   parser:option("--to", "The format to write"):choices({ "hf", "moonshard" }):count(1)
   parser:option("--dtype", "By default, the stored one"):choices { "float32", "bfloat16", "float16" }
   parser:option("--max-shard-size", "Of each safetensors file, for hf (5GB)"):convert(size):argname "SIZE"

@@ -22,7 +22,7 @@ local TITLES = {
 local function make_parser()
   local parser = argparse("moonshard inspect", "Describes a checkpoint or a file of tensors.")
   parser:add_help(false):usage "Usage: moonshard inspect PATH [OPTIONS...]"
-  parser:argument("path", "A Moonshard, Hugging Face or Megatron checkpoint, or one of its files"):argname "PATH"
+  parser:argument("PATH", "A Moonshard, Hugging Face or Megatron checkpoint, or one of its files"):target "path"
   parser:flag("--verify", "Read everything, and compare the checksums")
   stored.add_options(parser)
   return parser
@@ -81,7 +81,8 @@ end
 ---@param source ms.Source|table
 ---@param path string
 local function describe(source, path)
-  local rows, tensors, elements = source.notes or notes_of_save(source, path), {}, 0
+  local rows = source.notes or notes_of_save(source --[[@as ms.SavedSource]], path)
+  local tensors, elements = {}, 0
   for i, name in ipairs(source.names) do
     local about = source:describe(name) --[[@as table]]
     tensors[i], elements = { name, about.dtype, check.shape_text(about.shape) }, elements + parts.elements(about.shape)
@@ -106,6 +107,9 @@ return function(list)
   local args = words.parse(make_parser(), list)
   if not args then
     return
+  end
+  if args.path:find "%.json$" and core.stat(args.path) then -- a manifest or a configuration speaks for its folder
+    args.path = args.path:match "^(.+)/" or "."
   end
   local is_file = (core.stat(args.path) or {}).kind == "file" and not args.num_attention_heads
   local source <close> = is_file and open_file(args.path) or stored.open(args.path, args)

@@ -15,7 +15,6 @@ local layout = {}
 ---@field ours { name: string, shape: integer[] }[]
 ---@field shape integer[] of those stacked
 
-layout.MOST_LAYERS = 4096
 local MOST_SHOWN = 10
 
 ---@param rows ms.formats.Row[]

@@ -1,5 +1,4 @@
 -- What a setting in another program's file may be. Each takes the value that an absent one has.
-local layout = require "moonshard.formats.layout"
 
 ---@param kind string
 ---@param bounds table
@@ -12,7 +11,7 @@ end
 
 return {
   size = rule("integer", { min = 1, max = 1 << 28 }),
-  layers = rule("integer", { min = 1, max = layout.MOST_LAYERS }),
+  count = rule("integer", { min = 1, max = 4096 }), -- of layers or heads, which are looped over
   rate = rule("number", { min = 0, below = 1 }),
   amount = rule("number", { min = 0 }),
   positive = rule("number", { above = 0 }),

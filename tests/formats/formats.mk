@@ -10,5 +10,6 @@ $(PEER)/transformers: tests/formats/requirements.txt $(PEER)/installed
 	@touch $@
 
 test-published: $(if $(PEER_NEEDS),$(PEER)/transformers)
+	@$(SETUP) install published
 	@+$(BUILD_NOW) $(PROGRAM)
 	$(PYTHON) tests/formats/published.py $(PROGRAM)

@@ -79,7 +79,7 @@ t.test("harmless settings, a byte-order mark and the hub cache's links change no
   core.write_file(cache .. "/refs/main", "0a1b")
   local link = { "-s", blobs .. "/config.json", blobs .. "/model.safetensors", cache .. "/snapshots/0a1b" }
   t.equal(t.run(link, { program = "ln" }).code, 0)
-  for _, path in ipairs { cache, cache .. "/snapshots/0a1b/" } do
+  for _, path in ipairs { cache, cache .. "/snapshots/0a1b/", cache .. "/snapshots/0a1b/model.safetensors" } do
     support.check_logits(ms.formats.open(path), "hf-gpt2")
   end
 end)
@@ -106,7 +106,8 @@ t.test("a missing shard, and an index that leads out of its folder, are refused"
   refuses(folder, "a name in the same folder")
   core.remove(folder .. "/model.safetensors.index.json")
   refuses(folder, "no weights")
-  t.equal({ ms.formats.open "tests", ms.formats.kind "no/such/path", ms.formats.kind "Makefile" }, {})
+  core.write_file(folder .. "/config.json", '{ "lr": 0.1 }')
+  t.equal({ ms.formats.open(folder), ms.formats.kind "no/such/path", ms.formats.kind "Makefile" }, {})
 end)
 
 t.test("Megatron's tracker may have a byte-order mark, and is needed only at the root", function()
@@ -119,6 +120,12 @@ t.test("Megatron's tracker may have a byte-order mark, and is needed only at the
   core.write_file(tracker, "seven")
   refuses(folder, tracker, "not 'seven'")
   support.check_logits(ms.formats.open(folder .. "/iter_0000007"), "megatron-v1")
+end)
+
+t.test("a Megatron head of its own is kept, though no argument says that it is untied", function()
+  local folder = support.copy "megatron-core-gpt"
+  support.patch(folder .. "/iter_0000007/mp_rank_00_000/model_optim_rng.pt", "untie_", "other_")
+  support.check_logits(ms.formats.open(folder), "megatron-core-gpt")
 end)
 
 t.test("a part of a Megatron checkpoint is not taken for the whole", function()

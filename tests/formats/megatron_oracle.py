@@ -74,7 +74,9 @@ CASES = {
     "megatron-swiglu": Case(3.0, "new", {"swiglu": True, **ROTARY, **UNTIED}, tp=2),
     "megatron-llama": Case(3.0, "norm", {**LLAMA, **UNTIED, "rotary_seq_len_interpolation_factor": 2}, tp=2),
     "megatron-core-gpt": Case(3.0, "core", {"bias_gelu_fusion": False, **UNTIED}, stages=(2, 1)),
-    "megatron-core-llama": Case(3.0, "fused", {**LLAMA, "rotary_base": 500000, "use_rope_scaling": True}, stages=(1, 1)),
+    "megatron-core-llama": Case(
+        3.0, "fused", {**LLAMA, "rotary_base": 500000, "use_rope_scaling": True}, stages=(1, 1)
+    ),
 }
 
 

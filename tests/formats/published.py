@@ -16,7 +16,12 @@ HERE = pathlib.Path(__file__).parent
 PROGRAM = sys.argv[1]
 MODELS = {"openai-community/gpt2": (1, 2), "HuggingFaceTB/SmolLM2-135M-Instruct": (1, 3)}
 FILES = ["config.json", "generation_config.json", "model.safetensors", "*token*.json", "vocab.json", "merges.txt"]
-TEXT = "The moon has no light of its own, and yet 3,474 km of it shine on every café in Zürich. " * 4
+SENTENCE = "The moon has no light of its own, and yet 3,474 km of it shine on every café in Zürich. "
+TEXT = SENTENCE + (
+    "Sailors once read the tides from its face, and farmers sowed by it. When the first probes went round the far "
+    "side, they found highlands where everyone had expected seas. Why should one half differ so much from the other? "
+    "The crust is thicker there, so less lava ever reached the surface, but nobody is certain how it came to be so."
+)
 TOLERANCE = 1e-3
 
 
@@ -26,9 +31,19 @@ def compare(label, got, expected):
     assert error <= TOLERANCE
 
 
-def logits_of(folder, tokens):
+def compare_repeated(label, got, expected, eager):
+    """GPT-2 magnifies rounding on repeated text, until transformers' own two attentions differ by more than TOLERANCE.
+
+    So the bound here is relative to the size of the logits.
+    """
+    error, theirs, size = (t.abs().max().item() for t in (got - expected, eager - expected, expected))
+    print(f"{label}, repeated text: {error:.1e} in logits of {size:.0f}; eager against sdpa {theirs:.1e}", flush=True)
+    assert error <= max(TOLERANCE, 1e-5 * size)
+
+
+def logits_of(folder, tokens, **options):
     load = transformers.AutoModelForCausalLM.from_pretrained
-    model, report = load(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = load(folder, dtype=torch.float32, output_loading_info=True, **options)
     assert not any(report.values()), report
     return model(tokens).logits
 
@@ -49,19 +64,23 @@ def convert(label, source, folder, kind, largest, *options):
 
 def check_published(name, layouts, work):
     folder = pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(TEXT).input_ids
+    tokens = torch.tensor([ids, tokenizer(SENTENCE * 8).input_ids[: len(ids)]])
     (work / "tokens.json").write_text(json.dumps(tokens.tolist()))
-    expected = logits_of(folder, tokens)
+    expected, eager = logits_of(folder, tokens), logits_of(folder, tokens, attn_implementation="eager")
     for tp in layouts:
         words = ["run", "-n", tp, HERE / "logits.lua", folder, work / "tokens.json", work / "logits", work / f"tp{tp}"]
         subprocess.run([PROGRAM, *map(str, words)], check=True)
-        compare(f"{name} on tp = {tp}", safetensors.torch.load_file(work / "logits")["logits"], expected)
+        got = safetensors.torch.load_file(work / "logits")["logits"]
+        compare(f"{name} on tp = {tp}, {len(ids)} tokens", got[0], expected[0])
+        compare_repeated(f"{name} on tp = {tp}", got[1], expected[1], eager[1])
     largest = max(t.nbytes for t in safetensors.torch.load_file(folder / "model.safetensors").values())
     ours = convert(name, folder, work / "ours", "moonshard", largest)
     back = convert("that", ours, work / "back", "hf", largest, "--max-shard-size", "100MB")
     for label, export in {f"from tp = {layouts[-1]}": work / f"tp{layouts[-1]}", "in shards": back}.items():
         compare(f"{name} exported {label}", logits_of(export, tokens), expected)
-        assert transformers.AutoTokenizer.from_pretrained(export)(TEXT).input_ids == tokens[0].tolist()
+        assert transformers.AutoTokenizer.from_pretrained(export)(TEXT).input_ids == ids
 
 
 def check_fixtures(work):

@@ -136,7 +136,7 @@ end
 ---@param model ms.models.Config
 ---@return ms.formats.HfFamily
 function config.family_for(model)
-  local complete, nearest, fewest = models.complete("export", model), nil, nil
+  local complete, nearest, fewest = models.complete("export", model), FAMILIES[1], nil
   for _, family in ipairs(FAMILIES) do
     local problems = {}
     for option, value in ms.sorted_pairs(family.needs(complete)) do
@@ -148,7 +148,7 @@ function config.family_for(model)
       nearest, fewest = family, problems
     end
   end
-  layout.report(("export: Hugging Face's %s cannot hold this model"):format(nearest.architecture), fewest)
+  layout.report(("export: Hugging Face's %s cannot hold this model"):format(nearest.architecture), fewest or {})
   return nearest
 end
 

@@ -142,7 +142,8 @@ end
 local function write(source, folder, options, on_first)
   local family, dtype = config.family_for(source.model), options.dtype or common_dtype(source)
   local shards, index = divide(list_tensors(source, family, dtype), options.shard_size)
-  local settings, staging, file = config.write(source.model, family), nil, nil
+  local settings = config.write(source.model, family)
+  local staging, file ---@type string, any
   settings.torch_dtype = dtype
   local function clean_up()
     local _ <close> = file

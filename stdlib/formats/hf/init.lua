@@ -8,13 +8,19 @@ local weights = require "moonshard.formats.hf.weights"
 
 local hf = {}
 
----@param path string a model's folder, or its folder in the hub's cache
+---@param path string a model's folder, its weights, or its folder in the hub's cache
 ---@return string? folder the one with the files
 function hf.find(path)
-  if core.stat(path .. "/refs/main") and core.stat(path .. "/snapshots") then
+  local parent, name = path:match "^(.-)/?([^/]*)$"
+  parent = parent ~= "" and parent or "."
+  if (core.stat(path) or {}).kind == "file" then
+    return name == weights.find(parent) and parent or nil
+  elseif core.stat(path .. "/refs/main") and core.stat(path .. "/snapshots") then
     path = path .. "/snapshots/" .. core.read_file(path .. "/refs/main", 256):match "%w*"
   end
-  return (core.stat(path .. "/config.json") or weights.find(path)) and path or nil
+  local settings = path .. "/config.json" -- a name that other programs use too
+  local found = weights.find(path) or core.stat(settings) and core.read_file(settings):find '"model_type"'
+  return found and path or nil
 end
 
 ---@param a ms.formats.Part
@@ -60,6 +66,7 @@ function hf.read(source, folder)
   local model, family = config.read(folder .. "/config.json")
   local unread, problems = weights.open(source, folder), {}
 
+  ---@return any part or nil
   local function take(name)
     local key = unread[name] and name or name:gsub("^" .. family.prefix:gsub("%p", "%%%0"), "")
     local part = unread[key]
@@ -70,7 +77,7 @@ function hf.read(source, folder)
   local head = model.tied and take(family.tied[2]) or nil
   for _, stored in ipairs(layout.expand(family.names, model)) do
     local copy = stored.name == family.tied[1] and head or nil
-    local part = take(stored.name) or copy
+    local part = take(stored.name) or copy --[[@as ms.formats.Part]]
     local shape = stored.row.transposed and stored.shape[2] and { stored.shape[2], stored.shape[1] } or stored.shape
     local problem = layout.compare(stored.name, part, shape)
     if copy and copy ~= part and not problem then

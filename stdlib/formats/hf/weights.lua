@@ -50,8 +50,8 @@ end
 ---@return table<string, string> files by tensor
 local function read_index(path)
   local index = ms.json.read(path)
-  local map = type(index) == "table" and index.weight_map or nil
-  check.argument(("'%s'"):format(path), "weight_map", map, "table")
+  local given = type(index) == "table" and index.weight_map or nil
+  local map = check.argument(("'%s'"):format(path), "weight_map", given, "table")
   for name, file in ms.sorted_pairs(map) do
     if type(name) ~= "string" or type(file) ~= "string" or file:find "[/%c]" then
       check.fail("'%s': the file of '%s' should be a name in the same folder, not %s", path, name, check.describe(file))

@@ -53,7 +53,6 @@ local FIXED = {
   mtp_num_layers = false,
   multi_latent_attention = false,
   no_rope_freq = false,
-  num_experts = false,
   qk_l2_norm = false,
   qk_layernorm = false,
   quick_geglu = false,
@@ -83,6 +82,7 @@ local function unimplemented(args, rotary)
   refuse("position_embedding_type", kind and kind ~= "learned_absolute" and kind ~= "rope")
   -- Before that argument came, learned and rotary positions could be had together, or neither.
   refuse("add_position_embedding", not kind and args.add_position_embedding == rotary)
+  refuse("num_experts", (tonumber(args.num_experts) or 1) > 1)
   refuse("add_qkv_bias", args.add_qkv_bias and args.add_bias_linear == false)
   refuse("normalization", args.normalization and args.normalization ~= "LayerNorm" and args.normalization ~= "RMSNorm")
   refuse("use_rope_scaling", args.use_rope_scaling and args.rotary_seq_len_interpolation_factor)
@@ -100,7 +100,7 @@ end
 ---The configuration that the saved arguments give. Without them, the tensors give all of it but the heads.
 ---@param where string
 ---@param args table<string, any>
----@param tensors table<string, { shape: integer[] }> one tensor rank's
+---@param tensors table<string, ms.formats.Found> one tensor rank's
 ---@param found { tp: integer, layers: integer, heads: integer? }
 ---@return ms.models.Config
 function gpt.model(where, args, tensors, found)
@@ -117,6 +117,10 @@ function gpt.model(where, args, tensors, found)
     local shape = (tensors[name] or check.fail("%s has no tensor '%s', so it is not Megatron's GPT", where, name)).shape
     return (shape[axis] or 1) * ranks
   end
+  local untied, head = args.untie_embeddings_and_output_weights, tensors["output_layer.weight"]
+  if untied == nil then
+    untied = head and not head.origin:find "word_embeddings_for_head"
+  end
   local o = {
     family = "gpt",
     vocabulary = size("embedding.word_embeddings.weight", 1, found.tp),
@@ -124,15 +128,15 @@ function gpt.model(where, args, tensors, found)
     hidden = size("layers.0.mlp.dense_4h_to_h.weight", 2, found.tp),
     context = rotary and get("max_position_embeddings", rules.size())
       or size("embedding.position_embeddings.weight", 1, 1),
-    layers = get("num_layers", rules.layers(found.layers)),
-    heads = get("num_attention_heads", rules.size(found.heads)),
-    kv_heads = args.group_query_attention and get("num_query_groups", rules.size()) or nil,
+    layers = get("num_layers", rules.count(found.layers)),
+    heads = get("num_attention_heads", rules.count(found.heads)),
+    kv_heads = args.group_query_attention and get("num_query_groups", rules.count()) or nil,
     head_size = get("kv_channels", rules.size()),
     epsilon = get("norm_epsilon", rules.positive(get("layernorm_epsilon", rules.positive()))),
     dropout = get("hidden_dropout", rules.rate(0.1)),
     attention_dropout = get("attention_dropout", rules.rate(0.1)),
     init_std = get("init_method_std", rules.amount()),
-    tied = not args.untie_embeddings_and_output_weights,
+    tied = not untied,
     activation = activation(args),
     norm = args.normalization == "RMSNorm" and "rms" or "layer",
     positions = rotary and "rotary" or "learned",
