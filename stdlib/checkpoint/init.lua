@@ -47,7 +47,7 @@ end
 ---@param trainer ms.Trainer
 ---@param stored { scope: ms.Scope, key: string }[][] by parameter's name
 local function add_trainer(writer, title, trainer, stored)
-  local state, optimizer, scope = Live.state(trainer), trainer.optimizer, trainer.scope
+  local state, scope, optimizer = Live.state(trainer), trainer.scope, trainer.optimizer --[[@as ms.OptimizerState]]
   local moments = optimizer and optimizer:layout().moments
   for i, spec in ipairs(trainer.store.specs) do
     local name, param = spec.name, { name = spec.name, late = spec.late }
@@ -244,7 +244,7 @@ local function open_together(path, trainers, names, weights_only)
       end
     end
     return sources
-  end)
+  end) --[[@as table]]
 end
 
 local LOAD = {
@@ -281,12 +281,12 @@ function checkpoint.load(from, given, options)
   end
   local loads, result, path = {}, nil, nil
   for title, trainer in sorted.pairs(trainers) do
-    local source = sources[title]
+    local source = sources[title] --[[@as ms.SavedSource]]
     path = source.path
     if #loads == 0 and getmetatable(source) == Saved then
       result = source:extra()
     end
-    source = trainer.options.lora and source or require("moonshard.lora").merged(source)
+    source = trainer.options.lora and source or require("moonshard.lora").merged(source) --[[@as ms.SavedSource]]
     local state = not o.weights_only and getmetatable(source) == Saved and source.steps and source.state or nil
     loads[#loads + 1] = Load.new(trainer, source, { state = state, strict = o.strict, owns = owns })
   end

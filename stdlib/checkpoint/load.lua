@@ -63,7 +63,7 @@ function Load:differ(specs)
       lines[#lines + 1] = ("'%s' %s is only in the model"):format(spec.name, shape)
     end
   end
-  local saved = getmetatable(source) == Saved and source.params or {}
+  local saved = getmetatable(source) == Saved and (source --[[@as ms.SavedSource]]).params or {}
   for _, name in ipairs(source.names) do
     if not specs[name] and not (saved[name] and saved[name].late) then
       table.insert(found.removed, name)

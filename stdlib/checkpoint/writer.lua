@@ -90,7 +90,7 @@ function Writer:add_from(key, source, name)
 end
 
 ---Each tensor goes to whichever of its dp copies has the least to write so far.
----@private
+---@package
 ---@return table<ms.Item, boolean> own
 ---@return table[] header for the safetensors file
 function Writer:share()
@@ -125,7 +125,7 @@ local function array(list)
   return json.array { table.unpack(list) }
 end
 
----@private
+---@package
 ---@param draft string
 ---@return string? pieces as JSON, by key
 function Writer:write_shard(draft)
@@ -151,7 +151,7 @@ function Writer:write_shard(draft)
 end
 
 ---A file that has gone since the run began is no reason to lose the run.
----@private
+---@package
 ---@param draft string
 ---@param files table<string, string> paths, by base name
 function Writer:copy_files(draft, files)
@@ -170,7 +170,7 @@ function Writer:copy_files(draft, files)
   end
 end
 
----@private
+---@package
 ---@param draft string
 ---@param reports string[] what write_shard gave, by rank + 1
 function Writer:write_manifest(draft, reports)

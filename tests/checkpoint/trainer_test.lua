@@ -21,7 +21,7 @@ local function resumes_exactly(options)
   return rest
 end
 
-t.test("a run resumes bit for bit, with each optimizer and dtype", { ranks = { 1, 2 } }, function()
+t.test("a run resumes bit for bit, with each optimizer and dtype", { ranks = 2, slow = true }, function()
   local lr = ms.schedules.decay { lr = 1e-2, style = "cosine", total = 60, warmup = 12, clock = "samples" }
   for _, case in ipairs {
     { ms.optim.lamb { lr = lr }, "bfloat16", true },

@@ -163,9 +163,9 @@ static ms_status verify_share(ms_checkpoint *c, const ms_saved_piece *const *pie
     int64_t each = total / shares + 1;
     for (size_t i = 0; i < count; i++) {
         int64_t bytes = (int64_t)ms_region_bytes(&pieces[i]->region);
-        for (int64_t start = 0; start < bytes; start += size)
-            if ((at + start) / each == share)
-                MS_TRY(read_block(c, pieces[i], start / size, err));
+        for (int64_t block = 0; block * size < bytes; block++)
+            if ((at + block * size) / each == share)
+                MS_TRY(read_block(c, pieces[i], block, err));
         at += bytes;
     }
     return MS_OK;

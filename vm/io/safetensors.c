@@ -148,7 +148,10 @@ static ms_status add_tensor(ms_safetensors *s, const ms_stored_tensor *given, in
         return ms_no_memory(err);
     json_t *shape = json_array();
     for (int d = 0; d < t->desc.ndim; d++)
-        json_array_append_new(shape, json_integer(t->desc.dims[d]));
+        if (json_array_append_new(shape, json_integer(t->desc.dims[d])) != 0) {
+            json_decref(shape);
+            return ms_no_memory(err);
+        }
     json_t *entry = json_pack("{ss so s[II]}", "dtype", dtype_words[t->desc.dtype], "shape", shape, "data_offsets",
                               (json_int_t)t->offset, (json_int_t)*at);
     if (json_object_set_new(s->header, t->name, entry) != 0)
