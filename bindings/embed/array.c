@@ -2,6 +2,7 @@
 #include "bindings/embed/interp.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 _Static_assert((int)MS_ARRAY_DIMS == (int)MS_MAX_DIMS, "an array can describe any tensor");
 
@@ -155,33 +156,77 @@ ms_status ms_copy_in(ms_interp *interp, const ms_array *array, ms_tensor **out, 
     return convert(interp, &checked, out, err);
 }
 
-ms_status ms_share_array(ms_interp *interp, const ms_array *array, ms_tenure tenure, ms_tensor **out, ms_error *err) {
+static bool is_shareable(const layout *a) {
+    return a->dense && a->bytes > 0 && a->type != MS_FLOAT64 && (uintptr_t)a->data % element_bytes(a->type) == 0;
+}
+
+ms_status ms_adopt_array(ms_interp *interp, const ms_array *array, ms_tensor **out, ms_error *err) {
     layout a;
     MS_TRY(lay_out(interp, array, &a, err));
-    if (a.dense && a.bytes > 0 && a.type != MS_FLOAT64 && (uintptr_t)a.data % element_bytes(a.type) == 0)
-        return ms_tensor_wrap(a.device, &a.desc, a.data, tenure, out, err);
-    return convert(interp, &a, out, err);
+    return is_shareable(&a) ? ms_tensor_wrap(a.device, &a.desc, a.data, MS_ADOPTED, out, err)
+                            : convert(interp, &a, out, err);
 }
 
-static void release_copy(void *copy) {
-    ms_tensor_release(copy);
+/* The owner of a lent tensor that is converted, or is on a GPU. */
+typedef struct loan {
+    ms_interp *interp;
+    layout array;
+    ms_tensor *copy; /* on the host; NULL if the tensor is the array itself */
+    uint64_t turn;   /* in which the copy was filled */
+} loan;
+
+static void end_loan(void *owner) {
+    ms_tensor_release(((loan *)owner)->copy);
+    free(owner);
 }
 
-/* A converted array is taken back like any other, so that a script means the same for every layout of the host's. */
-ms_status ms_lend(ms_interp *interp, const ms_array *array, ms_tensor **out, ms_error *err) {
-    ms_tensor *shared = NULL;
-    MS_TRY(ms_share_array(interp, array, MS_LENT, &shared, err));
-    if (shared->tenure == MS_LENT) {
-        *out = shared;
+static ms_status make_loan(ms_interp *interp, const layout *array, bool converts, ms_tensor **out, ms_error *err);
+
+/* Once in each turn, so that a script means the same for every layout of the host's. */
+static ms_status update_loan(ms_tensor *t, ms_error *err) {
+    loan *l = t->owner;
+    if (!l->copy)
+        return make_loan(l->interp, &l->array, true, &t->mirror, err);
+    if (l->interp->host && l->turn == l->interp->turn)
         return MS_OK;
+    ms_habits host;
+    ms_set_habits_aside(&host);
+    ms_status status = transfer(t->device, &l->array, l->copy, false, err);
+    ms_restore_habits(&host);
+    if (status == MS_OK)
+        l->turn = l->interp->turn;
+    return status;
+}
+
+static ms_status make_loan(ms_interp *interp, const layout *array, bool converts, ms_tensor **out, ms_error *err) {
+    loan *l = malloc(sizeof *l);
+    if (!l)
+        return ms_no_memory(err);
+    *l = (loan){.interp = interp, .array = *array};
+    ms_status status = converts ? ms_tensor_new(interp->ctx->host, &array->desc, &l->copy, err) : MS_OK;
+    if (status == MS_OK)
+        status = ms_tensor_wrap(l->copy ? l->copy->device : array->device, &array->desc,
+                                l->copy ? l->copy->data : array->data, MS_LENT, out, err);
+    if (status != MS_OK) {
+        end_loan(l);
+        return status;
     }
-    if (ms_tensor_wrap(shared->device, &shared->desc, shared->data, MS_LENT, out, err) != MS_OK) {
-        ms_tensor_release(shared);
-        return err->code;
-    }
-    (*out)->dispose = release_copy;
-    (*out)->owner = shared;
+    (*out)->owner = l;
+    (*out)->dispose = end_loan;
+    (*out)->update = update_loan;
     return MS_OK;
+}
+
+ms_status ms_lend(ms_interp *interp, const ms_array *array, ms_tensor **out, ms_error *err) {
+    layout a;
+    MS_TRY(lay_out(interp, array, &a, err));
+    if (is_shareable(&a) && a.device->is_host)
+        return ms_tensor_wrap(a.device, &a.desc, a.data, MS_LENT, out, err);
+    ms_visit visit; /* making room may run finalizers */
+    ms_interp_enter(interp, &visit);
+    ms_status status = make_loan(interp, &a, !is_shareable(&a), out, err);
+    ms_interp_leave(interp, &visit);
+    return status;
 }
 
 void ms_take_back(ms_tensor *lent) {
@@ -224,8 +269,10 @@ ms_status ms_copy_out(ms_interp *interp, ms_tensor *tensor, const ms_array *to, 
     return status;
 }
 
-ms_status ms_view(const ms_tensor *tensor, ms_array *out, ms_error *err) {
+ms_status ms_view(ms_tensor *tensor, ms_array *out, ms_error *err) {
     MS_TRY(ms_tensor_check_loan(tensor, err));
+    if (tensor->device->is_host)
+        MS_TRY(ms_tensor_on_host(tensor, tensor->device, &tensor, err));
     *out = ms_array_of(&tensor->desc, tensor->data, !tensor->device->is_host);
     return MS_OK;
 }

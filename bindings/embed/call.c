@@ -130,6 +130,7 @@ static int l_call_host(lua_State *L) {
     ms_status status = c->function(interp, c->user, args, n_args, &err);
     ms_swap_habits(interp->host);
     interp->caller = outer;
+    interp->turn++;
     if (status == MS_OK)
         return lua_gettop(L) - n_args - 1;
     lua_settop(L, 0);

@@ -47,7 +47,7 @@ static void delete_theirs(void *owner) {
 ms_status ms_from_dlpack(ms_interp *interp, DLManagedTensor *from, ms_tensor **out, ms_error *err) {
     ms_array array;
     MS_TRY(read_array(interp->ctx->device, &from->dl_tensor, &array, err));
-    MS_TRY(ms_share_array(interp, &array, MS_ADOPTED, out, err));
+    MS_TRY(ms_adopt_array(interp, &array, out, err));
     if ((*out)->tenure == MS_OWNED) {
         delete_theirs(from);
     } else {
@@ -69,7 +69,8 @@ static void delete_ours(DLManagedTensor *managed) {
 
 ms_status ms_to_dlpack(ms_interp *interp, ms_tensor *tensor, DLManagedTensor **out, ms_error *err) {
     MS_TRY(ms_interp_check_tensor(interp, tensor, err));
-    ms_array array = ms_array_of(&tensor->desc, tensor->data, !tensor->device->is_host);
+    ms_array array;
+    MS_TRY(ms_view(tensor, &array, err));
     if (ms_tenure_of(tensor) == MS_LENT)
         MS_TRY(ms_copy_in(interp, &array, &tensor, err));
     else

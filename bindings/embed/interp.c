@@ -26,6 +26,7 @@ ms_interp *ms_interp_of(lua_State *L) {
 
 void ms_interp_enter(ms_interp *interp, ms_visit *visit) {
     ms_set_habits_aside(&visit->habits);
+    interp->turn++;
     visit->outer = interp->host;
     interp->host = &visit->habits;
 }

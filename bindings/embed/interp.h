@@ -27,6 +27,7 @@ struct ms_interp {
     ms_options options;
     ms_custom_ops ops;
     ms_habits *host;   /* the host's, while it is inside a call */
+    uint64_t turn;     /* grows whenever the host has had control, and so may have changed what it lends */
     lua_State *caller; /* of the callback that is running */
     bool warns;        /* Lua's warn("@on") */
 
@@ -80,8 +81,8 @@ ms_status ms_interp_check_tensor(const ms_interp *interp, const ms_tensor *tenso
 ms_array ms_array_of(const ms_desc *desc, void *data, bool on_gpu);
 ms_status ms_desc_of(const ms_array *array, ms_desc *out, ms_error *err); /* of the tensor that would hold it */
 
-/* A tensor over the array's memory if that can be, and otherwise a converted copy, whose tenure is MS_OWNED. */
-ms_status ms_share_array(ms_interp *interp, const ms_array *array, ms_tenure tenure, ms_tensor **out, ms_error *err);
+/* An MS_ADOPTED tensor over the array's memory if that can be, and otherwise a converted copy. */
+ms_status ms_adopt_array(ms_interp *interp, const ms_array *array, ms_tensor **out, ms_error *err);
 
 /* op.c: puts what moonshard_lua.h calls into the registry. May raise. */
 void ms_interp_offer_ops(lua_State *L);

@@ -93,7 +93,8 @@ ms_status ms_join(ms_interp *interp, ms_status status, ms_outcome *outcome, ms_e
 
 /* ---- Tensors ---- */
 
-/* Dense, row-major and never changed. It is counted by references, and is for the interpreter that made it. */
+/* Dense, row-major and never changed by Moonshard. It is counted by references, and is for the interpreter that made
+ * it. */
 typedef struct ms_tensor ms_tensor;
 
 /* An MS_BOOL8 is one byte, 0 or 1. No tensor holds MS_FLOAT64: it is converted to and from MS_FLOAT32. */
@@ -112,8 +113,9 @@ typedef struct ms_array {
     bool on_gpu;            /* on the one that ms.init chose */
 } ms_array;
 
-/* A tensor over the host's memory, which the host keeps valid and unchanged until ms_take_back or ms_close. A dense
- * array of a type that tensors hold is not copied; any other is converted now. The caller gets a reference. */
+/* A tensor over the host's memory, which the host keeps valid until ms_take_back or ms_close. The host may change the
+ * values between calls and in a registered function, and the tensor follows. A dense array of a type that tensors hold
+ * is not copied; any other is converted when it is read. The caller gets a reference. */
 ms_status ms_lend(ms_interp *interp, const ms_array *array, ms_tensor **out, ms_error *err);
 
 /* Ends the loan and drops the caller's reference. From then on, using the tensor or a view of it is an error. Accepts
@@ -127,15 +129,15 @@ ms_status ms_copy_in(ms_interp *interp, const ms_array *array, ms_tensor **out, 
 ms_status ms_copy_out(ms_interp *interp, ms_tensor *tensor, const ms_array *to, ms_error *err);
 
 /* The tensor's own memory, to read for as long as the tensor lives. */
-ms_status ms_view(const ms_tensor *tensor, ms_array *out, ms_error *err);
+ms_status ms_view(ms_tensor *tensor, ms_array *out, ms_error *err);
 
 ms_tensor *ms_retain(ms_tensor *tensor); /* adds a reference, and returns its argument */
 void ms_release(ms_tensor *tensor);      /* accepts NULL; safe on any thread, and after ms_close */
 
 struct DLManagedTensor; /* of <dlpack/dlpack.h> */
 
-/* Shares or converts as ms_lend does. On success it takes `from` over, and calls its deleter once the memory is no
- * longer needed. The caller gets a reference. */
+/* Shares the memory of an array that ms_lend would not copy, and converts any other now. On success it takes `from`
+ * over, and calls its deleter once the memory is no longer needed. The caller gets a reference. */
 ms_status ms_from_dlpack(ms_interp *interp, struct DLManagedTensor *from, ms_tensor **out, ms_error *err);
 
 /* Shares the tensor's memory, to be read only; a lent tensor is copied. The consumer calls the deleter, on any thread

@@ -1,5 +1,5 @@
-/* The tensor userdata. Lua's tensors never change, so views and constants may share memory. They are on the host,
- * except those that a host program gives from a GPU, which are downloaded if anything but a run reads them. */
+/* The tensor userdata. Lua's tensors are on the host and never change, so views and constants may share memory.
+ * A host program's buffer is the exception to both: on a GPU, it is downloaded if anything but a run reads it. */
 #include "bindings/lua/binding.h"
 
 #include <inttypes.h>
@@ -21,7 +21,7 @@ ms_tensor *ms_lua_peek_tensor(lua_State *L, int index) {
 ms_tensor *ms_lua_test_tensor(lua_State *L, int index) {
     ms_tensor *tensor = ms_lua_peek_tensor(L, index);
     ms_error err;
-    if (tensor && !tensor->device->is_host)
+    if (tensor)
         ms_lua_try(L, ms_tensor_on_host(tensor, ms_lua_context(L)->host, &tensor, &err), &err);
     return tensor;
 }
@@ -33,12 +33,16 @@ ms_tensor *ms_lua_check_tensor(lua_State *L, int index) {
     return tensor;
 }
 
-/* Left where it is, if that is where programs run. */
-static ms_tensor *check_feed(lua_State *L, int index) {
+/* For a use that reads no element. */
+static ms_tensor *check_in_place(lua_State *L, int index) {
     ms_tensor *tensor = ms_lua_peek_tensor(L, index);
-    return tensor && (tensor->device->is_host || tensor->device == ms_lua_context(L)->device)
-               ? tensor
-               : ms_lua_check_tensor(L, index);
+    return tensor ? tensor : ms_lua_check_tensor(L, index);
+}
+
+static ms_tensor *check_feed(lua_State *L, int index) {
+    ms_tensor *tensor = check_in_place(L, index);
+    return !tensor->device->is_host && tensor->device == ms_lua_context(L)->device ? tensor
+                                                                                   : ms_lua_check_tensor(L, index);
 }
 
 ms_tensor **ms_lua_new_tensor(lua_State *L) {
@@ -129,7 +133,7 @@ static int64_t row_count(lua_State *L, const ms_tensor *tensor) {
 
 /* rows(tensor, first, last) */
 static int l_rows(lua_State *L) {
-    ms_tensor *tensor = check_feed(L, 1);
+    ms_tensor *tensor = check_in_place(L, 1);
     int64_t rows = row_count(L, tensor), first = ms_lua_check_integer(L, 2, "rows: first");
     int64_t last = lua_isnoneornil(L, 3) ? -1 : ms_lua_check_integer(L, 3, "rows: last");
     int64_t from = first < 0 ? rows + first + 1 : first, to = last < 0 ? rows + last + 1 : last;
@@ -149,7 +153,7 @@ static int push_row(lua_State *L, ms_tensor *tensor) {
 }
 
 static int l_index(lua_State *L) {
-    ms_tensor *tensor = check_feed(L, 1);
+    ms_tensor *tensor = check_in_place(L, 1);
     if (lua_type(L, 2) != LUA_TSTRING)
         return push_row(L, tensor);
     const char *key = lua_tostring(L, 2);

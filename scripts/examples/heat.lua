@@ -15,8 +15,8 @@ local trainer = ms.Trainer {
   optimizer = ms.optim.adamw { lr = 0.01, weight_decay = 0 },
 }
 
----@class Surrogate
-surrogate = {} -- luacheck: globals surrogate
+local surrogate = {}
+_G.surrogate = surrogate -- for ms_call to find
 
 ---@param stencil ms.Tensor [cells, 3]
 ---@param change ms.Tensor [cells, 1]

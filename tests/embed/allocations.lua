@@ -1,5 +1,5 @@
--- The work in which allocations_main.c fails each allocation. A stage runs after the earlier ones, is run again after it
--- has failed, and checks its own results. `folder` is an empty one each time that it is first run.
+-- The work in which allocations_main.c fails each allocation. A stage follows the earlier ones, runs again after it
+-- has failed, and checks its own results. Each trial has a `folder` of its own.
 local ms = require "moonshard"
 local nn = ms.nn
 
@@ -111,7 +111,6 @@ end)
 
 local earlier = {}
 
--- luacheck: globals stage_name run_stage
 function _G.stage_name(index)
   return stages[index] and stages[index].name
 end

@@ -79,6 +79,36 @@ Test(array, strided_float64_unaligned_and_empty_buffers_are_converted) {
     ms_close(h.interp);
 }
 
+static ms_status negate(ms_interp *interp, void *user, const ms_any *args, int n_args, ms_error *error) {
+    (void)interp, (void)args, (void)n_args, (void)error;
+    *(double *)user *= -1;
+    return MS_OK;
+}
+
+Test(array, a_loan_follows_its_buffer_whether_or_not_it_is_converted) {
+    host h;
+    open_host(&h);
+    RUN(h, LINE_FITTING);
+    float narrow[] = {1, 2};
+    double wide[] = {3, 4};
+    ms_tensor *lent[2];
+    ms_any loss;
+    OK(ms_lend(h.interp, &(ms_array){.data = narrow, .ndim = 1, .shape = {2}}, &lent[0], &err));
+    OK(ms_lend(h.interp, &(ms_array){.data = wide, .type = MS_FLOAT64, .ndim = 1, .shape = {2}}, &lent[1], &err));
+    give(&h, lent[1]);
+    RUN(h, "row, copy = x[2], x + 0");
+    narrow[1] = 0;
+    wide[1] = 1;
+    OK(ms_call(h.interp, "step", (ms_any[]){ms_any_tensor(lent[0]), ms_any_tensor(lent[1])}, 2, &loss, 1, &err));
+    cr_assert_eq(loss.number, 5);
+    OK(ms_register(h.interp, "negate", negate, &wide[1], &err));
+    RUN(h, "assert(math.abs(trainer:param('w'):item() - 0.3) < 1e-6)\n"
+           "assert(row:item() == 1) negate() assert(row:item() == -1 and copy[2]:item() == 4)");
+    ms_take_back(lent[0]);
+    ms_take_back(lent[1]);
+    ms_close(h.interp);
+}
+
 Test(array, every_use_of_a_buffer_that_was_taken_back_is_an_error_and_the_next_step_works) {
     host h;
     open_host(&h);

@@ -166,6 +166,20 @@ static void compare_prediction(ms_interp *on_cpu, ms_interp *on_gpu, float *valu
     EXPECT(!from.dl_tensor.data && cuda.cudaFree(to.data) == 0);
 }
 
+static void follow_a_buffer(ms_interp *interp) {
+    static const float before[] = {1, 2, 3, 4}, after[] = {5, 6, 7, 8};
+    ms_array array = {.data = upload(before, sizeof before), .ndim = 2, .shape = {2, 2}, .on_gpu = true};
+    ms_tensor *lent = NULL;
+    EXPECT_OK(ms_lend(interp, &array, &lent, &err));
+    EXPECT_OK(
+        ms_run_string(interp, "function keep(x) row = x[2]:reshape { 2, 1 } assert(row:sum():item() == 7) end", &err));
+    EXPECT_OK(ms_call(interp, "keep", (ms_any[]){ms_any_tensor(lent)}, 1, NULL, 0, &err));
+    EXPECT(cuda.cudaMemcpyAsync(array.data, after, sizeof after, TO_GPU, stream) == 0);
+    EXPECT_OK(ms_run_string(interp, "assert(row:sum():item() == 15)", &err));
+    ms_take_back(lent);
+    EXPECT(cuda.cudaFree(array.data) == 0 && ms_run_string(interp, "row:sum()", &err) == MS_EINVAL);
+}
+
 int main(void) {
     open_cuda();
     ms_interp *on_cpu = open_on("cpu"), *on_gpu = open_on("cuda");
@@ -194,6 +208,7 @@ int main(void) {
            strstr(err.message, "the host allows"));
     compare_step(on_cpu, on_gpu, x, sizeof values, 1e-5);
     compare_prediction(on_cpu, on_gpu, values);
+    follow_a_buffer(on_gpu);
 
     EXPECT_OK(ms_run_string(on_cpu, "start('cpu', 'bfloat16')", &err));
     EXPECT_OK(ms_run_string(on_gpu, "start('cuda', 'bfloat16')", &err));

@@ -42,7 +42,8 @@ t.test("the shared library exports what the public headers declare, and nothing 
       end
     end
   end
-  for name in succeeds({ "-D", "--defined-only", t.build .. "/libmoonshard.so" }, { program = "nm" }):gmatch "(%S+)\n" do
+  local symbols = succeeds({ "-D", "--defined-only", t.build .. "/libmoonshard.so" }, { program = "nm" })
+  for name in symbols:gmatch "(%S+)\n" do
     exported[name] = true
   end
   t.equal(exported, declared)
@@ -67,22 +68,23 @@ t.test("a stock lua's ranks know their place before ms.init, and one's error end
     ms.init()
     ms.init { tp = 2 }
     ms.print(ms.all_reduce(kept):item())
+    ms.barrier()
     assert(ms.rank() == 0, "the second fails")
     ms.barrier()]]
   local result = t.run({ script }, { program = "lua5.4", ranks = 2, env = MODULES })
   assert(result.code ~= 0)
-  t.contains(result.stdout, "2\t", "call ms.init first", "\n3\n")
+  t.contains(result.stdout, "2\t", "call ms.init first", "\n3.0\n")
   t.contains(result.stderr, "the second fails")
 end)
 
-t.test("the heat solver's surrogate learns the same from one rank as from three uneven ones", { slow = true }, function()
-  local errors = {}
+t.test("the heat solver's surrogate learns alike from one rank and three uneven ones", { slow = true }, function()
+  local losses = {}
   for i, ranks in ipairs { 1, 3 } do
     local output = succeeds({ "scripts/examples/heat.lua" }, { program = TESTS .. "example_heat", ranks = ranks })
-    errors[i] = output:match "^episode +1 +loss (%S+)"
+    losses[i] = output:match "^episode +1 +loss (%S+)"
     t.contains(output, "the surrogate is off by")
   end
-  t.equal(errors[2], assert(errors[1]))
+  t.equal(losses[2], assert(losses[1]))
 end)
 
 local function fail_allocations(last_stage)

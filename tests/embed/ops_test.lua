@@ -17,6 +17,7 @@ local built_in = {
   end,
 }
 
+local NORMAL = ms.initializers.normal { std = 1 }
 local BATCH = { x = ms.randn({ 7, 5 }, { seed = 1 }), y = ms.randn({ 7 }, { seed = 2 }) }
 
 -- The hidden axis is split over tp, so `dots` is a partial sum there, and `squares` one over the batch too.
@@ -25,10 +26,10 @@ local function model_of(ops, uses_squares)
     local x = ms.cast(batch.x, ms.compute_dtype())
     for i = 1, 2 do
       local _ <close> = ms.layer("block" .. i)
-      local gain = ms.param("gain", { 6 }, { init = ms.initializers.normal { std = 1 }, placement = { tp = ms.split(1) } })
+      local gain = ms.param("gain", { 6 }, { init = NORMAL, placement = { tp = ms.split(1) } })
       x = ops.gate(ms.nn.column_linear("up", x, 6), gain, { scale = 1.5 })
     end
-    local dots, squares = ops.moments(x, ms.param("w", { 1, 6 }, { init = ms.initializers.normal { std = 1 } }))
+    local dots, squares = ops.moments(x, ms.param("w", { 1, 6 }, { init = NORMAL }))
     return ms.mse_loss(dots, batch.y) + (uses_squares and squares / 10 or 0)
   end
 end
@@ -72,8 +73,9 @@ t.test("a float32 kernel serves 16-bit models, rounding once", { ranks = { 1, 2 
     local got = custom.gate(ms.cast(x, dtype), gain, { scale = 2 })
     t.equal(got.dtype, dtype)
     t.close(got, built_in.gate(ms.cast(ms.cast(x, dtype), "float32"), gain, { scale = 2 }), { rtol = unit })
-    local want = gradients(model_of(rounded), { dtype = dtype, loss_scale = false })
-    t.close(gradients(model_of(custom), { dtype = dtype, loss_scale = false }), want, { rtol = 4 * unit, atol = 4 * unit })
+    local options = { dtype = dtype, loss_scale = false }
+    local want = gradients(model_of(rounded), options)
+    t.close(gradients(model_of(custom), options), want, { rtol = 4 * unit, atol = 4 * unit })
   end
 end)
 

@@ -133,6 +133,8 @@ void ms_tensor_take_back(ms_tensor *t) {
     t = t->base ? t->base : t;
     if (t->tenure != MS_LENT)
         return;
+    if (t->mirror)
+        ms_tensor_take_back(t->mirror);
     drop_memory(t);
     t->tenure = MS_TAKEN_BACK;
 }
@@ -145,11 +147,21 @@ ms_status ms_tensor_check_loan(const ms_tensor *t, ms_error *err) {
                    ms_desc_str(&t->desc).text);
 }
 
+static ms_status make_mirror(ms_tensor *t, ms_device *host, ms_error *err) {
+    if (!t->base)
+        return t->update ? t->update(t, err) : ms_tensor_clone(t, host, &t->mirror, err);
+    if (!t->base->mirror)
+        MS_TRY(make_mirror(t->base, host, err));
+    return ms_tensor_view(t->base->mirror, (size_t)((char *)t->data - (char *)t->base->data), &t->desc, &t->mirror,
+                          err);
+}
+
 ms_status ms_tensor_on_host(ms_tensor *t, ms_device *host, ms_tensor **out, ms_error *err) {
     if (!t->device->is_host && !t->mirror)
-        MS_TRY(ms_tensor_clone(t, host, &t->mirror, err));
-    *out = t->device->is_host ? t : t->mirror;
-    return MS_OK;
+        MS_TRY(make_mirror(t, host, err));
+    *out = t = t->device->is_host ? t : t->mirror;
+    t = t->base ? t->base : t;
+    return t->update ? t->update(t, err) : MS_OK;
 }
 
 ms_status ms_cast_elements(ms_device *d, void *to, ms_dtype dtype, void *from, const ms_desc *desc, ms_error *err) {

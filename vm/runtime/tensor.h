@@ -8,7 +8,7 @@
 typedef enum ms_tenure {
     MS_OWNED,   /* the device's */
     MS_ADOPTED, /* another library's, for as long as the tensor lives */
-    MS_LENT,    /* the host program's, until it takes it back; so copy what must last */
+    MS_LENT,    /* the host program's, which may change it or take it back; so copy what must last */
     MS_TAKEN_BACK
 } ms_tenure;
 
@@ -22,6 +22,9 @@ typedef struct ms_tensor {
     struct ms_tensor *mirror;     /* see ms_tensor_on_host */
     void (*dispose)(void *owner); /* frees memory that is not the device's own; may be NULL */
     void *owner;
+
+    /* Of a loan that the host cannot read in place; else NULL. It brings a host copy up to date, or makes `mirror`. */
+    ms_status (*update)(struct ms_tensor *t, ms_error *err);
 } ms_tensor;
 
 /* Each of these gives the caller one reference. */
@@ -41,7 +44,7 @@ static inline ms_tenure ms_tenure_of(const ms_tensor *t) {
 void ms_tensor_take_back(ms_tensor *t);                            /* does nothing unless it is lent */
 ms_status ms_tensor_check_loan(const ms_tensor *t, ms_error *err); /* fails once it has been taken back */
 
-/* `t` itself, or a copy on `host` that `t` keeps. For tensors that never change, as Lua's, of which only a host
+/* `t` itself, or a copy on `host` that `t` keeps, with a loan's present values. For Lua's tensors, of which only a host
  * program's own can be on a GPU. */
 ms_status ms_tensor_on_host(ms_tensor *t, ms_device *host, ms_tensor **out, ms_error *err);
 
