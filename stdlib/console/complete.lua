@@ -4,6 +4,7 @@ local core = require "moonshard.core"
 local ms = require "moonshard"
 local sorted = require "moonshard.sorted"
 
+local next = next
 local DEEPEST = 16 -- of a chain of __index tables
 
 ---@param value any

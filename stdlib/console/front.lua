@@ -197,8 +197,8 @@ end
 ---@return boolean? cancelled by Ctrl-C
 function Front:read_line(prompt)
   while not self.fate do
-    local line, after = self.input:match("^([^\n]*)\n()", self.at)
-    if line then
+    local line, ending, after = self.input:match("^([^\r\n]*)(\r?\n?)()", self.at)
+    if ending:find "\n" or after <= #self.input then
       self.at = after
       return (line:gsub("^\u{FEFF}", ""))
     end

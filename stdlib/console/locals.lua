@@ -1,6 +1,8 @@
 -- Top-level locals that last from one entry to the next. Each entry is compiled as a function whose upvalues are joined
 -- to the earlier ones, so a closure goes on sharing a local with later entries, as it would in one file.
 
+local debug, load = debug, load
+
 ---@class ms.console.Locals
 ---@field cells table<string, function> by name, a closure that returns the local, its only upvalue
 local Locals = {}
@@ -92,11 +94,14 @@ end
 ---@param f function from `compile`
 ---@param block string
 function Locals:rescue(f, block)
-  local level = 2
-  while (debug.getinfo(level, "f") or { func = f }).func ~= f do
-    level = level + 1
+  local level = 0 -- it is sought from the bottom: a look at a frame costs its level, and the stack may have overflowed
+  for bit = 20, 0, -1 do
+    level = debug.getinfo(level | 1 << bit, "f") and level | 1 << bit or level
   end
-  for i = 1, debug.getinfo(level, "f") and math.maxinteger or 0 do
+  while level > 0 and debug.getinfo(level, "f").func ~= f do
+    level = level - 1
+  end
+  for i = 1, level > 0 and math.maxinteger or 0 do
     local name, value = debug.getlocal(level, i)
     if not name or name:find "^%(" then -- a loop's state or a temporary, so the top-level ones are over
       return

@@ -4,7 +4,10 @@ local Session = require "moonshard.console.session"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"
+local process = require("moonshard.mesh").process
 local streams = require "moonshard.console.streams"
+
+local debug, own_print = debug, print
 
 ---@class ms.console.Local
 ---@field level integer of its frame, for a function that the caller of `script_locals` calls
@@ -66,8 +69,8 @@ end
 ---@param trainer ms.Trainer
 ---@param text string
 local function log(trainer, text)
-  for line in text:gmatch "[^\r\n]+" do
-    ms.print(("[step %d] %s"):format(trainer.steps, (line:gsub("[\0-\8\11-\31\127]", "?"))))
+  for line in (process.rank == 0 and text or ""):gmatch "[^\r\n]+" do
+    core.write(("[step %s] %s\n"):format(trainer.steps, (line:gsub("[\0-\8\11-\31\127]", "?"))))
   end
 end
 
@@ -93,7 +96,7 @@ return function(session, globals)
     for name in pairs(lent) do
       lent[name] = rawget(_G, name) == nil and lent[name] or nil
     end
-    lent.print = debug.getinfo(print, "S").what == "C" and globals.print or nil
+    lent.print = print == own_print and globals.print or nil
     local _ <close> = lend(_G, lent)
 
     local wish = Session.STAY
@@ -107,7 +110,7 @@ return function(session, globals)
       for name, command in pairs(commands) do
         session.outer[name] = Locals.cell(command)
       end
-      local entry = session:next(("step %d"):format(trainer.steps))
+      local entry = session:next(("step %s"):format(trainer.steps))
       if not entry then
         return Session.DETACH
       end

@@ -8,7 +8,7 @@ local show = require "moonshard.console.show"
 local streams = require "moonshard.console.streams"
 local syntax = require "moonshard.console.syntax"
 
-local exit = os and os.exit
+local debug, os = debug, os
 
 ---The program's side of the socket: bindings/cli/console.c.
 ---@class ms.console.Link
@@ -77,7 +77,7 @@ function Session:perform(body, uneven)
   local exit_code, wish, any_failed, any_drew =
     self.link.finish(failure, ran and self.wish or Session.STAY, ran and 0 or 1, drew and 1 or 0)
   if exit_code then
-    exit(exit_code)
+    os.exit(exit_code)
   elseif any_drew == 1 and (uneven or any_failed == 1) then -- the ranks would go on to make different batches
     streams.leap(self.link, before)
   end
@@ -104,16 +104,16 @@ end
 ---@return string
 function Session:call(block, chunk_name, ...)
   local f = self.locals:compile(block, chunk_name, self.outer)
-  local function notify(text)
+  local undo_slips = guard(function(text)
     self.link.emit("stderr", text)
-  end
+  end)
   local function describe(raised)
-    guard(notify)
+    undo_slips()
     self.locals:rescue(f, block)
     return (message_of(raised))
   end
   local function values(ran, ...)
-    guard(notify)
+    undo_slips()
     return ran and show(...) or error(..., 0)
   end
   return values(xpcall(f, describe, ...))

@@ -2,6 +2,8 @@
 
 local syntax = {}
 
+local load = load
+
 ---@param entry string
 ---@return string code
 ---@return string? choice without its "@"

@@ -119,6 +119,7 @@ local ENDLESS = [[
     return ms.mse_loss(ms.nn.linear("only", batch.x, 1), batch.x)
   end }
   local _ <close> = core.stoppable()
+  debug, load = true, 0.5 -- a script's names that the prompt must not depend on, or undo
   ms.print "started"
   repeat trainer:step { x = ms.ones { 2, 1 } } until done or core.stop_requested()
   ms.print "stopped"
@@ -128,10 +129,11 @@ t.test("piped entries reach a job under a launcher, and a signal to stop ends a 
   local socket = t.path()
   local job <close> = Process.piped { "launch", "-n", "2", t.program, "run", "--listen", socket, t.file(ENDLESS) }
   job:await "started\n"
-  local input = "local from = trainer.steps\nstep(3)\ntrainer.steps - from\nresume()\nstep(0)\nms.rank()\nresume()\n"
+  local input = "local from = trainer.steps\nstep(3)\ntrainer.steps - from\nresume()\nstep(0)\nms.rank()\n"
+    .. "load\nresume()\n"
   t.equal(t.run({ "attach", socket }, { stdin = input }), {
     code = 1,
-    stdout = "3\n[rank 0] 0\n[rank 1] 1\n",
+    stdout = "3\n[rank 0] 0\n[rank 1] 1\n0.5\n",
     stderr = "stdin:1: step: the count must be at least 1, not 0\n",
   })
   local term <close> = Process.terminal { "attach", socket }

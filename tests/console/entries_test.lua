@@ -36,6 +36,9 @@ t.test("an entry that fails keeps the locals that it had made, and not those of 
   local failing = "local a = 1 if a then local x = 2 error 'no' end"
   local result = piped { "x = 'global'", failing, "a, x", "local b = a + {}", "b" }
   t.equal({ result.stdout, result.code }, { "1\tglobal\nnil\n", 1 })
+  result = piped { "local function deep() return 1 + deep() end deep()", "type(deep)" }
+  t.contains(result.stderr, "stdin:1:", "stack overflow")
+  t.equal(result.stdout, "function\n")
 end)
 
 t.test("a script's locals and arguments are at the prompt, also if it fails", function()
@@ -55,7 +58,7 @@ t.test("a slip with Lua's own globals is undone", function()
 end)
 
 t.test("input as users save it runs, and its failures give the exit code", function()
-  t.equal(printed { "\u{FEFF}1 +\r", "2\r", "\r", "[[é\r", "]]" }, "3\né\n\n")
+  t.equal(printed { "\u{FEFF}1 +\r", "2\r4\r", "\r", "[[é\r", "]]" }, "3\n4\né\n\n")
   t.equal(piped({ "1", "error 'a'", "2" }, "-n", "2"), { code = 1, stdout = "1\n2\n", stderr = "stdin:1: a\n" })
   t.equal(piped({ "@1 pcall(os.exit, 9) print 'not reached'", "1" }, "-n", "2"), { code = 9, stdout = "", stderr = "" })
   t.contains(piped({ "@1 x", "@a x" }).stderr, "but this job has ranks 0 to 0", "is not a choice of ranks")
