@@ -96,4 +96,5 @@ if [ "$action" = uninstall ]; then
     done
 else
     echo "Installed $DESTDIR$BINDIR/moonshard $VERSION, with its libraries in $DESTDIR$LIBDIR"
+    [ -n "$WITH_CUDA" ] || echo "It has no GPU back end, because nvcc was not found or CUDA is no"
 fi

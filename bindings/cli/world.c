@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <mpi.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -9,6 +10,20 @@
 #include <unistd.h>
 
 enum { DRAIN_MILLISECONDS = 1000 };
+
+/* Merely loading MPICH takes SIGHUP, so the program would outlive its terminal. These run before and after the
+ * libraries' constructors, and keep what `nohup` has asked for. */
+static struct sigaction on_hangup;
+
+static void note_hangup(void) {
+    sigaction(SIGHUP, NULL, &on_hangup);
+}
+
+__attribute__((used, section(".preinit_array"))) static void (*const before_libraries)(void) = note_hangup;
+
+__attribute__((constructor)) static void restore_hangup(void) {
+    sigaction(SIGHUP, &on_hangup, NULL);
+}
 
 void cli_set_up_world(void) {
     static char buffer[BUFSIZ];

@@ -11,7 +11,7 @@ unset MAKEFLAGS MAKELEVEL # settings still arrive, through the environment
 git clone --quiet "file://$repository" "$work/clone"
 cd "$work/clone"
 if [ "$1" = make ]; then
-    make --silent -j"$(nproc)" install PREFIX="$work/prefix" | tail -n 1
+    make --silent -j"$(nproc)" install PREFIX="$work/prefix" | tail -n 2
     export PKG_CONFIG_PATH="$work/prefix/lib/pkgconfig"
 else
     luarocks --lua-version 5.4 --tree "$work/prefix" make | tail -n 2
