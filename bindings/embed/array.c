@@ -97,22 +97,24 @@ static mover *mover_for(ms_type type, ms_dtype dtype, bool outward) {
     return bytes == 1 ? move_1 : bytes == 2 ? move_2 : bytes == 4 ? move_4 : move_8;
 }
 
-/* Between a host tensor and the array, whose first element is at `first` in host memory. */
-static void move_elements(const layout *array, char *first, const ms_tensor *tensor, bool outward) {
+/* Between a host tensor and the array, whose first element is at `theirs` in host memory. */
+static void move_elements(const layout *array, char *theirs, const ms_tensor *tensor, bool outward) {
     const ms_desc *desc = &array->desc;
     mover *move = mover_for(array->type, tensor->desc.dtype, outward);
     int outer = array->dense ? 0 : desc->ndim - 1;
     int64_t count = ms_span(desc, outer, desc->ndim), size = (int64_t)ms_dtype_size(tensor->desc.dtype);
     int64_t step = array->dense ? (int64_t)element_bytes(array->type) : array->strides[outer];
+    int64_t index[MS_MAX_DIMS] = {0};
     for (int64_t row = 0, rows = ms_span(desc, 0, outer); row < rows; row++) {
-        char *theirs = first, *ours = (char *)tensor->data + row * count * size;
-        int64_t rest = row;
-        for (int d = outer - 1; d >= 0; rest /= desc->dims[d--])
-            theirs += rest % desc->dims[d] * array->strides[d];
+        char *ours = (char *)tensor->data + row * count * size;
         if (outward)
             move(theirs, step, ours, size, count);
         else
             move(ours, size, theirs, step, count);
+        int d = outer - 1;
+        for (; d >= 0 && ++index[d] == desc->dims[d]; index[d--] = 0)
+            theirs -= (desc->dims[d] - 1) * array->strides[d];
+        theirs += d >= 0 ? array->strides[d] : 0;
     }
 }
 

@@ -163,7 +163,8 @@ static ms_status open_context(ms_interp *interp, ms_network *network, int cores,
     ms_context *ctx = interp->ctx;
     ctx->write = write_text;
     ctx->write_user = interp;
-    ctx->restricted = interp->insistent = options->restricted;
+    ctx->restricted = options->restricted;
+    interp->insistent = options->restricted;
     ctx->gpu_memory = options->gpu_memory;
     ctx->gpu_stream = options->cuda_stream;
     return options->deadline != 0 ? ms_context_set_deadline(ctx, options->deadline, err) : MS_OK;

@@ -44,7 +44,7 @@ void ms_place_host_op(ms_rule *r);
 
 /* op_launch.c */
 ms_status ms_infer_host_op(const ms_op_def *def, ms_infer *c, ms_error *err);
-size_t ms_host_op_workspace(const ms_op *op);
+size_t ms_host_op_workspace(const ms_op *call);
 ms_status ms_launch_host_op(const ms_launch *c, ms_error *err);
 ms_status ms_explain_host_op(const ms_op *op, ms_error *err);
 

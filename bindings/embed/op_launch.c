@@ -93,11 +93,10 @@ size_t ms_host_op_workspace(const ms_op *call) {
     return bytes;
 }
 
-/* An operand on its way to the kernel and back. Where a step is not needed, two of the addresses are the same. */
+/* An operand on its way to the kernel and back. Where a step is not needed, its addresses are the same. */
 typedef struct operand {
-    const ms_arg *arg;
-    ms_desc seen;
-    void *wide, *near; /* with the type that the kernel sees; and in the memory that it runs on */
+    ms_desc stored, seen;
+    void *data, *wide, *near; /* as stored; with the type that the kernel sees; and in the memory that it runs on */
 } operand;
 
 typedef struct launch {
@@ -114,7 +113,7 @@ static ms_status place_operands(launch *l, ms_error *err) {
     for (int i = 0; i < l->count; i++) {
         const ms_arg *arg = i < c->n_in ? &c->in[i] : &c->out[i - c->n_in];
         operand *x = &l->all[i];
-        *x = (operand){arg, seen_desc(l->op, arg->desc), arg->data, arg->data};
+        *x = (operand){arg->desc, seen_desc(l->op, arg->desc), arg->data, arg->data, arg->data};
         size_t bytes = arg->data ? ms_aligned(ms_desc_bytes(&x->seen)) : 0;
         staged += bytes;
         if (arg->data && x->seen.dtype != arg->desc.dtype) {
@@ -132,7 +131,7 @@ static ms_status place_operands(launch *l, ms_error *err) {
     }
     char *next = (*staging)->data;
     for (operand *x = l->all; x < l->all + l->count; x++)
-        if (x->arg->data) {
+        if (x->data) {
             x->near = next;
             next += ms_aligned(ms_desc_bytes(&x->seen));
         }
@@ -142,8 +141,8 @@ static ms_status place_operands(launch *l, ms_error *err) {
 static ms_status bring_inputs(const launch *l, ms_error *err) {
     ms_device *d = l->c->device;
     for (const operand *x = l->all; x < l->all + l->c->n_in; x++) {
-        if (x->wide != x->arg->data)
-            MS_TRY(ms_cast_elements(d, x->wide, x->seen.dtype, x->arg->data, &x->arg->desc, err));
+        if (x->wide != x->data)
+            MS_TRY(ms_cast_elements(d, x->wide, x->seen.dtype, x->data, &x->stored, err));
         if (l->staged)
             MS_TRY(d->ops->download(d, x->near, x->wide, ms_desc_bytes(&x->seen), err));
     }
@@ -153,10 +152,10 @@ static ms_status bring_inputs(const launch *l, ms_error *err) {
 static ms_status send_outputs(const launch *l, ms_error *err) {
     ms_device *d = l->c->device;
     for (const operand *x = l->all + l->c->n_in; x < l->all + l->count; x++) {
-        if (l->staged && x->arg->data)
+        if (l->staged && x->data)
             MS_TRY(d->ops->upload(d, x->wide, x->near, ms_desc_bytes(&x->seen), err));
-        if (x->wide != x->arg->data)
-            MS_TRY(ms_cast_elements(d, x->arg->data, x->arg->desc.dtype, x->wide, &x->seen, err));
+        if (x->wide != x->data)
+            MS_TRY(ms_cast_elements(d, x->data, x->stored.dtype, x->wide, &x->seen, err));
     }
     return l->staged ? d->ops->sync(d, err) : MS_OK; /* the next such op reuses the memory */
 }

@@ -21,10 +21,10 @@ Test(op, gets_its_attributes_and_16_bits_only_if_it_takes_them) {
                        .outputs = {"out"},
                        .kernel = describe,
                        .user = seen,
-                       .attributes = {{"flag", ms_any_boolean(true)},
+                       .attributes = {{"flag", ms_any_boolean(true), false},
                                       {"count", ms_any_integer(0), true},
-                                      {"rate", ms_any_number(0.5)},
-                                      {"mode", ms_any_text(text)}}};
+                                      {"rate", ms_any_number(0.5), false},
+                                      {"mode", ms_any_text(text), false}}};
     OK(ms_register_op(h.interp, &op, &err));
     name[0] = 'S';
     op.flags = MS_TAKES_16_BITS;
