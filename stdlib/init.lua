@@ -98,8 +98,8 @@ end
 
 -- These build on all of the above, and load when first used.
 local LIBRARIES = {}
-for name in ([[checkpoint data formats help json lora models nn optim pipeline plot schedules tensorboard timers
-  tokenizer training]]):gmatch "%a+" do
+for name in ([[checkpoint data formats help json lora models nn optim pipeline plot profile schedules tensorboard
+  timers tokenizer training]]):gmatch "%a+" do
   LIBRARIES[name] = true
 end
 

@@ -8,6 +8,8 @@
 
 enum { BYTES_PER_LAUNCH = 4096 }; /* roughly, for the collector */
 
+static const char profiler_key = 0; /* its address names, in the registry, the function that gets each run's laps */
+
 typedef struct job_handle {
     ms_job *job;
     int n_feeds, n_fetches;
@@ -130,6 +132,11 @@ static int l_run(lua_State *L) {
         run.hyper = &hyper;
         run.result = &result;
     }
+    size_t n_laps = 0;
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &profiler_key) == LUA_TFUNCTION) {
+        run.laps = ms_lua_scratch(L, ms_job_most_laps(handle->job), sizeof *run.laps);
+        run.n_laps = &n_laps;
+    }
     run.fetched = ms_lua_new_tensors(L, handle->n_fetches);
     size_t held = arena_bytes(run.arena);
     ms_error err;
@@ -137,6 +144,12 @@ static int l_run(lua_State *L) {
     ms_lua_fill_tensors(L, run.fetched, handle->n_fetches);
     if (arena_bytes(run.arena) > held)
         ms_lua_count_bytes(L, arena_bytes(run.arena) - held);
+    if (run.laps) {
+        lua_rawgetp(L, LUA_REGISTRYINDEX, &profiler_key);
+        lua_pushvalue(L, 1);
+        lua_pushlstring(L, (const char *)run.laps, n_laps * sizeof *run.laps);
+        lua_call(L, 2, 0);
+    }
     if (!handle->trains)
         return 1;
     ms_lua_push_update_result(L, &result);
@@ -172,6 +185,32 @@ static int l_program(lua_State *L) {
     return 2;
 }
 
+/* job:costs(): for each op that this rank runs, { type, origin, scope, backward, flops, bytes }. */
+static int l_costs(lua_State *L) {
+    const ms_program *program = ms_job_lowered(check_job(L)->job)->program;
+    lua_createtable(L, program->n_ops, 0);
+    for (int i = 0; i < program->n_ops; i++) {
+        const ms_op *op = program->ops[i];
+        ms_cost cost = ms_op_cost(op);
+        lua_newtable(L);
+        ms_lua_set_string(L, "type", op->def->name);
+        ms_lua_set_string(L, "origin", op->source.origin);
+        ms_lua_set_string(L, "scope", op->source.scope);
+        ms_lua_set_boolean(L, "backward", op->source.role & MS_BACKWARD);
+        ms_lua_set_integer(L, "flops", (int64_t)cost.flops);
+        ms_lua_set_integer(L, "bytes", (int64_t)cost.bytes);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 1;
+}
+
+/* set_profiler(f): after each run, f gets the job and its ms_laps as a string. nil ends that. */
+static int l_set_profiler(lua_State *L) {
+    lua_settop(L, 1);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &profiler_key);
+    return 0;
+}
+
 static int l_new_arena(lua_State *L) {
     ms_lua_new(L, ARENA, sizeof(ms_arena));
     return 1;
@@ -185,10 +224,11 @@ static int l_close_arena(lua_State *L) {
 }
 
 void ms_lua_open_job(lua_State *L) {
-    static const luaL_Reg job[] = {
-        {"run", l_run}, {"summary", l_summary}, {"program", l_program}, {"close", l_close_job}, {NULL, NULL}};
+    static const luaL_Reg job[] = {{"run", l_run},     {"summary", l_summary}, {"program", l_program},
+                                   {"costs", l_costs}, {"close", l_close_job}, {NULL, NULL}};
     static const luaL_Reg arena[] = {{"close", l_close_arena}, {NULL, NULL}};
-    static const luaL_Reg functions[] = {{"compile", l_compile}, {"new_arena", l_new_arena}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {
+        {"compile", l_compile}, {"new_arena", l_new_arena}, {"set_profiler", l_set_profiler}, {NULL, NULL}};
     ms_lua_define(L, JOB, job, l_close_job);
     ms_lua_define(L, ARENA, arena, l_close_arena);
     luaL_setfuncs(L, functions, 0);

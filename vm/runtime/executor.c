@@ -1,7 +1,8 @@
-/* Replays a job's launches. It allocates nothing, and never waits for the device. */
+/* Replays a job's launches. It allocates nothing, and waits for the device only in a profile. */
 #include "vm/runtime/executor.h"
 
 #include "vm/runtime/optimizer.h"
+#include "vm/runtime/wait.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -75,6 +76,20 @@ static bool continues_sum(const ms_job *job, const ms_op *op, const ms_value *va
                           : value && value->carry == MS_CARRY_SUM && job->begun[op->segment];
 }
 
+size_t ms_job_most_laps(const ms_job *job) {
+    const ms_lowered *l = &job->lowered;
+    size_t each = 2 * (size_t)l->program->n_ops; /* an op, and the reduction that follows it */
+    return each * (size_t)l->microbatches + (size_t)(l->pipeline ? l->pipeline->n_actions : 0) - MS_LAP_FETCH;
+}
+
+ms_status ms_end_lap(const ms_job *job, const ms_run *run, int what, ms_error *err) {
+    if (!run->laps)
+        return MS_OK;
+    MS_TRY(job->device->ops->sync(job->device, err));
+    run->laps[(*run->n_laps)++] = (ms_lap){ms_now(), what, job->action.microbatch};
+    return MS_OK;
+}
+
 static ms_status launch(ms_job *job, const ms_run *run, int at, ms_error *err) {
     const ms_op *op = job->lowered.program->ops[at];
     ms_context *ctx = job->ctx;
@@ -104,9 +119,11 @@ static ms_status launch(ms_job *job, const ms_run *run, int at, ms_error *err) {
                             .scope = run->scope,
                             .optimizer = run->optimizer,
                             .op = op};
-    if (ms_needs_launch(&call) && op->def->launch(&call, err) != MS_OK)
+    if (!ms_needs_launch(&call))
+        return MS_OK;
+    if (op->def->launch(&call, err) != MS_OK)
         return ms_blame(op, err);
-    return MS_OK;
+    return ms_end_lap(job, run, at, err);
 }
 
 /* Gradients are handed over as they are finished, so that their reduction overlaps the rest of backward. */
@@ -118,7 +135,10 @@ static ms_status hand_over(ms_job *job, const ms_run *run, const ms_op *op, ms_e
             job->reducing = true;
         }
     }
-    return job->reducing ? ms_optimizer_progress(run->optimizer, err) : MS_OK;
+    if (!job->reducing)
+        return MS_OK;
+    MS_TRY(ms_optimizer_progress(run->optimizer, err));
+    return job->together ? ms_end_lap(job, run, MS_LAP_REDUCE, err) : MS_OK;
 }
 
 static ms_status run_range(ms_job *job, const ms_run *run, ms_range range, ms_error *err) {
@@ -136,7 +156,7 @@ static ms_status run_part(ms_job *job, const ms_run *run, ms_part part, ms_error
     return MS_OK;
 }
 
-static ms_status transfer(ms_job *job, ms_error *err) {
+static ms_status transfer(ms_job *job, const ms_run *run, ms_error *err) {
     const ms_action *a = &job->action;
     bool sends = a->kind == MS_SEND_FORWARD || a->kind == MS_SEND_BACKWARD;
     bool back = a->kind == MS_SEND_BACKWARD || a->kind == MS_RECV_BACKWARD;
@@ -154,7 +174,7 @@ static ms_status transfer(ms_job *job, ms_error *err) {
     if (bytes && ms_comm_run(pp->device, &call, err) != MS_OK)
         return ms_wrap(err, "stage %d, %s the %s of microbatch %d", a->stage, sends ? "sending" : "waiting for",
                        back ? "gradients" : "activations", a->microbatch + 1);
-    return MS_OK;
+    return ms_end_lap(job, run, sends ? MS_LAP_SEND : MS_LAP_RECV, err);
 }
 
 static ms_status act(ms_job *job, const ms_run *run, ms_error *err) {
@@ -165,7 +185,7 @@ static ms_status act(ms_job *job, const ms_run *run, ms_error *err) {
     case MS_RUN_BACKWARD:
         MS_TRY(run_part(job, run, MS_PART_INPUT, err));
         return run_part(job, run, MS_PART_WEIGHT, err);
-    default: return transfer(job, err);
+    default: return transfer(job, run, err);
     }
 }
 

@@ -47,6 +47,8 @@ struct ms_job {
 
 void *ms_job_address(const ms_job *job, const ms_run *run, const ms_value *value);
 
+ms_status ms_end_lap(const ms_job *job, const ms_run *run, int what, ms_error *err);
+
 /* Queues every launch. */
 ms_status ms_execute(ms_job *job, const ms_run *run, ms_error *err);
 

@@ -229,7 +229,7 @@ static ms_status queue_inputs(ms_job *job, const ms_run *run, ms_error *err) {
             MS_TRY(d->ops->zero(d, ms_optimizer_gradient(run->optimizer, i), (size_t)job->unreached_bytes[i], err));
             MS_TRY(ms_optimizer_ready(run->optimizer, i, err));
         }
-    return MS_OK;
+    return ms_end_lap(job, run, MS_LAP_FEED, err);
 }
 
 static char *slot_of(const ms_job *job, const ms_port *fetch) {
@@ -257,9 +257,10 @@ static ms_status queue_results(ms_job *job, const ms_run *run, ms_error *err) {
     if (atomic_exchange(&job->ctx->interrupt, false))
         MS_TRY(d->ops->upload(d, job->arena, &interrupted, sizeof interrupted, err));
     MS_TRY(d->ops->download(d, job->staging, job->arena, sizeof(ms_fault), err));
-    if (job->n_trainable)
-        MS_TRY(ms_optimizer_update(run->optimizer, run->hyper, (const ms_fault *)(void *)job->arena, scored, err));
-    return MS_OK;
+    if (!job->n_trainable)
+        return MS_OK;
+    MS_TRY(ms_optimizer_update(run->optimizer, run->hyper, (const ms_fault *)(void *)job->arena, scored, err));
+    return ms_end_lap(job, run, MS_LAP_UPDATE, err);
 }
 
 static ms_status collect_fetches(ms_job *job, const ms_run *run, ms_error *err) {
@@ -275,7 +276,7 @@ static ms_status collect_fetches(ms_job *job, const ms_run *run, ms_error *err) 
         else
             MS_TRY(ms_tensor_copy(fetched, &source, err));
     }
-    return MS_OK;
+    return ms_end_lap(job, run, MS_LAP_FETCH, err);
 }
 
 static ms_status own_outcome(const ms_job *job, ms_error *err) {
@@ -291,11 +292,13 @@ static ms_status own_outcome(const ms_job *job, ms_error *err) {
 }
 
 static ms_status perform(ms_job *job, const ms_run *run, ms_error *err) {
+    MS_TRY(ms_end_lap(job, run, MS_LAP_START, err));
     MS_TRY(prepare(job, run, err));
     MS_TRY(ms_meet(job, run, err));
-    if (create_variables(job, run, err) != MS_OK || queue_inputs(job, run, err) != MS_OK ||
-        ms_execute(job, run, err) != MS_OK || queue_results(job, run, err) != MS_OK ||
-        job->device->ops->sync(job->device, err) != MS_OK || collect_fetches(job, run, err) != MS_OK) {
+    if (ms_end_lap(job, run, MS_LAP_MEET, err) != MS_OK || create_variables(job, run, err) != MS_OK ||
+        queue_inputs(job, run, err) != MS_OK || ms_execute(job, run, err) != MS_OK ||
+        queue_results(job, run, err) != MS_OK || job->device->ops->sync(job->device, err) != MS_OK ||
+        collect_fetches(job, run, err) != MS_OK) {
         if (job->together || job->n_peers) /* the others are left inside a collective */
             err->code = MS_ECOMM;
         if (err->code != MS_ECOMM) /* queued uploads still read the feeds, which the caller is about to free */

@@ -8,10 +8,14 @@
  * too long, and leaves an idle job idle. */
 static const double YIELD_FOR = 0.005, SLEEP_SHARE = 1.0 / 32, LONGEST_SLEEP = 0.01;
 
-double ms_pause(ms_wait *wait) {
+double ms_now(void) {
     struct timespec clock;
     clock_gettime(CLOCK_MONOTONIC, &clock);
-    double now = (double)clock.tv_sec + 1e-9 * (double)clock.tv_nsec;
+    return (double)clock.tv_sec + 1e-9 * (double)clock.tv_nsec;
+}
+
+double ms_pause(ms_wait *wait) {
+    double now = ms_now();
     if (wait->since == 0)
         wait->since = now;
     double waited = now - wait->since;

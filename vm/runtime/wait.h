@@ -2,6 +2,8 @@
 #ifndef MS_WAIT_H
 #define MS_WAIT_H
 
+double ms_now(void); /* seconds on a monotonic clock */
+
 typedef struct ms_wait {
     double since;
 } ms_wait;
