@@ -156,7 +156,11 @@ full-test-programs: test-programs $(FULL_TEST_PROGRAMS) $(FULL_TEST_NEEDS)
 
 # These build in a second make, which sees the packages that were just installed.
 BUILD_NOW = $(MAKE) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
-RUN_TESTS = lua5.4 tests/run.lua --build $(BUILD) $(if $(SANITIZE),--sanitized) $(if $(ONLY),--only "$$ONLY")
+RUN_TESTS = lua5.4 tests/run.lua --build $(BUILD) --jobs $(JOBS) $(if $(SANITIZE),--sanitized) \
+    $(if $(ONLY),--only "$$ONLY")
+# The longest starts first, so that the rest run beside it.
+LONGEST := tests/standin/standin_test.lua
+LUA_TESTS = $(LONGEST) $(filter-out $(LONGEST),$(call find,tests,*_test.lua))
 export ONLY
 
 run:
@@ -168,12 +172,12 @@ run:
 test:
 	@$(SETUP) install test
 	@+$(BUILD_NOW) test-programs
-	@$(RUN_TESTS) $(TEST_PROGRAMS) $(call find,tests,*_test.lua)
+	@$(RUN_TESTS) $(LUA_TESTS) $(TEST_PROGRAMS)
 
 test-full:
 	@$(SETUP) install test
 	@+$(BUILD_NOW) full-test-programs
-	@$(RUN_TESTS) --slow $(TEST_PROGRAMS) $(FULL_TEST_PROGRAMS) $(call find,tests,*_test.lua)
+	@$(RUN_TESTS) --slow $(LUA_TESTS) $(TEST_PROGRAMS) $(FULL_TEST_PROGRAMS)
 
 test-sanitize:
 	@$(MAKE) test BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CFLAGS='-O1 -g' CUDA=no
@@ -191,7 +195,7 @@ lint:
 	@$(SETUP) check lint
 	$(call show,FORMAT,C and CUDA) clang-format --dry-run --Werror $(C_FILES)
 	luacheck --quiet stdlib scripts tests
-	shellcheck .ci/run $(call find,$(CODE_FOLDERS),*.sh)
+	shellcheck .ci/run $(call find,$(CODE_FOLDERS),*.sh) $(wildcard scripts/*.sbatch)
 	ruff check --quiet . && ruff format --check --quiet .
 	@+$(BUILD_NOW) --keep-going $(TIDIED:%=tidy/%)
 

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Finds what is missing for a goal, and names it or installs it with apt.
-#   scripts/setup.sh check|install build|test|lint|dist|bench|fuzz|rock
+#   scripts/setup.sh check|install build|test|lint|dist|bench|fuzz|rock|published
 # MPI and BLAS in the environment are the pkg-config names that the build uses.
 set -eu
 
@@ -40,6 +40,8 @@ elif [ "$goal" = fuzz ]; then
     need_program clang clang
     find "$(clang -print-resource-dir 2>/dev/null)" -name 'libclang_rt.fuzzer*' 2>/dev/null | grep -q . ||
         packages="$packages libclang-rt-dev"
+elif [ "$goal" = published ]; then
+    need_program /usr/bin/time time
 elif [ "$goal" = rock ]; then
     need_program git git
     need_program luarocks luarocks

@@ -16,4 +16,4 @@ test-mpich: override MPI := mpich
 test-mpich:
 	@$(SETUP) install test
 	@+$(BUILD_NOW) BUILD=$(BUILD)/mpich MPI=mpich CUDA=no test-programs
-	@lua5.4 tests/run.lua --build $(BUILD)/mpich $(if $(ONLY),--only "$$ONLY") $(MPICH_TESTS)
+	@$(subst --build $(BUILD),--build $(BUILD)/mpich,$(RUN_TESTS)) $(MPICH_TESTS)
