@@ -1,11 +1,12 @@
 local ms = require "moonshard"
 local t = require "tests.support"
 
-local LINE = debug.getinfo(1, "l").currentline + 4
+local LINE = debug.getinfo(1, "l").currentline + 5
 local function model(batch)
   local x = batch.x
   for i = 1, 2 do
-    x = ms.layer("block" .. i):close() or ms.nn.linear('a "wide" one' .. i, x, 6, { bias = false })
+    local _ <close> = ms.layer("block" .. i)
+    x = ms.nn.linear('a "wide" one', x, 6, { bias = false })
   end
   return ms.mse_loss(x, batch.x)
 end
@@ -20,7 +21,7 @@ end
 
 local function row(rows, name)
   for _, found in ipairs(rows) do
-    if found.name:find(name, 1, true) == 1 then
+    if found.name == name then
       return found
     end
   end
@@ -33,8 +34,10 @@ t.test("a profile counts each launch and its work, and changes no result", funct
   local got = train(3).losses
   local profile = ms.profile.finish { quiet = true }
   t.equal({ got, profile.runs }, { want, 2 })
-  local forward = row(profile.by_line, "tests/lua/profile_test.lua:" .. LINE .. ' a "wide" one1')
-  t.equal({ forward.calls, forward.flops }, { 2 * 4 * 2, 2 * 2 * (2 * 8 * 6 * 6) }) -- with its weight gradient
+  local forward = row(profile.by_op, "matmul")
+  t.equal({ forward.calls, forward.flops }, { 2 * 4 * 2, 2 * 2 * (2 * 8 * 6 * 6) }) -- runs, microbatches, layers
+  local line = row(profile.by_line, "tests/lua/profile_test.lua:" .. LINE .. ' blockN.a "wide" one')
+  assert(line.flops >= 2.5 * forward.flops, "the line also has two weight gradients and one input gradient")
   t.equal(row(profile.by_op, "(optimizer)").calls, 2)
   local sum = 0
   for _, each in ipairs(profile.by_op) do
