@@ -163,6 +163,8 @@ def variants():
     strip = {"type": "Strip", "strip_left": True, "strip_right": True}
     squeeze = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": "_"}
     dropping = sequence("normalizers", "Nmt", strip, {"type": "Replace", "pattern": {"String": "T"}, "content": ""})
+    scores = {"▁": -2.0, "=": -5.129043102264404, "===": -12.130167007446289}  # the library misreads the last by a bit
+    ties = [[token, scores.get(token, 0.0)] for token in ("<pad>", "</s>", "<unk>", *scores)]
     cased = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": False, "lowercase": False}
     roberta = {
         "type": "RobertaProcessing",
@@ -186,6 +188,7 @@ def variants():
         "bytes first": ("gpt2", {"normalizer": {"type": "ByteLevel"}, "pre_tokenizer": None}),
         "mistral": ("llama2", {"normalizer": None, "pre_tokenizer": metaspace("first", False)}),
         "stripped first": ("llama2", {"normalizer": dropping, "pre_tokenizer": metaspace("first", True)}),
+        "near ties": ("t5", {"added_tokens": [], "model": {"vocab": ties}}),
         "unprefixed": ("t5", {"pre_tokenizer": metaspace("never", True), "decoder": metaspace("never", True)}),
         "fused unknowns": ("llama2", {"model": {"byte_fallback": False}}),
         "unknowns": ("llama2", {"model": {"byte_fallback": False, "fuse_unk": False}}),

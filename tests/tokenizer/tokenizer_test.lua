@@ -44,7 +44,7 @@ end
 
 t.test("every kind of tokenizer gives the ids and the text that the tokenizers library gave", function()
   local texts, entries = expected()
-  t.equal(#entries, 33)
+  t.equal(#entries, 34)
   for _, entry in ipairs(entries) do
     local tokenizer = varied(entry.base, entry.fields)
     for pass = 1, 2 do -- the second finds its words in the cache

@@ -2,6 +2,8 @@
 #include "vm/io/tokenizer/private.h"
 
 #include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 enum { UNKNOWN_PENALTY = 10 };
 
@@ -66,6 +68,25 @@ static ms_status encode(const ms_tokenizer *t, ms_slice word, ms_scratch *scratc
     return MS_OK;
 }
 
+/* `tokenizers` reads a number as its digits times a power of ten, rounding twice. Paths through the same tokens in
+ * another order, as in "-------", tie but for the last bit, so we must have the very same scores. */
+static double as_they_read_it(double score) {
+    char text[32];
+    int decimals = 13;
+    do
+        snprintf(text, sizeof text, "%.*e", ++decimals, score);
+    while (decimals < 16 && strtod(text, NULL) != score);
+    if (decimals == 14) /* so few digits are exact */
+        return score;
+    uint64_t digits = 0;
+    const char *c = text;
+    for (; *c != 'e'; c++)
+        digits = *c >= '0' && *c <= '9' ? 10 * digits + (uint64_t)(*c - '0') : digits;
+    long exponent = strtol(c + 1, NULL, 10) - decimals;
+    double scale = pow(10, (double)labs(exponent));
+    return copysign(exponent < 0 ? (double)digits / scale : (double)digits * scale, score);
+}
+
 ms_status ms_load_unigram(ms_tokenizer *t, json_t *json, ms_steps *steps, ms_error *err) {
     (void)steps;
     json_t *vocab, *entry;
@@ -80,8 +101,8 @@ ms_status ms_load_unigram(ms_tokenizer *t, json_t *json, ms_steps *steps, ms_err
         if (ms_unpack(entry, err, "[s%F!]", &text.data, &text.length, &score) != MS_OK)
             return ms_wrap(err, "the token with id %zu", id);
         MS_TRY(ms_add_token(t, &t->vocabulary, text, (json_int_t)id, err));
-        t->tokens[id].score = score;
-        lowest = fmin(lowest, score);
+        t->tokens[id].score = as_they_read_it(score);
+        lowest = fmin(lowest, t->tokens[id].score);
     }
     if (t->size == 0)
         return ms_fail(err, MS_EDATA, "vocab must be a list of tokens with their scores");
