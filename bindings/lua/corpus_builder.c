@@ -4,11 +4,11 @@
 #include "bindings/lua/dataset.h"
 #include "bindings/lua/files.h"
 #include "bindings/lua/tokenizer.h"
+#include "kernels/cpu/launch.h"
 #include "vm/base/hash.h"
 #include "vm/io/file.h"
 #include "vm/io/text_input.h"
 
-#include <omp.h>
 #include <sys/stat.h>
 
 #define BUILDER "ms.CorpusBuilder"
@@ -35,12 +35,6 @@ static const char *pop_string(lua_State *L) {
     return text;
 }
 
-/* The cores of this host's ranks, which all wait while one of them tokenizes. */
-static int default_workers(lua_State *L) {
-    int cores = omp_get_num_procs(), theirs = omp_get_max_threads() * ms_lua_context(L)->local_size;
-    return theirs < cores ? theirs : cores;
-}
-
 /* build_corpus(prefix, tokenizer.native, { { path, is_json }... }, { keys, add_special, eod, workers }). The tables
  * must stay as they are until it is closed. */
 static int l_build_corpus(lua_State *L) {
@@ -49,14 +43,14 @@ static int l_build_corpus(lua_State *L) {
     luaL_checktype(L, INPUTS, LUA_TTABLE);
     luaL_checktype(L, OPTIONS, LUA_TTABLE);
     lua_settop(L, OPTIONS);
-    int count = (int)lua_rawlen(L, INPUTS);
+    int count = (int)lua_rawlen(L, INPUTS), threads = ms_cpu_parts(ms_lua_context(L)->host, MS_MOST_WORKERS, INT32_MAX);
     ms_corpus_input *inputs = ms_lua_scratch(L, (size_t)count, sizeof *inputs);
     ms_corpus_recipe recipe = {.tokenizer = ms_lua_check_tokenizer(L, TOKENIZER),
                                .inputs = inputs,
                                .input_count = count,
                                .add_special = ms_lua_get_boolean(L, OPTIONS, "add_special"),
                                .eod = (int32_t)ms_lua_get_integer(L, OPTIONS, "eod", -1),
-                               .workers = (int)ms_lua_get_integer(L, OPTIONS, "workers", default_workers(L))};
+                               .workers = (int)ms_lua_get_integer(L, OPTIONS, "workers", threads)};
     for (int i = 0; i < count; i++) {
         lua_geti(L, INPUTS, i + 1);
         lua_getfield(L, -1, "path");
