@@ -1,42 +1,41 @@
 -- moonshard convert: a stored model of any kind, written as Hugging Face's files or as a checkpoint of weights.
-local argparse = require "argparse"
 local ms = require "moonshard"
 local Source = require "moonshard.formats.source"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local parts = require "moonshard.formats.parts"
+local reader = require "moonshard.training.flags.reader"
+local rules = require "moonshard.training.flags.rules"
 local stored = require "moonshard.commands.stored"
-local words = require "moonshard.commands.words"
+
+local COMMAND = {
+  usage = "moonshard convert FROM TO --to hf|moonshard [FLAGS...]",
+  description = "Writes the weights of a Moonshard, Hugging Face or Megatron checkpoint into a new folder.",
+  operands = { "FROM", "TO" },
+  ignored = "",
+  groups = {
+    {
+      "Writing",
+      { "--to", { "string", choices = { "hf", "moonshard" } }, "The format" },
+      { "--dtype", { "string", choices = { "float32", "bfloat16", "float16" } }, "In place of the stored one" },
+      { "--max-shard-size", rules.TEXT, "Of each safetensors file, for hf (5GB)" },
+      { "--vocab-size", rules.count(), "Keep this many tokens, to drop Megatron's padding" },
+      { "--tokenizer", rules.TEXT, "A folder or tokenizer.json to go with the model" },
+      { "--vocab-file", rules.TEXT, "Or GPT-2's vocab.json" },
+      { "--merge-file", rules.TEXT, "And its merges.txt" },
+    },
+    stored.FLAGS,
+  },
+}
 
 local UNITS = { [""] = 1, KB = 1e3, MB = 1e6, GB = 1e9, KIB = 1 << 10, MIB = 1 << 20, GIB = 1 << 30 }
 
 ---@param word string such as "5GB"
----@return integer? bytes
----@return string? problem
+---@return integer bytes
 local function size(word)
   local number, unit = word:upper():match "^([%d.]+) ?(%a*)$"
   local bytes = tonumber(number) and UNITS[unit] and math.tointeger(tonumber(number) * UNITS[unit] // 1)
-  if bytes and bytes >= 1 then
-    return bytes
-  end
-  return nil, ("'%s' should be a size such as 500MB or 5GB"):format(word)
-end
-
----@return table parser
-local function make_parser()
-  local parser = argparse("moonshard convert", "Converts a model's weights, without holding them in memory.")
-  parser:add_help(false):usage "Usage: moonshard convert FROM TO --to hf|moonshard [OPTIONS...]"
-  parser:argument("FROM", "A Moonshard, Hugging Face or Megatron checkpoint"):target "from"
-  parser:argument("TO", "A new or empty folder"):target "into"
-  parser:option("--to", "The format to write"):choices({ "hf", "moonshard" }):count(1)
-  parser:option("--dtype", "By default, the stored one"):choices { "float32", "bfloat16", "float16" }
-  parser:option("--max-shard-size", "Of each safetensors file, for hf (5GB)"):convert(size):argname "SIZE"
-  parser:option("--vocab-size", "Keep this many tokens, to drop Megatron's padding"):convert(words.count):argname "N"
-  parser:option("--tokenizer", "A folder or tokenizer.json to go with the model"):argname "PATH"
-  parser:option("--vocab-file", "With --merge-file, the same as GPT-2's two files"):argname "FILE"
-  parser:option("--merge-file", "See --vocab-file"):argname "FILE"
-  stored.add_options(parser)
-  return parser
+  return bytes and bytes >= 1 and bytes or check.fail("--max-shard-size should be such as 500MB or 5GB, not '%s'", word)
 end
 
 ---@param source ms.Source
@@ -81,26 +80,29 @@ local function adapt(source, args)
   return adapted
 end
 
----@param list string[]
-return function(list)
-  local args = words.parse(make_parser(), list)
+---@param words string[]
+return function(words)
+  local args = reader(words, COMMAND)
   if not args then
     return
+  elseif not args.to then
+    check.fail "convert needs --to hf or --to moonshard"
   elseif args.max_shard_size and args.to ~= "hf" then
     check.fail "--max-shard-size is for --to hf"
   end
-  local opened <close> = stored.open(args.from, args)
+  local from, into = table.unpack(args.strays)
+  local opened <close> = stored.open(from, args)
   local source, bytes = adapt(args.to == "hf" and ms.lora.merged(opened) or opened, args), 0
   if args.to == "hf" then
-    ms.formats.export(source, args.into, { shard_size = args.max_shard_size })
-  elseif ms.checkpoint.exists(args.into) then -- a run that resumes from there would take this for its newest save
-    check.fail("'%s' already holds a checkpoint; remove it, or choose another folder", args.into)
+    ms.formats.export(source, into, { shard_size = args.max_shard_size and size(args.max_shard_size) })
+  elseif ms.checkpoint.exists(into) then -- a run that resumes from there would take this for its newest save
+    check.fail("'%s' already holds a checkpoint; remove it, or choose another folder", into)
   else
-    ms.checkpoint.write(source, args.into)
+    ms.checkpoint.write(source, into)
   end
   for _, part in pairs(source.parts) do
     bytes = bytes + parts.bytes(part)
   end
   local tokenizer = next(source.files) and "" or ", with no tokenizer (--tokenizer adds one)"
-  ms.print(("wrote %s of weights to %s%s"):format(core.bytes_text(bytes), args.into, tokenizer))
+  ms.print(("wrote %s of weights to %s%s"):format(core.bytes_text(bytes), into, tokenizer))
 end

@@ -1,14 +1,14 @@
 -- moonshard inspect: what a checkpoint or a file of tensors holds.
-local argparse = require "argparse"
 local ms = require "moonshard"
 local Source = require "moonshard.formats.source"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local parts = require "moonshard.formats.parts"
+local reader = require "moonshard.training.flags.reader"
+local rules = require "moonshard.training.flags.rules"
 local sorted = require "moonshard.sorted"
 local stored = require "moonshard.commands.stored"
 local weights = require "moonshard.formats.hf.weights"
-local words = require "moonshard.commands.words"
 
 local TITLES = {
   moonshard = "Moonshard checkpoint",
@@ -18,15 +18,13 @@ local TITLES = {
   torch = "PyTorch file",
 }
 
----@return table parser
-local function make_parser()
-  local parser = argparse("moonshard inspect", "Describes a checkpoint or a file of tensors.")
-  parser:add_help(false):usage "Usage: moonshard inspect PATH [OPTIONS...]"
-  parser:argument("PATH", "A Moonshard, Hugging Face or Megatron checkpoint, or one of its files"):target "path"
-  parser:flag("--verify", "Read everything, and compare the checksums")
-  stored.add_options(parser)
-  return parser
-end
+local COMMAND = {
+  usage = "moonshard inspect PATH [FLAGS...]",
+  description = "Describes a Moonshard, Hugging Face or Megatron checkpoint, or one file of tensors.",
+  operands = { "PATH" },
+  ignored = "",
+  groups = { { "Checking", { "--verify", rules.SWITCH, "Read everything, and compare the checksums" } }, stored.FLAGS },
+}
 
 ---Prints rows of cells in columns. Names come from the file, so they are kept from steering the terminal.
 ---@param rows any[][]
@@ -102,20 +100,21 @@ local function describe(source, path)
   print_rows(tensors)
 end
 
----@param list string[]
-return function(list)
-  local args = words.parse(make_parser(), list)
+---@param words string[]
+return function(words)
+  local args = reader(words, COMMAND)
   if not args then
     return
   end
-  if args.path:find "%.json$" and core.stat(args.path) then -- a manifest or a configuration speaks for its folder
-    args.path = args.path:match "^(.+)/" or "."
+  local path = args.strays[1]
+  if path:find "%.json$" and core.stat(path) then -- a manifest or a configuration speaks for its folder
+    path = path:match "^(.+)/" or "."
   end
-  local is_file = (core.stat(args.path) or {}).kind == "file" and not args.num_attention_heads
-  local source <close> = is_file and open_file(args.path) or stored.open(args.path, args)
-  describe(source, args.path)
+  local is_file = (core.stat(path) or {}).kind == "file" and not args.num_attention_heads
+  local source <close> = is_file and open_file(path) or stored.open(path, args)
+  describe(source, path)
   if args.verify then
-    local newest = source.kind == "moonshard" and ms.checkpoint.saves(args.path)[1]
+    local newest = source.kind == "moonshard" and ms.checkpoint.saves(path)[1]
     if newest and newest ~= source.path then
       check.fail("the newest save, '%s', is damaged", newest)
     end

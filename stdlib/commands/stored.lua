@@ -1,14 +1,15 @@
 -- What the commands that read a stored model share.
 local ms = require "moonshard"
-local words = require "moonshard.commands.words"
+local rules = require "moonshard.training.flags.rules"
 
 local stored = {}
 
----@param parser table
-function stored.add_options(parser)
-  parser:option("--trainer", "Which Trainer, of a save that holds several"):argname "NAME"
-  parser:option("--num-attention-heads", "For a Megatron file that lacks its args"):convert(words.count):argname "N"
-end
+stored.FLAGS = {
+  "Reading",
+  { "--trainer", rules.TEXT, "Which Trainer, of a save that holds several" },
+  { "--num-attention-heads", rules.count(), "For a Megatron checkpoint that lacks its args" },
+  { "--help -h", rules.SWITCH, "Show this text" },
+}
 
 ---@param path string
 ---@param args table

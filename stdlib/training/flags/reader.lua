@@ -6,6 +6,7 @@ local check = require "moonshard.check"
 ---@field usage string
 ---@field description? string
 ---@field groups table[] each is a title and its flags; a flag is its names, a rule of moonshard.check, and its help
+---@field operands? string[] names of the words that belong to no flag; each is required, and left in `args.strays`
 ---@field ignored string flags that are accepted with a notice
 
 ---@param flag string such as "--train-iters"
@@ -65,8 +66,11 @@ end
 ---@param args table
 ---@param command ms.training.Command
 local function check_each(args, command)
-  if args.strays[1] then
-    check.fail("command line: '%s' belongs to no flag (--help lists the flags)", args.strays[1])
+  local operands = command.operands or {}
+  if #args.strays > #operands then
+    check.fail("command line: '%s' belongs to no flag (--help lists the flags)", args.strays[#operands + 1])
+  elseif #args.strays < #operands then
+    check.fail("command line: %s is missing; the usage is %s", operands[#args.strays + 1], command.usage)
   end
   args.given = {}
   for _, group in ipairs(command.groups) do
