@@ -147,8 +147,12 @@ ms_status ms_run_script(ms_interp *interp, const char *script, int argc, char *c
     int count = 0;
     while (count < MS_COUNT(names) && (names[count] = ms_script_name(count)))
         count++;
-    return ms_fail(err, MS_EIO, "cannot open script '%s' (%s), and no built-in script has that name%s", script,
-                   strerror(problem), ms_suggest(script, names, count).text);
+    ms_visit visit; /* for strerror's language */
+    ms_interp_enter(interp, &visit);
+    ms_error_set(err, MS_EIO, "cannot open script '%s' (%s), and no built-in script has that name%s", script,
+                 strerror(problem), ms_suggest(script, names, count).text);
+    ms_interp_leave(interp, &visit);
+    return MS_EIO;
 }
 
 typedef struct entry {

@@ -71,10 +71,12 @@ ms_status ms_lua_error_status(lua_State *L, int index) {
     return last && last->code != MS_OK && strstr(lua_tostring(L, index), last->message) ? last->code : MS_ELUA;
 }
 
-/* fail(message, out_of_memory) */
+/* fail(message, out_of_memory). An error that the stdlib has caught and added words to keeps its status. */
 static int l_fail(lua_State *L) {
+    const char *message = luaL_checkstring(L, 1);
+    ms_status cause = lua_toboolean(L, 2) ? MS_ENOMEM : ms_lua_error_status(L, 1);
     ms_error err;
-    ms_error_set(&err, lua_toboolean(L, 2) ? MS_ENOMEM : MS_EINVAL, "%s", luaL_checkstring(L, 1));
+    ms_error_set(&err, cause == MS_ELUA ? MS_EINVAL : cause, "%s", message);
     ms_lua_raise(L, &err);
 }
 

@@ -43,6 +43,9 @@ WRAP(void *, aligned_alloc, NULL, (size_t alignment, size_t size), (alignment, s
 WRAP(int, posix_memalign, ENOMEM, (void **out, size_t alignment, size_t size), (out, alignment, size))
 WRAP(char *, strdup, NULL, (const char *text), (text))
 WRAP(char *, strndup, NULL, (const char *text, size_t size), (text, size))
+WRAP(char *, realpath, NULL, (const char *path, char *out), (path, out))
+WRAP(FILE *, open_memstream, NULL, (char **out, size_t *size), (out, size))
+WRAP(int, scandir, -1, (const char *path, void *out, void *keep, void *order), (path, out, keep, order))
 WRAP(int, vasprintf, -1, (char **out, const char *format, va_list values), (out, format, values))
 
 int __wrap_asprintf(char **out, const char *format, ...) {

@@ -17,9 +17,10 @@ $(BUILD)/tests/example_heat: $(call objects,scripts/examples/heat.c) $(PROGRAM_E
 	@mkdir -p $(@D)
 	$(call show,LINK,$@) $(link)
 
+ALLOCATORS := malloc calloc realloc reallocarray posix_memalign aligned_alloc strdup strndup asprintf vasprintf \
+    realpath open_memstream scandir
 # Only calls from our own objects are redirected, so Lua's, MPI's and the other libraries' allocations are left alone.
-$(BUILD)/tests/embed_allocations: private EXTRA_LIBS += \
-    $(foreach name,malloc calloc realloc reallocarray posix_memalign aligned_alloc strdup strndup asprintf vasprintf,-Wl,--wrap=$(name))
+$(BUILD)/tests/embed_allocations: private EXTRA_LIBS += $(ALLOCATORS:%=-Wl,--wrap=%)
 
 # A locale with a decimal comma.
 $(EMBED_LOCALE):

@@ -6,7 +6,9 @@
 #include <locale.h>
 #include <lualib.h>
 #include <math.h>
+#include <omp.h>
 #include <signal.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* Reads and writes numbers in flags, metrics, JSON, a checkpoint, output and messages. */
@@ -149,6 +151,30 @@ Test(manners, the_floating_point_mode_is_kept_and_changes_no_result) {
     cr_assert_str_eq(odd.output, plain.output);
     cr_assert_eq(raised, 0);
     cr_assert_arr_eq(after, before, sizeof before);
+}
+
+static int thread_count(void) {
+    struct stat tasks;
+    cr_assert_eq(stat("/proc/self/task", &tasks), 0);
+    return (int)tasks.st_nlink - 2;
+}
+
+Test(manners, no_more_threads_are_used_than_the_host_allows) {
+    static const char code[] =
+        "ms.matmul(ms.ones { 200, 200 }, ms.ones { 200, 200 })\n"
+        "local path = os.tmpname() io.open(path .. '.jsonl', 'w'):write('{\"text\": \"a\"}'):close()\n"
+        "ms.data.open(path .. '.jsonl', { cache = path .. '.cache' })\n"
+        "for _, suffix in ipairs { '', '.jsonl', '.cache' } do require('moonshard.core').remove(path .. suffix) end";
+    int before = thread_count();
+    omp_set_num_threads(8);
+    for (int threads = 1; threads <= 2; threads++) {
+        host h;
+        open_with(&h, (ms_options){.threads = threads});
+        RUN(h, code);
+        cr_assert_eq(thread_count(), before + threads - 1);
+        ms_close(h.interp);
+    }
+    cr_assert_eq(omp_get_max_threads(), 8);
 }
 
 static void ignore(int number) {

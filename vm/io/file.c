@@ -25,7 +25,8 @@ ms_status ms_path_format(ms_path *out, ms_error *err, const char *format, ...) {
 }
 
 ms_status ms_file_error(ms_error *err, const char *verb, const char *path) {
-    return ms_fail(err, MS_EIO, "cannot %s '%s': %m", verb, path);
+    ms_status code = errno == ENOMEM ? MS_ENOMEM : MS_EIO;
+    return ms_fail(err, code, "cannot %s '%s': %m", verb, path);
 }
 
 static ms_status measure(ms_file *file, ms_error *err) {
