@@ -28,7 +28,7 @@ local OPTIONS = {
 ---@return ms.LoraOptions
 function lora.options(given)
   local options = check.options("lora", given, OPTIONS)
-  options.alpha = options.alpha or 2 * options.rank
+  options.alpha = options.alpha or (2 * options.rank)
   local targets = options.targets
   if type(targets) == "table" then
     for i = 1, math.max(#targets, 1) do
