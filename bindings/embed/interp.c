@@ -124,7 +124,9 @@ ms_status ms_copy_sized(const void *given, void *out, size_t size, const char *t
     return MS_OK;
 }
 
-static ms_status check_options(const ms_options *options, ms_error *err) {
+static ms_status read_options(const ms_options *given, ms_options *options, ms_error *err) {
+    if (given)
+        MS_TRY(ms_copy_sized(given, options, sizeof *options, "ms_options", err));
     if (options->threads < 0 || options->threads > MAX_THREADS)
         return ms_fail(err, MS_EINVAL, "%d threads were asked for; use 1 to %d", options->threads, MAX_THREADS);
     if (!options->lua)
@@ -152,15 +154,18 @@ static ms_status open_context(ms_interp *interp, ms_network *network, int cores,
                               ms_error *err) {
     const ms_options *options = &interp->options;
     ms_device *host = NULL;
-    if ((given && ms_copy_sized(given, &interp->options, sizeof *options, "ms_options", err) != MS_OK) ||
-        check_options(options, err) != MS_OK || open_host(interp, cores, &host, err) != MS_OK) {
+    ms_status status = read_options(given, &interp->options, err);
+    if (status == MS_OK)
+        status = open_host(interp, cores, &host, err);
+    if (status != MS_OK) {
         if (network)
             network->ops->free(network);
-        return err->code;
+        return status;
     }
     interp->ops.registry.parent = &ms_builtin_ops;
-    MS_TRY(ms_context_new(&interp->ops.registry, host, network, &interp->ctx, err));
-    ms_context *ctx = interp->ctx;
+    ms_context *ctx;
+    MS_TRY(ms_context_new(&interp->ops.registry, host, network, &ctx, err));
+    interp->ctx = ctx;
     ctx->write = write_text;
     ctx->write_user = interp;
     ctx->restricted = options->restricted;

@@ -171,7 +171,7 @@ static ms_status run_kernel(const launch *l, ms_op_function *kernel, ms_error *e
     if (ms_is_backward(l->c->op->def)) {
         ms_array *gradients = arrays + l->c->n_in;
         for (int i = 0; i < op->n_in; i++) /* an absent one has its shape too */
-            gradients[i] = ms_array_of(&l->all[i].seen, gradients[i].data, on_gpu);
+            gradients[i] = ms_array_of(&l->all[i].seen, l->all[l->c->n_in + i].near, on_gpu);
         for (int i = 0; i < op->n_out; i++) {
             outputs[i] = arrays[op->n_in + i];
             outputs[i].data =
