@@ -25,8 +25,15 @@ __attribute__((constructor)) static void restore_hangup(void) {
     sigaction(SIGHUP, &on_hangup, NULL);
 }
 
+/* The socket to MPICH's launcher, or -1. Once that launcher has passed a signal on, it may exit with 0 after anything
+ * but an abort. */
+static int hydra = -1;
+
 void cli_set_up_world(void) {
     static char buffer[BUFSIZ];
+    const char *socket = getenv("PMI_FD");
+    if (socket && getenv("MPI_LOCALNRANKS"))
+        hydra = (int)strtol(socket, NULL, 10);
     /* MPICH raises the errors of every communicator's requests on this one. */
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     /* It also takes stdout's buffer away, and then the ranks' lines mix. */
@@ -50,12 +57,19 @@ void cli_abort_world(int code) {
     MPI_Abort(MPI_COMM_WORLD, code);
 }
 
+void cli_die_of_sigterm(void) {
+    static const char request[] = "cmd=abort exitcode=143\n"; /* what MPI_Abort sends, which a handler may not call */
+    if (hydra >= 0 && write(hydra, request, sizeof request - 1) > 0)
+        sleep(2);
+    signal(SIGTERM, SIG_DFL);
+    raise(SIGTERM);
+}
+
 int cli_end_world(int code) {
     drain_output();
     /* No rank exits, and so has the rest killed, before all have closed their files. */
     MPI_Allreduce(MPI_IN_PLACE, &code, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
-    /* Once MPICH's launcher, which sets this, has passed a signal on, it may report 0 for anything but an abort. */
-    if (code != 0 && getenv("MPI_LOCALNRANKS"))
+    if (code != 0 && hydra >= 0)
         cli_abort_world(code);
     MPI_Finalize();
     return code;

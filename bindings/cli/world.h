@@ -5,5 +5,6 @@
 void cli_set_up_world(void); /* right after MPI has started */
 int cli_end_world(int code); /* collective; gives the largest of the ranks' exit codes */
 void cli_abort_world(int code);
+void cli_die_of_sigterm(void); /* for a signal handler */
 
 #endif
