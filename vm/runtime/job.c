@@ -204,7 +204,7 @@ static ms_status prepare(ms_job *job, const ms_run *run, ms_error *err) {
         if (job->lowered.ports[i].kind == MS_PORT_FETCH)
             MS_TRY(ms_tensor_new(job->ctx->host, &job->lowered.ports[i].value->desc,
                                  &run->fetched[job->lowered.ports[i].index], err));
-    return MS_OK;
+    return ms_check_cap(d, (size_t)variable_bytes, err); /* before the handshake, after which a failure ends the job */
 }
 
 static ms_status queue_inputs(ms_job *job, const ms_run *run, ms_error *err) {
