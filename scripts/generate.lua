@@ -5,6 +5,8 @@ local training = ms.training
 
 local args = training.parse(arg, {
   description = "Continues a prompt with the model of --load.",
+  only = [[--load --tokenizer --vocab-file --merge-file --tokenizer-type --eod-id
+    --tp --pp --bf16 --fp16 --device --seed]],
   flags = {
     { "--prompt", { "string" }, "The text to continue (the start of a document)" },
     { "--length --out-seq-length", { "integer", 100, min = 0 }, "The most tokens to add" },
@@ -45,7 +47,7 @@ ms.models.generate(trainer, prompt, {
   top_k = args.top_k,
   top_p = args.top_p,
   seed = args.seed,
-  stop = not args.ignore_eod and tokenizer.eod or false,
+  stop = not args.ignore_eod and (args.eod_id or tokenizer.eod) or false,
   stream = show,
 })
 show "\n"

@@ -27,5 +27,6 @@ local tokenizer, first = training.tokenizer(args), datasets.train:batch(0, 1).to
 if args.sample_length > 0 and not last.stopped and first:max():item() < tokenizer.size then
   local prompt = args.prompt or tokenizer:decode(first:rows(1, math.min(32, args.seq_length)))
   local options = { tokenizer = tokenizer, context = args.seq_length, length = args.sample_length, seed = args.seed }
+  options.stop = args.eod_id
   ms.print("sample:\n" .. ms.data.printable(prompt .. ms.models.generate(trainer, prompt, options)))
 end

@@ -6,7 +6,7 @@ local corpus = require "moonshard.data.corpus"
 local inputs = require "moonshard.data.inputs"
 local sorted = require "moonshard.sorted"
 
-local VERSION = "1" -- raise it when the same input comes to give other tokens
+local VERSION = "2" -- raise it when the same input comes to give other tokens
 local BEAT_SECONDS = 0.25
 
 ---@return string

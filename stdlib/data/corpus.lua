@@ -128,6 +128,20 @@ function corpus.unit(source)
   return source.stored and "tokens" or "bytes"
 end
 
+---Whether a corpus gives a sample of this length in which something is scored.
+---@param source ms.data.Corpus
+---@param length integer
+---@return boolean
+function corpus.fills(source, length)
+  for i = 0, source.pairs and source.documents - 1 or -1 do
+    local start, _, completion = source.document(i, i > 0)
+    if completion - start <= length then
+      return true
+    end
+  end
+  return not source.pairs and source.size > length
+end
+
 ---The standard library's own source, in ASCII, for trying things with no file at hand.
 ---@param given? { vocabulary?: integer }
 ---@return ms.data.Corpus

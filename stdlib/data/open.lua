@@ -64,19 +64,10 @@ local function check_options(options)
   end
 end
 
----Opens text, JSON Lines, a folder of either, or a file of tokens. Every rank calls it.
 ---@param path string
----@param given? ms.data.OpenOptions
+---@param options ms.data.OpenOptions
 ---@return ms.data.Corpus
-return function(path, given)
-  check.argument("data.open", "path", path, "string")
-  local options = check.options("data.open", given, OPTIONS)
-  check_options(options)
-  local tokens = token_file(path)
-  if tokens then
-    return tokens
-  end
-
+local function text_files(path, options)
   local list = inputs.list({ path }, options.key ~= nil or options.pair_keys ~= nil)
   for _, input in ipairs(list) do
     if not input.size then
@@ -93,4 +84,31 @@ return function(path, given)
   local recipe = { name = ("'%s'"):format(path), keys = choose_keys(list[1], options), eod = eod }
   recipe.add_special = options.add_special
   return cached(list, tokenizer, recipe, options.cache)
+end
+
+---Hosts may each have a copy of their own, and ranks that read different samples would train on without a sign.
+---@param opened ms.data.Corpus
+local function check_copies(opened)
+  local _ <close> = ms.eager()
+  for i, size in ipairs(ms.all_gather(ms.tensor({ opened.size }, "int64")):totable()) do
+    if size ~= opened.size then
+      local message = "%s has %d %s here, but %d on rank %d; give every host the same files"
+      check.fail(message, opened.name, opened.size, corpus.unit(opened), size, i - 1)
+    end
+  end
+end
+
+---Opens text, JSON Lines, a folder of either, or a file of tokens. Every rank calls it.
+---@param path string
+---@param given? ms.data.OpenOptions
+---@return ms.data.Corpus
+return function(path, given)
+  check.argument("data.open", "path", path, "string")
+  local options = check.options("data.open", given, OPTIONS)
+  check_options(options)
+  local opened = token_file(path) or text_files(path, options)
+  if ms.world_size() > 1 then
+    check_copies(opened)
+  end
+  return opened
 end

@@ -71,7 +71,7 @@ end
 ---@return fun(first: integer, size: integer): ms.data.Batch
 local function windows(corpus, options)
   local length = options.length
-  if corpus.size <= length then
+  if not corpora.fills(corpus, length) then
     local message = "%s has %d %s, too short for one sample of length %d and its last label; "
       .. "give more text or a shorter sequence length"
     check.fail(message, corpus.name, corpus.size, corpora.unit(corpus), length)
@@ -89,27 +89,43 @@ local function windows(corpus, options)
   end
 end
 
+---Says at the start what the length will cost, rather than at some step of a long run.
+---@param corpus ms.data.Corpus
+---@param length integer
+local function survey_pairs(corpus, length)
+  local cut, unscored, longest = 0, 0, 0
+  for i = 0, corpus.documents - 1 do
+    local start, ending, completion = corpus.document(i, i > 0)
+    cut = cut + (ending - start > length + 1 and 1 or 0)
+    unscored = unscored + (completion - start > length and 1 or 0)
+    longest = math.max(longest, ending - start - 1)
+  end
+  if corpus.documents == 0 then
+    check.fail("%s has no pairs; give more of them", corpus.name)
+  elseif unscored == corpus.documents then
+    local message = "every prompt of %s is above the length %d, so nothing would be scored; --seq-length %d fits all"
+    check.fail(message, corpus.name, length, longest)
+  elseif cut > 0 then
+    local message = "%d of the %d pairs of %s lose their end at the length %d, and %d their whole completion; "
+      .. "--seq-length %d fits all"
+    ms.notice(message:format(cut, corpus.documents, corpus.name, length, unscored, longest))
+  end
+end
+
 ---A pair to each row, padded or cut at its end. Only the completion is scored.
 ---@param corpus ms.data.Corpus
 ---@param options ms.data.SampleOptions
 ---@return integer count
 ---@return fun(first: integer, size: integer): ms.data.Batch
 local function completions(corpus, options)
-  local length, count, told = options.length, corpus.documents --[[@as integer]], false
-  if count == 0 then
-    check.fail("%s has no pairs; give more of them", corpus.name)
-  end
+  local length, count = options.length, corpus.documents --[[@as integer]]
+  survey_pairs(corpus, length)
   local order = dataset.order(count, options --[[@as table]])
   return count, function(first, size)
     local rows, prompts, lengths = {}, {}, {}
     for row = 1, size do
       local start, ending, completion = corpus.document(order(first + row - 1), row > 1)
       local kept = math.min(ending - start, length + 1)
-      if kept < ending - start and not told then
-        local message = "%s has a pair of %d tokens; those above %d lose their end, unless --seq-length is raised"
-        ms.notice(message:format(corpus.name, ending - start, kept))
-        told = true
-      end
       local ids = corpus.read(start, kept, true)
       rows[row] = ids .. ("\0"):rep(#ids // kept * (length + 1 - kept))
       prompts[row], lengths[row] = { completion - start }, { kept }

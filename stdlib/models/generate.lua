@@ -90,13 +90,25 @@ local function cached_reader(trainer, cache)
   end
 end
 
----Decodes behind the prompt's last token, since a tokenizer may drop the space that starts a text.
+---A template may end a text as well as begin it, but a prompt is to go on.
+---@param tokenizer ms.Tokenizer
+---@param prompt string
+---@return integer[]
+local function encode_prompt(tokenizer, prompt)
+  local ids, own = tokenizer:encode(prompt, { add_special = true }), tokenizer:encode(prompt)
+  if ids[#ids] == tokenizer.eod and own[#own] ~= tokenizer.eod then
+    table.remove(ids)
+  end
+  return ids
+end
+
+---Decodes behind the prompt, since a tokenizer may drop the space that starts a text, and a character may span tokens.
 ---@param tokenizer ms.Tokenizer
 ---@param ids integer[]
 ---@param given integer how many of them are the prompt
 ---@return string
 local function continuation(tokenizer, ids, given)
-  local before, text = tokenizer:decode { ids[given] }, tokenizer:decode(table.move(ids, given, #ids, 1, {}))
+  local before, text = tokenizer:decode(table.move(ids, 1, given, 1, {})), tokenizer:decode(ids)
   return text:sub(1, #before) == before and text:sub(#before + 1)
     or tokenizer:decode(table.move(ids, given + 1, #ids, 1, {}))
 end
@@ -120,7 +132,7 @@ return function(trainer, prompt, given)
   local config = ms.models.describe(check.argument("generate", "the trainer", trainer, "table").options.model)
   local tokenizer, context = options.tokenizer or ms.tokenizer.bytes(), options.context or config and config.context
   check.argument("generate", "the prompt", prompt, "string|table")
-  local ids = type(prompt) == "string" and tokenizer:encode(prompt, { add_special = true })
+  local ids = type(prompt) == "string" and encode_prompt(tokenizer, prompt)
     or table.move(prompt --[[@as integer[] ]], 1, #prompt, 1, {})
   ids[1] = ids[1] or tokenizer.bos or tokenizer.eod
   if not ids[1] then

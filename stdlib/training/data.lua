@@ -24,9 +24,6 @@ end
 ---@param args table
 ---@return ms.data.Corpus[]
 local function open_all(args)
-  if args.loaded and not args.tokenizer_files and args.vocab_size > 256 then
-    ms.notice(("'%s' has no tokenizer, so any text is read as bytes; give --tokenizer"):format(args.loaded.path))
-  end
   local list = { not args.data_path and builtin(args) or nil }
   for i, path in ipairs(args.data_path or {}) do
     list[i] = ms.data.open(path, {
@@ -68,7 +65,10 @@ end
 ---@param name string of the part
 ---@param whole ms.data.Corpus
 ---@param part ms.data.Corpus
-local function refuse_short(args, name, whole, part)
+local function check_share(args, name, whole, part)
+  if part.size > (part.pairs and 0 or args.seq_length) then
+    return
+  end
   local split = table.concat(args.split, ",")
   local start = ("%s is too short: --split %s gives the %s part"):format(whole.name, split, name)
   if whole.pairs then
@@ -90,10 +90,11 @@ function data.datasets(args)
   for n, name in ipairs { "train", "validation", "test" } do
     local parts, weights = {}, {}
     for i, split in ipairs((n == 1 or args.eval_iters > 0 and args.split[n] > 0) and splits or {}) do
-      if split[n].size > (split[n].pairs and 0 or args.seq_length) then
+      if name ~= "test" then
+        check_share(args, name, wholes[i], split[n])
+      end
+      if name ~= "test" or corpora.fills(split[n], args.seq_length) then
         parts[#parts + 1], weights[#parts + 1] = split[n], args.data_weights and args.data_weights[i]
-      elseif name ~= "test" then
-        refuse_short(args, name, wholes[i], split[n])
       end
     end
     datasets[name] = parts[1] and blend(args, parts, args.data_weights and weights, not args.no_shuffle)

@@ -92,6 +92,7 @@ t.test("JSON Lines as people save them give what the clean file gives", function
   local clean = jsonl(TEXTS)
   for name, text in pairs {
     ["a byte-order mark"] = "\239\187\191" .. clean,
+    ["joined files with such marks"] = clean:gsub("{", "\239\187\191{"),
     CRLF = clean:gsub("\n", "\r\n"),
     ["blank lines"] = "\n \t\n" .. clean:gsub("\n", "\n\r\n\n"),
     ["empty texts"] = clean:gsub("\n", '\n{"text": ""}\n'),
@@ -129,6 +130,9 @@ t.test("a bad line is reported with its file and line, and the files of before s
   t.fails(function()
     tokenize(path, "--tokenizer", GPT2)
   end, path .. ":30001: the text is not UTF-8")
+  t.fails(function()
+    tokenize(t.file(("UTF-16 with no mark"):gsub(".", "%0\0") .. "", ".txt"), "--tokenizer", GPT2)
+  end, ":1: the text is not UTF-8 (it has the byte 0x00)")
 end)
 
 t.test("an endless line is refused at the limit", function()
@@ -248,6 +252,26 @@ t.test("a completion goes on from its prompt's own ids, with no space put before
   t.equal(documents[1], encoded("llama2", { "the cat." }, true)[1])
   local start, _, completion = corpus.document(1)
   t.equal(data.tensor(corpus, start, completion - start), encoded("llama2", { "the " })[1])
+  t.equal(coder:decode(documents[2], { skip_special = true }), "the the")
+end)
+
+t.test("two writers of one entry keep their drafts apart, even with the same process id", function()
+  local prefix, native = support.folder() .. "/a", ms.tokenizer.bytes().native
+  local function started(text)
+    local builder = core.build_corpus(prefix, native, { { path = t.file(text) } }, { keys = {} })
+    assert(builder:step().done)
+    return builder
+  end
+  local first <close> = started "first"
+  started("second"):close()
+  first:commit()
+  t.equal(support.documents(data.open(prefix)), { { ("first"):byte(1, -1) } })
+end)
+
+t.test("ranks whose copies of a file differ are stopped", { ranks = 2 }, function()
+  t.fails(function()
+    data.open(t.file(("a"):rep(5 + ms.rank()), ".txt"))
+  end, ("has %d bytes here, but %d on rank %d"):format(5 + ms.rank(), 6 - ms.rank(), 1 - ms.rank()))
 end)
 
 t.test("ten times the corpus takes no more memory", { slow = true }, function()

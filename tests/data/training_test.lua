@@ -71,6 +71,37 @@ t.test("each member of a blend is split by itself, and the weights hold in every
   end, b .. "' is too short", "validation part 20 of its 100 bytes")
 end)
 
+t.test("a path that could be a weight is refused", function()
+  local folder = support.folder { ["2023/a.txt"] = "a", ["2024/a.txt"] = "b" }
+  local script = 'cd "$0" && exec "$1" run pretrain_gpt --data-path 2023 2024'
+  local result = t.run({ "-c", script, folder, core.real_path(t.program) }, { program = "sh" })
+  t.contains(result.stderr, "'2023' could be a weight or a path")
+end)
+
+t.test("pairs that are too long are counted at the start, and refused if nothing would be scored", function()
+  local long, short = { prompt = "123456", completion = "789" }, { prompt = "1", completion = "2" }
+  local path = t.file(support.jsonl { short, { prompt = "12", completion = "3456" }, long, long }, ".jsonl")
+  local flags = "--seq-length 4 --data-path " .. path
+  t.equal(training.datasets(parse(flags .. " --split 3,0,1")).test, nil)
+  t.fails(function()
+    training.datasets(parse(flags .. " --split 3,1"))
+  end, "every prompt of part 2", "nothing would be scored; --seq-length 8 fits all")
+  flags = ("%s --split 1 --train-iters 1 --sample-length 0 --data-cache-path %s"):format(flags, t.path())
+  local result = t.run(words("run --threads 1 pretrain_gpt " .. flags))
+  t.contains(result.stderr, "3 of the 4 pairs", "and 2 their whole completion; --seq-length 8 fits all")
+end)
+
+t.test("a script takes only the built-in flags that it names, and the rest keep their defaults", function()
+  local args = training.parse(words "--tp 2", { only = "--tp --seed" })
+  t.equal({ args.tp, args.seed, args.pp, args.split, args.given }, { 2, 1234, 1, { 969, 30, 1 }, { tp = true } })
+  t.fails(function()
+    training.parse(words "--split 9,1", { only = "--tp" })
+  end, "unknown option '--split'")
+  t.fails(function()
+    training.parse({}, { only = "--tensor-parallel" })
+  end, "'--tensor-parallel', which is not the first name of a flag")
+end)
+
 t.test("JSON Lines give the samples that their tokenized files give", function()
   local path, prefix = texts_file(), t.path()
   tokenize(path, prefix, "--append-eod --tokenizer " .. GPT2)

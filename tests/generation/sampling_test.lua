@@ -65,3 +65,29 @@ t.test("the stream adds up to the text, which ends before the stop token", funct
   local stopped = ms.models.generate(trainer, "AB", { length = 40, temperature = 9, stop = ids[20] })
   t.equal(stopped, text:sub(1, text:find(string.char(ids[20]), 1, true) - 1))
 end)
+
+-- A model that always picks these ids in turn, and the prompt that it was given.
+local function reciting(ids, size)
+  local trainer, fed = { options = {} }, {}
+  function trainer.predict(_, batch)
+    fed[#fed + 1] = batch.tokens[1]:totable()
+    local row = ms.cast(ms.arange(size):eq(ids[#fed]), "float32")
+    return { logits = ms.zeros { 1, batch.tokens.shape[2], size } + row }
+  end
+  return trainer, fed
+end
+
+t.test("characters that span tokens survive the join of the prompt and its continuation", function()
+  local tokenizer = ms.tokenizer.load "tests/tokenizer/fixtures/llama2.json"
+  local ids = { table.unpack(tokenizer:encode "東京都", #tokenizer:encode "東" + 1) }
+  local options = { tokenizer = tokenizer, length = #ids, temperature = 0, context = 16 }
+  t.equal(ms.models.generate(reciting(ids, tokenizer.size), "東", options), "京都")
+end)
+
+t.test("a template's closing token is not put after the prompt", function()
+  local tokenizer = ms.tokenizer.load "tests/tokenizer/fixtures/t5.json"
+  local trainer, fed = reciting({ 5 }, tokenizer.size)
+  ms.models.generate(trainer, "the", { tokenizer = tokenizer, length = 1, temperature = 0, context = 16 })
+  local own = tokenizer:encode "the"
+  t.equal({ table.unpack(fed[1], 1, #own + 1) }, table.move(own, 1, #own, 1, { [#own + 1] = 0 }))
+end)

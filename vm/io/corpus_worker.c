@@ -74,7 +74,12 @@ static ms_status encode_record(ms_worker *w, ms_passage *passage, json_t *record
         return ms_no_memory(err);
     memcpy(pair, text, length);
     memcpy(pair + length, completion, added);
-    ms_status status = encode_rest(w, pair, length, length + added, err);
+    bool joined;
+    ms_status status = encode_beyond(w, pair, length, length + added, &joined, err);
+    if (status == MS_OK && !joined) { /* the prompt keeps its own ids, and the completion starts as a line would */
+        pair[length - 1] = '\n';
+        status = encode_rest(w, pair + length - 1, 1, added + 1, err);
+    }
     free(pair);
     return status;
 }
@@ -87,12 +92,13 @@ static ms_status encode_line(ms_worker *w, ms_passage *passage, const char *line
     return status;
 }
 
-/* The first byte from `at` on that is not part of a character, or `length`. */
+/* The first byte from `at` on that is not part of a character, or `length`. A NUL counts, for it is all that tells
+ * UTF-16 or a file of small numbers from ASCII. */
 static size_t find_broken(const char *text, size_t at, size_t length) {
     for (utf8proc_ssize_t step; at < length; at += (size_t)step) {
         const utf8proc_uint8_t *next = (const utf8proc_uint8_t *)text + at;
         step = *next < 0x80 ? 1 : utf8proc_iterate(next, (utf8proc_ssize_t)(length - at), &(utf8proc_int32_t){0});
-        if (step < 0)
+        if (step < 0 || *next == 0)
             break;
     }
     return at;

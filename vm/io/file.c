@@ -52,19 +52,25 @@ ms_status ms_file_open(const char *path, ms_file *out, ms_error *err) {
 }
 
 ms_status ms_file_create(const char *path, ms_file *out, ms_error *err) {
+    *out = (ms_file){0};
     ms_path draft;
-    MS_TRY(ms_path_format(&draft, err, "%s.%d.partial", path, (int)getpid()));
-    ms_file file = {.path = strdup(path), .draft = strdup(draft.text)};
-    ms_status status = file.path && file.draft ? MS_OK : ms_no_memory(err);
-    if (status == MS_OK && (file.descriptor = open(draft.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) < 0)
-        status = ms_file_error(err, "write", path);
-    if (status != MS_OK) {
+    int descriptor, number = (int)getpid(); /* which a process on another host, or in a container, may have too */
+    do {
+        MS_TRY(ms_path_format(&draft, err, "%s.%d.partial", path, number++));
+        descriptor = open(draft.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    } while (descriptor < 0 && errno == EEXIST);
+    if (descriptor < 0)
+        return ms_file_error(err, "write", path);
+    ms_file file = {.path = strdup(path), .draft = strdup(draft.text), .descriptor = descriptor};
+    if (!file.path || !file.draft) {
+        close(descriptor);
+        unlink(draft.text);
         free(file.path);
         free(file.draft);
-        file = (ms_file){0};
+        return ms_no_memory(err);
     }
     *out = file;
-    return status;
+    return MS_OK;
 }
 
 ms_status ms_file_commit(ms_file *file, ms_error *err) {

@@ -13,6 +13,10 @@ static const char *kind_of(const json_t *value) {
 }
 
 ms_status ms_jsonl_parse(const char *line, size_t length, json_t **out, ms_error *err) {
+    if (length >= 3 && memcmp(line, "\xEF\xBB\xBF", 3) == 0) { /* where files with a byte-order mark were joined */
+        line += 3;
+        length -= 3;
+    }
     json_error_t fault; /* as reals, the ids under other keys may have any number of digits */
     json_t *record = json_loadb(line, length, JSON_ALLOW_NUL | JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL, &fault);
     if (!record && json_error_code(&fault) == json_error_stack_overflow)
@@ -40,8 +44,8 @@ static ms_text list_keys(json_t *record) {
 ms_status ms_jsonl_text(json_t *record, const char *key, const char **text, size_t *length, ms_error *err) {
     const json_t *value = json_object_get(record, key);
     if (!value)
-        return ms_fail(err, MS_EDATA, "there is no key '%s' (the line has %s); mend it, or choose with --json-keys",
-                       key, list_keys(record).text);
+        return ms_fail(err, MS_EDATA, "there is no key '%s' (the line has %s); mend it, or name other keys", key,
+                       list_keys(record).text);
     if (!json_is_string(value))
         return ms_fail(err, MS_EDATA, "'%s' is %s; it must be a string, and may be empty", key, kind_of(value));
     *text = json_string_value(value);

@@ -1,5 +1,6 @@
 -- The flags that choose the data.
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 local rules = require "moonshard.training.flags.rules"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
@@ -41,6 +42,9 @@ end
 local function parse_blend(words)
   if #words == 1 or not tonumber(words[1]) then
     return words
+  elseif core.stat(words[1]) then
+    local message = "--data-path: '%s' could be a weight or a path; put ./ before a path, or 0 before a weight"
+    check.fail(message, words[1])
   end
   local paths, weights = {}, {}
   for i = 1, #words, 2 do
@@ -62,9 +66,13 @@ end
 local function settle_vocabulary(args)
   local tokenizer = tokenizers.tokenizer(args)
   if not next(tokenizer.files) then
+    if args.loaded and args.vocab_size > tokenizer.size then
+      core.notice(("'%s' has no tokenizer, so any text is read as bytes; give --tokenizer"):format(args.loaded.path))
+    end
     return
   end
-  args.tokenizer_files = tokenizer.files
+  -- A model's own files have more than its tokenizer needs, such as the ids that end a chat's turn.
+  args.tokenizer_files = (args.tokenizer or args.vocab_file) and tokenizer.files or args.loaded.files
   if args.loaded and args.loaded.model then
     return
   elseif not args.given.vocab_size then

@@ -192,9 +192,32 @@ local function check_recomputation(args)
   end
 end
 
+---@param groups table[]
+---@param only string flags, by their first names
+---@return table[] groups without the other flags
+local function narrowed(groups, only)
+  local kept, unseen = {}, {}
+  for name in only:gmatch "%S+" do
+    unseen[name] = true
+  end
+  for _, group in ipairs(groups) do
+    local part = { group[1] }
+    for i = 2, #group do
+      local name = group[i][1]:match "%S+"
+      part[#part + 1], unseen[name] = unseen[name] and group[i] or nil, nil
+    end
+    kept[#kept + 1] = part[2] and part or nil
+  end
+  if next(unseen) then
+    check.fail("training.parse: only has '%s', which is not the first name of a flag", sorted.keys(unseen)[1])
+  end
+  return kept
+end
+
 ---Reads and checks a script's command line. A flag's value is under its first name: `--train-iters` is `train_iters`.
 ---@param words string[] the script's `arg`
----@param given? { name?: string, description?: string, flags?: table[] } a flag is { "--name", rule, "help" }
+---@param given? { name?: string, description?: string, flags?: table[], only?: string } `flags` are the script's own,
+---each { "--name", rule, "help" }. `only` lists the built-in flags that it takes; the rest keep their defaults
 ---@return table? args nil once --help has been answered
 function flags.parse(words, given)
   check.argument("training.parse", "words", words, "table")
@@ -202,15 +225,19 @@ function flags.parse(words, given)
     name = { "string", words[0] or "SCRIPT" },
     description = TEXT,
     flags = { "table", {} },
+    only = TEXT,
   })
-  local groups = { table.unpack(GROUPS) }
+  local groups = about.only and narrowed(GROUPS, about.only) or { table.unpack(GROUPS) }
   groups[#groups + 1] = { "This script", { "--help -h", SWITCH, "Show this text" }, table.unpack(about.flags) }
   local usage = ("moonshard run [-n RANKS] %s [FLAGS...]"):format(about.name)
   local args = reader(words, { usage = usage, description = about.description, groups = groups, ignored = MEANINGLESS })
   if not args then
     return nil
   end
-  for _, group in ipairs(groups) do
+  for key, default in pairs(about.only and reader({}, { usage = usage, groups = GROUPS, ignored = "" }) or {}) do
+    args[key] = args[key] or default
+  end
+  for _, group in ipairs(GROUPS) do
     if group.settle then
       group.settle(args)
     end
