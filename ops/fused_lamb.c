@@ -46,6 +46,12 @@ ms_status ms_find_fused_lamb(const ms_scope *scope, const char *state, ms_optimi
     return MS_OK;
 }
 
+int64_t ms_fused_lamb_accumulated(const ms_scope *scope, const char *state) {
+    fused_lamb *lamb = NULL;
+    ms_error err;
+    return find_state(scope, state, &lamb, &err) == MS_OK ? lamb->accumulated : -1;
+}
+
 /* Input i must be a variable's own storage in the scope, since it is changed in place. */
 static ms_status find_entry(const ms_launch *c, int i, const ms_entry **out, ms_error *err) {
     const ms_var *var = c->scope ? c->op->in[i]->var : NULL;

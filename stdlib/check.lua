@@ -50,6 +50,16 @@ function check.shape_text(shape)
   return "[" .. table.concat(shape, ", ") .. "]"
 end
 
+local MOST_LISTED = 10
+
+---@param items string[]
+---@param separator string
+---@return string text the first few, and how many more there are
+function check.listed(items, separator)
+  local more = #items > MOST_LISTED and ("%sand %d more"):format(separator, #items - MOST_LISTED) or ""
+  return table.concat(items, separator, 1, math.min(#items, MOST_LISTED)) .. more
+end
+
 ---@param words string[]
 ---@param quote? string
 ---@return string text such as "a, b or c"

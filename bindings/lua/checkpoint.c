@@ -6,7 +6,8 @@
 
 #include "bindings/lua/files.h"
 #include "bindings/lua/optimizer.h"
-#include "vm/base/hash.h"
+
+#include <string.h>
 
 #define CHECKPOINT "ms.Checkpoint"
 
@@ -221,37 +222,10 @@ static int l_verify(lua_State *L) {
         lua_pop(L, 1);
     }
     ms_error err;
-    if (ms_checkpoint_verify(check_open(L), tensors, count, share, shares, &err) != MS_OK)
+    if (ms_checkpoint_verify(check_open(L), tensors, count, share, shares, &ms_lua_context(L)->interrupt, &err) !=
+        MS_OK)
         return push_damage(L, &err);
     lua_pushboolean(L, true);
-    return 1;
-}
-
-/* gather_strings(text, what): every rank's text. `what` is what they all must be doing. */
-static int l_gather_strings(lua_State *L) {
-    size_t length;
-    const char *text = luaL_checklstring(L, 1, &length), *what = luaL_checkstring(L, 2);
-    ms_group *world;
-    ms_error err;
-    ms_lua_try(L, ms_find_group(ms_lua_context(L), MS_RING_WORLD, &world, &err), &err);
-    int64_t own = (int64_t)length, total = 0, *lengths = ms_lua_scratch(L, (size_t)world->size, sizeof *lengths);
-    ms_lua_handshake(L, MS_RING_WORLD, ms_hash_string(0, what), what,
-                     "every rank must make this call, with the same path");
-    ms_lua_try(
-        L,
-        ms_comm_run(world->host, &(ms_collective){MS_ALL_GATHER, MS_I64, .in = &own, .out = lengths, .count = 1}, &err),
-        &err);
-    for (int r = 0; r < world->size; r++)
-        total += lengths[r];
-    char *all = ms_lua_scratch(L, (size_t)total + 1, 1);
-    ms_collective call = {MS_ALL_GATHER, MS_BOOL, .in = text, .out = all, .count = own, .out_counts = lengths};
-    if (total > 0)
-        ms_lua_try(L, ms_comm_run(world->host, &call, &err), &err);
-    lua_createtable(L, world->size, 0);
-    for (int r = 0; r < world->size; all += lengths[r++]) {
-        lua_pushlstring(L, all, (size_t)lengths[r]);
-        lua_rawseti(L, -2, r + 1);
-    }
     return 1;
 }
 
@@ -263,8 +237,6 @@ void ms_lua_open_checkpoint(lua_State *L) {
         {"describe_part", l_describe_part},
         {"fill_part", l_fill_part},
         {"write_part", l_write_part},
-        {"gather_strings", l_gather_strings},
-
         {NULL, NULL},
     };
     ms_lua_define(L, CHECKPOINT, methods, l_close);

@@ -2,6 +2,7 @@
 #include "bindings/lua/binding.h"
 #include "kernels/cuda_loader.h"
 #include "vm/base/hash.h"
+#include "vm/base/interrupt.h"
 #include "vm/runtime/lockstep.h"
 
 static ms_group *check_group(lua_State *L, int index) {
@@ -142,6 +143,41 @@ static int l_handshake(lua_State *L) {
     return 0;
 }
 
+/* gather_strings(text, what): every rank's text. `what` is what they all must be doing. */
+static int l_gather_strings(lua_State *L) {
+    size_t length;
+    const char *text = luaL_checklstring(L, 1, &length), *what = luaL_checkstring(L, 2);
+    ms_group *world;
+    ms_error err;
+    ms_lua_try(L, ms_find_group(ms_lua_context(L), MS_RING_WORLD, &world, &err), &err);
+    int64_t own = (int64_t)length, total = 0, *lengths = ms_lua_scratch(L, (size_t)world->size, sizeof *lengths);
+    ms_lua_handshake(L, MS_RING_WORLD, ms_hash_string(0, what), what,
+                     "every rank must make this call, with the same path");
+    ms_lua_try(
+        L,
+        ms_comm_run(world->host, &(ms_collective){MS_ALL_GATHER, MS_I64, .in = &own, .out = lengths, .count = 1}, &err),
+        &err);
+    for (int r = 0; r < world->size; r++)
+        total += lengths[r];
+    char *all = ms_lua_scratch(L, (size_t)total + 1, 1);
+    ms_collective call = {MS_ALL_GATHER, MS_BOOL, .in = text, .out = all, .count = own, .out_counts = lengths};
+    if (total > 0)
+        ms_lua_try(L, ms_comm_run(world->host, &call, &err), &err);
+    lua_createtable(L, world->size, 0);
+    for (int r = 0; r < world->size; all += lengths[r++]) {
+        lua_pushlstring(L, all, (size_t)lengths[r]);
+        lua_rawseti(L, -2, r + 1);
+    }
+    return 1;
+}
+
+/* check_interrupt(): for long loops in the stdlib, which the interpreter's hook leaves alone. */
+static int l_check_interrupt(lua_State *L) {
+    ms_error err;
+    ms_lua_try(L, ms_check_interrupt(&ms_lua_context(L)->interrupt, &err), &err);
+    return 0;
+}
+
 void ms_lua_open_mesh(lua_State *L) {
     static const luaL_Reg functions[] = {{"group", l_group},
                                          {"new_group", l_new_group},
@@ -152,6 +188,8 @@ void ms_lua_open_mesh(lua_State *L) {
                                          {"free_memory", l_free_memory},
                                          {"hash", l_hash},
                                          {"handshake", l_handshake},
+                                         {"gather_strings", l_gather_strings},
+                                         {"check_interrupt", l_check_interrupt},
                                          {NULL, NULL}};
     luaL_setfuncs(L, functions, 0);
 }

@@ -141,6 +141,12 @@ static int l_fused_lamb(lua_State *L) {
     return 1;
 }
 
+/* fused_lamb_accumulated(scope, state) */
+static int l_fused_lamb_accumulated(lua_State *L) {
+    lua_pushinteger(L, ms_fused_lamb_accumulated(ms_lua_check_scope(L, 1), luaL_checkstring(L, 2)));
+    return 1;
+}
+
 static int l_close(lua_State *L) {
     handle *h = luaL_checkudata(L, 1, OPTIMIZER);
     ms_optimizer_free(h->optimizer);
@@ -262,6 +268,7 @@ void ms_lua_open_optimizer(lua_State *L) {
     static const luaL_Reg functions[] = {
         {"new_optimizer", l_new},
         {"fused_lamb", l_fused_lamb},
+        {"fused_lamb_accumulated", l_fused_lamb_accumulated},
         {NULL, NULL},
     };
     ms_lua_define(L, OPTIMIZER, methods, l_close);

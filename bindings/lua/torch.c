@@ -122,7 +122,7 @@ static int l_read(lua_State *L) {
 static int l_verify(lua_State *L) {
     bool checked;
     ms_error err;
-    ms_lua_try(L, ms_torch_verify(check_file(L, 1), &checked, &err), &err);
+    ms_lua_try(L, ms_torch_verify(check_file(L, 1), &checked, &ms_lua_context(L)->interrupt, &err), &err);
     lua_pushboolean(L, checked);
     return 1;
 }

@@ -74,8 +74,13 @@ end
 ---@param step integer
 ---@return string draft
 function folder.begin(dir, step)
-  if core.stat(folder.join(dir, folder.MANIFEST)) and #folder.saves(dir) == 0 then
+  local kind, saves = folder.kind(dir)
+  if saves and saves[1] == dir then
     check.fail("save: '%s' has a %s, as one save does; give the folder that holds the saves", dir, folder.MANIFEST)
+  elseif kind and not saves then
+    local message = "save: '%s' holds a %s model, which a save there would hide from every later load; choose "
+      .. "another folder"
+    check.fail(message, dir, kind == "hf" and "Hugging Face" or "Megatron")
   end
   core.make_folders(dir)
   for _, stale in ipairs(list(dir, "%" .. PARTIAL)) do
@@ -93,14 +98,25 @@ function folder.final(draft)
   return draft:sub(1, -#PARTIAL - 1)
 end
 
+local damaged = {} ---@type table<string, boolean> by real path
+
+---Keeps a save that could not be loaded from taking a whole one's place among those that `prune` keeps.
+---@param save string
+function folder.mark_damaged(save)
+  damaged[core.real_path(save) or save] = true
+end
+
 ---Removes all but the newest saves. Each loses its name first, so that none is ever found half removed.
 ---@param dir string
----@param keep integer
+---@param keep number
 function folder.prune(dir, keep)
-  local saves = folder.saves(dir)
-  for i = #saves, keep + 1, -1 do
-    core.rename(saves[i], saves[i] .. PARTIAL)
-    core.remove(saves[i] .. PARTIAL)
+  for _, save in ipairs(folder.saves(dir)) do
+    if keep == 0 then
+      core.rename(save, save .. PARTIAL)
+      core.remove(save .. PARTIAL)
+    elseif not damaged[core.real_path(save)] then
+      keep = keep - 1
+    end
   end
 end
 

@@ -5,13 +5,13 @@ local Saved = require "moonshard.checkpoint.saved"
 local Writer = require "moonshard.checkpoint.writer"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local extra = require "moonshard.checkpoint.extra"
 local folder = require "moonshard.checkpoint.folder"
 local guards = require "moonshard.trainer.guards"
 local json = require "moonshard.json"
 local mesh = require "moonshard.mesh"
+local scopes = require "moonshard.checkpoint.scopes"
 local sorted = require "moonshard.sorted"
-local together = require "moonshard.checkpoint.together"
+local together = require "moonshard.together"
 
 local checkpoint = {}
 
@@ -50,28 +50,14 @@ local function add_trainer(writer, title, trainer, stored)
   local state, scope, optimizer = Live.state(trainer), trainer.scope, trainer.optimizer --[[@as ms.OptimizerState]]
   local moments = optimizer and optimizer:layout().moments
   for i, spec in ipairs(trainer.store.specs) do
-    local name, param = spec.name, { name = spec.name, late = spec.late }
-    local function add(field, quantity)
-      local part = { scope = scope, name = name, optimizer = quantity and optimizer.handle, quantity = quantity }
-      param[field] = writer:add(("%s/%s/%s"):format(title, field, name), part)
+    local others, value = stored[spec.name] or {}, nil
+    for _, other in ipairs(others) do
+      value = other.scope == scope and other.key or value
     end
-    stored[name] = stored[name] or {}
-    for _, other in ipairs(stored[name]) do
-      param.value = other.scope == scope and other.key or param.value
-    end
-    if not param.value then
-      add "value"
-      table.insert(stored[name], { scope = scope, key = param.value })
-    end
-    if optimizer and optimizer:has(name) then
-      if spec.dtype ~= "float32" then
-        add("master", "weight")
-      end
-      for which = 1, moments do
-        add("moment" .. which, "moment" .. which)
-      end
-    end
-    state.params[i] = param
+    local handle = optimizer and optimizer:has(spec.name) and optimizer.handle or nil
+    local param = writer:add_param(title, scope, spec, handle, moments, value)
+    others[#others + 1] = { scope = scope, key = param.value }
+    param.late, state.params[i], stored[spec.name] = spec.late, param, others
   end
   writer.manifest.trainers[title] = state
 end
@@ -98,14 +84,11 @@ function checkpoint.save(dir, given, options)
     end
   end
   local path = Writer.save(dir, step, { files = files, keep = o.keep }, function(writer)
-    local stored, count = {}, 0
+    local stored = {}
     for title, trainer in sorted.pairs(trainers) do
       add_trainer(writer, title, trainer, stored)
     end
-    writer.manifest.extra = extra.pack(o.extra, function(tensor)
-      count = count + 1
-      return writer:add("extra/" .. count, { tensor = tensor })
-    end)
+    writer:add_extra(o.extra)
   end)
   for _, trainer in pairs(path and trainers or {}) do -- the originals may have been in a save that `keep` removes
     local copies = {}
@@ -152,9 +135,10 @@ local function newest_whole(dir, saves, try, quiet)
       return result
     end
     damages[i] = damage
+    folder.mark_damaged(path)
   end
   if #saves > 1 then
-    check.fail("none of the %d saves in '%s' is whole:\n  %s", #saves, dir, Load.listed(damages, "\n  "))
+    check.fail("none of the %d saves in '%s' is whole:\n  %s", #saves, dir, check.listed(damages, "\n  "))
   end
   return core.fail(damages[1])
 end
@@ -204,14 +188,12 @@ function checkpoint.saves(dir)
   return folder.saves(dir)
 end
 
----A source for each Trainer, from one save or foreign checkpoint. Rank 0 lists the saves, and the ranks share the
----checking of each, so that all settle on the same one before anything changes.
+---Sources from one save or foreign checkpoint. Rank 0 lists the saves, and the ranks share the checking of each, so
+---that all settle on the same one before anything changes.
 ---@param path string
----@param trainers table<string, ms.Trainer>
----@param names table<string, string> by Trainer, which saved one it takes
----@param weights_only boolean
----@return table<string, ms.Source>
-local function open_together(path, trainers, names, weights_only)
+---@param wanted table<string, { name: string?, moments: boolean }> which saved Trainer, and whether its moments too
+---@return table<string, ms.Source> sources by the same keys
+local function open_together(path, wanted)
   local what, process, sources = ("loading '%s'"):format(path), mesh.process, {}
   local saves = json.decode(together(what, function()
     local kind, found = "", nil
@@ -222,7 +204,7 @@ local function open_together(path, trainers, names, weights_only)
   end)[1])
   if not saves then
     together(what, function()
-      for title in pairs(trainers) do
+      for title in pairs(wanted) do
         sources[title] = require("moonshard.formats").open(path)
       end
     end)
@@ -230,10 +212,9 @@ local function open_together(path, trainers, names, weights_only)
   end
   return newest_whole(path, saves, function(save)
     for _, damage in ipairs(together(what, function()
-      for title, trainer in sorted.pairs(trainers) do
-        local source, damage = Saved.open(save, names[title])
-        local with_moments = not weights_only and trainer.options.optimizer ~= nil
-        sources[title], damage = source, damage or source:find_damage(with_moments, process.rank, process.size)
+      for title, want in sorted.pairs(wanted) do
+        local source, damage = Saved.open(save, want.name)
+        sources[title], damage = source, damage or source:find_damage(want.moments, process.rank, process.size)
         if damage then
           return damage
         end
@@ -268,14 +249,15 @@ local LOAD = {
 ---@return any extra
 ---@return string? path of what was loaded
 function checkpoint.load(from, given, options)
-  local trainers, o, names, sources = by_name("load", given), check.options("load", options, LOAD), {}, {}
-  for title in pairs(trainers) do
-    names[title], sources[title] = o.name or not guards.is_trainer(given) and title or nil, from
+  local trainers, o, wanted, sources = by_name("load", given), check.options("load", options, LOAD), {}, {}
+  for title, trainer in pairs(trainers) do
+    local name, moments = o.name or not guards.is_trainer(given) and title or nil, trainer.options.optimizer ~= nil
+    wanted[title], sources[title] = { name = name, moments = moments and not o.weights_only }, from
   end
   local owns = type(check.argument("load", "the checkpoint", from, "string|table")) == "string"
   if owns then
     check_path("load", from)
-    sources = open_together(from --[[@as string]], trainers, names, o.weights_only)
+    sources = open_together(from --[[@as string]], wanted)
   elseif not (from.names and from.describe and from.read) then
     check.fail "load: give a path, or a source from ms.checkpoint.open or trainer:source"
   end
@@ -286,9 +268,15 @@ function checkpoint.load(from, given, options)
     if #loads == 0 and getmetatable(source) == Saved then
       result = source:extra()
     end
-    source = trainer.options.lora and source or require("moonshard.lora").merged(source) --[[@as ms.SavedSource]]
     local state = not o.weights_only and getmetatable(source) == Saved and source.steps and source.state or nil
-    loads[#loads + 1] = Load.new(trainer, source, { state = state, strict = o.strict, owns = owns })
+    local weights = trainer.options.lora and source or require("moonshard.lora").merged(source)
+    if weights ~= source and state and trainer.options.optimizer then
+      local message = "load: '%s' was trained with LoRA, and this Trainer has none; give it the same adapters, or take "
+        .. "the merged weights with { weights_only = true } (--finetune)"
+      check.fail(message, path)
+    end
+    state = weights == source and state or nil
+    loads[#loads + 1] = Load.new(trainer, weights, { state = state, strict = o.strict, owns = owns })
   end
   together("loading a checkpoint", function()
     for _, load in ipairs(loads) do
@@ -296,6 +284,40 @@ function checkpoint.load(from, given, options)
     end
   end)
   return result, path
+end
+
+---Adds a save of a hand-built program's scope to a folder, with the state of any DistributedFusedLamb. Every rank
+---calls it.
+---@param dir string
+---@param scope ms.Scope
+---@param options? ms.SaveOptions
+---@return string? path of the save
+function checkpoint.save_scope(dir, scope, options)
+  check_path("save_scope", dir)
+  local contents, o = scopes.contents("save_scope", scope), check.options("save_scope", options, SAVE)
+  scopes.check_alike(contents)
+  return Writer.save(dir, scopes.updates(contents), { files = {}, keep = o.keep }, function(writer)
+    scopes.add(writer, ONLY, contents)
+    writer:add_extra(o.extra)
+  end)
+end
+
+---Loads what `save_scope` wrote into a scope in which the startup program has run. Every rank calls it.
+---@param path string a folder of saves, or one
+---@param scope ms.Scope
+---@return any extra
+---@return string path of the save
+function checkpoint.load_scope(path, scope)
+  check_path("load_scope", path)
+  local contents = scopes.contents("load_scope", scope)
+  local source <close> = open_together(path, { [ONLY] = { moments = true } })[ONLY] --[[@as ms.SavedSource]]
+  if source.kind ~= "moonshard" then
+    check.fail("load_scope: '%s' is not a Moonshard checkpoint; read it with ms.checkpoint.open", path)
+  end
+  together("loading a scope", function()
+    scopes.fill(contents, source)
+  end)
+  return source:extra(), source.path
 end
 
 ---While the guard that this gives is open, Ctrl-C and SIGTERM ask for a stop, as SIGUSR1 always does.

@@ -5,9 +5,8 @@ local Saved = require "moonshard.checkpoint.saved"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local differences = require "moonshard.checkpoint.differences"
 local slices = require "moonshard.checkpoint.slices"
-
-local MOST_LISTED = 12
 
 ---@class ms.Load
 ---@field trainer ms.Trainer
@@ -24,72 +23,44 @@ local MOST_LISTED = 12
 local Load = {}
 Load.__index = Load
 
----@param names string[]
----@param separator string
----@return string
-function Load.listed(names, separator)
-  local more = #names > MOST_LISTED and ("%sand %d more"):format(separator, #names - MOST_LISTED) or ""
-  return table.concat(names, separator, 1, math.min(#names, MOST_LISTED)) .. more
-end
-
 ---@private
 ---@return string
 function Load:title()
   return self.source.path and ("'%s'"):format(self.source.path) or "the source"
 end
 
----@class ms.Differences
----@field kept string[]
----@field added string[] the model has them, and the source does not
----@field removed string[] the reverse
----@field reshaped string[]
-
----@private
----@param specs table<string|integer, ms.ParamSpec>
----@return ms.Differences
----@return string[] lines
-function Load:differ(specs)
-  local source, found, lines = self.source, { kept = {}, added = {}, removed = {}, reshaped = {} }, {}
-  local adapts = self.trainer.options.lora and require("moonshard.lora").weight_of
-  for _, spec in ipairs(specs) do
-    local stored, shape = source:describe(spec.name), check.shape_text(spec.shape)
-    if stored and check.shape_text(stored.shape) == shape then
-      table.insert(found.kept, spec.name)
-    elseif stored then
-      table.insert(found.reshaped, spec.name)
-      lines[#lines + 1] = ("'%s' is %s there, but %s here"):format(spec.name, check.shape_text(stored.shape), shape)
-    elseif not (adapts and adapts(spec.name)) then
-      table.insert(found.added, spec.name)
-      lines[#lines + 1] = ("'%s' %s is only in the model"):format(spec.name, shape)
-    end
-  end
-  local saved = getmetatable(source) == Saved and (source --[[@as ms.SavedSource]]).params or {}
-  for _, name in ipairs(source.names) do
-    if not specs[name] and not (saved[name] and saved[name].late) then
-      table.insert(found.removed, name)
-      lines[#lines + 1] = ("'%s' %s is not in the model"):format(name, check.shape_text(source:describe(name).shape))
-    end
-  end
-  local theirs, ours = source.model, require("moonshard.models").describe(self.trainer.options.model)
-  if theirs and ours and theirs.heads ~= ours.heads then -- which no shape shows
-    table.insert(lines, 1, ("attention has %s heads there, but %s here"):format(theirs.heads, ours.heads))
-  end
-  return found, lines
-end
+-- What no shape shows. Other heads make nonsense of the weights; the rest are sometimes changed on purpose.
+local MUST_MATCH, SHOULD_MATCH = { "heads" }, { "activation", "norm", "epsilon", "rope_theta", "rope_scaling" }
 
 ---Raises unless the model's parameters are the source's. Nothing has changed by then.
 ---@param specs table<string|integer, ms.ParamSpec> by name, and in order
 function Load:compare(specs)
-  local differences, lines = self:differ(specs)
+  local source, options = self.source, self.trainer.options
+  local saved = getmetatable(source) == Saved and (source --[[@as ms.SavedSource]]).params or {}
+  local found, lines = differences.of_tensors(source, specs, function(name)
+    if specs[name] then
+      return options.lora and require("moonshard.lora").weight_of(name)
+    end
+    return saved[name] and saved[name].late
+  end)
+  local ours = require("moonshard.models").describe(options.model)
+  for _, line in ipairs(differences.of_models(source.model, ours, MUST_MATCH)) do
+    table.insert(lines, 1, line)
+  end
   if #lines > 0 and self.strict then
     self.refused = true
     local message = "load: %s does not fit the model:\n  %s\nmake the model as it was saved, or load what fits with "
       .. "{ strict = false }"
-    check.fail(message, self:title(), Load.listed(lines, "\n  "))
+    check.fail(message, self:title(), check.listed(lines, "\n  "))
   elseif #lines > 0 and not self.quiet then
-    core.notice(("load: taking only what fits from %s:\n  %s"):format(self:title(), Load.listed(lines, "\n  ")))
+    core.notice(("load: taking only what fits from %s:\n  %s"):format(self:title(), check.listed(lines, "\n  ")))
   end
-  self.compared, self.differences = true, differences
+  lines = self.quiet and {} or differences.of_models(source.model, ours, SHOULD_MATCH)
+  if #lines > 0 then
+    local message = "load: the model differs from that of %s, so its outputs will too:\n  %s"
+    core.notice(message:format(self:title(), table.concat(lines, "\n  ")))
+  end
+  self.compared, self.differences = true, found
 end
 
 ---@private
@@ -139,7 +110,7 @@ function Load:fill_optimizer()
   end
   if #fresh > 0 and state and state.optimizer then
     local message = "load: %s has no optimizer state for %s; it starts at zero"
-    core.notice(message:format(self:title(), Load.listed(fresh, ", ")))
+    core.notice(message:format(self:title(), check.listed(fresh, ", ")))
   end
 end
 
@@ -233,7 +204,7 @@ function Load.carry_over(old, new, batch)
   local found = load.differences --[[@as ms.Differences]]
   local lines = { ("set_model: kept %d parameter%s"):format(#found.kept, #found.kept == 1 and "" or "s") }
   for _, kind in ipairs { "added", "reshaped", "removed" } do
-    lines[#lines + 1] = found[kind][1] and ("%s: %s"):format(kind, Load.listed(found[kind], ", "))
+    lines[#lines + 1] = found[kind][1] and ("%s: %s"):format(kind, check.listed(found[kind], ", "))
   end
   core.notice(table.concat(lines, "\n  "))
   return found

@@ -1,11 +1,13 @@
 -- One save: every rank writes its own shard, then rank 0 writes the manifest and gives the folder its name.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local extra = require "moonshard.checkpoint.extra"
 local folder = require "moonshard.checkpoint.folder"
 local json = require "moonshard.json"
 local mesh = require "moonshard.mesh"
+local parts = require "moonshard.formats.parts"
 local sorted = require "moonshard.sorted"
-local together = require "moonshard.checkpoint.together"
+local together = require "moonshard.together"
 
 ---@class ms.Item a tensor to save
 ---@field key string
@@ -39,6 +41,36 @@ function Writer:add(key, part)
   return key
 end
 
+---Adds a parameter, with its master and moments if an optimizer has it.
+---@param title string
+---@param scope ms.Scope
+---@param spec { name: string, dtype: string }
+---@param optimizer? any a native one
+---@param moments integer how many that has
+---@param value? string the key of its value, if that is stored already
+---@return table param its entry in the manifest
+function Writer:add_param(title, scope, spec, optimizer, moments, value)
+  local function add(field, quantity)
+    local part = { scope = scope, name = spec.name, optimizer = quantity and optimizer, quantity = quantity }
+    return self:add(("%s/%s/%s"):format(title, field, spec.name), part)
+  end
+  local param = { name = spec.name, value = value or add "value" }
+  param.master = optimizer and spec.dtype ~= "float32" and add("master", "weight") or nil
+  for which = 1, optimizer and moments or 0 do
+    param["moment" .. which] = add("moment" .. which, "moment" .. which)
+  end
+  return param
+end
+
+---@param value any a script's own
+function Writer:add_extra(value)
+  local count = 0
+  self.manifest.extra = extra.pack(value, function(tensor)
+    count = count + 1
+    return self:add("extra/" .. count, { tensor = tensor })
+  end)
+end
+
 ---@param text string
 ---@return string
 function Writer.checksum(text)
@@ -53,7 +85,7 @@ end
 ---@return string checksums
 local function stream(file, key, source, name)
   local checksums, rest, size = {}, "", core.BLOCK_BYTES
-  for first, last in require("moonshard.formats.parts").blocks(source:describe(name)) do
+  for first, last in parts.blocks(source:describe(name)) do
     local rows = source:read(name, 1, first, last)
     file:write(key, rows)
     rest = rest .. rows:bytes()
@@ -72,10 +104,10 @@ end
 ---@return string key
 function Writer:add_from(key, source, name)
   local stored = source:describe(name) --[[@as table]]
-  local about = { dtype = stored.dtype, shape = stored.shape, whole = stored.shape, offset = {}, first = 0, count = 1 }
-  about.leads, about.copy, about.copies = mesh.process.rank == 0, 0, 1
-  for axis, size in ipairs(stored.shape) do
-    about.offset[axis], about.count = 0, about.count * size
+  local about = { dtype = stored.dtype, shape = stored.shape, whole = stored.shape, offset = {}, first = 0 }
+  about.count, about.leads, about.copy, about.copies = parts.elements(stored.shape), mesh.process.rank == 0, 0, 1
+  for axis in ipairs(stored.shape) do
+    about.offset[axis] = 0
   end
   local function write(file)
     if source.kind ~= "trainer" and #stored.shape > 0 then
@@ -98,16 +130,13 @@ function Writer:share()
   for _, item in ipairs(self.items) do
     local about = item.about
     if about.leads and about.count > 0 then
-      local load, idlest, elements = loads[about.copies] or {}, 0, 1
+      local load, idlest = loads[about.copies] or {}, 0
       for copy = 1, about.copies - 1 do
         idlest = (load[copy] or 0) < (load[idlest] or 0) and copy or idlest
       end
       loads[about.copies], load[idlest] = load, (load[idlest] or 0) + about.count * check.DTYPE_BYTES[about.dtype]
-      for _, size in ipairs(about.shape) do
-        elements = elements * size
-      end
       if idlest == about.copy then
-        local shape = about.count == elements and about.shape or { about.count }
+        local shape = about.count == parts.elements(about.shape) and about.shape or { about.count }
         own[item], header[#header + 1] = true, { name = item.key, shape = shape, dtype = about.dtype }
       end
     end
@@ -230,7 +259,7 @@ function Writer.save(dir, step, options, gather)
       self:copy_files(draft, options.files)
       self:write_manifest(draft, reports)
       core.rename(draft, folder.final(draft))
-      local pruned, reason = pcall(folder.prune, dir, options.keep or math.maxinteger - 1)
+      local pruned, reason = pcall(folder.prune, dir, options.keep or math.huge)
       if not pruned then
         core.notice(("an older save was not removed: %s"):format(reason))
       end

@@ -15,8 +15,6 @@ local layout = {}
 ---@field ours { name: string, shape: integer[] }[]
 ---@field shape integer[] of those stacked
 
-local MOST_SHOWN = 10
-
 ---@param rows ms.formats.Row[]
 ---@param model ms.models.Config
 ---@return ms.formats.Stored[]
@@ -61,9 +59,7 @@ end
 ---@param problems string[]
 function layout.report(heading, problems)
   if #problems > 0 then
-    local shown = table.concat(problems, "\n  ", 1, math.min(#problems, MOST_SHOWN)):gsub("[^\n%C]", "?")
-    local more = #problems > MOST_SHOWN and ("\n  and %d more"):format(#problems - MOST_SHOWN) or ""
-    check.fail("%s:\n  %s%s", heading, shown, more)
+    check.fail("%s:\n  %s", heading, (check.listed(problems, "\n  "):gsub("[^\n%C]", "?")))
   end
 end
 

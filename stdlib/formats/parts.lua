@@ -2,6 +2,7 @@
 -- so that a read fetches only the slice that was asked for.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 
 local parts = {}
 
@@ -143,6 +144,7 @@ function parts.blocks(part)
   local rows, last = part.shape[1], 0
   local step = math.max(BLOCK_BYTES * rows // math.max(parts.bytes(part), 1), rows // 16, 1)
   return function()
+    core.check_interrupt()
     if parts.bytes(part) > BLOCK_BYTES // 16 then
       collectgarbage() -- frees the block before, which is worth the time unless it was small
     end

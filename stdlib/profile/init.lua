@@ -3,7 +3,7 @@ local ms = require "moonshard"
 local Recording = require "moonshard.profile.recording"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local together = require "moonshard.checkpoint.together"
+local together = require "moonshard.together"
 
 local MOST_EVENTS = 400000 -- of all ranks together; about 60 MB
 local ROWS = 20

@@ -1,24 +1,22 @@
 -- Trains a model that is written as if for one device, on whatever mesh ms.init made.
 local Cache = require "moonshard.cache"
-local Graph = require "moonshard.trainer.graph"
 local History = require "moonshard.trainer.history"
 local Loads = require "moonshard.trainer.loads"
-local Plan = require "moonshard.trainer.plan"
 local Stages = require "moonshard.trainer.stages"
 local Store = require "moonshard.trainer.store"
 local boundary = require "moonshard.trainer.boundary"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local feeds = require "moonshard.trainer.feeds"
 local guards = require "moonshard.trainer.guards"
 local mesh = require "moonshard.mesh"
+local planning = require "moonshard.trainer.planning"
 local schedules = require "moonshard.pipeline.schedules"
 local sorted = require "moonshard.sorted"
 
 local GRAPHS_PER_MODE, LOSSES_KEPT = 16, 1000
 
-local check_open = guards.open
+local check_open, plan_for = guards.open, planning.plan_for
 
 ---@class ms.TrainerOptions
 ---@field model fun(batch: table<string, ms.Variable>, ctx: { training: boolean, dtype: string }): ms.Value?, table?
@@ -54,7 +52,7 @@ local check_open = guards.open
 ---@field trained ms.ParamSpec[] the optimizer's parameters
 ---@field graphs table<string, ms.Cache>
 ---@field package arena any
----@field package warned table<string, boolean>
+---@field warned table<string, boolean>
 ---@field package example? table the batch of the latest `prepare`
 ---@field package caches table<ms.History, boolean>
 ---@field has_gradients boolean
@@ -62,119 +60,8 @@ local check_open = guards.open
 ---@field closed boolean
 local Trainer = { __name = "ms.Trainer" }
 Trainer.__index = Trainer
-
----Binds the optimizer to the trainable parameters that reach the loss, or checks a later graph against them.
----@param self ms.Trainer
----@param graph ms.Graph
-local function bind_optimizer(self, graph)
-  local handle, specs, variables = graph.program.handle, {}, {}
-  for _, spec in ipairs(graph.params) do
-    if spec.trainable then
-      specs[#specs + 1], variables[#variables + 1] = spec, handle:find_var(spec.name)
-    end
-  end
-  local trained, params = {}, {}
-  for i, reaches in ipairs(handle:reaches(Plan.loss_of("step", graph), variables)) do
-    local spec = specs[i]
-    if reaches and self.optimizer and not self.optimizer:has(spec.name) then
-      local message = "step: this batch trains '%s', which the first one did not; the first step fixes the optimizer's "
-        .. "parameters, so prepare with a batch that reaches them all, or use a second Trainer with scope = this.scope"
-      check.fail(message, spec.name)
-    elseif reaches then
-      trained[#trained + 1] = spec
-      params[#params + 1] = { name = spec.name, shape = { table.unpack(spec.shape) } }
-    end
-  end
-  if self.optimizer then
-    return
-  elseif #trained == 0 then
-    local message = "step: none of the model's %d parameters is trainable and reaches the loss; "
-      .. "look at `trainable` and ms.detach, or use evaluate"
-    check.fail(message, #graph.params)
-  end
-  local options = self.options
-  self.optimizer = options.optimizer:bind {
-    scope = self.scope,
-    params = params,
-    dtype = options.dtype,
-    shard = options.shard_optimizer,
-    loss_scale = options.loss_scale,
-  }
-  self.trained = trained
-  self.optimizer:set(self.settings)
-end
-
----Gives a graph's parameters their values: the first ones, or those of a load that was waiting for them.
----@param self ms.Trainer
----@param graph ms.Graph
----@param batch ms.Batch
----@return ms.PipelineRequest?
-local function initialise(self, graph, batch)
-  local pipeline = self.stages and self.stages:request(graph, batch, graph.training)
-  self.loads:compare(self, graph)
-  self.store:initialise(graph, pipeline)
-  self.loads:advance()
-  if not batch.alone then
-    self.store:confirm(graph)
-  end
-  return pipeline
-end
-
----@param self ms.Trainer
----@param graph ms.Graph
----@param batch ms.Batch
----@param use ms.Use
----@param outputs? string[]
----@return ms.Plan
-local function compile(self, graph, batch, use, outputs)
-  local _ <close> = building.eager()
-  local pipeline = initialise(self, graph, batch)
-  if use == "step" then
-    bind_optimizer(self, graph)
-    self.loads:advance()
-  end
-  local plan = Plan.compile(self, graph, batch, use, outputs, pipeline)
-  for _, warning in ipairs(plan.job:summary().warnings) do
-    if not self.warned[warning] then
-      self.warned[warning] = true
-      core.notice(warning)
-    end
-  end
-  return plan
-end
-
----@param self ms.Trainer
----@param batch ms.Batch
----@param training boolean
----@return ms.Graph
-local function graph_for(self, batch, training)
-  -- What a rank does alone is kept apart, so that all ranks rebuild the rest at the same moments.
-  local graphs = self.graphs[training and "training" or batch.alone and "alone" or "inference"]
-  return graphs:get(batch.key) or graphs:add(batch.key, Graph.build(self, batch, training))
-end
-
----Everything up to the run. It costs two look-ups when the batch has a shape that was seen before.
----@param self ms.Trainer
----@param what string
----@param given table
----@param use ms.Use
----@param outputs? string[]
----@param cache? ms.History
----@return ms.Plan, ms.Batch
-local function plan_for(self, what, given, use, outputs, cache)
-  check_open(self, what)
-  if use == "step" and not self.options.optimizer then
-    check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
-  end
-  self.loads:advance()
-  local batch = feeds.read(what, given, self.mesh, use == "predict")
-  if cache then
-    History.attach(cache, self, batch)
-  end
-  local graph = graph_for(self, batch, use == "step")
-  local rows = batch.has_own and table.concat(batch.first_row, " ") or ""
-  local key = use .. rows .. (outputs and "\0" .. table.concat(outputs, "\0") or "")
-  return graph.plans:get(key) or graph.plans:add(key, compile(self, graph, batch, use, outputs)), batch
+for name, method in pairs((require "moonshard.trainer.access")) do
+  Trainer[name] = method
 end
 
 ---@param result table
@@ -193,12 +80,7 @@ end
 ---@param batch table
 function Trainer:prepare(batch)
   check_open(self, "prepare")
-  if self.options.optimizer then
-    plan_for(self, "prepare", batch, "step")
-  else
-    local read = feeds.read("prepare", batch, self.mesh, false)
-    initialise(self, graph_for(self, read, false), read)
-  end
+  planning.prepare(self, batch)
   self.example = batch
 end
 
@@ -288,93 +170,6 @@ function Trainer:lowered(batch, use)
   return lowered
 end
 
----@class ms.ParamSummary
----@field name string
----@field shape integer[]
----@field dtype string
----@field trainable boolean
----@field split? integer the axis that tp splits
----@field ranks integer[] the pipeline ranks that hold it
----@field elements integer
----@field local_elements integer on this rank
-
----The parameters that the model has made so far, in order of creation.
----@return ms.ParamSummary[]
-function Trainer:params()
-  check_open(self, "params")
-  local list = {}
-  for i, spec in ipairs(self.store.specs) do
-    local elements, local_elements = self.store:elements(spec)
-    list[i] = {
-      name = spec.name,
-      shape = { table.unpack(spec.shape) },
-      dtype = spec.dtype,
-      trainable = spec.trainable,
-      split = spec.split,
-      ranks = self.store:ranks(spec.holders),
-      elements = elements,
-      local_elements = local_elements,
-    }
-  end
-  return list
-end
-
----@param self ms.Trainer
----@param what string
----@param name any
----@return ms.OptimizerState? optimizer if it holds this parameter
-local function find_parameter(self, what, name)
-  check_open(self, what)
-  if not self.store:stored(check.argument(what, "the name", name, "string")) then
-    local names = self.scope:names()
-    local advice = #names == 0 and "; call trainer:prepare(batch) first" or "; trainer:params() lists them"
-    check.fail("%s: there is no parameter '%s'%s", what, name, check.nearest(name, names, advice))
-  end
-  return self.optimizer and self.optimizer:has(name) and self.optimizer or nil
-end
-
----The whole parameter, with floats as float32. Every rank calls it.
----@param name string
----@return ms.Tensor
-function Trainer:param(name)
-  local optimizer = find_parameter(self, "param", name)
-  local tensor = optimizer and optimizer:param(name) or core.scope_read(self.scope, name)
-  return check.FLOATS[tensor.dtype] and core.tensor(tensor, "float32") or tensor
-end
-
----The whole gradient of the latest step, unscaled and unclipped. Every rank calls it.
----@param name string
----@return ms.Tensor
-function Trainer:grad(name)
-  local optimizer = find_parameter(self, "grad", name)
-  if not self.has_gradients then
-    check.fail "grad: there are no gradients until a step has run; call trainer:step(batch, { update = false })"
-  elseif not optimizer then
-    check.fail("grad: '%s' has none, since it is not trainable or does not reach the loss", name)
-  end
-  ---@cast optimizer ms.OptimizerState
-  return optimizer:grad(name)
-end
-
----Replaces a parameter's values. Every rank calls it, with the same whole tensor.
----@param name string
----@param tensor ms.Tensor
-function Trainer:set_param(name, tensor)
-  local optimizer = find_parameter(self, "set_param", name)
-  check.argument("set_param", "the value", tensor, "tensor")
-  local wanted, found = check.shape_text(self.store:stored(name).shape), check.shape_text(tensor.shape)
-  if wanted ~= found then
-    check.fail("set_param: '%s' is %s, but the tensor is %s; give the whole tensor, not a slice", name, wanted, found)
-  end
-  local hint = "every rank must set a parameter at the same point, to the same values"
-  core.handshake(0, core.hash(name, tensor), ("calling set_param('%s')"):format(name), hint)
-  if optimizer then
-    optimizer:set_param(name, core.tensor(tensor, "float32"))
-  else
-    core.scope_write(self.scope, name, tensor)
-  end
-end
-
 ---@param self ms.Trainer
 ---@param what string
 ---@return ms.OptimizerState
@@ -439,9 +234,7 @@ end
 ---@param options? { dtype: string?, shard_size: integer? }
 function Trainer:export(dir, options)
   guards.prepared(self, "export", true)
-  if not require("moonshard.checkpoint.folder").spared(dir) then
-    require("moonshard.formats").export(require("moonshard.lora").merged(self:source()), dir, options)
-  end
+  require("moonshard.formats").export(self:source(), dir, options)
 end
 
 ---@param options ms.TrainerOptions checked

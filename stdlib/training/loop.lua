@@ -24,6 +24,7 @@ local loop = {}
 ---@field save? string a folder for saves: at the end, and when the run is stopped
 ---@field save_interval? integer
 ---@field keep? integer how many saves
+---@field extra? any what each save holds beside the Trainer
 ---@field exit_interval? integer stop at each multiple of this step
 ---@field exit_seconds? number stop after this long
 ---@field after_step? fun(step: integer, result: table)
@@ -42,6 +43,7 @@ local PLAN = {
   save = { "string" },
   save_interval = { "integer", min = 1 },
   keep = { "integer", min = 1 },
+  extra = { "any" },
   exit_interval = { "integer", min = 1 },
   exit_seconds = { "number", above = 0 },
   after_step = { "function" },
@@ -119,7 +121,7 @@ end
 ---@param plan ms.training.Plan
 local function save(trainer, plan)
   local start = ms.time()
-  local path = trainer:save(plan.save, { keep = plan.keep })
+  local path = trainer:save(plan.save, { keep = plan.keep, extra = plan.extra })
   if path then
     ms.print(("saved step %d to '%s' in %.1f s"):format(trainer.steps, path, ms.time() - start))
   end

@@ -32,24 +32,23 @@ end
 
 ---@param value any
 local function shown(value)
-  return type(value) == "number" and ("%.15g"):format(value) or value or "unset"
+  return type(value) == "number" and ("%.15g"):format(value) or value == true and "set" or value or "unset"
 end
 
+---A line for each flag whose value has changed.
 ---@param saved table
 ---@param wanted table
+---@param ignored? string a key
 ---@return string[]
-local function differences(saved, wanted)
+function schedule.differences(saved, wanted, ignored)
   local keys, lines = {}, {}
   for _, settings in ipairs { saved, wanted } do
     for key in pairs(settings) do
       keys[key] = true
     end
   end
-  if wanted.lr_decay_style == "constant" and not wanted.lr_warmup_fraction then
-    keys.lr_decay_samples = nil -- so such a run may simply be made longer
-  end
   for key in sorted.pairs(keys) do
-    if saved[key] ~= wanted[key] then
+    if saved[key] ~= wanted[key] and key ~= ignored then
       local flag = key:gsub("_", "-")
       lines[#lines + 1] = ("--%s was %s, and is now %s"):format(flag, shown(saved[key]), shown(wanted[key]))
     end
@@ -63,7 +62,8 @@ end
 ---@return table<string, number|string> settings
 function schedule.settle(args, batch_size)
   local wanted, saved = of_flags(args, batch_size), not args.finetune and args.loaded and args.loaded.schedule
-  local lines = saved and differences(saved, wanted) or {}
+  local endless = wanted.lr_decay_style == "constant" and not wanted.lr_warmup_fraction -- so it may be made longer
+  local lines = saved and schedule.differences(saved, wanted, endless and "lr_decay_samples" or nil) or {}
   if #lines == 0 then
     return wanted
   end

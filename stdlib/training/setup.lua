@@ -27,17 +27,31 @@ function setup.optimizer(args)
   return optimizer
 end
 
----Does what --load asks, or warns a fresh run that --save holds another's saves.
+-- The flags that a resumed run needs again to go on as it would have, beside the model's and the schedule's.
+local RECORDED = [[data_path data_weights split seq_length no_shuffle json_keys pair_keys reset_attention_mask
+  reset_position_ids eod_mask_loss rampup_batch_size bf16 fp16 clip_grad adam_beta1 adam_beta2 adam_eps sgd_momentum]]
+
+---@param args table
+---@return table<string, number|string|boolean> flags
+local function recorded(args)
+  local flags = { global_batch_size = global_batch_size(args) }
+  for key in RECORDED:gmatch "%S+" do
+    flags[key] = type(args[key]) == "table" and table.concat(args[key], " ") or args[key] or nil
+  end
+  return flags
+end
+
 ---@param args table
 ---@param trainer ms.Trainer
 local function load(args, trainer)
-  if args.loaded then
-    local options = { weights_only = args.finetune, rates = not args.override_opt_param_scheduler }
-    local _, path = trainer:load(args.load, options)
-    local message = trainer.steps > 0 and "resuming '%s' after step %d (%d samples)" or "starting from '%s'"
-    ms.print(message:format(path, trainer.steps, trainer.samples))
-  elseif args.save and #ms.checkpoint.saves(args.save) > 0 then
-    ms.notice(("'%s' holds saves, but this run starts fresh; --load would resume the newest"):format(args.save))
+  local options = { weights_only = args.finetune, rates = not args.override_opt_param_scheduler }
+  local extra, path = trainer:load(args.load, options)
+  local message = trainer.steps > 0 and "resuming '%s' after step %d (%d samples)" or "starting from '%s'"
+  ms.print(message:format(path, trainer.steps, trainer.samples))
+  local flags = trainer.steps > 0 and type(extra) == "table" and extra.flags
+  local lines = type(flags) == "table" and schedule.differences(flags, recorded(args)) or {}
+  if #lines > 0 then
+    ms.notice(("this run differs from the one that it resumes:\n  %s"):format(table.concat(lines, "\n  ")))
   end
 end
 
@@ -71,7 +85,9 @@ function setup.trainer(args, model, more)
     options[name] = value
   end
   local trainer = ms.Trainer(options)
-  load(args, trainer)
+  if args.loaded then
+    load(args, trainer)
+  end
   return trainer
 end
 
@@ -95,6 +111,7 @@ function setup.plan(args)
     save = args.save,
     save_interval = args.save_interval,
     keep = args.keep_last,
+    extra = { flags = recorded(args) },
     exit_interval = args.exit_interval,
     exit_seconds = args.exit_duration_in_mins and 60 * args.exit_duration_in_mins,
   }

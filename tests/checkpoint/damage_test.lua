@@ -41,6 +41,19 @@ t.test("damage is reported by file name, and the fallback is announced", { ranks
   end, "none of the 8 saves", older .. "/" .. shard)
 end)
 
+t.test("a damaged save is not counted among those to keep", function()
+  local dir, trainer <close> = t.path(), support.trainer()
+  support.train(trainer, 1)
+  local whole, damaged = trainer:save(dir), trainer:save(dir)
+  support.flip(damaged .. "/rank-00000.safetensors", -1)
+  support.notices(function()
+    trainer:load(dir)
+  end)
+  local third = trainer:save(dir .. "/.", { keep = 2 }):gsub("/%./", "/")
+  t.equal(ms.checkpoint.saves(dir), { third, damaged, whole })
+  t.equal({ trainer:save(dir, { keep = 2 }), third }, ms.checkpoint.saves(dir))
+end)
+
 t.test("no flipped bit of a save goes unseen", function()
   local trainer <close> = ms.Trainer {
     optimizer = ms.optim.sgd { momentum = 0.9 },

@@ -7,6 +7,7 @@ local t = require "tests.support"
 local training = ms.training
 local SIZES = "--num-layers 2 --hidden-size 24 --num-attention-heads 4 --seq-length 13 "
 local COMMON = "--device cpu --eval-iters 0 --micro-batch-size 1 "
+local HF = "tests/formats/fixtures/hf-gpt2"
 
 -- What pretrain_gpt does, in this job. Gives each step's result, the samples that it drew, and all that it said.
 local function run(flags, paths)
@@ -70,13 +71,17 @@ end)
 
 t.test("--load needs a checkpoint, unless it is --save", function()
   local dir = t.path()
-  local paths, flags = { DIR = dir, SAME = dir .. "/./", OTHER = t.path() }, SIZES .. "--train-iters 1 "
+  local paths, flags = { DIR = dir, SAME = dir .. "/./", OTHER = t.path(), HF = HF }, SIZES .. "--train-iters 1 "
   for extra, reason in pairs {
     ["--load DIR"] = "it does not exist",
     ["--load tests/ranks"] = "it holds no Moonshard save",
     ["--load DIR --save OTHER"] = "there is no checkpoint in",
     ["--load DIR --save DIR --exit-on-missing-checkpoint"] = "forbids a fresh start",
     ["--finetune"] = "give --load",
+    ["--finetune --load SAME --save DIR"] = "give --pretrained-checkpoint",
+    ["--pretrained-checkpoint OTHER --load DIR --save DIR"] = "check --pretrained-checkpoint",
+    ["--pretrained-checkpoint HF --load OTHER --save DIR"] = "check --load",
+    ["--load HF --save HF"] = "saves there would hide",
     ["--save Makefile/saves"] = "cannot make the folder 'Makefile'",
   } do
     t.fails(function()
@@ -86,6 +91,26 @@ t.test("--load needs a checkpoint, unless it is --save", function()
   t.contains(select(3, run(flags .. "--load SAME --save DIR", paths)), "starts fresh", "saved step 1")
   t.contains(select(3, run(flags .. "--load SAME --save DIR", paths)), "resuming", "nothing is left")
   t.contains(select(3, run(flags .. "--save DIR", paths)), "--load would resume")
+  for _, start in ipairs { "", "--load HF " } do
+    t.fails(function()
+      run("--train-iters 1 --save DIR --keep-last 1 " .. start, paths)
+    end, "--keep-last would remove them")
+  end
+  paths.OLDER = ms.checkpoint.saves(dir)[2]
+  t.contains(select(3, run(flags .. "--load OLDER --save SAME --keep-last 1", paths)), "resuming")
+end)
+
+t.test("one command starts from a pretrained model and resumes, and other flags are announced", function()
+  local paths, flags = { BASE = t.path(), DIR = t.path() }, "--seq-length 13 --train-iters 4 --lr 0.01 "
+  run(SIZES .. "--train-iters 3 --save BASE", paths)
+  local whole = run(flags .. "--load BASE --finetune", paths)
+  flags = flags .. "--pretrained-checkpoint BASE --finetune --save DIR --load DIR --keep-last 1 --exit-interval 2 "
+  local first = run(flags, paths)
+  local rest, _, said = run(flags, paths)
+  t.equal({ #whole, #first, joined(first, rest) }, { 4, 2, whole })
+  assert(not said:find "differs", said)
+  said = select(3, run(flags .. "--seq-length 12 --bf16", paths))
+  t.contains(said, "--seq-length was 13, and is now 12", "--bf16 was unset, and is now set")
 end)
 
 t.test("a schedule that differs from the saved one is an error, unless a flag chooses", function()

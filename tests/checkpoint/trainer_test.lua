@@ -183,7 +183,7 @@ t.test("a model that does not fit is an error that lists the differences, and ch
   local other <close> = support.trainer { model = support.model(changes) }
   other:prepare(batch(0))
   local before = state(other)
-  local listed = { "'block1.mlp.up.weight' is [48, 12] there, but [20, 12] here", "6 heads there, but 2 here" }
+  local listed = { "'block1.mlp.up.weight' is [48, 12] there, but [20, 12] here", "`heads` is 6 there, but 2 here" }
   listed[3], listed[4] = "'head.weight' [19, 12] is only in the model", "'block2.norm1.weight' [12] is not in the model"
   t.fails(function()
     other:load(dir)
@@ -246,6 +246,30 @@ t.test("an export loads into another layout", { ranks = 2 }, function()
   local loaded <close> = support.trainer { model = model }
   loaded:load(dir)
   t.close({ loaded:evaluate(batch(5)).loss, loaded.steps }, { loss, 0 })
+end)
+
+t.test("what no shape shows is announced, and adapters are not dropped from a resumed run", function()
+  local dir, trainer <close> = t.path(), support.trainer { model = support.model { positions = "rotary" }, lora = {} }
+  train(trainer, 1)
+  trainer:save(dir)
+  local other <close> = support.trainer { model = support.model { positions = "rotary", rope_theta = 50, epsilon = 1 } }
+  t.fails(function()
+    other:load(dir)
+  end, "was trained with LoRA")
+  t.contains(support.notices(function()
+    other:load(dir, { weights_only = true })
+    other:prepare(batch(1))
+  end), "`rope_theta` is 10000", "but 50", "epsilon")
+end)
+
+t.test("a save does not hide a Hugging Face model", function()
+  local dir, trainer <close> = t.path(), support.trainer { model = support.model { bias = true } }
+  train(trainer, 1)
+  trainer:export(dir)
+  t.fails(function()
+    trainer:save(dir)
+  end, "holds a Hugging Face model")
+  t.equal(ms.checkpoint.open(dir).kind, "hf")
 end)
 
 t.test("a save never drops loaded state that has no place yet", function()

@@ -31,7 +31,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         if (entries[i].dtype)
             read_tensor(file, &entries[i]);
     bool checked;
-    (void)ms_torch_verify(file, &checked, &err);
+    (void)ms_torch_verify(file, &checked, &(atomic_bool){false}, &err);
     ms_torch_close(file);
     return 0;
 }

@@ -156,12 +156,13 @@ static int by_file(const void *a, const void *b) {
 }
 
 static ms_status verify_share(ms_checkpoint *c, const ms_saved_piece *const *pieces, size_t count, int share,
-                              int shares, ms_error *err) {
+                              int shares, atomic_bool *interrupt, ms_error *err) {
     int64_t size = c->manifest.block_bytes, total = 0, at = 0;
     for (size_t i = 0; i < count; i++)
         total += (int64_t)ms_region_bytes(&pieces[i]->region);
     int64_t each = total / shares + 1;
     for (size_t i = 0; i < count; i++) {
+        MS_TRY(ms_check_interrupt(interrupt, err));
         int64_t bytes = (int64_t)ms_region_bytes(&pieces[i]->region);
         for (int64_t block = 0; block * size < bytes; block++)
             if ((at + block * size) / each == share)
@@ -172,7 +173,7 @@ static ms_status verify_share(ms_checkpoint *c, const ms_saved_piece *const *pie
 }
 
 ms_status ms_checkpoint_verify(ms_checkpoint *c, const ms_logical_tensor *const *tensors, int count, int share,
-                               int shares, ms_error *err) {
+                               int shares, atomic_bool *interrupt, ms_error *err) {
     size_t n = 0;
     for (int i = 0; i < count; i++)
         n += (size_t)tensors[i]->count;
@@ -183,7 +184,7 @@ ms_status ms_checkpoint_verify(ms_checkpoint *c, const ms_logical_tensor *const 
         for (int k = 0; k < tensors[i]->count; k++)
             *next++ = &tensors[i]->pieces[k];
     qsort((void *)pieces, n, sizeof *pieces, by_file);
-    ms_status status = verify_share(c, pieces, n, share, shares, err);
+    ms_status status = verify_share(c, pieces, n, share, shares, interrupt, err);
     free((void *)pieces);
     return status;
 }

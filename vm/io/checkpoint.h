@@ -2,6 +2,7 @@
 #ifndef MS_CHECKPOINT_H
 #define MS_CHECKPOINT_H
 
+#include "vm/base/interrupt.h"
 #include "vm/io/manifest.h"
 #include "vm/io/safetensors.h"
 
@@ -28,6 +29,6 @@ ms_status ms_checkpoint_read(ms_checkpoint *c, const ms_logical_tensor *t, const
 
 /* Checks one of `shares` equal shares of these tensors' blocks. A share is a run of consecutive shards. */
 ms_status ms_checkpoint_verify(ms_checkpoint *c, const ms_logical_tensor *const *tensors, int count, int share,
-                               int shares, ms_error *err);
+                               int shares, atomic_bool *interrupt, ms_error *err);
 
 #endif

@@ -3,6 +3,7 @@
 #define MS_TORCH_H
 
 #include "vm/base/desc.h"
+#include "vm/base/interrupt.h"
 #include "vm/io/pickle.h"
 
 enum { MS_TORCH_MAX_DEPTH = 32, MS_TORCH_MAX_NAME = 1024, MS_TORCH_MAX_NAMES = 1 << 18 };
@@ -35,6 +36,6 @@ ms_status ms_torch_read(ms_torch *file, const ms_torch_view *view, size_t elemen
                         const int64_t *to_strides, ms_error *err);
 
 /* Checks every member of a zip container against its CRC-32. *checked is false if the file has no checksums. */
-ms_status ms_torch_verify(ms_torch *file, bool *checked, ms_error *err);
+ms_status ms_torch_verify(ms_torch *file, bool *checked, atomic_bool *interrupt, ms_error *err);
 
 #endif

@@ -251,10 +251,12 @@ static ms_status verify_member(ms_torch *file, int64_t index, bool *checked, ms_
     return got == 0 ? MS_OK : ms_fail(err, MS_EIO, "%s is damaged: %s", about.name, zip_file_strerror(file->member));
 }
 
-ms_status ms_torch_verify(ms_torch *file, bool *checked, ms_error *err) {
+ms_status ms_torch_verify(ms_torch *file, bool *checked, atomic_bool *interrupt, ms_error *err) {
     *checked = false;
-    for (int64_t i = 0; file->zip && i < zip_get_num_entries(file->zip, 0); i++)
+    for (int64_t i = 0; file->zip && i < zip_get_num_entries(file->zip, 0); i++) {
+        MS_TRY(ms_check_interrupt(interrupt, err));
         if (verify_member(file, i, checked, err) != MS_OK)
             return ms_wrap(err, "%s", file->path);
+    }
     return MS_OK;
 }

@@ -6,7 +6,7 @@ local core = require "moonshard.core"
 local layout = require "moonshard.formats.layout"
 local parts = require "moonshard.formats.parts"
 local saves = require "moonshard.checkpoint.folder"
-local together = require "moonshard.checkpoint.together"
+local together = require "moonshard.together"
 
 local export = {}
 

@@ -1,0 +1,139 @@
+-- From a batch to the plan that runs it, making the parameters and the optimizer's state on the way.
+local Graph = require "moonshard.trainer.graph"
+local History = require "moonshard.trainer.history"
+local Plan = require "moonshard.trainer.plan"
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local feeds = require "moonshard.trainer.feeds"
+local guards = require "moonshard.trainer.guards"
+
+local planning = {}
+
+---Binds the optimizer to the trainable parameters that reach the loss, or checks a later graph against them.
+---@param self ms.Trainer
+---@param graph ms.Graph
+local function bind_optimizer(self, graph)
+  local handle, specs, variables = graph.program.handle, {}, {}
+  for _, spec in ipairs(graph.params) do
+    if spec.trainable then
+      specs[#specs + 1], variables[#variables + 1] = spec, handle:find_var(spec.name)
+    end
+  end
+  local trained, params = {}, {}
+  for i, reaches in ipairs(handle:reaches(Plan.loss_of("step", graph), variables)) do
+    local spec = specs[i]
+    if reaches and self.optimizer and not self.optimizer:has(spec.name) then
+      local message = "step: this batch trains '%s', which the first one did not; the first step fixes the optimizer's "
+        .. "parameters, so prepare with a batch that reaches them all, or use a second Trainer with scope = this.scope"
+      check.fail(message, spec.name)
+    elseif reaches then
+      trained[#trained + 1] = spec
+      params[#params + 1] = { name = spec.name, shape = { table.unpack(spec.shape) } }
+    end
+  end
+  if self.optimizer then
+    return
+  elseif #trained == 0 then
+    local message = "step: none of the model's %d parameters is trainable and reaches the loss; "
+      .. "look at `trainable` and ms.detach, or use evaluate"
+    check.fail(message, #graph.params)
+  end
+  local options = self.options
+  self.optimizer = options.optimizer:bind {
+    scope = self.scope,
+    params = params,
+    dtype = options.dtype,
+    shard = options.shard_optimizer,
+    loss_scale = options.loss_scale,
+  }
+  self.trained = trained
+  self.optimizer:set(self.settings)
+end
+
+---Gives a graph's parameters their values: the first ones, or those of a load that was waiting for them.
+---@param self ms.Trainer
+---@param graph ms.Graph
+---@param batch ms.Batch
+---@return ms.PipelineRequest?
+local function initialise(self, graph, batch)
+  local pipeline = self.stages and self.stages:request(graph, batch, graph.training)
+  self.loads:compare(self, graph)
+  self.store:initialise(graph, pipeline)
+  self.loads:advance()
+  if not batch.alone then
+    self.store:confirm(graph)
+  end
+  return pipeline
+end
+
+---@param self ms.Trainer
+---@param graph ms.Graph
+---@param batch ms.Batch
+---@param use ms.Use
+---@param outputs? string[]
+---@return ms.Plan
+local function compile(self, graph, batch, use, outputs)
+  local _ <close> = building.eager()
+  local pipeline = initialise(self, graph, batch)
+  if use == "step" then
+    bind_optimizer(self, graph)
+    self.loads:advance()
+  end
+  local plan = Plan.compile(self, graph, batch, use, outputs, pipeline)
+  for _, warning in ipairs(plan.job:summary().warnings) do
+    if not self.warned[warning] then
+      self.warned[warning] = true
+      core.notice(warning)
+    end
+  end
+  return plan
+end
+
+---@param self ms.Trainer
+---@param batch ms.Batch
+---@param training boolean
+---@return ms.Graph
+local function graph_for(self, batch, training)
+  -- What a rank does alone is kept apart, so that all ranks rebuild the rest at the same moments.
+  local graphs = self.graphs[training and "training" or batch.alone and "alone" or "inference"]
+  return graphs:get(batch.key) or graphs:add(batch.key, Graph.build(self, batch, training))
+end
+
+---Everything up to the run. It costs two look-ups when the batch has a shape that was seen before.
+---@param self ms.Trainer
+---@param what string
+---@param given table
+---@param use ms.Use
+---@param outputs? string[]
+---@param cache? ms.History
+---@return ms.Plan, ms.Batch
+function planning.plan_for(self, what, given, use, outputs, cache)
+  guards.open(self, what)
+  if use == "step" and not self.options.optimizer then
+    check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
+  end
+  self.loads:advance()
+  local batch = feeds.read(what, given, self.mesh, use == "predict")
+  if cache then
+    History.attach(cache, self, batch)
+  end
+  local graph = graph_for(self, batch, use == "step")
+  local rows = batch.has_own and table.concat(batch.first_row, " ") or ""
+  local key = use .. rows .. (outputs and "\0" .. table.concat(outputs, "\0") or "")
+  return graph.plans:get(key) or graph.plans:add(key, compile(self, graph, batch, use, outputs)), batch
+end
+
+---Makes the parameters that such a batch needs, and the optimizer's state if there is an optimizer.
+---@param self ms.Trainer
+---@param given table
+function planning.prepare(self, given)
+  if self.options.optimizer then
+    planning.plan_for(self, "prepare", given, "step")
+  else
+    local batch = feeds.read("prepare", given, self.mesh, false)
+    initialise(self, graph_for(self, batch, false), batch)
+  end
+end
+
+return planning
