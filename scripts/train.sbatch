@@ -15,9 +15,9 @@ usage='usage: sbatch train.sbatch FOLDER SCRIPT [FLAGS...]'
 folder=${1:?$usage} script=${2:?$usage}
 shift 2
 for flag; do
-    case $flag in --load | --load=* | --save | --save=* | --finetune)
-        echo "Leave $flag out, since each start must resume the last. To begin from a model, first run:" >&2
-        echo "  moonshard convert MODEL $folder/checkpoint --to moonshard" >&2
+    case $flag in --load | --load=* | --save | --save=*)
+        echo "Leave $flag out, since each start must resume the last. To begin from a model, give" \
+            "--pretrained-checkpoint MODEL." >&2
         exit 2
         ;;
     esac

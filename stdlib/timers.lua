@@ -96,19 +96,6 @@ check.entries(Timer)
 local OPTIONS = { names = { "table" }, normalizer = { "number", 1, above = 0 }, reset = { "boolean", true } }
 local RECORD = "s4id" -- name, rank, seconds
 
----Every rank's records. Ranks need not have the same timers, as the stages of a pipeline would not.
----@param own string
----@return string
-local function gather(own)
-  local _ <close> = ms.eager()
-  local sizes = ms.all_gather(ms.tensor({ #own }, "int64")):totable()
-  local bytes = ms.all_gather(ms.from_bytes(own, nil, "uint8"), { sizes = sizes }):totable()
-  for i, byte in ipairs(bytes) do
-    bytes[i] = string.char(byte)
-  end
-  return table.concat(bytes)
-end
-
 ---The least and the most time of each timer that has run since it was reset. Every rank calls it.
 ---@param options? ms.TimerOptions
 ---@return ms.TimerSummary[]
@@ -123,7 +110,9 @@ function timers.summary(options)
       end
     end
   end
-  local all, at, found, list = gather(table.concat(records)), 1, {}, {}
+  -- By name, since ranks need not have the same timers, as the stages of a pipeline would not.
+  local all = table.concat(core.gather_strings(table.concat(records), "gathering timers"))
+  local at, found, list = 1, {}, {}
   while at <= #all do
     local name, rank, seconds
     name, rank, seconds, at = RECORD:unpack(all, at)
