@@ -27,13 +27,13 @@ int cli_refuse(int code, const char *format, ...) MS_PRINTF(2, 3); /* prints onc
 typedef struct cli_flags {
     int ranks, threads, steps; /* 0 if not given */
     double deadline;
-    const char *listen;
+    const char *listen, *profile;
     int argc; /* the words after the flags */
     char **argv;
 } cli_flags;
 
 /* The flags that a command takes beside --help. CLI_TAKES_JOB is -n, --threads and --deadline. */
-enum { CLI_TAKES_NONE = 0, CLI_TAKES_JOB = 1, CLI_TAKES_STEPS = 2, CLI_TAKES_LISTEN = 4 };
+enum { CLI_TAKES_NONE = 0, CLI_TAKES_JOB = 1, CLI_TAKES_STEPS = 2, CLI_TAKES_LISTEN = 4, CLI_TAKES_PROFILE = 8 };
 
 /* False if the command should end at once with *code: after --help, or a mistake. */
 bool cli_parse_flags(int argc, char **argv, int takes, cli_flags *flags, int *code);

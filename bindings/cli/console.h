@@ -37,7 +37,8 @@ typedef struct cli_relay {
     cli_bytes waiting, sent; /* output for rank 0 */
     MPI_Request sending;
     timer_t clock;
-    bool has_clock, in_entry;
+    bool has_clock;
+    atomic_bool in_entry;                          /* the clock's signal handler reads it */
     int64_t entry, doomed;                         /* counts; `doomed` is the latest that was interrupted */
     double attended_at, failed_at, interrupted_at; /* the last two are 0 until it happens in this entry */
     bool exiting;                                  /* this entry has called os.exit */

@@ -5,20 +5,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { RANKS, THREADS, DEADLINE, HELP, SHORT_HELP, STEPS, LISTEN, FLAG_COUNT };
+enum { RANKS, THREADS, DEADLINE, HELP, SHORT_HELP, STEPS, LISTEN, PROFILE, FLAG_COUNT };
 enum { MOST = 1024 }; /* ranks that -n starts, threads and steps */
 
-static const char *const names[FLAG_COUNT] = {"-n", "--threads", "--deadline", "--help", "-h", "--steps", "--listen"};
-static const int needs[FLAG_COUNT] = {[RANKS] = CLI_TAKES_JOB,
-                                      [THREADS] = CLI_TAKES_JOB,
-                                      [DEADLINE] = CLI_TAKES_JOB,
-                                      [STEPS] = CLI_TAKES_STEPS,
-                                      [LISTEN] = CLI_TAKES_LISTEN};
+static const char *const names[FLAG_COUNT] = {"-n", "--threads", "--deadline", "--help",
+                                              "-h", "--steps",   "--listen",   "--profile"};
+static const int needs[FLAG_COUNT] = {
+    [RANKS] = CLI_TAKES_JOB,   [THREADS] = CLI_TAKES_JOB,   [DEADLINE] = CLI_TAKES_JOB,
+    [STEPS] = CLI_TAKES_STEPS, [LISTEN] = CLI_TAKES_LISTEN, [PROFILE] = CLI_TAKES_PROFILE};
 
 static ms_status set(cli_flags *flags, int flag, const char *text, ms_error *err) {
-    if (flag == LISTEN) {
-        flags->listen = text;
-        return *text ? MS_OK : ms_fail(err, MS_EINVAL, "--listen takes the path of a socket");
+    if (flag == LISTEN || flag == PROFILE) {
+        *(flag == LISTEN ? &flags->listen : &flags->profile) = text;
+        return *text ? MS_OK : ms_fail(err, MS_EINVAL, "%s takes a path", names[flag]);
     }
     char *end;
     double value = strtod(text, &end);

@@ -34,6 +34,7 @@ void cli_help(void) {
          "  --threads N         threads per rank (default: OMP_NUM_THREADS, or an equal share of the cores)\n"
          "  --deadline SECONDS  how long a rank may wait for another (default 600)\n"
          "  --listen SOCKET     for run and repl: let 'moonshard attach SOCKET' in\n"
+         "  --profile FILE      for run: time every op; print tables and write a Perfetto trace\n"
          "  --steps N           for check: how many steps to compare (default 3)\n\n"
          "Built-in scripts, each with its own --help:");
     for (int i = 0; ms_script_name(i); i++)

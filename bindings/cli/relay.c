@@ -157,10 +157,19 @@ static void attend_in_lua(void *user) {
         follow(&c->relay);
 }
 
+static void wind_clock(cli_relay *r) {
+    timer_settime(r->clock, 0, &(struct itimerspec){.it_value.tv_nsec = r->in_entry ? (long)(1e9 * TICK) : 0}, NULL);
+}
+
+/* Setting a hook walks Lua's whole stack, which in a runaway recursion takes longer than a tick. So the next tick
+ * counts from the end of this one. */
 static void on_tick(int number, siginfo_t *info, void *unused) {
     (void)number, (void)unused;
-    if (info->si_code == SI_TIMER)
-        ms_interp_poke(info->si_value.sival_ptr);
+    if (info->si_code != SI_TIMER)
+        return;
+    cli_console *c = info->si_value.sival_ptr;
+    ms_interp_poke(c->interp);
+    wind_clock(&c->relay);
 }
 
 /* ---- An entry ---- */
@@ -178,12 +187,11 @@ void cli_relay_emit(cli_console *c, cli_kind kind, const char *text, size_t leng
 
 static void set_entry(cli_console *c, bool on) {
     cli_relay *r = &c->relay;
-    struct timespec period = {.tv_nsec = on ? (long)(1e9 * TICK) : 0};
     r->in_entry = on;
     fflush(stdout);
     for (int i = 0; i < MS_COUNT(r->captures); i++)
         dup2(on ? r->captures[i].file : r->captures[i].original, STDOUT_FILENO + i);
-    timer_settime(r->clock, 0, &(struct itimerspec){period, period}, NULL);
+    wind_clock(r);
     c->interp->attend = on ? attend_in_lua : NULL;
     c->interp->attend_user = c;
     ms_lockstep_attend(c->ctx, on ? attend : NULL, c);
@@ -234,7 +242,7 @@ ms_status cli_relay_open(cli_console *c, ms_error *err) {
         made &= capture->original >= 0 && fcntl(capture->file, F_SETFL, O_APPEND) == 0;
     }
     sigaction(SIGURG, &(struct sigaction){.sa_sigaction = on_tick, .sa_flags = SA_SIGINFO | SA_RESTART}, NULL);
-    struct sigevent tick = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGURG, .sigev_value.sival_ptr = c->interp};
+    struct sigevent tick = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGURG, .sigev_value.sival_ptr = c};
     tick._sigev_un._tid = getpid(); /* the thread that runs Lua is the first */
     r->has_clock = made && timer_create(CLOCK_MONOTONIC, &tick, &r->clock) == 0;
     return r->has_clock ? MS_OK : ms_fail(err, MS_EIO, "cannot set up the prompt: %s", strerror(errno));

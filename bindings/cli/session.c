@@ -93,19 +93,31 @@ bool cli_open(cli_session *session, const cli_flags *flags, int *code) {
     return true;
 }
 
+static ms_status run(cli_session *session, const cli_flags *flags, ms_error *err) {
+    static const char START_PROFILE[] =
+        "function start(path) start = nil return require('moonshard.profile').start(path) end";
+    ms_interp *interp = session->interp;
+    if (flags->listen)
+        MS_TRY(cli_console_open(session, flags, CLI_PAUSABLE, err));
+    if (flags->profile) {
+        ms_any path = ms_any_text(flags->profile);
+        MS_TRY(ms_run_string(interp, START_PROFILE, err));
+        MS_TRY(ms_call(interp, "start", &path, 1, NULL, 0, err));
+    }
+    MS_TRY(ms_run_script(interp, flags->argv[0], flags->argc - 1, flags->argv + 1, err));
+    return flags->profile ? ms_run_string(interp, "return require('moonshard.profile').finish()", err) : MS_OK;
+}
+
 int cli_run(int argc, char **argv) {
     cli_flags flags;
     cli_session session;
     int code;
-    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB | CLI_TAKES_LISTEN, &flags, &code))
+    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB | CLI_TAKES_LISTEN | CLI_TAKES_PROFILE, &flags, &code))
         return code;
     if (flags.argc == 0)
         return cli_refuse(EXIT_USAGE, "run needs a script, as in 'moonshard run train.lua'; see --help");
     if (!cli_become_rank("run", argc, argv, &flags, &code) || !cli_open(&session, &flags, &code))
         return code;
     ms_error err;
-    ms_status status = flags.listen ? cli_console_open(&session, &flags, CLI_PAUSABLE, &err) : MS_OK;
-    if (status == MS_OK)
-        status = ms_run_script(session.interp, flags.argv[0], flags.argc - 1, flags.argv + 1, &err);
-    return cli_close(&session, status, &err);
+    return cli_close(&session, run(&session, &flags, &err), &err);
 }

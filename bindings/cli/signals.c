@@ -1,5 +1,6 @@
 /* What signals mean to a rank. A loop that saves is asked to stop; any other script is interrupted, or dies. */
 #include "bindings/cli/cli.h"
+#include "bindings/cli/world.h"
 #include "bindings/embed/interp.h"
 
 #include <signal.h>
@@ -18,8 +19,7 @@ static void on_signal(int number) {
     } else if (!terminates) {
         ms_interrupt(interp); /* NOLINT(bugprone-signal-handler): it only sets flags */
     } else if (!stopping) {
-        signal(SIGTERM, SIG_DFL);
-        raise(SIGTERM);
+        cli_die_of_sigterm();
     }
 }
 

@@ -131,7 +131,7 @@ static void open_editor(terminal *t) {
     el_set(t->editor, EL_GETCFN, get_character);
     el_set(t->editor, EL_EDITOR, "emacs");
     el_set(t->editor, EL_HIST, history, t->history);
-    el_set(t->editor, EL_ADDFN, "complete", "Complete a name", complete);
+    el_wset(t->editor, EL_ADDFN, L"complete", L"Complete a name", complete); /* el_set would leak copies */
     el_set(t->editor, EL_BIND, "^I", "complete", NULL);
     el_set(t->editor, EL_BIND, "^R", "em-inc-search-prev", NULL);
     el_set(t->editor, EL_BIND, "^W", "ed-delete-prev-word", NULL);

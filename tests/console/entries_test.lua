@@ -48,7 +48,7 @@ t.test("a script's locals and arguments are at the prompt, also if it fails", fu
   t.contains(result.stderr, ":2: late")
   t.equal({ result.stdout, result.code }, { "1\n", 1 })
   t.contains(piped({}, "pretrain_gtp").stderr, "did you mean 'pretrain_gpt'?")
-  t.contains(printed({ "trainer" }, "regression"), "Trainer at step ")
+  t.contains(printed({ "arg[0]" }, "pretrain_gpt", "--help"), "--sample-length", "\npretrain_gpt\n")
 end)
 
 t.test("a slip with Lua's own globals is undone", function()
@@ -83,7 +83,7 @@ t.test("values print alike on every rank, and tensors that only look alike do no
   t.contains(text, "\nmesh of tp 2 x pp 1 x dp 1 on cpu", "\n  rank 1: tp 1, pp 0, dp 0\nprogram", "\nchild\n")
 end)
 
-t.test("the manual's tour prints what it shows", function()
+t.test("the manual's tour prints what it shows", { slow = true }, function()
   local entries, shown = {}, {}
   for block in t.read("docs/repl.md"):match("## A tour(.-)\n## "):gmatch "```\n(>.-)```" do
     for line in block:gmatch "[^\n]+" do

@@ -16,7 +16,8 @@ local function signalled(ranks, signal, stoppable)
   local job <close> = Process.piped { "run", "-n", ranks, t.file(SCRIPT), stoppable }
   job:await "started\n"
   job:signal(signal)
-  return { job:finish() }
+  local code, output = job:finish()
+  return { code, (output:gsub("%[mpiexec@[^\n]*\n", ""):gsub("\n=====.*", "")) } -- without what MPICH's launcher adds
 end
 
 t.test("SIGUSR1, SIGTERM and Ctrl-C let a loop that saves end by itself", function()
@@ -33,7 +34,7 @@ t.test("SIGTERM ends any other script at once", function()
   end
 end)
 
-t.test("SIGTERM to the whole process group does not cut the stop short", function()
+t.test("SIGTERM to the whole process group does not cut the stop short", { slow = true }, function()
   local kill = 'if ms.rank() == 0 then os.execute("kill -TERM -" .. ...) end'
   local script = t.file((SCRIPT:gsub('ms.print "started"', kill)))
   local result = t.run({ "-w", "sh", "-c", 'exec "$0" run -n 2 "$1" $$', t.program, script }, { program = "setsid" })
