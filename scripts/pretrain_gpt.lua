@@ -25,8 +25,9 @@ local last = training.run(trainer, datasets, training.plan(args))
 -- A file of tokens that came without its tokenizer gives no text.
 local tokenizer, first = training.tokenizer(args), datasets.train:batch(0, 1).tokens[1]
 if args.sample_length > 0 and not last.stopped and first:max():item() < tokenizer.size then
-  local prompt = args.prompt or tokenizer:decode(first:rows(1, math.min(32, args.seq_length)))
+  local prompt = args.prompt or first:rows(1, math.min(32, args.seq_length)):totable()
   local options = { tokenizer = tokenizer, context = args.seq_length, length = args.sample_length, seed = args.seed }
   options.stop = args.eod_id
-  ms.print("sample:\n" .. ms.data.printable(prompt .. ms.models.generate(trainer, prompt, options)))
+  local text = ms.models.generate(trainer, prompt, options)
+  ms.print("sample:\n" .. ms.data.printable((args.prompt or tokenizer:decode(prompt)) .. text))
 end

@@ -14,7 +14,7 @@ local function as_corpus(name, array)
   if type(array) == "string" then
     return corpus.npy(array)
   elseif not check.is_tensor(array) then
-    check.argument("data.arrays", ("the read function of '%s'"):format(name), array.read, "function")
+    corpus.check(("data.arrays: '%s'"):format(name), array)
     return array --[[@as ms.data.Corpus]]
   end
   ---@cast array ms.Tensor

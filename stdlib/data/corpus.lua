@@ -20,6 +20,15 @@ local corpus = {}
 local SCAN_BYTES = 1 << 20
 local OPTIONS = { vocabulary = { "integer", 256, min = 1 }, name = { "string" } }
 
+---@param what string
+---@param source any
+function corpus.check(what, source)
+  if type(check.argument(what, "corpus", source, "table").read) ~= "function" then
+    local found = source.batch and "a dataset" or "this table"
+    check.fail("%s takes a corpus, such as ms.data.open or ms.data.npy gives, and not %s", what, found)
+  end
+end
+
 ---Refuses at the start what the embedding would refuse at some later step.
 ---@param text ms.data.Corpus
 ---@param vocabulary integer
@@ -115,7 +124,7 @@ end
 ---@param count? integer all the rest by default
 ---@return ms.Tensor
 function corpus.tensor(source, offset, count)
-  check.argument("data.tensor", "corpus", source, "table")
+  corpus.check("data.tensor", source)
   offset = check.argument("data.tensor", "offset", offset or 0, { "integer", min = 0, max = source.size })
   local rest = source.size - offset
   count = check.argument("data.tensor", "count", count or rest, { "integer", min = 0, max = rest })
@@ -201,7 +210,7 @@ end
 ---@param weights number[] such as { 90, 10 }
 ---@return ms.data.Corpus ... a part for each weight
 function corpus.split(whole, weights)
-  check.argument("data.split", "corpus", whole, "table")
+  corpus.check("data.split", whole)
   local sums = corpus.running_sums("data.split", weights)
   local shares, total = {}, sums[#sums]
   for i, sum in ipairs(sums) do

@@ -142,7 +142,7 @@ end
 ---@param given ms.data.SampleOptions
 ---@return ms.data.Samples
 return function(corpus, given)
-  check.argument("data.samples", "corpus", corpus, "table")
+  corpora.check("data.samples", corpus)
   local options = check.options("data.samples", given, OPTIONS)
   local stored, length = corpus.stored or "uint8", options.length
   if corpus.row or not stored:find "int" then

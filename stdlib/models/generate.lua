@@ -11,7 +11,7 @@ local sample = require "moonshard.models.sampling"
 ---@field top_k? integer choose among this many tokens
 ---@field top_p? number and among the fewest whose probabilities come to this
 ---@field seed? integer
----@field stop? integer|false the id that ends the text; the tokenizer's end of document by default
+---@field stop? integer|boolean the id that ends the text; the tokenizer's end of document by default
 ---@field context? integer the most positions that the model takes; a built-in model knows its own
 ---@field cache? boolean keep keys and values; by default for built-in models
 ---@field stream? fun(text: string) gets each new piece of the text
@@ -23,7 +23,7 @@ local OPTIONS = {
   top_k = { "integer", min = 1 },
   top_p = { "number", 1, above = 0, max = 1 },
   seed = { "integer", 0 },
-  stop = { "integer|boolean" },
+  stop = { "integer|boolean", true },
   context = { "integer", min = 1 },
   cache = { "boolean" },
   stream = { "function" },
@@ -102,22 +102,32 @@ local function encode_prompt(tokenizer, prompt)
   return ids
 end
 
----Decodes behind the prompt, since a tokenizer may drop the space that starts a text, and a character may span tokens.
----@param tokenizer ms.Tokenizer
----@param ids integer[]
----@param given integer how many of them are the prompt
----@return string
-local function continuation(tokenizer, ids, given)
-  local before, text = tokenizer:decode(table.move(ids, 1, given, 1, {})), tokenizer:decode(ids)
-  return text:sub(1, #before) == before and text:sub(#before + 1)
-    or tokenizer:decode(table.move(ids, given + 1, #ids, 1, {}))
-end
-
 ---@param text string
 ---@return boolean
 local function ends_inside_a_character(text)
   local last = text:match "[\192-\255][\128-\191]*$"
   return last ~= nil and (last == "\u{FFFD}" or not utf8.len(last))
+end
+
+---Turns ids into text as they come. Each piece is decoded behind the one before, since a tokenizer may drop the space
+---that starts a text, and waits until its last character is whole.
+---@param tokenizer ms.Tokenizer
+---@param ids integer[] the prompt, which will grow
+---@param emit fun(piece: string)
+---@return fun(is_final: boolean) catch_up
+local function decoder(tokenizer, ids, emit)
+  local from, done = 1, #ids -- the piece before
+  local function decode(first, last)
+    return tokenizer:decode(table.move(ids, first, last, 1, {}))
+  end
+  return function(is_final)
+    local before, both = decode(from, done), decode(from, #ids)
+    local piece = both:sub(1, #before) == before and both:sub(#before + 1) or decode(done + 1, #ids)
+    if piece ~= "" and (is_final or not ends_inside_a_character(piece)) then
+      from, done = done + 1, #ids
+      emit(piece)
+    end
+  end
 end
 
 ---Continues a prompt with a causal model that maps `tokens` to `logits`. Every rank calls it and gets the same result.
@@ -140,19 +150,16 @@ return function(trainer, prompt, given)
   elseif not context then
     check.fail "generate: give context, the most positions that your model takes"
   end
-  local stop = options.stop == nil and tokenizer.eod or options.stop
+  local stop = options.stop == true and tokenizer.eod or options.stop
   local cached = options.cache or options.cache == nil and config ~= nil
   local cache <close> = cached and trainer:cache(rounded_up(#ids + options.length, context)) or nil
   local read = cache and cached_reader(trainer, cache) or rereader(trainer, context)
 
-  local prompted, first, streamed = #ids, math.max(1, #ids - context + 1), 0
-  local function stream(is_final)
-    local text = options.stream and continuation(tokenizer, ids, prompted) or ""
-    if #text > streamed and (is_final or not ends_inside_a_character(text)) then
-      options.stream(text:sub(streamed + 1))
-      streamed = #text
-    end
-  end
+  local prompted, first, pieces = #ids, math.max(1, #ids - context + 1), {}
+  local catch_up = decoder(tokenizer, ids, function(piece)
+    pieces[#pieces + 1] = piece
+    return options.stream and options.stream(piece)
+  end)
   for i = 1, options.length do
     first = #ids - first < context and first or #ids - context // 2
     local logits = read(ids, first)
@@ -162,8 +169,8 @@ return function(trainer, prompt, given)
       break
     end
     ids[#ids + 1] = id
-    stream(false)
+    catch_up(false)
   end
-  stream(true)
-  return continuation(tokenizer, ids, prompted), table.move(ids, prompted + 1, #ids, 1, {})
+  catch_up(true)
+  return table.concat(pieces), table.move(ids, prompted + 1, #ids, 1, {})
 end

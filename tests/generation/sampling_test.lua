@@ -82,6 +82,18 @@ t.test("characters that span tokens survive the join of the prompt and its conti
   local ids = { table.unpack(tokenizer:encode "東京都", #tokenizer:encode "東" + 1) }
   local options = { tokenizer = tokenizer, length = #ids, temperature = 0, context = 16 }
   t.equal(ms.models.generate(reciting(ids, tokenizer.size), "東", options), "京都")
+  options.length = #ids - 1
+  t.equal(ms.models.generate(reciting(ids, tokenizer.size), "東", options), "京\u{FFFD}\u{FFFD}")
+end)
+
+t.test("the pieces of a continuation are the text that its ids spell", function()
+  for _, name in ipairs { "gpt2", "llama2", "llama3", "t5", "affixed" } do
+    local tokenizer = ms.tokenizer.load(("tests/tokenizer/fixtures/%s.json"):format(name))
+    local ids = tokenizer:encode "the cat  said 🐈\n\né the end"
+    local options = { tokenizer = tokenizer, length = #ids - 1, temperature = 0, context = 64 }
+    local text = ms.models.generate(reciting({ table.unpack(ids, 2) }, tokenizer.size), { ids[1] }, options)
+    t.equal(tokenizer:decode { ids[1] } .. text, tokenizer:decode(ids), name)
+  end
 end)
 
 t.test("a template's closing token is not put after the prompt", function()
