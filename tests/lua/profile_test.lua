@@ -77,3 +77,12 @@ t.test("a trace replaces only a trace, and a bad path fails at once", function()
   end, "missing")
   t.fails(ms.profile.finish, "no profile is running")
 end)
+
+t.test("run --profile prints both tables once and writes the trace", function()
+  local path = t.path " it's.json"
+  local result = t.run { "run", "--profile", path, "pretrain_gpt", "--train-iters", 2, "--eval-iters", 0,
+    "--num-layers", 1, "--micro-batch-size", 1, "--sample-length", 0 }
+  t.equal(result.code, 0, result.stderr)
+  t.contains(result.stdout, "profile of rank 0: 1 run,", "matmul, backward", "blockN.mlp.up")
+  assert(#ms.json.read(path).traceEvents > 100)
+end)
