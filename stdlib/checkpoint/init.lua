@@ -159,17 +159,11 @@ function checkpoint.open(path, options)
   end, o.quiet) or require("moonshard.formats").open(path)
 end
 
----Raises now if a save to this folder could not start. Every rank calls it.
+---Raises now unless all ranks can write to this folder, and see the same one. Every rank calls it.
 ---@param dir string
 function checkpoint.check_writable(dir)
   check_path("save", dir)
-  if not folder.spared(dir) then
-    together(("making '%s'"):format(dir), function()
-      if mesh.process.rank == 0 then
-        core.remove(folder.begin(dir, 0))
-      end
-    end)
-  end
+  Writer.rehearse(dir)
 end
 
 ---Whether a path holds a checkpoint of any kind.
@@ -265,6 +259,9 @@ function checkpoint.load(from, given, options)
   for title, trainer in sorted.pairs(trainers) do
     local source = sources[title] --[[@as ms.SavedSource]]
     path = source.path
+    if source.kind == "trainer" and #trainer.store.specs == 0 then -- it would be read later, after it had moved on
+      check.fail "load: another Trainer's parameters are copied at once; call trainer:prepare(batch) on this one first"
+    end
     if #loads == 0 and getmetatable(source) == Saved then
       result = source:extra()
     end

@@ -26,12 +26,18 @@ function Live.new(trainer)
   return setmetatable(self, Live)
 end
 
+---@private
+---@param name string
+function Live:reads_master(name)
+  return self.precise and self.trainer.optimizer and self.trainer.optimizer:has(name)
+end
+
 ---A parameter's shape and dtype, or nil if there is none of that name.
 ---@param name string
 ---@return { shape: integer[], dtype: string }?
 function Live:describe(name)
   local spec = self.trainer.store.specs[name]
-  return spec and { shape = { table.unpack(spec.shape) }, dtype = spec.dtype }
+  return spec and { shape = { table.unpack(spec.shape) }, dtype = self:reads_master(name) and "float32" or spec.dtype }
 end
 
 ---A parameter, or its slice from `first` to `last` along an axis. Every rank calls it.
@@ -44,7 +50,7 @@ function Live:read(name, axis, first, last)
   if not self:describe(check.argument("read", "the name", name, "string")) then
     check.fail("read: the Trainer has no parameter '%s'%s", name, check.suggest(name, self.names))
   end
-  local whole = core.scope_read(self.trainer.scope, name)
+  local whole = self:reads_master(name) and self.trainer:param(name) or core.scope_read(self.trainer.scope, name)
   return axis and functions.slice(whole, axis, first, last) or whole --[[@as ms.Tensor]]
 end
 

@@ -12,6 +12,7 @@ local Writer = require "moonshard.checkpoint.writer"
 ---@field model? ms.models.Config
 ---@field names string[] of its parameters
 ---@field files table<string, string> the paths of its tokenizer's files, by base name
+---@field precise? boolean masters stand for their parameters
 ---A parameter's shape and dtype.
 ---@field describe fun(self: ms.Source, name: string): { shape: integer[], dtype: string }?
 ---A whole parameter, or an inclusive slice along an axis.
@@ -39,7 +40,7 @@ local function choose(manifest, path, name)
   local state = manifest.trainers[name or #names == 1 and names[1]]
   if not state then
     local lacks = name and ("no Trainer '%s'"):format(name) or "several Trainers"
-    check.fail("'%s' holds %s; choose with the option `name`: %s", path, lacks, table.concat(names, ", "))
+    check.fail("'%s' holds %s; choose with `name` (--trainer): %s", path, lacks, table.concat(names, ", "))
   end
   return state
 end
@@ -84,11 +85,18 @@ function Saved.open(path, name)
   return self
 end
 
+---@param self ms.SavedSource
+---@param name string
+---@return string
+local function key_of(self, name)
+  return self.precise and self.params[name].master or self.params[name].value
+end
+
 ---A parameter's shape and dtype, or nil if there is none of that name.
 ---@param name string
 ---@return { shape: integer[], dtype: string }?
 function Saved:describe(name)
-  return self.params[name] and self.native:describe(self.params[name].value)
+  return self.params[name] and self.native:describe(key_of(self, name))
 end
 
 ---A parameter, or its slice from `first` to `last` along an axis.
@@ -101,7 +109,7 @@ function Saved:read(name, axis, first, last)
   if not self.params[check.argument("read", "the name", name, "string")] then
     check.fail("read: '%s' has no parameter '%s'%s", self.path, name, check.suggest(name, self.names))
   end
-  return self.native:read(self.params[name].value, axis, first, last)
+  return self.native:read(key_of(self, name), axis, first, last)
 end
 
 ---The `extra` that was saved.

@@ -228,6 +228,30 @@ function Writer:write_manifest(draft, reports)
   end
 end
 
+---Begins a save in which each rank writes an empty file, and removes it. Every rank calls it.
+---@param dir string
+function Writer.rehearse(dir)
+  if folder.spared(dir) then
+    return
+  end
+  local what, leads = ("trying the folder '%s'"):format(dir), mesh.process.rank == 0
+  local draft = together(what, function()
+    core.make_folders(dir) -- on every machine, since one may remember that it was not there
+    return leads and folder.begin(dir, 0) or nil
+  end)[1]
+  local _ <close> = setmetatable({}, {
+    __close = function()
+      return leads and pcall(core.remove, draft)
+    end,
+  })
+  together(what, function()
+    if not core.stat(draft) then
+      check.fail("save: '%s' is not the folder that rank 0 sees; save to a file system that all ranks share", dir)
+    end
+    core.write_file(folder.join(draft, shard_name(mesh.process.rank)), "")
+  end)
+end
+
 ---Every rank calls it.
 ---@param dir string
 ---@param step integer

@@ -91,8 +91,9 @@ return function(words)
     check.fail "--max-shard-size is for --to hf"
   end
   local from, into = table.unpack(args.strays)
-  local opened <close> = stored.open(from, args)
-  local source, bytes = adapt(args.to == "hf" and ms.lora.merged(opened) or opened, args), 0
+  local opened <close> = stored.open(stored.place(from), args)
+  local weights = args.dtype and parts.precise(opened) or opened
+  local source, bytes = adapt(args.to == "hf" and ms.lora.merged(weights) or weights, args), 0
   if args.to == "hf" then
     ms.formats.export(source, into, { shard_size = args.max_shard_size and size(args.max_shard_size) })
   elseif ms.checkpoint.exists(into) then -- a run that resumes from there would take this for its newest save

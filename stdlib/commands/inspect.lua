@@ -64,7 +64,7 @@ end
 ---@param path string
 ---@return any[][] rows
 local function notes_of_save(source, path)
-  local state = "weights only"
+  local state = source.state.optimizers and "a scope" or "weights only"
   if source.steps then
     state = ("step %d, %d samples"):format(source.steps, source.samples)
   end
@@ -106,10 +106,7 @@ return function(words)
   if not args then
     return
   end
-  local path = args.strays[1]
-  if path:find "%.json$" and core.stat(path) then -- a manifest or a configuration speaks for its folder
-    path = path:match "^(.+)/" or "."
-  end
+  local path = stored.place(args.strays[1])
   local is_file = (core.stat(path) or {}).kind == "file" and not args.num_attention_heads
   local source <close> = is_file and open_file(path) or stored.open(path, args)
   describe(source, path)

@@ -9,7 +9,7 @@ local parts = {}
 ---@class ms.formats.Part
 ---@field shape integer[]
 ---@field dtype string
----@field read fun(axis: integer, first: integer, last: integer): ms.Tensor
+---@field read fun(axis: integer?, first: integer?, last: integer?): ms.Tensor a scalar has no axis
 
 local BLOCK_BYTES = 4 << 20
 
@@ -48,6 +48,13 @@ function parts.of(source, name)
     return source:read(name, axis, first, last)
   end
   return about and { shape = about.shape, dtype = about.dtype, read = read }
+end
+
+---A view that reads a 16-bit parameter's float32 master where there is one, for a copy in another dtype.
+---@param source ms.Source
+---@return ms.Source
+function parts.precise(source)
+  return setmetatable({ precise = true }, { __index = source })
 end
 
 ---@param part ms.formats.Part

@@ -43,6 +43,8 @@ function Source:read(name, axis, first, last)
   local part = self.parts[check.argument("read", "the name", name, "string")]
   if not part then
     check.fail("read: '%s' has no parameter '%s'%s", self.path, name, check.suggest(name, self.names))
+  elseif axis == nil and #part.shape == 0 then
+    return part.read()
   elseif axis == nil then
     axis, first, last = 1, 1, part.shape[1]
   end

@@ -45,7 +45,7 @@ local PLAN = {
   keep = { "integer", min = 1 },
   extra = { "any" },
   exit_interval = { "integer", min = 1 },
-  exit_seconds = { "number", above = 0 },
+  exit_seconds = { "number", min = 0 },
   after_step = { "function" },
 }
 

@@ -95,7 +95,7 @@ end
 ---@param args table
 ---@return ms.training.Plan
 function setup.plan(args)
-  local size, ramp = global_batch_size(args), args.rampup_batch_size
+  local size, ramp, minutes = global_batch_size(args), args.rampup_batch_size, args.exit_duration_in_mins
   local rampup = ramp and { start = ramp[1], increment = ramp[2], samples = ramp[3], size = size }
   return {
     steps = args.train_iters,
@@ -113,7 +113,7 @@ function setup.plan(args)
     keep = args.keep_last,
     extra = { flags = recorded(args) },
     exit_interval = args.exit_interval,
-    exit_seconds = args.exit_duration_in_mins and 60 * args.exit_duration_in_mins,
+    exit_seconds = minutes and math.max(60 * minutes - (ms.time() - args.parsed_at), 0), -- reading the data counts
   }
 end
 

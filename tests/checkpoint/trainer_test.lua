@@ -229,6 +229,9 @@ t.test("weights alone go to another dtype, another optimizer or none", { ranks =
   t.equal(ms.checkpoint.open(copy).model, ms.models.describe(support.model()))
   for _, from in ipairs { copy, tuned:source() } do
     local narrow <close> = support.trainer { dtype = "bfloat16" }
+    if from ~= copy then
+      narrow:prepare(batch(0))
+    end
     narrow:load(from)
     narrow:prepare(batch(0))
     t.equal({ narrow.steps, narrow:param(name) }, { 0, master })
@@ -260,6 +263,37 @@ t.test("what no shape shows is announced, and adapters are not dropped from a re
     other:load(dir, { weights_only = true })
     other:prepare(batch(1))
   end), "`rope_theta` is 10000", "but 50", "epsilon")
+end)
+
+t.test("a copy in another dtype comes from the masters", { ranks = 2 }, function()
+  ms.init { tp = 2 }
+  local trainer <close> = support.trainer { model = support.model { bias = true }, dtype = "bfloat16" }
+  local dir, name = support.folder(), "block1.mlp.up.weight"
+  train(trainer, 1)
+  trainer:save(dir .. "/run")
+  trainer:export(dir .. "/live", { dtype = "float32" })
+  ms.formats.export(ms.checkpoint.open(dir .. "/run"), dir .. "/saved", { dtype = "float32" })
+  trainer:export(dir .. "/plain")
+  for _, export in ipairs { "/live", "/saved" } do
+    t.equal(ms.checkpoint.open(dir .. export):read(name):bytes(), trainer:param(name):bytes())
+  end
+  t.equal(ms.checkpoint.open(dir .. "/plain"):read(name):bytes(), trainer:source():read(name):bytes())
+  t.fails(function()
+    support.trainer():load(trainer:source())
+  end, "copied at once")
+end)
+
+t.test("a folder that the ranks do not share is found before the first step", { ranks = 2 }, function()
+  local dir, stat = support.folder(), core.stat
+  ms.checkpoint.check_writable(dir)
+  function core.stat(path)
+    return ms.rank() == 0 and stat(path) or nil
+  end
+  local done, reason = pcall(ms.checkpoint.check_writable, dir)
+  core.stat = stat
+  t.contains(not done and reason, "not the folder that rank 0 sees", "on rank 1")
+  ms.barrier()
+  t.equal(core.list_folder(dir), {})
 end)
 
 t.test("a save does not hide a Hugging Face model", function()

@@ -42,6 +42,38 @@ t.test("a model goes through our checkpoint and back, and inspect finds a flippe
   fails({ "convert", back, ours, "--to", "moonshard" }, "already holds a checkpoint")
 end)
 
+t.test("convert takes a save by its manifest, with a parameter that is one number", function()
+  local trainer <close> = ms.Trainer {
+    model = function(batch)
+      return ms.mean(batch.x * ms.param("scale", {}, { init = 1.5 }))
+    end,
+  }
+  trainer:prepare { x = ms.ones { 1 } }
+  local folder = t.path()
+  succeeds { "convert", trainer:save(t.path()) .. "/manifest.json", folder, "--to", "moonshard", "--dtype", "float16" }
+  local scale = ms.checkpoint.open(folder):read "scale"
+  t.equal({ scale.dtype, scale:item() }, { "float16", 1.5 })
+end)
+
+-- The signal comes while only the stdlib is running, which the interpreter does not stop between lines.
+local INTERRUPTED = [[
+  local run = "io.popen('kill -INT $PPID'):close() require('moonshard.commands.' .. ...) { select(2, ...) } os.exit(0)"
+  load(run, "@stdlib/test.lua")(...)]]
+
+t.test("Ctrl-C stops convert, which leaves nothing, and inspect --verify", function()
+  local script, into = t.file(INTERRUPTED, ".lua"), t.path()
+  core.make_folders(into)
+  for _, words in ipairs {
+    { "convert", FIXTURES .. "hf-gpt2", into .. "/model", "--to", "hf" },
+    { "inspect", FIXTURES .. "megatron-v3", "--verify" },
+    { "inspect", "tests/checkpoint/fixtures/format-1", "--verify" },
+  } do
+    local result = t.run { "run", script, table.unpack(words) }
+    t.equal(result.code, 130, result.stderr)
+  end
+  t.equal(core.list_folder(into), {})
+end)
+
 t.test("convert takes the heads of a Megatron file that lacks them", function()
   local folder = t.path()
   succeeds { "convert", FIXTURES .. "megatron-bare.pt", folder, "--to", "moonshard", "--num-attention-heads", 4 }

@@ -135,13 +135,25 @@ local function commit(staging, folder)
   core.rename(staging .. "/config.json", folder .. "/config.json")
 end
 
+---A Trainer gathers a whole parameter for any slice of it, so each is held for all of its blocks.
+---@param source ms.Source
+---@param held table<string, ms.Tensor> the caller empties it
+---@return ms.Source
+local function holding(source, held)
+  local function read(_, name, axis, first, last)
+    held[name] = held[name] or source:read(name)
+    return ms.slice(held[name], axis, first, last)
+  end
+  return source.kind == "trainer" and setmetatable({ read = read }, { __index = source }) or source
+end
+
 ---@param source ms.Source
 ---@param folder string
 ---@param options table
 ---@param on_first fun(action: function) runs it on the rank that writes
 local function write(source, folder, options, on_first)
-  local family, dtype = config.family_for(source.model), options.dtype or common_dtype(source)
-  local shards, index = divide(list_tensors(source, family, dtype), options.shard_size)
+  local family, dtype, held = config.family_for(source.model), options.dtype or common_dtype(source), {}
+  local shards, index = divide(list_tensors(holding(source, held), family, dtype), options.shard_size)
   local settings = config.write(source.model, family)
   local staging, file ---@type string, any
   settings.torch_dtype = dtype
@@ -170,6 +182,9 @@ local function write(source, folder, options, on_first)
           file:write(tensor.name, rows)
         end)
       end
+      for name in pairs(held) do
+        held[name] = nil
+      end
     end
     on_first(function()
       file:commit()
@@ -194,7 +209,8 @@ function export.write(source, folder, given)
   if type(source) ~= "table" or not source.names then
     check.fail("export: give trainer:source() or ms.checkpoint.open(path), not %s", check.describe(source))
   end
-  source, folder = ms.lora.merged(source), check_arguments(source.model, folder)
+  folder = check_arguments(source.model, folder)
+  source = ms.lora.merged(options.dtype and parts.precise(source) or source)
   local _ <close> = ms.eager()
   local function on_first(action)
     together(("exporting to '%s'"):format(folder), function()

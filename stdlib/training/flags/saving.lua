@@ -110,6 +110,7 @@ function group.settle(args)
   if args.override_opt_param_scheduler and args.use_checkpoint_opt_param_scheduler then
     check.fail "--override-opt_param-scheduler and --use-checkpoint-opt_param-scheduler conflict; give one of them"
   end
+  args.parsed_at = core.time()
   choose_start(args)
   if args.load then
     local source <close> = checkpoint.open(args.load, { quiet = true }) --[[@as ms.SavedSource]]
