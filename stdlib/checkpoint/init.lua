@@ -78,6 +78,7 @@ function checkpoint.save(dir, given, options)
   local trainers, o, step, files = by_name("save", given), check.options("save", options, SAVE), 0, {}
   for _, trainer in sorted.pairs(trainers) do
     guards.prepared(trainer, "save")
+    trainer.loads:announce_unplaced(trainer)
     step = math.max(step, trainer.steps)
     for name, path in pairs(trainer.files) do
       files[name] = path

@@ -139,6 +139,16 @@ function Load:is_ahead()
   return not self.compared or not self.bound and self.state ~= nil and self.state.optimizer ~= nil
 end
 
+---The parameters of a resumed run that only a later call of the model will make.
+---@return string[]
+function Load:unplaced()
+  local names = {}
+  for _, name in ipairs(self.state and self.strict and self.source.names or {}) do
+    names[#names + 1] = self.waiting[name] and name or nil
+  end
+  return names
+end
+
 ---Whether a later load makes this one pointless.
 ---@param later ms.Load
 ---@return boolean

@@ -34,7 +34,7 @@ local RECORDED = [[data_path data_weights split seq_length no_shuffle json_keys 
 ---@param args table
 ---@return table<string, number|string|boolean> flags
 local function recorded(args)
-  local flags = { global_batch_size = global_batch_size(args) }
+  local flags = { global_batch_size = global_batch_size(args) } ---@type table<string, any>
   for key in RECORDED:gmatch "%S+" do
     flags[key] = type(args[key]) == "table" and table.concat(args[key], " ") or args[key] or nil
   end

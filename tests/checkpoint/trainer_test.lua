@@ -322,6 +322,28 @@ t.test("a save never drops loaded state that has no place yet", function()
   t.equal(train(resumed, 3), train(trainer, 3))
 end)
 
+t.test("a save says so if it leaves out a loaded parameter that the model has yet to make", function()
+  local function new()
+    return support.trainer {
+      model = function(b)
+        return ms.mean(b.x * ms.param("w", { 1 }, { init = 1 })), { y = b.z and b.z * ms.param("late", { 1 }) }
+      end,
+    }
+  end
+  local dir, first <close>, x = t.path(), new(), ms.ones { 2, 1 }
+  first:step { x = x }
+  local y = first:predict({ x = x, z = x }).y
+  first:save(dir)
+  local resumed <close> = new()
+  resumed:load(dir)
+  resumed:prepare { x = x }
+  local function save()
+    resumed:save(dir)
+  end
+  t.contains(support.notices(save), "leaving out late")
+  t.equal({ resumed:predict({ x = x, z = x }).y, support.notices(save) }, { y, "" })
+end)
+
 t.test("the newest save is the latest made, and files outlast the save that they came from", function()
   local dir, vocabulary = support.folder(), t.file "a\nb\n"
   local trainer <close> = support.trainer { files = { ["vocab.txt"] = vocabulary } }

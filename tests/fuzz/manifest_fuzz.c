@@ -10,7 +10,8 @@ enum { MOST_ELEMENTS = 1 << 16, HEAD_BYTES = 64 };
 
 static void read_tensor(ms_checkpoint *c, const ms_logical_tensor *t) {
     ms_error err;
-    ms_checkpoint_verify(c, &t, 1, 0, 2, &(atomic_bool){false}, &err);
+    atomic_bool interrupt = false;
+    ms_checkpoint_verify(c, &t, 1, 0, 2, &interrupt, &err);
     for (int dim = -1; dim < t->desc.ndim && ms_numel(&t->desc) <= MOST_ELEMENTS; dim++) {
         ms_region region = ms_whole_region(&t->desc);
         if (dim >= 0) {

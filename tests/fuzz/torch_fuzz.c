@@ -31,7 +31,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         if (entries[i].dtype)
             read_tensor(file, &entries[i]);
     bool checked;
-    (void)ms_torch_verify(file, &checked, &(atomic_bool){false}, &err);
+    atomic_bool interrupt = false;
+    (void)ms_torch_verify(file, &checked, &interrupt, &err);
     ms_torch_close(file);
     return 0;
 }

@@ -10,6 +10,7 @@
 #include "vm/runtime/lockstep.h"
 
 #include "vm/base/hash.h"
+#include "vm/base/interrupt.h"
 #include "vm/runtime/network.h"
 #include "vm/runtime/wait.h"
 
@@ -228,10 +229,6 @@ static ms_status accept_letter(ms_context *ctx, round_state *r, ms_peer peer, co
     return MS_OK;
 }
 
-static ms_status check_interrupt(ms_context *ctx, ms_error *err) {
-    return atomic_exchange(&ctx->interrupt, false) ? ms_fail(err, MS_EINTERRUPT, "interrupted") : MS_OK;
-}
-
 /* Tells everyone this rank's chain, if it is not the one that they were `told`. */
 static ms_status look_for_circle(ms_context *ctx, const char *what, chain *told, ms_error *err) {
     ms_lockstep *s = ctx->lockstep;
@@ -272,7 +269,7 @@ static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
     s->waits++;
     for (int missing = s->count;;) {
         if (r->kind == HELLO)
-            MS_TRY(check_interrupt(ctx, err));
+            MS_TRY(ms_check_interrupt(&ctx->interrupt, err));
         for (int i = 0; i < s->count; i++) {
             contact *c = &s->contacts[s->peers[i].rank];
             if (!c->awaited)
@@ -309,7 +306,7 @@ static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
 
 static ms_status handshake(ms_context *ctx, const char *what, const char *hint, double deadline, ms_error *err) {
     if (ctx->lockstep->count == 0)
-        return check_interrupt(ctx, err);
+        return ms_check_interrupt(&ctx->interrupt, err);
     MS_TRY(ms_network_check(ctx->network, err));
     letter l;
     round_state r = {HELLO, what, hint, deadline, -1, err};
