@@ -164,7 +164,7 @@ t.test("adapters resume exactly, and on other layouts; a plain save takes new on
     resumed:load(saved)
     t.close(train(resumed, 3), losses, { atol = i == 1 and 0 or 1e-5 })
     local merged <close> = trainer "gpt"
-    merged:load(saved)
+    merged:load(saved, { weights_only = true })
     t.close(merged:evaluate(batch(0)).loss, score, { atol = 1e-5 })
   end
 end)

@@ -65,7 +65,7 @@ t.test("evaluate scores every whole sample of a text, and fine-tuning lowers tha
   t.equal(t.read(tuned .. "/tokenizer.json"), t.read(TOKENIZER))
 end)
 
-t.test("LoRA on prompts and completions stops, resumes on another layout and exports merged", { slow = true }, function()
+t.test("LoRA on prompts and completions resumes on another layout and exports merged", { slow = true }, function()
   local tokenizer, lines, sequences = ms.tokenizer.load(TOKENIZER), {}, {}
   for i = 1, 8 do
     local pair = { prompt = ("%d and %d:"):format(i, i), completion = (" the %d"):format(2 * i) }
