@@ -5,6 +5,10 @@ local training = ms.training
 
 local args = training.parse(arg, {
   description = "Scores the model of --load on --data-path: all of it, or the first --eval-iters batches.",
+  only = [[--load --data-path --json-keys --pair-keys --data-cache-path --seq-length --eval-iters
+    --tokenizer --vocab-file --merge-file --tokenizer-type --eod-id
+    --reset-attention-mask --reset-position-ids --eod-mask-loss
+    --micro-batch-size --global-batch-size --bf16 --fp16 --tp --pp --sequence-parallel --device]],
 })
 if not args then
   return -- --help
@@ -13,7 +17,7 @@ elseif not (args.loaded and args.data_path) then
 end
 args.finetune = true -- take only the weights of a save
 
-ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
+ms.init { tp = args.tp, pp = args.pp, device = args.device }
 
 local dataset = training.dataset(args)
 local trainer = training.trainer(args, training.model(args))

@@ -30,6 +30,11 @@ if next(lora) and not lora.rank then
 elseif not (args.export or args.save) then
   ms.notice "without --export or --save, the result will not be kept"
 end
+for _, path in pairs(args.export and { args.save, args.metrics, args.tensorboard_dir, args.data_cache_path } or {}) do
+  if (path .. "/"):find((args.export:gsub("/*$", "/", 1)), 1, true) == 1 then
+    error(("--export needs a folder to itself, but the run writes '%s' there; choose another"):format(path))
+  end
+end
 args.lr = args.given.lr and args.lr or lora.rank and 5e-4 or 5e-5
 
 ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
@@ -40,7 +45,10 @@ if args.export then
 end
 local datasets = training.datasets(args)
 local trainer = training.trainer(args, model, { lora = lora.rank and lora })
-local last = training.run(trainer, datasets, training.plan(args))
+local plan = training.plan(args)
+local samples, count = plan.samples or plan.steps * plan.batch_size, datasets.train.count
+ms.print(("the run takes %.2f passes over %d samples"):format(samples / count, count))
+local last = training.run(trainer, datasets, plan)
 
 if args.export and not last.stopped then
   ms.formats.export(trainer:source(), args.export, { dtype = args.export_dtype }) -- adapters are merged

@@ -21,9 +21,10 @@ end
 ---Prints the device, the layout and the parameter counts. Every rank calls it.
 ---@param trainer ms.Trainer prepared
 function report.heading(trainer)
-  local whole, own = 0, 0
+  local whole, own, trained = 0, 0, 0
   for _, parameter in ipairs(trainer:params()) do
     whole, own = whole + parameter.elements, own + parameter.local_elements
+    trained = trained + (parameter.trainable and parameter.elements or 0)
   end
   local mesh, stages = ms.mesh(), {}
   local tp, pp = mesh.tp.size, mesh.pp.size
@@ -39,7 +40,8 @@ function report.heading(trainer)
   ms.print(("device: %s (%s)"):format(device, description))
   local pipeline = pp > 1 and ("pp %d x "):format(pp) or ""
   ms.print(("ranks: %d (tp %d x %sdp %d)"):format(ms.world_size(), tp, pipeline, mesh.dp.size))
-  ms.print(("parameters: %s (per rank: %s)"):format(grouped(whole), table.concat(stages, " | ")))
+  local share = trained < whole and (", of which %s are trained"):format(grouped(trained)) or ""
+  ms.print(("parameters: %s (per rank: %s)%s"):format(grouped(whole), table.concat(stages, " | "), share))
 end
 
 ---Gives a function that calls `f` under a timer, or merely calls it.

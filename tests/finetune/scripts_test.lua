@@ -79,7 +79,7 @@ t.test("LoRA on prompts and completions resumes on another layout and exports me
     .. "--lora-dropout 0.1 --lora-targets value down head --global-batch-size 8 --micro-batch-size 2 --data-path "
     .. path
   local whole, resumed = t.path(), t.path()
-  run(1, "finetune", flags, base, whole)
+  t.contains(run(1, "finetune", flags, base, whole), "20.00 passes over 8 samples", "of which 2,004 are trained")
   run(2, "finetune", flags .. " --tp 2 --exit-interval 12 --save %s", base, resumed, saves)
   t.equal(ms.checkpoint.exists(resumed), false, "a run that stopped early exported")
   run(2, "finetune", flags .. " --pp 2 --save %s", saves, resumed, saves)
@@ -96,7 +96,9 @@ t.test("mistakes are reported before any training", function()
     { "finetune", "--data-path %s", "give --load a model's folder" },
     { "finetune", "--data-path %s --load %s --lora-alpha 2", "need --lora-rank" },
     { "finetune", "--data-path %s --load %s --export " .. base, base, "empty" },
+    { "finetune", "--data-path %s --load %s --export out/ --metrics out/steps.jsonl", "a folder to itself" },
     { "evaluate", "--data-path %s", "give --load a model's folder" },
+    { "evaluate", "--data-path %s --load %s --split 9,1", "unknown option '--split'" },
   } do
     local result = start(1, case[1], case[2], path, base)
     t.equal({ result.code, result.stdout }, { 1, "" })
