@@ -158,7 +158,9 @@ return function(trainer, prompt, given)
   local prompted, first, pieces = #ids, math.max(1, #ids - context + 1), {}
   local catch_up = decoder(tokenizer, ids, function(piece)
     pieces[#pieces + 1] = piece
-    return options.stream and options.stream(piece)
+    if options.stream then
+      options.stream(piece)
+    end
   end)
   for i = 1, options.length do
     first = #ids - first < context and first or #ids - context // 2
