@@ -209,6 +209,21 @@ local function check_choice(what, name, value, choices)
   check.fail("%s: %s must be %s, not '%s'%s", what, name, either(choices, "'"), value, check.suggest(value, choices))
 end
 
+---The kinds in a text such as "number|function". Checks are much of the time that a graph takes to build.
+---@type table<string, string[]>
+local kinds_in = setmetatable({}, {
+  __index = function(known, text)
+    local kinds = {}
+    for kind in text:gmatch "[^|]+" do
+      kinds[#kinds + 1] = kind
+    end
+    known[text] = kinds
+    return kinds
+  end,
+})
+
+local NO_BOUNDS = {}
+
 ---Checks one value, and gives it back. A whole float comes back as an integer where one is asked for.
 ---@param what string the function or layer, for the message
 ---@param name string
@@ -216,11 +231,10 @@ end
 ---@param rule ms.Rule|string
 ---@return any
 function check.argument(what, name, value, rule)
-  if type(rule) == "string" then
-    rule = { rule }
-  end
-  local wanted = {}
-  for kind in rule[1]:gmatch "[^|]+" do
+  local kinds = kinds_in[type(rule) == "string" and rule or rule[1]]
+  rule = type(rule) == "table" and rule or NO_BOUNDS
+  for i = 1, #kinds do
+    local kind = kinds[i]
     if KINDS[kind][2](value) then
       local bound = type(value) == "number" and broken_bound(value, rule)
       if bound then
@@ -230,10 +244,12 @@ function check.argument(what, name, value, rule)
       end
       return kind == "integer" and math.tointeger(value) or value
     end
-    wanted[#wanted + 1] = KINDS[kind][1]
   end
-  local hint = ""
-  if rule[1] == "dtype" and type(value) == "string" then
+  local wanted, hint = {}, ""
+  for i, kind in ipairs(kinds) do
+    wanted[i] = KINDS[kind][1]
+  end
+  if kinds[1] == "dtype" and type(value) == "string" then
     hint = check.suggest(value, sorted.keys(check.DTYPE_BYTES))
   end
   check.fail("%s: %s must be %s, not %s%s", what, name, table.concat(wanted, " or "), show(value), hint)
