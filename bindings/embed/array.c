@@ -171,7 +171,6 @@ ms_status ms_adopt_array(ms_interp *interp, const ms_array *array, ms_tensor **o
 
 /* The owner of a lent tensor that is converted, or is on a GPU. */
 typedef struct loan {
-    ms_interp *interp;
     layout array;
     ms_tensor *copy; /* on the host; NULL if the tensor is the array itself */
     uint64_t turn;   /* in which the copy was filled */
@@ -187,16 +186,19 @@ static ms_status make_loan(ms_interp *interp, const layout *array, bool converts
 /* Once in each turn, so that a script means the same for every layout of the host's. */
 static ms_status update_loan(ms_tensor *t, ms_error *err) {
     loan *l = t->owner;
+    ms_interp *interp = t->device->ledger.user;
+    if (!interp)
+        return ms_fail(err, MS_EINVAL, "this loan ended when its interpreter was closed");
     if (!l->copy)
-        return make_loan(l->interp, &l->array, true, &t->mirror, err);
-    if (l->interp->host && l->turn == l->interp->turn)
+        return make_loan(interp, &l->array, true, &t->mirror, err);
+    if (interp->host && l->turn == interp->turn)
         return MS_OK;
     ms_habits host;
     ms_set_habits_aside(&host);
     ms_status status = transfer(t->device, &l->array, l->copy, false, err);
     ms_restore_habits(&host);
     if (status == MS_OK)
-        l->turn = l->interp->turn;
+        l->turn = interp->turn;
     return status;
 }
 
@@ -204,7 +206,7 @@ static ms_status make_loan(ms_interp *interp, const layout *array, bool converts
     loan *l = malloc(sizeof *l);
     if (!l)
         return ms_no_memory(err);
-    *l = (loan){.interp = interp, .array = *array};
+    *l = (loan){.array = *array};
     ms_status status = converts ? ms_tensor_new(interp->ctx->host, &array->desc, &l->copy, err) : MS_OK;
     if (status == MS_OK)
         status = ms_tensor_wrap(l->copy ? l->copy->device : array->device, &array->desc,
@@ -272,7 +274,10 @@ ms_status ms_copy_out(ms_interp *interp, ms_tensor *tensor, const ms_array *to, 
 }
 
 ms_status ms_view(ms_tensor *tensor, ms_array *out, ms_error *err) {
+    ms_interp *interp = tensor->device->ledger.user;
     MS_TRY(ms_tensor_check_loan(tensor, err));
+    if (interp && ms_tenure_of(tensor) == MS_LENT) /* a registered function may just have changed the buffer */
+        interp->turn++;
     if (tensor->device->is_host)
         MS_TRY(ms_tensor_on_host(tensor, tensor->device, &tensor, err));
     *out = ms_array_of(&tensor->desc, tensor->data, !tensor->device->is_host);

@@ -66,11 +66,6 @@ ms_status ms_interp_protect(ms_interp *interp, lua_CFunction body, void *data, m
 /* The same on any of its threads, leaving `n_results` values there if it succeeds. */
 ms_status ms_interp_push(ms_interp *interp, lua_State *L, lua_CFunction body, void *data, int n_results, ms_error *err);
 
-bool ms_in_script(lua_State *L, lua_Debug *frame); /* rather than in C or in the stdlib */
-
-/* Pushes "train.lua:14" for the innermost call outside the stdlib, or "" if there is none. */
-const char *ms_interp_push_line(lua_State *L);
-
 /* interrupt.c */
 void ms_interp_poke(ms_interp *interp); /* as safe as ms_interrupt */
 void ms_interp_forget_interrupt(ms_interp *interp);

@@ -1,6 +1,7 @@
 /* Stops a script on request. The main thread has a hook only while a request is pending. Another thread cannot know
  * which coroutine is running, or that it still exists, so each coroutine has a slow hook for life. */
 #include "bindings/embed/interp.h"
+#include "bindings/lua/binding.h"
 
 #include <lualib.h>
 
@@ -25,11 +26,11 @@ static void watch(lua_State *L, lua_Debug *frame) {
         return;
     }
     lua_sethook(L, watch, LUA_MASKCOUNT, 1);
-    if (!ms_in_script(L, frame))
+    if (!ms_lua_in_script(L, frame))
         return;
     interp->ctx->interrupt = false;
     interp->interrupted = true;
-    lua_pushfstring(L, "%s: interrupted", ms_interp_push_line(L));
+    lua_pushfstring(L, "%s: interrupted", ms_lua_origin(L).text);
     lua_error(L);
 }
 

@@ -37,9 +37,9 @@ static int l_exit(lua_State *L) {
     int code = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : (int)luaL_optinteger(L, 1, 0);
     ms_interp *interp = ms_interp_of(L);
     if (interp->options.exit) {
-        const char *line = ms_interp_push_line(L);
+        ms_text line = ms_lua_origin(L);
         ms_swap_habits(interp->host);
-        interp->options.exit(interp->options.user, code, line);
+        interp->options.exit(interp->options.user, code, line.text);
         ms_swap_habits(interp->host);
     }
     return luaL_error(L, "os.exit(%d) cannot end the program that embeds Moonshard; return from the script instead",
@@ -106,11 +106,12 @@ static void restrict_libraries(lua_State *L) {
     lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     REMOVE(L, LUA_IOLIBNAME, LUA_OSLIBNAME);
 
-    lua_getglobal(L, LUA_DBLIBNAME); /* the rest of it reaches the registry, upvalues and the hook */
+    /* The rest of it reaches the registry, upvalues and the hook, and getinfo the real `load` on the stack. */
+    lua_getglobal(L, LUA_DBLIBNAME);
     for (lua_pushnil(L); lua_next(L, -2);) {
         lua_pop(L, 1);
         const char *name = lua_tostring(L, -1);
-        if (strcmp(name, "traceback") != 0 && strcmp(name, "getinfo") != 0) {
+        if (strcmp(name, "traceback") != 0) {
             lua_pushnil(L);
             lua_setfield(L, -3, name);
         }

@@ -72,10 +72,6 @@ ms_status ms_run_string(ms_interp *interp, const char *code, ms_error *err);
 ms_status ms_run_script(ms_interp *interp, const char *script, int argc, char *const *argv, ms_error *err);
 const char *ms_script_name(int index); /* the built-in ones, from 0; NULL after the last */
 
-/* For a prompt: an expression's values are printed. *incomplete says whether a failure is a syntax error that more
- * lines could mend; then nothing has run. */
-ms_status ms_run_entry(ms_interp *interp, const char *code, bool *incomplete, ms_error *err);
-
 /* Stops the call in progress with MS_EINTERRUPT, between two Lua statements or two steps. Safe on any thread, and in a
  * signal handler, until ms_close begins. */
 void ms_interrupt(ms_interp *interp);

@@ -11,7 +11,8 @@ extern "C" {
 #endif
 
 /* Like ms_open, and collective over `comm`: if it fails on one rank, it does on all. The interpreter talks on its own
- * duplicate, so the host may use or free `comm`. The host starts MPI before this call, and ends it after ms_close. */
+ * duplicate, so the host may use or free `comm`. The host starts MPI before this call, and once it has ended MPI may
+ * only close the interpreter. */
 ms_status ms_open_mpi(MPI_Comm comm, const ms_options *options, ms_interp **out, ms_error *err);
 
 #ifdef __cplusplus

@@ -1,5 +1,6 @@
 /* Runs Lua in an interpreter, and words its errors. */
 #include "bindings/embed/interp.h"
+#include "bindings/lua/binding.h"
 #include "bindings/lua/module.h"
 #include "bindings/lua/sources.h"
 
@@ -7,22 +8,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-static bool starts_with(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
-bool ms_in_script(lua_State *L, lua_Debug *frame) {
-    lua_getinfo(L, "Sl", frame);
-    return frame->currentline > 0 && !starts_with(frame->source, "@stdlib/");
-}
-
-const char *ms_interp_push_line(lua_State *L) {
-    lua_Debug frame;
-    for (int level = 0; lua_getstack(L, level, &frame); level++)
-        if (ms_in_script(L, &frame))
-            return lua_pushfstring(L, "%s:%d", frame.short_src, frame.currentline);
-    return lua_pushliteral(L, "");
-}
+enum { SPARE_BYTES = 32 << 10 }; /* of a cap: after a call that fills it, the next needs room to free something */
 
 /* The length of a leading "file:14", or 0. */
 static size_t position_length(const char *message) {
@@ -42,10 +28,11 @@ static int describe(lua_State *L) {
                       ? lua_tostring(L, -1)
                       : lua_pushfstring(L, "the script raised a %s instead of a message", luaL_typename(L, 1));
     size_t position = position_length(message);
-    const char *line = ms_interp_push_line(L);
+    ms_text origin = ms_lua_origin(L);
+    const char *line = origin.text;
     if (*line && position == 0)
         lua_pushfstring(L, "%s: %s", line, message);
-    else if (*line && starts_with(message, "stdlib/"))
+    else if (*line && strncmp(message, "stdlib/", strlen("stdlib/")) == 0)
         lua_pushfstring(L, "%s%s (in %s)", line, message + position, lua_pushlstring(L, message, position));
     else
         lua_pushstring(L, message);
@@ -59,8 +46,10 @@ ms_status ms_interp_push(ms_interp *interp, lua_State *L, lua_CFunction body, vo
     if (!lua_checkstack(L, 3 + n_results))
         return ms_no_memory(err);
     int top = lua_gettop(L);
-    if (!interp->host)
+    if (!interp->host) {
         ms_interp_forget_interrupt(interp);
+        ms_ledger_hold_back(&interp->ctx->host->ledger, SPARE_BYTES);
+    }
     ms_visit visit;
     ms_interp_enter(interp, &visit);
     lua_pushcfunction(L, describe);
@@ -153,59 +142,4 @@ ms_status ms_run_script(ms_interp *interp, const char *script, int argc, char *c
                  strerror(problem), ms_suggest(script, names, count).text);
     ms_interp_leave(interp, &visit);
     return MS_EIO;
-}
-
-typedef struct entry {
-    const char *code;
-    bool *incomplete;
-} entry;
-
-static void print_values(lua_State *L, int first) {
-    int last = lua_gettop(L);
-    luaL_checkstack(L, LUA_MINSTACK, "too many values to print");
-    luaL_loadstring(L, "return require('moonshard.display').value");
-    lua_call(L, 0, 1);
-    luaL_Buffer line;
-    luaL_buffinit(L, &line);
-    for (int i = first; i <= last; i++) {
-        lua_pushvalue(L, last + 1);
-        lua_pushvalue(L, i);
-        lua_call(L, 1, 1);
-        luaL_addvalue(&line);
-        luaL_addchar(&line, i < last ? '\t' : '\n');
-    }
-    ms_context *ctx = ms_interp_of(L)->ctx;
-    if (luaL_bufflen(&line) > 0)
-        ctx->write(ctx->write_user, MS_OUTPUT, luaL_buffaddr(&line), luaL_bufflen(&line));
-}
-
-/* Leaves the function, or the message. */
-static bool load_entry(lua_State *L, const char *code, bool *incomplete) {
-    if (luaL_loadbufferx(L, code, strlen(code), "=stdin", "t") == LUA_OK)
-        return true;
-    static const char at_end[] = "<eof>";
-    size_t length;
-    const char *message = lua_tolstring(L, -1, &length);
-    *incomplete |= length >= strlen(at_end) && strcmp(message + length - strlen(at_end), at_end) == 0;
-    return false;
-}
-
-static int run_entry(lua_State *L) {
-    const entry *e = lua_touserdata(L, 1);
-    /* The <close> variable keeps `return f()` from being a tail call, whose errors could not name the line. */
-    const char *expression = lua_pushfstring(L, "local no_tail_call <close>; return %s", e->code);
-    bool incomplete = false;
-    if (!load_entry(L, expression, &incomplete) && !load_entry(L, e->code, &incomplete)) {
-        *e->incomplete = incomplete;
-        return lua_error(L);
-    }
-    int first = lua_gettop(L);
-    lua_call(L, 0, LUA_MULTRET);
-    print_values(L, first);
-    return 0;
-}
-
-ms_status ms_run_entry(ms_interp *interp, const char *code, bool *incomplete, ms_error *err) {
-    *incomplete = false;
-    return ms_interp_protect(interp, run_entry, &(entry){code, incomplete}, err);
 }

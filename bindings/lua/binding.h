@@ -16,6 +16,8 @@ ms_context *ms_lua_context(lua_State *L);
 /* "train.lua:14": the innermost line outside the standard library, or "" if there is none. Never raises. */
 ms_text ms_lua_origin(lua_State *L);
 
+bool ms_lua_in_script(lua_State *L, lua_Debug *frame); /* rather than in C or in the stdlib */
+
 /* These put that line before the message, unless it starts with a line already. */
 _Noreturn void ms_lua_raise(lua_State *L, const ms_error *err);
 _Noreturn void ms_lua_error(lua_State *L, const char *format, ...) MS_PRINTF(2, 3);

@@ -109,6 +109,11 @@ static int l_tensor(lua_State *L) {
     ms_desc desc = given ? given->desc : measure(L, 1);
     bool wide = lua_type(L, 2) == LUA_TSTRING && strcmp(lua_tostring(L, 2), "float64") == 0;
     ms_dtype dtype = wide ? MS_F32 : lua_isnil(L, 2) ? desc.dtype : ms_lua_check_dtype(L, 2, "tensor: the dtype");
+    if (given && given->desc.dtype == dtype && ms_tenure_of(given) == MS_LENT) { /* the host may change that one */
+        ms_error err;
+        ms_lua_try(L, ms_tensor_copy(ms_lua_alloc_tensor(L, &desc), given, &err), &err);
+        return 1;
+    }
     if (given) {
         lua_settop(L, 1);
         cast_top(L, given, dtype);

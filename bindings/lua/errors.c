@@ -10,11 +10,16 @@
 
 static const char last_error_key = 0; /* its address names, in the registry, the last ms_error raised */
 
+bool ms_lua_in_script(lua_State *L, lua_Debug *frame) {
+    lua_getinfo(L, "Sl", frame);
+    return frame->currentline > 0 && strncmp(frame->source, MS_LUA_CHUNK_PREFIX, strlen(MS_LUA_CHUNK_PREFIX)) != 0;
+}
+
 ms_text ms_lua_origin(lua_State *L) {
     ms_text origin = {""};
     lua_Debug frame;
-    for (int level = 0; lua_getstack(L, level, &frame) && lua_getinfo(L, "Sl", &frame); level++) {
-        if (frame.currentline > 0 && strncmp(frame.source, MS_LUA_CHUNK_PREFIX, strlen(MS_LUA_CHUNK_PREFIX)) != 0) {
+    for (int level = 0; lua_getstack(L, level, &frame); level++) {
+        if (ms_lua_in_script(L, &frame)) {
             snprintf(origin.text, sizeof origin.text, "%s:%d", frame.short_src, frame.currentline);
             break;
         }

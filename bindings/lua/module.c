@@ -8,7 +8,7 @@
 #include <lualib.h>
 #include <time.h>
 
-static const char context_key = 0; /* its address names the context in the registry */
+static const char context_key = 0, globals_key = 0; /* their addresses are keys in the registry */
 
 ms_context *ms_lua_context(lua_State *L) {
     lua_rawgetp(L, LUA_REGISTRYINDEX, &context_key);
@@ -25,6 +25,26 @@ void ms_lua_push_module(lua_State *L, const char *name) {
     if (luaL_loadbufferx(L, source->text, source->length, chunk_name, "t") != LUA_OK)
         lua_error(L);
     lua_remove(L, -2);
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &globals_key);
+    lua_setupvalue(L, -2, 1);
+}
+
+/* The stdlib's only globals are Lua's own as they are now, since a script may well define an `error` or a `type`. */
+static void keep_globals(lua_State *L) {
+    static const char *const names[] = {
+        "_G",       "assert",   "collectgarbage", "coroutine", "debug",   "error",   "getmetatable", "io",
+        "ipairs",   "load",     "math",           "next",      "os",      "package", "pairs",        "pcall",
+        "rawequal", "rawget",   "rawlen",         "rawset",    "require", "select",  "setmetatable", "string",
+        "table",    "tonumber", "tostring",       "type",      "utf8",    "xpcall"};
+    lua_pushglobaltable(L);
+    lua_createtable(L, 0, MS_COUNT(names));
+    for (int i = 0; i < MS_COUNT(names); i++) {
+        lua_pushstring(L, names[i]);
+        lua_rawget(L, -3);
+        lua_setfield(L, -2, names[i]);
+    }
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &globals_key);
+    lua_pop(L, 1);
 }
 
 static int search(lua_State *L) {
@@ -141,6 +161,7 @@ static void add_searcher(lua_State *L, int loaded) {
 void ms_lua_install(lua_State *L, ms_context *ctx) {
     lua_pushlightuserdata(L, ctx);
     lua_rawsetp(L, LUA_REGISTRYINDEX, &context_key);
+    keep_globals(L);
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     open_core(L);
     lua_setfield(L, -2, "moonshard.core");

@@ -66,20 +66,28 @@ static ms_status poll(ms_network *network, int from, void *letter, bool *found, 
                         err);
 }
 
-static void release(ms_network *network) {
-    ms_mpi_network *n = (ms_mpi_network *)network;
-    ms_error ignored;
-    reclaim_envelopes(n, &ignored);
-    /* A send cannot be taken back, so an envelope for a lost rank is left to MPI. */
-    for (envelope *e = n->in_flight; e; e = e->next)
-        MPI_Request_free(&e->request);
-    while (n->spare) {
-        envelope *e = n->spare;
-        n->spare = e->next;
+static void free_envelopes(envelope *e) {
+    for (envelope *next; e; e = next) {
+        next = e->next;
         free(e);
     }
-    if (n->comm != MPI_COMM_NULL && !network->broken)
-        MPI_Comm_free(&n->comm);
+}
+
+static void release(ms_network *network) {
+    ms_mpi_network *n = (ms_mpi_network *)network;
+    int ended; /* as when a C++ host's destructor runs after its MPI_Finalize */
+    MPI_Finalized(&ended);
+    if (ended) {
+        free_envelopes(n->in_flight);
+    } else {
+        reclaim_envelopes(n, &(ms_error){0});
+        /* A send cannot be taken back, so an envelope for a lost rank is left to MPI. */
+        for (envelope *e = n->in_flight; e; e = e->next)
+            MPI_Request_free(&e->request);
+        if (n->comm != MPI_COMM_NULL && !network->broken)
+            MPI_Comm_free(&n->comm);
+    }
+    free_envelopes(n->spare);
     free(n);
 }
 

@@ -205,9 +205,10 @@ end
 ---@return ms.Simulation
 return function(schedule, shape)
   local function fail(format, ...)
-    local defined = debug.getinfo(schedule, "S")
-    local title = "the schedule (%s:%d), for %d microbatches on pp = %d: "
-    check.fail(title .. format, defined.short_src, defined.linedefined, shape.microbatches, shape.size, ...)
+    local defined = debug.getinfo and debug.getinfo(schedule, "S") -- a restricted interpreter has none
+    local place = defined and (" (%s:%d)"):format(defined.short_src, defined.linedefined) or ""
+    local title = "the schedule%s, for %d microbatches on pp = %d: "
+    check.fail(title .. format, place, shape.microbatches, shape.size, ...)
   end
   local stage_count = shape.size * shape.chunks
   if shape.microbatches > MOST_PASSES // stage_count then

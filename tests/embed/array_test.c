@@ -85,6 +85,31 @@ static ms_status negate(ms_interp *interp, void *user, const ms_any *args, int n
     return MS_OK;
 }
 
+static ms_status change_and_view(ms_interp *interp, void *user, const ms_any *args, int n_args, ms_error *error) {
+    (void)n_args;
+    ms_array view;
+    *(double *)user = 7;
+    ms_status status = ms_view(args[0].tensor, &view, error);
+    return status != MS_OK ? status : ms_return(interp, ms_any_number(*(float *)view.data), error);
+}
+
+Test(array, a_view_of_a_converted_loan_is_current_until_its_interpreter_closes) {
+    host h;
+    open_host(&h);
+    double wide = 1;
+    ms_tensor *lent;
+    OK(ms_lend(h.interp, &(ms_array){.data = &wide, .type = MS_FLOAT64}, &lent, &err));
+    OK(ms_register(h.interp, "change_and_view", change_and_view, &wide, &err));
+    give(&h, lent);
+    RUN(h, "assert(x:item() == 1 and change_and_view(x) == 7)");
+    ms_close(h.interp);
+    FAILS(ms_view(lent, &(ms_array){0}, &err), MS_EINVAL, "its interpreter was closed");
+    open_host(&h); /* perhaps at the same address */
+    FAILS(ms_call(h.interp, "print", (ms_any[]){ms_any_tensor(lent)}, 1, NULL, 0, &err), MS_EINVAL, "another");
+    ms_close(h.interp);
+    ms_take_back(lent);
+}
+
 Test(array, a_loan_follows_its_buffer_whether_or_not_it_is_converted) {
     host h;
     open_host(&h);
@@ -96,7 +121,7 @@ Test(array, a_loan_follows_its_buffer_whether_or_not_it_is_converted) {
     OK(ms_lend(h.interp, &(ms_array){.data = narrow, .ndim = 1, .shape = {2}}, &lent[0], &err));
     OK(ms_lend(h.interp, &(ms_array){.data = wide, .type = MS_FLOAT64, .ndim = 1, .shape = {2}}, &lent[1], &err));
     give(&h, lent[1]);
-    RUN(h, "row, copy = x[2], x + 0");
+    RUN(h, "row, copy = x[2], ms.tensor(x)");
     narrow[1] = 0;
     wide[1] = 1;
     OK(ms_call(h.interp, "step", (ms_any[]){ms_any_tensor(lent[0]), ms_any_tensor(lent[1])}, 2, &loss, 1, &err));

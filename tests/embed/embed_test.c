@@ -187,6 +187,27 @@ Test(embed, a_memory_cap_refuses_tensors_and_lua_values_but_not_garbage) {
     ms_close(h.interp);
 }
 
+Test(embed, a_script_that_fills_the_cap_leaves_room_to_free_it) {
+    host h;
+    open_with(&h, (ms_options){.memory = 2 << 20});
+    for (int round = 0; round < 3; round++) {
+        RUN_FAILS(h, "while true do chain = { chain } end", MS_ENOMEM, "not enough memory");
+        RUN(h, "chain = nil");
+    }
+    RUN(h, "assert(ms.ones({ 1 << 18 }):sum():item() == 1 << 18)");
+    ms_close(h.interp);
+}
+
+Test(embed, a_script_may_use_the_names_of_luas_own_globals) {
+    host h;
+    open_host(&h);
+    RUN(h, "function error(a, b) return a - b end pairs, type, table, require, debug = 1, 2, 3, 4, 5");
+    RUN(h, LINE_FITTING);
+    RUN(h, "assert(step(ms.tensor { 1, 2 }, ms.tensor { 1, 2 }) == 2.5 and ms.json.encode { 1 } == '[1]')");
+    RUN_FAILS(h, "ms.ones 'x'", MS_EINVAL, "string:1: ones");
+    ms_close(h.interp);
+}
+
 Test(embed, any_memory_cap_gives_a_result_or_an_error) {
     int opened = 0, ran = 0, tried = 0;
     for (size_t cap = 1; cap < 3 << 20; cap += cap / 8 + 997, tried++) {

@@ -65,6 +65,10 @@ int main(int argc, char **argv) {
     EXPECT(handler == MPI_ERRORS_ARE_FATAL);
     MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     EXPECT(sum == 6);
+
+    EXPECT_OK(ms_open_mpi(MPI_COMM_WORLD, NULL, &interp, &err));
+    EXPECT_OK(ms_run_string(interp, "require('moonshard').barrier()", &err));
     MPI_Finalize();
+    ms_close(interp);
     return 0;
 }

@@ -14,6 +14,7 @@ Test(restricted, has_no_io_os_native_modules_or_bytecode) {
     RUN(h, "assert(not (io or os or dofile or loadfile or string.dump or package.loadlib or package.searchpath))\n"
            "assert(not (package.loaded.io or package.loaded.os or debug.getregistry or debug.getupvalue or "
            "debug.sethook))\n"
+           "assert(not debug.getinfo) -- inside a reader, it would give the `load` that takes bytecode\n"
            "assert(require 'debug' == debug and load 'return 1'() == 1 and load('return x', 'name', 'b', { x = 2 })() "
            "== 2)");
     RUN_FAILS(h, "require 'io'", MS_ELUA, "the host does not allow");

@@ -54,6 +54,13 @@ ms_status ms_context_new(const ms_registry *ops, ms_device *host, ms_network *ne
     return status;
 }
 
+/* A host's tensors may keep the device open for longer than its user lives. */
+static void disown(ms_device *device) {
+    device->ledger.reclaim = NULL;
+    device->ledger.user = NULL;
+    ms_device_release(device);
+}
+
 void ms_context_free(ms_context *ctx) {
     if (!ctx)
         return;
@@ -66,8 +73,8 @@ void ms_context_free(ms_context *ctx) {
     if (ctx->network)
         ctx->network->ops->free(ctx->network);
     for (int i = 0; i < ctx->guest_count; i++)
-        ms_device_release(ctx->guests[i]);
-    ms_device_release(ctx->host);
+        disown(ctx->guests[i]);
+    disown(ctx->host);
     free(ctx->guests);
     free(ctx->lockstep);
     free(ctx);

@@ -50,6 +50,7 @@ typedef struct ms_device_ops {
 /* What tensor.c keeps about a device's memory. Tensors may be released on any thread, so it counts atomically. */
 typedef struct ms_ledger {
     size_t used, limit; /* bytes; a limit of 0 is none */
+    size_t spare;       /* the part of the limit that is held back; at most what is free */
     int64_t tensors;
     void (*reclaim)(void *user); /* frees garbage when the limit is near; may be NULL */
     void *user;

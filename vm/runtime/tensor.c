@@ -7,7 +7,7 @@
 bool ms_ledger_charge(ms_ledger *ledger, size_t bytes) {
     if (!ledger->limit)
         return true;
-    if (bytes > ledger->limit - __atomic_load_n(&ledger->used, __ATOMIC_RELAXED))
+    if (bytes > ledger->limit - ledger->spare - __atomic_load_n(&ledger->used, __ATOMIC_RELAXED))
         return false;
     __atomic_add_fetch(&ledger->used, bytes, __ATOMIC_RELAXED);
     return true;
@@ -16,6 +16,11 @@ bool ms_ledger_charge(ms_ledger *ledger, size_t bytes) {
 void ms_ledger_refund(ms_ledger *ledger, size_t bytes) {
     if (ledger->limit)
         __atomic_sub_fetch(&ledger->used, bytes, __ATOMIC_RELAXED);
+}
+
+void ms_ledger_hold_back(ms_ledger *ledger, size_t most) {
+    size_t half = (ledger->limit - __atomic_load_n(&ledger->used, __ATOMIC_RELAXED)) / 2;
+    ledger->spare = half < most ? half : most;
 }
 
 /* Whoever opened the device counts as one more tensor. */
@@ -27,12 +32,13 @@ void ms_device_release(ms_device *device) {
 /* Garbage goes before the limit is reached, because Lua cannot free tensors when it runs out of room itself. */
 ms_status ms_check_cap(ms_device *device, size_t bytes, ms_error *err) {
     ms_ledger *ledger = &device->ledger;
-    if (!ledger->limit || __atomic_load_n(&ledger->used, __ATOMIC_RELAXED) + bytes <= ledger->limit - ledger->limit / 8)
+    size_t limit = ledger->limit - ledger->spare;
+    if (!limit || __atomic_load_n(&ledger->used, __ATOMIC_RELAXED) + bytes <= limit - limit / 8)
         return MS_OK;
     if (ledger->reclaim && bytes > 0)
         ledger->reclaim(ledger->user);
     size_t used = __atomic_load_n(&ledger->used, __ATOMIC_RELAXED);
-    if (bytes <= ledger->limit - used)
+    if (bytes <= limit - used)
         return MS_OK;
     return ms_fail(err, MS_ENOMEM,
                    "out of memory on the %s: asked for %s, with %s in use of the %s that the host allows",
@@ -142,9 +148,10 @@ void ms_tensor_take_back(ms_tensor *t) {
 ms_status ms_tensor_check_loan(const ms_tensor *t, ms_error *err) {
     if (ms_tenure_of(t) != MS_TAKEN_BACK)
         return MS_OK;
-    return ms_fail(err, MS_EINVAL,
-                   "the host has taken back the buffer behind this %s; to keep a lent tensor, copy it, as x + 0 does",
-                   ms_desc_str(&t->desc).text);
+    return ms_fail(
+        err, MS_EINVAL,
+        "the host has taken back the buffer behind this %s; to keep a lent tensor, copy it with ms.tensor(x)",
+        ms_desc_str(&t->desc).text);
 }
 
 static ms_status make_mirror(ms_tensor *t, ms_device *host, ms_error *err) {

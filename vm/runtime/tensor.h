@@ -51,6 +51,7 @@ ms_status ms_tensor_on_host(ms_tensor *t, ms_device *host, ms_tensor **out, ms_e
 /* Counts bytes against the device's limit, or refuses them. */
 bool ms_ledger_charge(ms_ledger *ledger, size_t bytes);
 void ms_ledger_refund(ms_ledger *ledger, size_t bytes);
+void ms_ledger_hold_back(ms_ledger *ledger, size_t most); /* or half of what is free, until the next such call */
 
 ms_status ms_check_cap(ms_device *device, size_t bytes, ms_error *err); /* whether that many more would fit */
 void ms_device_release(ms_device *device);                              /* closes it, now or with its last tensor */
