@@ -1,4 +1,5 @@
 -- The ranks, their mesh and their device.
+local boundary = require "moonshard.trainer.boundary"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
@@ -116,9 +117,11 @@ local function use_device(name, options)
 end
 
 ---@param what string
-local function check_not_in_model(what)
+local function check_replaceable(what)
   if building.frame.model then
     check.fail("%s cannot be called inside a model; call it before the Trainer is made", what)
+  elseif boundary.paused then
+    check.fail("%s would end the paused script's Trainer, and its job with it", what)
   end
 end
 
@@ -149,7 +152,7 @@ local INIT = {
 ---@param given? ms.InitOptions
 ---@return ms.Mesh
 function mesh.init(given)
-  check_not_in_model "ms.init"
+  check_replaceable "ms.init"
   join()
   local options = check.options("ms.init", given, INIT)
   local tp, pp, dp, seed = options.tp, options.pp, options.dp, options.seed
@@ -173,7 +176,7 @@ end
 
 ---Frees the mesh's groups and users' rings, leaving every rank in dp. Every rank calls it.
 function mesh.teardown()
-  check_not_in_model "ms.teardown"
+  check_replaceable "ms.teardown"
   local now = core.process()
   replace(1, 1, now.seed, now.deadline)
 end

@@ -32,16 +32,10 @@ static int l_wanted(lua_State *L) {
     return 1;
 }
 
-/* A paused script must go on when its front end has gone, and to honour a signal. */
-static bool must_resume(const cli_console *c) {
-    return !c->is_prompt && (c->door.client < 0 || atomic_load(&c->ctx->interrupt) ||
-                             (atomic_load(&c->ctx->stop) && atomic_load(&c->ctx->stoppable)));
-}
-
 /* On rank 0: the length of the entry in door.request, or -1. */
 static int await_entry(lua_State *L, cli_console *c, const char *label, int complete) {
     cli_door_say(c, CLI_READY, label);
-    while (!must_resume(c)) {
+    while (!cli_must_resume(c)) {
         cli_header request = cli_door_wait(c, GLANCE);
         if (request.kind == CLI_ENTRY)
             return (int)request.length;
@@ -225,7 +219,7 @@ bool cli_console_write(cli_console *c, bool is_notice, const char *text, size_t 
     cli_kind kind = is_notice ? CLI_NOTICE : CLI_ONCE;
     if (c && c->relay.in_entry)
         cli_relay_emit(c, kind, text, length);
-    else if (c && c->resumed && length <= CLI_LONGEST_MESSAGE)
+    else if (c && (c->resumed || is_notice) && length <= CLI_LONGEST_MESSAGE)
         cli_door_tell(c, (cli_header){.kind = kind, .length = (uint32_t)length}, text);
     return c && c->relay.in_entry;
 }

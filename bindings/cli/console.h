@@ -61,6 +61,9 @@ bool cli_door_tell(cli_console *c, cli_header header, const char *text); /* fals
 void cli_door_say(cli_console *c, cli_kind kind, const char *text);
 void cli_door_dismiss(cli_console *c, const char *why);
 
+/* On rank 0. A paused script must go on when its front end has gone, and to honour a signal. */
+bool cli_must_resume(const cli_console *c);
+
 /* The next request, with its text in door.request, or CLI_KINDS after `seconds`. A new front end replaces the old one,
  * and is reported as CLI_HELLO. */
 cli_header cli_door_wait(cli_console *c, double seconds);

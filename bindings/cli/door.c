@@ -87,6 +87,11 @@ static bool admit(cli_console *c) {
     return true;
 }
 
+bool cli_must_resume(const cli_console *c) {
+    return !c->is_prompt && (c->door.client < 0 || atomic_load(&c->ctx->interrupt) ||
+                             (atomic_load(&c->ctx->stop) && atomic_load(&c->ctx->stoppable)));
+}
+
 cli_header cli_door_wait(cli_console *c, double seconds) {
     cli_door *door = &c->door;
     const cli_header none = {.kind = CLI_KINDS};

@@ -115,8 +115,8 @@ void cli_relay_interrupt(cli_console *c) {
 static void lead(cli_console *c) {
     cli_relay *r = &c->relay;
     receive_output(c);
-    bool asked = cli_door_wait(c, 0).kind == CLI_INTERRUPT, abandoned = !c->is_prompt && c->door.client < 0;
-    if (r->doomed == r->entry || !(asked || abandoned || (r->failed_at > 0 && cli_now() - r->failed_at > GRACE)))
+    bool asked = cli_door_wait(c, 0).kind == CLI_INTERRUPT || cli_must_resume(c);
+    if (r->doomed == r->entry || !(asked || (r->failed_at > 0 && cli_now() - r->failed_at > GRACE)))
         return;
     r->doomed = r->entry;
     for (int rank = 1; rank < c->ctx->size; rank++)

@@ -1,24 +1,33 @@
--- The standard library stands on Lua's own globals, so an entry's slip such as `table = {}` or `type = 1` is undone. A
--- function may still replace a function. The prompt keeps its own copies of the other globals that it needs, since a
--- script may well have a `debug` or a `load` of its own.
-local _G, next, rawequal, rawget, rawset, type = _G, next, rawequal, rawget, rawset, type
+-- Undoes an entry's slips with what Lua itself provides, such as `table = {}` or `string.format = nil`. A global could
+-- not be had back, and the prompt itself stands on the libraries' fields. A function may still replace a function.
 
-local NEEDED = [[assert collectgarbage error getmetatable io ipairs math next os pairs pcall rawequal rawget rawlen
+local GLOBALS = [[assert collectgarbage error getmetatable io ipairs math next os pairs pcall rawequal rawget rawlen
   rawset require select setmetatable string table tonumber tostring type xpcall]]
+local LIBRARIES = { debug = debug, io = io, math = math, os = os, string = string, table = table }
 
 ---@param notify fun(text: string)
 ---@return function undo puts back those that have changed since this call
 return function(notify)
   local before = {}
-  for name in NEEDED:gmatch "%w+" do
-    before[name] = rawget(_G, name)
+  local function watch(holder, key, title)
+    before[#before + 1] = { holder = holder, key = key, own = rawget(holder, key), title = title }
+  end
+  for name in GLOBALS:gmatch "%w+" do
+    watch(_G, name, "global '" .. name .. "'")
+  end
+  for name, library in pairs(LIBRARIES) do
+    for key, value in pairs(library) do
+      if type(value) == "function" then
+        watch(library, key, name .. "." .. tostring(key))
+      end
+    end
   end
   return function()
-    for name, own in next, before do
-      local now = rawget(_G, name)
-      if not rawequal(now, own) and not (type(now) == "function" and type(own) == "function") then
-        rawset(_G, name, own)
-        notify("Moonshard needs Lua's own global '" .. name .. "', and has put it back; use `local " .. name .. "`\n")
+    for _, was in ipairs(before) do
+      local now = rawget(was.holder, was.key)
+      if not rawequal(now, was.own) and not (type(now) == "function" and type(was.own) == "function") then
+        rawset(was.holder, was.key, was.own)
+        notify("Lua's own " .. was.title .. " has been put back; use another name, or a local\n")
       end
     end
   end

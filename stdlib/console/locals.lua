@@ -1,8 +1,6 @@
 -- Top-level locals that last from one entry to the next. Each entry is compiled as a function whose upvalues are joined
 -- to the earlier ones, so a closure goes on sharing a local with later entries, as it would in one file.
 
-local debug, load = debug, load
-
 ---@class ms.console.Locals
 ---@field cells table<string, function> by name, a closure that returns the local, its only upvalue
 local Locals = {}
@@ -90,6 +88,16 @@ function Locals:compile(block, chunk_name, outer)
   return f
 end
 
+---Asks the compiler: at the end of the block, does the name mean an outer variable, or one of the block's own?
+---@param name string
+---@param block string
+---@return boolean
+local function is_top_level(name, block)
+  local assigning = ("%s\n;%s = 0"):format(block, name)
+  local is_constant = (select(2, load(assigning)) or ""):find "const variable" ~= nil
+  return is_constant or load(("local %s <const> = 0; "):format(name) .. assigning) ~= nil
+end
+
 ---For a message handler: keeps the values of the top-level locals that the block had made when it failed.
 ---@param f function from `compile`
 ---@param block string
@@ -105,7 +113,7 @@ function Locals:rescue(f, block)
     local name, value = debug.getlocal(level, i)
     if not name or name:find "^%(" then -- a loop's state or a temporary, so the top-level ones are over
       return
-    elseif load(("local %s <const> = 0; %s\n;%s = 0"):format(name, block, name)) then -- else it is an inner block's
+    elseif is_top_level(name, block) then
       self.cells[name] = Locals.cell(value)
     end
   end

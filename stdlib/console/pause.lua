@@ -1,13 +1,14 @@
 -- A prompt inside a script, between two steps. What is done there leaves no trace in the run unless it is meant to.
 local Locals = require "moonshard.console.locals"
 local Session = require "moonshard.console.session"
+local boundary = require "moonshard.trainer.boundary"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"
 local process = require("moonshard.mesh").process
 local streams = require "moonshard.console.streams"
 
-local debug, own_print = debug, print
+local own_print = _G.print
 
 ---@class ms.console.Local
 ---@field level integer of its frame, for a function that the caller of `script_locals` calls
@@ -35,11 +36,19 @@ local function script_locals()
   return found
 end
 
+---@param value any
+local function is_closable(value)
+  return rawget(debug.getmetatable(value) or {}, "__close") ~= nil
+end
+
 ---@param variables table<string, ms.console.Local>
 ---@param cells table<string, function>
 local function write_back(variables, cells)
   for name, variable in pairs(variables) do
-    if cells[name] and not rawequal(cells[name](), variable.value) then
+    local changed = cells[name] and not rawequal(cells[name](), variable.value)
+    if changed and is_closable(variable.value) and not is_closable(cells[name]()) then -- closing would fail
+      core.notice(("the script's '%s' may be a <close> variable, so it keeps its value"):format(name))
+    elseif changed then
       debug.setlocal(variable.level, variable.index, cells[name]())
     end
   end
@@ -78,7 +87,7 @@ end
 ---@param globals table what every prompt has
 ---@return fun(trainer: ms.Trainer) at_boundary
 return function(session, globals)
-  local link, paused, counted, steps_left = session.link, false, nil, 0
+  local link, counted, steps_left = session.link, nil, 0
   local commands = {
     detach = globals.detach,
     resume = function()
@@ -96,7 +105,7 @@ return function(session, globals)
     for name in pairs(lent) do
       lent[name] = rawget(_G, name) == nil and lent[name] or nil
     end
-    lent.print = print == own_print and globals.print or nil
+    lent.print = _G.print == own_print and globals.print or nil
     local _ <close> = lend(_G, lent)
 
     local wish = Session.STAY
@@ -122,20 +131,20 @@ return function(session, globals)
   end
 
   return function(trainer)
-    if paused then -- a step that an entry takes
+    if boundary.paused then -- a step that an entry takes
       return
     end
     steps_left = trainer == counted and steps_left - 1 or steps_left
     if not link.wanted(trainer == counted and steps_left == 0) then
       return
     end
-    paused, counted = true, nil
+    boundary.paused, counted = trainer, nil
     local since, drawn = core.time(), streams.save(link)
     log(trainer, "paused")
     local wish = converse(trainer)
     streams.restore(link, drawn)
     log(trainer, ("resumed after %.1f s"):format(core.time() - since))
-    paused, session.outer = false, {}
+    boundary.paused, session.outer = nil, {}
     if wish == Session.DETACH then
       link.dismiss()
     elseif wish < Session.RESUME then

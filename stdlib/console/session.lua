@@ -8,8 +8,6 @@ local show = require "moonshard.console.show"
 local streams = require "moonshard.console.streams"
 local syntax = require "moonshard.console.syntax"
 
-local debug, os = debug, os
-
 ---The program's side of the socket: bindings/cli/console.c.
 ---@class ms.console.Link
 ---@field wanted fun(due: boolean): boolean

@@ -4,7 +4,6 @@ local core = require "moonshard.core"
 local display = require "moonshard.display"
 local mesh = require "moonshard.mesh"
 
-local debug, io, next = debug, io, next
 local WIDTH, MOST_ITEMS, DEEPEST = 100, 40, 4
 
 ---NULs are kept for the marks of tensors.

@@ -2,8 +2,6 @@
 
 local syntax = {}
 
-local load = load
-
 ---@param entry string
 ---@return string code
 ---@return string? choice without its "@"

@@ -81,9 +81,10 @@ end
 
 ---@private
 ---@param name "lr"|"weight_decay"
+---@param rate? number|function instead of the present one
 ---@return number
-function State:rate(name)
-  local rate = self.rates[name]
+function State:rate(name, rate)
+  rate = rate or self.rates[name]
   if type(rate) == "number" then
     return rate
   end
@@ -129,11 +130,14 @@ end
 ---Changes the rate or the weight decay.
 ---@param given { lr: ms.Rate?, weight_decay: ms.Rate? }
 function State:set(given)
-  local rates = self.rates
-  self.rates = check.options("set", given, {
-    lr = options.rate(rates.lr),
-    weight_decay = options.rate(rates.weight_decay),
+  local rates = check.options("set", given, {
+    lr = options.rate(self.rates.lr),
+    weight_decay = options.rate(self.rates.weight_decay),
   })
+  for name, rate in pairs(given or {}) do -- a broken schedule fails now, and not in the step of a job that has resumed
+    self:rate(name, rate)
+  end
+  self.rates = rates
 end
 
 ---What it carries from step to step, besides tensors.

@@ -2,6 +2,7 @@
 
 ---@class ms.Boundary
 ---@field listener? fun(trainer: ms.Trainer) set by `run --listen`
+---@field paused? ms.Trainer whose step is waiting for a prompt
 ---@overload fun(trainer: ms.Trainer)
 local boundary = {}
 

@@ -188,10 +188,15 @@ local RATE = { "number|function", min = 0, below = math.huge }
 ---@param settings { lr: number|function?, weight_decay: number|function? }
 function Trainer:set(settings)
   check_open(self, "set")
-  if self.optimizer or not self.options.optimizer then
-    bound_optimizer(self, "set"):set(settings)
+  local rates = check.options("set", settings, { lr = RATE, weight_decay = RATE })
+  if boundary.paused then -- a step would find ranks that differ, but that would be the script's, and end the job
+    local values = ("%s and %s"):format(check.describe(rates.lr), check.describe(rates.weight_decay))
+    core.handshake(0, core.hash(values), "calling trainer:set with " .. values, "every rank must set the same rates")
   end
-  for name, value in pairs(check.options("set", settings, { lr = RATE, weight_decay = RATE })) do
+  if self.optimizer or not self.options.optimizer then
+    bound_optimizer(self, "set"):set(rates)
+  end
+  for name, value in pairs(rates) do
     self.settings[name] = value
   end
 end
@@ -310,6 +315,8 @@ function Trainer:close()
     return
   elseif getmetatable(self) ~= Trainer or building.frame.model then
     check_open(self, "close")
+  elseif boundary.paused == self then
+    check.fail "close: the paused script is about to step this Trainer"
   end
   self.closed, self.last_batch, self.example = true, nil, nil
   self.loads:leave(self)

@@ -125,7 +125,7 @@ local ENDLESS = [[
   ms.print "stopped"
 ]]
 
-t.test("piped entries reach a job under a launcher, and a signal to stop ends a pause", function()
+t.test("piped entries reach a job under a launcher, slips are refused, and a signal ends a pause", function()
   local socket = t.path()
   local job <close> = Process.piped { "launch", "-n", "2", t.program, "run", "--listen", socket, t.file(ENDLESS) }
   job:await "started\n"
@@ -138,6 +138,14 @@ t.test("piped entries reach a job under a launcher, and a signal to stop ends a 
   })
   local term <close> = Process.terminal { "attach", socket }
   term:prompt()
+  t.contains(term:enter "trainer:set { lr = function() return rtae end }", "schedule gave nil")
+  t.contains(term:enter "@0 trainer:set { lr = 1 }", "has ended the entry")
+  t.contains(term:enter "ms.init { tp = 2 }", "paused script's Trainer")
+  t.contains(term:enter "trainer:close()", "about to step this Trainer")
+  t.contains(term:enter "_ = 1", "keeps its value")
+  term:enter "step()" -- none of those slips costs the job
+  term:start "print 'going' while true do end"
+  term:await "\ngoing\n"
   job:signal "USR1"
   t.contains(select(2, term:finish()), "the job has had a signal")
   local code, log = job:finish()

@@ -33,9 +33,9 @@ t.test("top-level locals last as they would in one file", function()
 end)
 
 t.test("an entry that fails keeps the locals that it had made, and not those of its blocks", function()
-  local failing = "local a = 1 if a then local x = 2 error 'no' end"
-  local result = piped { "x = 'global'", failing, "a, x", "local b = a + {}", "b" }
-  t.equal({ result.stdout, result.code }, { "1\tglobal\nnil\n", 1 })
+  local failing = "local a, c <const> = 1, {} if a then local x = 2 error 'no' end"
+  local result = piped { "x = 'global'", failing, "a, c, x", "local b = a + {}", "b" }
+  t.equal({ result.stdout, result.code }, { "1\t{}\tglobal\nnil\n", 1 })
   result = piped { "local function deep() return 1 + deep() end deep()", "type(deep)" }
   t.contains(result.stderr, "stdin:1:", "stack overflow")
   t.equal(result.stdout, "function\n")
@@ -52,8 +52,16 @@ t.test("a script's locals and arguments are at the prompt, also if it fails", fu
 end)
 
 t.test("a slip with Lua's own globals is undone", function()
-  local result = piped { "table, type = {}, 1", "pairs = nil error 'too'", "ms.ones({ 2 }):totable()" }
-  t.contains(result.stderr, "global 'table', and has put it back", "global 'pairs'", "stdin:1: too")
+  local result = piped {
+    "table, type = {}, 1",
+    "pairs = nil error 'too'",
+    "string.match = nil",
+    "function tostring() end function pairs() end",
+    "ms.ones({ 2 }):totable()",
+    "error 'last'",
+  }
+  t.contains(result.stderr, "global 'table' has been put back", "global 'pairs'", "stdin:1: too", "string.match has")
+  t.contains(result.stderr, "stdin:1: last")
   t.equal(result.stdout, "{1.0, 1.0}\n")
 end)
 
