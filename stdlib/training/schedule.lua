@@ -70,7 +70,8 @@ function schedule.settle(args, batch_size)
   local text = ("the schedule differs from that in '%s':\n  %s\n"):format(args.loaded.path, table.concat(lines, "\n  "))
   if not (args.override_opt_param_scheduler or args.use_checkpoint_opt_param_scheduler) then
     local advice = "lengths are steps x --global-batch-size, and the decay ends with the run by default; give the same "
-      .. "flags, or choose with --override-opt_param-scheduler or --use-checkpoint-opt_param-scheduler"
+      .. "flags, or choose with --override-opt_param-scheduler or --use-checkpoint-opt_param-scheduler; "
+      .. "to start a new run from these weights, give --finetune"
     check.fail("%s%s", text, advice)
   end
   ms.notice(text .. (args.override_opt_param_scheduler and "following the flags" or "following the checkpoint"))

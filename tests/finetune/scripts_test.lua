@@ -97,6 +97,7 @@ t.test("mistakes are reported before any training", function()
     { "finetune", "--data-path %s --load %s --lora-alpha 2", "need --lora-rank" },
     { "finetune", "--data-path %s --load %s --export " .. base, base, "empty" },
     { "finetune", "--data-path %s --load %s --export out/ --metrics out/steps.jsonl", "a folder to itself" },
+    { "finetune", "--data-path %s --load %s --export " .. path .. "/out", "cannot" },
     { "evaluate", "--data-path %s", "give --load a model's folder" },
     { "evaluate", "--data-path %s --load %s --split 9,1", "unknown option '--split'" },
   } do

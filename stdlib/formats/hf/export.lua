@@ -36,11 +36,24 @@ local function check_arguments(model, folder)
   return (check.argument("export", "the folder", folder, "string"):gsub("(.)/+$", "%1"))
 end
 
+---@param folder string
+---@return string staging a new, empty folder
+local function make_staging(folder)
+  local staging = folder .. (core.stat(folder) and "/" or "") .. STAGING
+  core.remove(staging)
+  core.make_folders(staging)
+  return staging
+end
+
 ---@param model? ms.models.Config
 ---@param folder string
 function export.check(model, folder)
-  check_free(check_arguments(model, folder))
+  folder = check_arguments(model, folder)
+  check_free(folder)
   config.family_for(model --[[@as ms.models.Config]])
+  if ms.rank() == 0 and not saves.spared(folder) then
+    core.remove(make_staging(folder))
+  end
 end
 
 ---@param source ms.Source
@@ -167,9 +180,7 @@ local function write(source, folder, options, on_first)
   on_first(function()
     check_free(folder)
     add_token_ids(settings, source.files)
-    staging = folder .. (core.stat(folder) and "/" or "") .. STAGING
-    core.remove(staging)
-    core.make_folders(staging)
+    staging = make_staging(folder)
   end)
   for _, shard in ipairs(shards) do
     on_first(function()
