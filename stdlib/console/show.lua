@@ -4,7 +4,7 @@ local core = require "moonshard.core"
 local display = require "moonshard.display"
 local mesh = require "moonshard.mesh"
 
-local WIDTH, MOST_ITEMS, DEEPEST = 100, 40, 4
+local WIDTH, MOST_ITEMS, MOST_IN_ALL, DEEPEST = 100, 40, 2000, 4
 
 ---NULs are kept for the marks of tensors.
 ---@param text string
@@ -74,37 +74,60 @@ end
 
 local show
 
+---Numbers, then strings, then the rest by their text.
+local function precedes(a, b)
+  local kind, other = type(a), type(b)
+  if kind == other and (kind == "number" or kind == "string") then
+    return a < b
+  elseif kind == "number" or other == "number" then
+    return kind == "number"
+  elseif kind == "string" or other == "string" then
+    return kind == "string"
+  end
+  return show(a, { count = 0 }, DEEPEST) < show(b, { count = 0 }, DEEPEST)
+end
+
+---One pass, since Ctrl-C would have to wait for the sorting of a large table.
 ---@param value table
----@param open table<table, boolean> the tables around it
+---@param length integer of its list, whose keys are left out
+---@return any[] first in order
+---@return integer count of all
+local function first_keys(value, length)
+  local first, count = {}, 0
+  for key in next, value do
+    if math.type(key) ~= "integer" or key < 1 or key > length then
+      local place = #first + 1
+      while place > 1 and precedes(key, first[place - 1]) do
+        place = place - 1
+      end
+      table.insert(first, place, key)
+      first[MOST_ITEMS + 1], count = nil, count + 1
+    end
+  end
+  return first, count
+end
+
+---@param value table
+---@param open table the tables around it, and the `count` of the items shown so far
 ---@param depth integer
 local function show_table(value, open, depth)
-  if open[value] or depth == DEEPEST and next(value) ~= nil then
+  if open[value] or (depth == DEEPEST or open.count > MOST_IN_ALL) and next(value) ~= nil then
     return "{...}"
   end
   open[value] = true
-  local items, keys, length = {}, {}, 0
+  local items, length = {}, 0
   while rawget(value, length + 1) ~= nil do
     length = length + 1
     items[length] = length <= MOST_ITEMS and show(value[length], open, depth + 1) or nil
   end
-  for key in next, value do
-    if math.type(key) ~= "integer" or key < 1 or key > length then
-      local is_name = type(key) == "string" and key:find "^[%a_][%w_]*$"
-      keys[#keys + 1] = { key = key, text = is_name and key or "[" .. show(key, open, DEEPEST) .. "]" }
-    end
+  local keys, count = first_keys(value, length)
+  for _, key in ipairs(keys) do
+    local is_name = type(key) == "string" and key:find "^[%a_][%w_]*$"
+    local text = is_name and key or "[" .. show(key, open, DEEPEST) .. "]"
+    items[#items + 1] = text .. " = " .. show(value[key], open, depth + 1)
   end
-  table.sort(keys, function(a, b)
-    local a_number, b_number = type(a.key) == "number", type(b.key) == "number"
-    if a_number ~= b_number then
-      return a_number
-    end
-    return a_number and a.key < b.key or not a_number and a.text < b.text
-  end)
-  for i = 1, math.min(#keys, MOST_ITEMS) do
-    items[#items + 1] = keys[i].text .. " = " .. show(value[keys[i].key], open, depth + 1)
-  end
-  items[#items + 1] = length + #keys > #items and ("... %d more"):format(length + #keys - #items) or nil
-  open[value] = nil
+  items[#items + 1] = length + count > #items and ("... %d more"):format(length + count - #items) or nil
+  open[value], open.count = nil, open.count + #items
 
   local line = table.concat(items, ", ")
   local is_numbers = #keys == 0 and type(value[1]) == "number"
@@ -115,7 +138,7 @@ local function show_table(value, open, depth)
 end
 
 ---@param value any
----@param open table<table, boolean>
+---@param open table
 ---@param depth integer
 ---@return string
 function show(value, open, depth)
@@ -144,7 +167,7 @@ end
 return function(...)
   local texts = table.pack(...)
   for i = 1, texts.n do
-    texts[i] = show(texts[i], {}, 0)
+    texts[i] = show(texts[i], { count = 0 }, 0)
   end
   return texts.n > 0 and table.concat(texts, "\t") .. "\n" or ""
 end

@@ -51,6 +51,13 @@ t.test("a script's locals and arguments are at the prompt, also if it fails", fu
   t.contains(printed({ "arg[0]" }, "pretrain_gpt", "--help"), "--sample-length", "\npretrain_gpt\n")
 end)
 
+t.test("a large table shows its first keys, and a wide and deep one only its start", function()
+  local text = printed { "local t = { [false] = 0, [0.5] = 0 } for i = 99999, 10000, -1 do t['k' .. i] = i end", "t" }
+  t.contains(text, "{\n  [0.5] = 0,\n  k10000 = 10000,\n", "k10038 = 10038,\n  ... 89962 more\n}")
+  t.equal(printed { "{ [true] = 1, [false] = 2, a = 3 }" }, "{a = 3, [false] = 2, [true] = 1}\n")
+  t.equal(#printed { "ms.zeros({ 30, 30, 30, 30 }):totable()" } < 20000, true)
+end)
+
 t.test("a slip with Lua's own globals is undone", function()
   local result = piped {
     "table, type = {}, 1",
