@@ -1,5 +1,6 @@
 /* Runs mpirun for -n. */
 #include "bindings/cli/cli.h"
+#include "bindings/cli/wire.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -101,6 +102,8 @@ static void exec_mpirun(char **words) {
                strerror(errno));
 }
 
+enum { HANGUP_SECONDS = 5 }; /* mpirun can deadlock if it is told to end while its ranks start MPI */
+
 /* The next signal, or 0 after that many milliseconds. That nobody reads stdout any more, as after `| head`, counts once
  * as SIGPIPE. */
 static int next_signal(struct pollfd watched[2], int milliseconds, bool *from_terminal) {
@@ -129,10 +132,13 @@ static int supervise(pid_t mpirun, int signals, bool may_save) {
     struct pollfd watched[2] = {{.fd = signals, .events = POLLIN}, {.fd = STDOUT_FILENO}};
     int status, interrupts = 0, ended_by = 0;
     bool terminating = false;
+    double ended_at = 0;
     while (waitpid(mpirun, &status, WNOHANG) != mpirun) {
         bool from_terminal = false;
-        int number = next_signal(watched, terminating && open_mpi ? 1000 : -1, &from_terminal);
-        if (number == SIGUSR1) {
+        int number = next_signal(watched, ended_by || (terminating && open_mpi) ? 1000 : -1, &from_terminal);
+        if (ended_by != 0 && cli_now() - ended_at > HANGUP_SECONDS) {
+            kill(mpirun, SIGKILL);
+        } else if (number == SIGUSR1) {
             kill(mpirun, SIGUSR1);
         } else if (number == SIGINT && interrupts++ == 0) {
             if (open_mpi || !from_terminal)
@@ -142,6 +148,7 @@ static int supervise(pid_t mpirun, int signals, bool may_save) {
             kill(mpirun, open_mpi ? CLI_RELAYED_TERM : SIGTERM);
         } else if (number != 0 && number != SIGCHLD && ended_by == 0) {
             ended_by = number;
+            ended_at = cli_now();
             kill(mpirun, SIGHUP);
         }
     }

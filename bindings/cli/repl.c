@@ -32,6 +32,21 @@ static const char *temporary_folder(void) {
     return folder && *folder ? folder : "/tmp";
 }
 
+static volatile sig_atomic_t early_signal;
+
+static void note_signal(int number) {
+    early_signal = number;
+}
+
+/* Until it is attached to, a job holds nothing, so a signal ends it along with the front end. */
+static void watch_early_signals(bool on) {
+    static const int endings[] = {SIGINT, SIGQUIT, SIGTERM, SIGHUP};
+    static struct sigaction before[MS_COUNT(endings)];
+    const struct sigaction noting = {.sa_handler = note_signal};
+    for (int i = 0; i < MS_COUNT(endings); i++)
+        sigaction(endings[i], on ? &noting : &before[i], on ? &before[i] : NULL);
+}
+
 static int serve(const cli_flags *flags, cli_role role) {
     cli_session session;
     int code;
@@ -59,6 +74,9 @@ static void leave_no_trace(int code, void *user) {
 /* In the child. Piped input cannot come back, so then the job ends with the front end. */
 static int become_job(job *j, int argc, char **argv, cli_flags *flags) {
     setsid();
+    watch_early_signals(false);
+    if (early_signal)
+        _exit(EXIT_FAILURE);
     on_exit(leave_no_trace, j);
     if (!isatty(STDIN_FILENO))
         prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -114,10 +132,12 @@ static void clean_up(job *j) {
 static int front_own_job(job *j, const char *path) {
     cli_front front = {.path = path, .socket = -1, .owns_job = true};
     bool at_terminal = isatty(STDIN_FILENO); /* now, since one that has dropped no longer says so */
-    ms_error err;
-    while (cli_connect(path, &front.socket, &err) != MS_OK && !has_ended(j, 2)) {
+    while (!early_signal && cli_connect(path, &front.socket, &(ms_error){0}) != MS_OK && !has_ended(j, 2)) {
     }
-    cli_parting parting = front.socket < 0 ? (cli_parting){CLI_JOB_ENDS, 0} : cli_converse(&front);
+    watch_early_signals(false);
+    cli_parting parting = j->pid == 0    ? (cli_parting){CLI_JOB_ENDS, 0}
+                          : early_signal ? (cli_parting){CLI_JOB_UNWANTED, 128 + early_signal}
+                                         : cli_converse(&front);
     if (parting.fate == CLI_JOB_LIVES && !at_terminal)
         parting.fate = CLI_JOB_UNWANTED;
     if (parting.fate == CLI_JOB_UNWANTED)
@@ -147,6 +167,7 @@ int cli_repl(int argc, char **argv) {
     static job j; /* for on_exit */
     j.front_end = getpid();
     ms_error err;
+    watch_early_signals(true);
     if ((flags.listen && cli_check_vacant(flags.listen, &err) != MS_OK) || make_folder(&j, &err) != MS_OK)
         return cli_refuse(EXIT_FAILURE, "%s", err.message);
     signal(SIGCHLD, SIG_DFL);

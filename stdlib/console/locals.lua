@@ -19,6 +19,15 @@ function Locals.cell(value)
   end
 end
 
+---@param name string
+---@param cell function
+function Locals:keep(name, cell)
+  self.cells[name] = cell
+  if rawget(debug.getmetatable(cell()) or {}, "__name") == "ms.Trainer" then
+    cell().lasting = true
+  end
+end
+
 ---Every word that could be a variable, those in strings and comments too.
 ---@param block string
 ---@return string[]
@@ -71,8 +80,9 @@ function Locals:compile(block, chunk_name, outer)
   local function keep(closure)
     for name, i in pairs(upvalues_of(closure)) do
       if not visible[name] or debug.upvalueid(closure, i) ~= debug.upvalueid(visible[name], 1) then
-        self.cells[name] = Locals.cell()
-        debug.upvaluejoin(self.cells[name], 1, closure, i)
+        local cell = Locals.cell()
+        debug.upvaluejoin(cell, 1, closure, i)
+        self:keep(name, cell)
       end
     end
   end
@@ -114,7 +124,7 @@ function Locals:rescue(f, block)
     if not name or name:find "^%(" then -- a loop's state or a temporary, so the top-level ones are over
       return
     elseif is_top_level(name, block) then
-      self.cells[name] = Locals.cell(value)
+      self:keep(name, Locals.cell(value))
     end
   end
 end

@@ -58,6 +58,7 @@ local check_open, plan_for = guards.open, planning.plan_for
 ---@field has_gradients boolean
 ---@field settings table what `set` has been given
 ---@field closed boolean
+---@field lasting? boolean a prompt has it in a top-level local, and <close> must not cost the model
 local Trainer = { __name = "ms.Trainer" }
 Trainer.__index = Trainer
 for name, method in pairs((require "moonshard.trainer.access")) do
@@ -332,7 +333,11 @@ function Trainer:close()
   self.arena:close()
   self.scope:close()
 end
-Trainer.__close = Trainer.close
+function Trainer:__close()
+  if not self.lasting then
+    self:close()
+  end
+end
 
 check.entries(Trainer)
 

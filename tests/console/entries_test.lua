@@ -51,6 +51,35 @@ t.test("a script's locals and arguments are at the prompt, also if it fails", fu
   t.contains(printed({ "arg[0]" }, "pretrain_gpt", "--help"), "--sample-length", "\npretrain_gpt\n")
 end)
 
+t.test("a script's top-level <close> locals are closed, but not its Trainer", function()
+  local script = t.file [[
+    local file <close> = io.tmpfile()
+    local trainer <close> = ms.Trainer { model = function() return ms.param("w", { 1 }, { init = 3 }):sum() end }
+    trainer:prepare {}
+    assert(not ...)]]
+  for _, failing in ipairs { {}, { "fail" } } do
+    local result = piped({ "io.type(file), trainer:param('w'):item()" }, script, table.unpack(failing))
+    t.equal({ result.stdout, result.code }, { "closed file\t3.0\n", #failing })
+  end
+end)
+
+local function check_early_signal(setup)
+  local folder = t.path()
+  local mpirun = t.file("#!/bin/sh\n" .. setup .. "kill -INT $(cut -d ' ' -f 4 /proc/$PPID/stat)\nexec sleep 1000\n")
+  t.run({ folder }, { program = "mkdir" })
+  t.run({ "+x", mpirun }, { program = "chmod" })
+  t.equal(t.run({ "repl", "-n", "2" }, { env = { MOONSHARD_MPIRUN = mpirun, TMPDIR = folder } }).code, 130)
+  t.equal(t.run({ folder }, { program = "ls" }).stdout, "")
+end
+
+t.test("a signal while the ranks start leaves neither them nor their folder", function()
+  check_early_signal ""
+end)
+
+t.test("nor does it wait for a launcher that hangs", { slow = true }, function()
+  check_early_signal "trap '' HUP\n"
+end)
+
 t.test("a large table shows its first keys, and a wide and deep one only its start", function()
   local text = printed { "local t = { [false] = 0, [0.5] = 0 } for i = 99999, 10000, -1 do t['k' .. i] = i end", "t" }
   t.contains(text, "{\n  [0.5] = 0,\n  k10000 = 10000,\n", "k10038 = 10038,\n  ... 89962 more\n}")
