@@ -138,7 +138,7 @@ t.test("a script that takes no step is an error, however it ends", function()
   for words, part in pairs {
     [{ "check", "gan" }] = "check needs ranks and a script",
     [{ "check", "-n", 2, "--steps", 0, "gan" }] = "--steps takes a whole number",
-    [{ "run", "--steps", 2, "gan" }] = "unknown flag '--steps'",
+    [{ "run", "--steps", 2, "gan" }] = "does not take --steps",
   } do
     local result = t.run(words)
     t.contains(result.stderr, part)
