@@ -131,9 +131,9 @@ static void time_rows(bench *b) {
     int64_t rows = b->batch * b->context, count = rows * b->width;
     float *spare = b->statistics + 2 * rows;
     ms_sink out = {b->y, NULL, b->dtype}, sum = {spare, spare, MS_F32};
-    ms_layer_norm_args norm = {rows, b->width, 1e-5f, b->dtype,      b->dtype,
-                               b->x, b->z,     b->z,  b->statistics, b->statistics + rows,
-                               b->y, b->z,     out,   sum,           sum};
+    ms_layer_norm_args norm = {
+        rows, b->width, 1e-5f, b->dtype, b->dtype, b->x, b->z, b->z, b->statistics, b->statistics + rows,
+        b->y, b->z,     out,   sum,      sum,      false};
     TIME(b, "layer norm", layer_norm, &norm, 2 * b->layers + 1);
     TIME(b, "layer norm gradient", layer_norm_grad, &norm, 2 * b->layers + 1);
     ms_map_args map = {
