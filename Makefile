@@ -177,7 +177,7 @@ test:
 test-full:
 	@$(SETUP) install test
 	@+$(BUILD_NOW) full-test-programs
-	@$(RUN_TESTS) --slow $(LUA_TESTS) $(TEST_PROGRAMS) $(FULL_TEST_PROGRAMS)
+	@$(RUN_TESTS) --slow $(if $(filter no,$(QUICK)),--no-quick) $(LUA_TESTS) $(TEST_PROGRAMS) $(FULL_TEST_PROGRAMS)
 
 test-sanitize:
 	@$(MAKE) test BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CFLAGS='-O1 -g' CUDA=no

@@ -7,6 +7,7 @@ parser:argument("files", "*_test.lua files and Criterion programs"):args("*")
 parser:option("--build", "the build folder", "build")
 parser:option("--only", "only tests whose 'file: name' contains this text", "")
 parser:flag("--slow", "the slow tests too")
+parser:flag("--no-quick", "only those")
 parser:flag("--sanitized", "the build has sanitizers")
 parser:flag("--verbose", "a line for every test, with its time")
 parser:option("--jobs", "how many files run at once", "1"):convert(math.tointeger)
@@ -66,7 +67,7 @@ local function record(verdict, name, detail)
 end
 
 local function wanted(name, slow)
-  return (options.slow or not slow) and name:find(options.only, 1, true)
+  return (slow and options.slow or not slow and not options.no_quick) and name:find(options.only, 1, true)
 end
 
 local function run_worker(file, ranks, tests, seconds)
@@ -97,7 +98,7 @@ end
 local function run_lua_file(file)
   local result, listing = run_worker(file, 1, {}, JOB_SECONDS)
   if not result.ok or listing == "" then
-    if wanted(file) then
+    if file:find(options.only, 1, true) then
       record("failed", file, result.ok and "it has no tests" or result.output)
     end
     return
@@ -182,8 +183,8 @@ local function run_side_by_side()
   local tally, list = shell.write(scratch .. "/tally", ""), scratch .. "/files"
   local words = { "xargs", "-d", "\n", "-a", shell.write(list, table.concat(options.files, "\n")), "-n", 1, "-P" }
   table.move({ options.jobs, arg[-1], arg[0], "--tally", tally }, 1, 5, #words + 1, words)
-  for _, name in ipairs { "build", "only", "slow", "sanitized", "verbose" } do
-    words[#words + 1] = options[name] and "--" .. name or nil
+  for _, name in ipairs { "build", "only", "slow", "no_quick", "sanitized", "verbose" } do
+    words[#words + 1] = options[name] and "--" .. name:gsub("_", "-") or nil
     words[#words + 1] = type(options[name]) == "string" and options[name] or nil
   end
   for i, word in ipairs(words) do
