@@ -4,9 +4,9 @@
 #include "bindings/lua/binding.h"
 #include "bindings/lua/optimizer.h"
 #include "bindings/lua/sources.h"
+#include "vm/runtime/wait.h"
 
 #include <lualib.h>
-#include <time.h>
 
 static const char context_key = 0, globals_key = 0; /* their addresses are keys in the registry */
 
@@ -69,9 +69,7 @@ static int l_sources(lua_State *L) {
 }
 
 static int l_time(lua_State *L) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    lua_pushnumber(L, (double)now.tv_sec + 1e-9 * (double)now.tv_nsec);
+    lua_pushnumber(L, ms_now());
     return 1;
 }
 

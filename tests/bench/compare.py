@@ -1,6 +1,7 @@
 """Times whole training steps of a GPT or a Llama in Moonshard and in PyTorch, in alternating runs.
 
-Shapes: tiny, small and 124m (fp32 on the CPU; the default is all three) and gpu (GPT-2 124M in bf16 on one GPU).
+Shapes, in fp32 on the CPU: tiny, small and 124m; tiny-dp2, small-tp2 and small-pp2, on two ranks; llama-2048. The
+default is all of those. gpu is GPT-2 124M in bf16 on one GPU.
 A Llama has the same sizes, a third as many key heads (half, if 3 does not divide them) and an MLP 8/3 as wide.
 """
 
@@ -20,8 +21,8 @@ CPU = {"device": "cpu", "dtype": "float32", "sides": "moonshard,eager,compiled",
 GPU = {"device": "cuda", "dtype": "bfloat16", "sides": "moonshard,compiled", "rounds": 3}
 
 
-def shape(machine, steps, *sizes):
-    return {**machine, "steps": steps, **dict(zip(SIZES, sizes, strict=True))}
+def shape(machine, steps, *sizes, model="gpt", parallel="none"):
+    return {**machine, "steps": steps, "model": model, "parallel": parallel, **dict(zip(SIZES, sizes, strict=True))}
 
 
 def family(model, settings):
@@ -36,6 +37,10 @@ SHAPES = {
     "tiny": shape(CPU, 15, 4, 4, 128, 64, 12, 12, 256),
     "small": shape(CPU, 3, 6, 6, 384, 256, 4, 4, 256),
     "124m": shape(CPU, 2, 12, 12, 768, 64, 4, 4, 50257),
+    "tiny-dp2": shape(CPU, 15, 4, 4, 128, 64, 12, 6, 256, parallel="dp"),
+    "small-tp2": shape(CPU, 3, 6, 6, 384, 256, 4, 4, 256, parallel="tp"),
+    "small-pp2": shape(CPU, 3, 6, 6, 384, 256, 4, 1, 256, parallel="pp"),
+    "llama-2048": shape(CPU, 2, 6, 6, 384, 2048, 1, 1, 256, model="llama"),
     "gpu": shape(GPU, 4, 12, 12, 768, 1024, 128, 32, 50257),
 }
 WARM_UP_STEPS = 2
@@ -66,9 +71,12 @@ class Worker:
 def measure(settings, program, threads, attention):
     """Returns each side's median step in milliseconds."""
     sides = settings["sides"].split(",")
-    flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in (*SIZES, *FAMILY, "device", "dtype")]
+    flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in (*SIZES, *FAMILY, "device", "dtype", "parallel")]
+    ranks = 1 if settings["parallel"] == "none" else 2
+    threads = max(1, threads // ranks)
+    launch = [program, "run", "-n", ranks, "--threads", threads]
     commands = {
-        "moonshard": [program, "run", "--threads", threads, HERE / "step.lua", "--attention", attention, *flags],
+        "moonshard": [*launch, HERE / "step.lua", "--attention", attention, *flags],
         "pytorch": [sys.executable, HERE / "step.py", "--threads", threads, *flags],
     }
     owner = {side: "moonshard" if side == "moonshard" else "pytorch" for side in sides}
@@ -95,18 +103,18 @@ def summary(name, settings, medians):
     peers = [ms for side, ms in medians.items() if side != "moonshard"]
     if peers and "moonshard" in medians:
         cells.append(f"ratio {min(peers) / medians['moonshard']:.2f}x")
-    return f"{name:<6} " + "   ".join(cells)
+    return f"{name:<11}" + "   ".join(cells)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=["tiny", "small", "124m"], metavar="SHAPE")
-    parser.add_argument("--model", choices=("gpt", "llama"), default="gpt")
+    parser.add_argument("shapes", nargs="*", default=[name for name in SHAPES if name != "gpu"], metavar="SHAPE")
     parser.add_argument("--program", default="build/moonshard")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--attention", choices=("auto", "plain", "fused"), default="auto", help="Moonshard's, on a GPU")
     overrides = parser.add_argument_group("to override a shape")
     overrides.add_argument("--sides", help="some of moonshard,eager,compiled")
+    overrides.add_argument("--model", choices=("gpt", "llama"))
     overrides.add_argument("--device", choices=("cpu", "cuda"))
     overrides.add_argument("--dtype", choices=("float32", "bfloat16"))
     for key in ("rounds", "steps", *SIZES):
@@ -119,8 +127,8 @@ def main():
 
     lines = []
     for name in args.shapes:
-        settings = {key: getattr(args, key) or value for key, value in SHAPES[name].items()}
-        settings |= family(args.model, settings)
+        settings = {key: getattr(args, key, None) or value for key, value in SHAPES[name].items()}
+        settings |= family(settings["model"], settings)
         sizes = ", ".join(f"{key.replace('_', ' ')} {settings[key]}" for key in (*FAMILY, *SIZES))
         print(f"{name}: {sizes}, {settings['dtype']}, {args.threads} threads", flush=True)
         lines.append(summary(name, settings, measure(settings, args.program, args.threads, args.attention)))

@@ -12,9 +12,14 @@ parser:option("--model"):default "gpt"
 parser:option("--device"):default "cpu"
 parser:option("--dtype"):default "float32"
 parser:option("--attention"):default "auto"
+parser:option("--parallel", "the axis that takes all the ranks"):default "none"
 local args = parser:parse(arg)
 
-ms.init { seed = 1, device = args.device, attention = args.attention }
+local layout = { seed = 1, device = args.device, attention = args.attention }
+if args.parallel ~= "none" then
+  layout[args.parallel] = ms.world_size()
+end
+ms.init(layout)
 local trainer = ms.Trainer {
   model = ms.models.build {
     family = args.model,
@@ -41,18 +46,22 @@ for i = 1, 4 do
 end
 trainer:prepare(batches[1])
 
-local function answer(line)
-  io.write(line, "\n"):flush()
+local function ordered_steps()
+  local line = ms.rank() == 0 and io.read() or "0"
+  return ms.broadcast(ms.tensor(tonumber(line:match "%d+"), "int64")):item()
 end
 
-answer(("Moonshard on %s (%s)"):format(ms.device()))
-for line in io.lines() do
+ms.print(("Moonshard on %s (%s)"):format(ms.device()))
+for steps in ordered_steps do
   local times, result = {}, nil
-  for i = 1, tonumber(line:match "%d+") do
+  if steps == 0 then
+    break
+  end
+  for i = 1, steps do
     local start = ms.time()
     result = trainer:step(batches[trainer.steps % #batches + 1])
     times[i] = 1000 * (ms.time() - start)
     assert(not result.skipped, "a skipped step would be timed without its update")
   end
-  answer(result.loss .. " " .. table.concat(times, " "))
+  ms.print(result.loss .. " " .. table.concat(times, " "))
 end
