@@ -155,8 +155,10 @@ ms_status ms_tensor_check_loan(const ms_tensor *t, ms_error *err) {
 }
 
 static ms_status make_mirror(ms_tensor *t, ms_device *host, ms_error *err) {
-    if (!t->base)
-        return t->update ? t->update(t, err) : ms_tensor_clone(t, host, &t->mirror, err);
+    if (!t->base) {
+        MS_TRY(t->update ? t->update(t, err) : ms_tensor_clone(t, host, &t->mirror, err));
+        return t->mirror ? MS_OK : ms_fail(err, MS_EDEVICE, "a lent buffer has no copy on the host");
+    }
     if (!t->base->mirror)
         MS_TRY(make_mirror(t->base, host, err));
     return ms_tensor_view(t->base->mirror, (size_t)((char *)t->data - (char *)t->base->data), &t->desc, &t->mirror,
