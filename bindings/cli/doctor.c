@@ -102,6 +102,18 @@ static bool test_device(const char *part, ms_device *d) {
     return verdict(part, status == MS_OK ? check_square(x, result, 2, &err) : status, description, &err);
 }
 
+/* OpenBLAS picks its kernels by the processor's model, and takes one that is newer than itself for a very old one. */
+static void check_blas_core(void) {
+#ifdef __x86_64__
+    static const char WITH_FMA[] = "Haswell Zen Excavator SkylakeX Cooperlake SapphireRapids";
+    const char *(*core)(void);
+    *(void **)&core = dlsym(RTLD_DEFAULT, "openblas_get_corename");
+    if (core && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && !strcasestr(WITH_FMA, core()))
+        say("BLAS", "slow", "OpenBLAS takes this processor for a %s, without AVX2; set OPENBLAS_CORETYPE=Haswell. %s",
+            core(), "Only MOONSHARD_CPU=portable uses it here");
+#endif
+}
+
 static bool test_blas(void) {
     float x[ELEMENTS], square[ELEMENTS];
     make_matrix(x);
@@ -205,6 +217,7 @@ static bool test_host(const cli_flags *flags) {
         return verdict("CPU", status, "opening it", &err);
     bool healthy = test_device("CPU", cpu);
     healthy &= test_blas();
+    check_blas_core();
     healthy &= test_gpus(cpu);
     cpu->ops->close(cpu);
     show_mpi();

@@ -6,7 +6,7 @@
 #include "kernels/cpu/table.h"
 #include "kernels/formulas/random.h"
 
-enum { QUERIES = 16, KEYS = 256, SCORE_PITCH = KEYS + MS_PANEL /* so that rows do not share cache sets */ };
+enum { QUERIES = 48, KEYS = 256, SCORE_PITCH = KEYS + MS_PANEL /* so that rows do not share cache sets */ };
 
 /* One thread's fp32 copies of a head. Rows are `size` long: the head's size, padded with zeros to whole panels. */
 typedef struct head {
@@ -14,13 +14,14 @@ typedef struct head {
     int64_t size, row, index; /* the batch row and the query head */
     int64_t first, queries;   /* the block of queries */
     int64_t low, keys; /* the keys that some query of the row sees. Only they are read, and `key` counts from `low` */
-    ms_key_range seen[QUERIES]; /* by each query of the block */
-    ms_key_range span;          /* holds them all, and begins on a panel */
-    float *k_panels;            /* k', packed */
-    float *k, *v;               /* [keys, size]; k for the gradient, v forward */
-    float *v_panels, *dk, *dv;  /* the gradient's; dk and dv have every key */
-    float *q, *y, *dy, *dq;     /* [QUERIES, size]; q is scaled */
-    float *scores, *dscores;    /* [QUERIES, SCORE_PITCH] */
+    ms_key_range seen[QUERIES];  /* by each query of the block */
+    ms_key_range span;           /* holds them all, and begins on a panel */
+    float *k_panels;             /* k', packed */
+    float *k, *v;                /* packed; k for the gradient, v forward */
+    float *v_panels, *dk, *dv;   /* the gradient's; dk and dv have every key */
+    float *q, *y, *dy, *dq;      /* [QUERIES, size]; q is scaled */
+    float *q_panels, *dy_panels; /* the gradient's; q and dy, packed */
+    float *scores, *dscores;     /* [QUERIES, SCORE_PITCH] */
 } head;
 
 static int64_t padded_size(const ms_attention_args *a) {
@@ -32,7 +33,7 @@ static int64_t keys_floats(const ms_attention_args *a) {
 }
 
 static int64_t head_floats(const ms_attention_args *a, bool gradient) {
-    return (2 * (int64_t)SCORE_PITCH + 4 * padded_size(a)) * QUERIES + (gradient ? 5 : 2) * keys_floats(a);
+    return (2 * (int64_t)SCORE_PITCH + 6 * padded_size(a)) * QUERIES + (gradient ? 5 : 2) * keys_floats(a);
 }
 
 static float *take(float **scratch, int64_t floats) {
@@ -48,6 +49,8 @@ static head lay_out(const ms_attention_args *a, bool gradient, float *scratch) {
     h.y = take(&scratch, QUERIES * h.size);
     h.dy = take(&scratch, QUERIES * h.size);
     h.dq = take(&scratch, QUERIES * h.size);
+    h.q_panels = take(&scratch, QUERIES * h.size);
+    h.dy_panels = take(&scratch, QUERIES * h.size);
     h.k_panels = take(&scratch, keys_floats(a));
     h.k = h.v = take(&scratch, keys_floats(a));
     if (gradient) {
@@ -113,16 +116,27 @@ static void write_rows(const head *h, void *data, int64_t offset, int64_t pitch,
             ms_cpu_narrow(data, h->args->dtype, offset + i * pitch, h->args->head_size, from + i * h->size);
 }
 
-static void pack_keys(const head *h, const void *data, float *panels) {
+static void pack_keys(const head *h, const void *data, bool transposed, float *panels) {
     const ms_attention_args *a = h->args;
-    ms_matrix transpose = {.data = data, .transposed = true, .pitch = a->kv_pitch};
-    ms_cpu_pack(&transpose, a->dtype, kv_offset(h, h->low), a->head_size, h->keys, panels);
+    ms_matrix keys = {.data = data, .transposed = transposed, .pitch = a->kv_pitch};
+    ms_cpu_pack(&keys, a->dtype, kv_offset(h, h->low), transposed ? a->head_size : h->keys,
+                transposed ? h->keys : a->head_size, panels);
+}
+
+static void pack_queries(const head *h, const float *rows, float *panels) {
+    for (int64_t j = 0; j < h->size; j += MS_PANEL)
+        copy_rows(rows + j, h->size, h->queries, MS_PANEL, panels + j * h->queries, MS_PANEL);
+}
+
+/* Larger blocks make better products, but more of their scores lie beyond the diagonal. */
+static int64_t block_size(const ms_attention_args *a) {
+    return a->k_length > 2 * (int64_t)KEYS ? QUERIES : 16;
 }
 
 static void start_queries(head *h, int64_t first) {
     const ms_attention_args *a = h->args;
     h->first = first;
-    h->queries = ms_lesser(QUERIES, a->q_length - first);
+    h->queries = ms_lesser(block_size(a), a->q_length - first);
     read_rows(h, a->q, query_offset(h, a->q_pitch), a->q_pitch, h->queries, h->q);
     ms_scale_row(h->q, a->scale, h->queries * h->size, h->q);
     h->span = (ms_key_range){0, 0};
@@ -145,22 +159,20 @@ static void score(const head *h, const float *rows, const float *panels, int64_t
                                   .left_step = 1,
                                   .right = panels + key * depth,
                                   .right_panel = depth * MS_PANEL,
-                                  .right_step = MS_PANEL,
                                   .out = scores,
                                   .pitch = SCORE_PITCH});
 }
 
-/* sums [queries, size] += scores . rows [keys, size], or sums [keys, size] += scores' . rows [queries, size] */
-static void mix(const head *h, const float *scores, bool transposed, int64_t keys, const float *rows, float *sums) {
+/* sums [queries, size] += scores . panels [keys, size], or sums [keys, size] += scores' . panels [queries, size] */
+static void mix(const head *h, const float *scores, bool transposed, int64_t keys, const float *panels, float *sums) {
     ms_cpu_multiply(&(ms_product){.rows = transposed ? keys : h->queries,
                                   .columns = h->size,
                                   .depth = transposed ? h->queries : keys,
                                   .left = scores,
                                   .left_row = transposed ? 1 : SCORE_PITCH,
                                   .left_step = transposed ? SCORE_PITCH : 1,
-                                  .right = rows,
-                                  .right_panel = MS_PANEL,
-                                  .right_step = h->size,
+                                  .right = panels,
+                                  .right_panel = (transposed ? h->queries : h->keys) * MS_PANEL,
                                   .out = sums,
                                   .addend = sums,
                                   .pitch = h->size});
@@ -206,7 +218,7 @@ static void attend(head *h) {
             if (a->dropout > 0)
                 drop_row(h, i, key, padded, row);
         }
-        mix(h, h->scores, false, keys, h->v + key * h->size, h->y);
+        mix(h, h->scores, false, keys, h->v + key * MS_PANEL, h->y);
     }
     float *lse = block_lse(h);
     for (int64_t i = 0; i < h->queries; i++) {
@@ -221,9 +233,9 @@ static void forward(const void *context, ms_cpu_part part) {
     head h = lay_out(a, false, part.scratch);
     start_row(&h, part.begin / a->heads);
     h.index = part.begin % a->heads;
-    pack_keys(&h, a->k, h.k_panels);
-    read_rows(&h, a->v, kv_offset(&h, h.low), a->kv_pitch, h.keys, h.v);
-    for (int64_t first = 0; first < a->q_length; first += QUERIES) {
+    pack_keys(&h, a->k, true, h.k_panels);
+    pack_keys(&h, a->v, false, h.v);
+    for (int64_t first = 0; first < a->q_length; first += h.queries) {
         start_queries(&h, first);
         attend(&h);
     }
@@ -257,6 +269,8 @@ static void differentiate(head *h) {
     int64_t pitch = a->heads * a->head_size;
     read_rows(h, a->y, query_offset(h, pitch), pitch, h->queries, h->y);
     read_rows(h, a->dy, query_offset(h, pitch), pitch, h->queries, h->dy);
+    pack_queries(h, h->q, h->q_panels);
+    pack_queries(h, h->dy, h->dy_panels);
     float means[QUERIES];
     for (int64_t i = 0; i < h->queries; i++)
         means[i] = ms_dot(h->y + i * h->size, h->dy + i * h->size, h->size);
@@ -267,9 +281,9 @@ static void differentiate(head *h) {
         score(h, h->dy, h->v_panels, key, keys, h->dscores);
         for (int64_t i = 0; i < h->queries; i++)
             differentiate_row(h, i, key, keys, means[i]);
-        mix(h, h->scores, true, keys, h->dy, h->dv + (h->low + key) * h->size);
-        mix(h, h->dscores, true, keys, h->q, h->dk + (h->low + key) * h->size);
-        mix(h, h->dscores, false, keys, h->k + key * h->size, h->dq);
+        mix(h, h->scores, true, keys, h->dy_panels, h->dv + (h->low + key) * h->size);
+        mix(h, h->dscores, true, keys, h->q_panels, h->dk + (h->low + key) * h->size);
+        mix(h, h->dscores, false, keys, h->k + key * MS_PANEL, h->dq);
     }
     ms_scale_row(h->dq, a->scale, h->queries * h->size, h->dq);
     write_rows(h, a->dq, query_offset(h, a->q_pitch), a->q_pitch, h->queries, h->dq);
@@ -283,13 +297,13 @@ static void backward(const void *context, ms_cpu_part part) {
     start_row(&h, part.begin / a->kv_heads);
     h.index = part.begin % a->kv_heads * group;
     int64_t offset = kv_offset(&h, 0);
-    pack_keys(&h, a->k, h.k_panels);
-    pack_keys(&h, a->v, h.v_panels);
-    read_rows(&h, a->k, kv_offset(&h, h.low), a->kv_pitch, h.keys, h.k);
+    pack_keys(&h, a->k, true, h.k_panels);
+    pack_keys(&h, a->v, true, h.v_panels);
+    pack_keys(&h, a->k, false, h.k);
     ms_fill_row(0, a->k_length * h.size, h.dk);
     ms_fill_row(0, a->k_length * h.size, h.dv);
     for (int64_t end = h.index + group; h.index < end; h.index++)
-        for (int64_t first = 0; first < a->q_length; first += QUERIES) {
+        for (int64_t first = 0; first < a->q_length; first += h.queries) {
             start_queries(&h, first);
             differentiate(&h);
         }

@@ -17,10 +17,15 @@ enum {
     MAX_THREADS = 1024,      /* OpenMP ends the process when it cannot start a thread */
 };
 
+typedef struct ticket {
+    _Alignas(128) _Atomic int64_t next; /* apart, since processors fetch cache lines in pairs */
+} ticket;
+
 typedef struct cpu {
     ms_device device;
     int threads;
-    char *scratch; /* shared_bytes, then part_bytes for each thread */
+    ticket *tickets; /* for each thread, the next item of its run in ms_cpu_each */
+    char *scratch;   /* shared_bytes, then part_bytes for each thread */
     size_t capacity, shared_bytes, part_bytes;
 } cpu;
 
@@ -164,18 +169,27 @@ typedef struct queue {
     ms_cpu_body *body;
     const void *context;
     int64_t count;
-    _Atomic int64_t *next;
+    int parts;
+    ticket *tickets;
 } queue;
 
 static void take_items(const void *context, ms_cpu_part part) {
     const queue *q = context;
-    for (int64_t item = part.index; item < q->count; item = atomic_fetch_add(q->next, 1))
-        q->body(q->context, (ms_cpu_part){item, item + 1, part.index, part.scratch});
+    q->body(q->context, (ms_cpu_part){part.begin, part.begin + 1, part.index, part.scratch});
+    for (int turn = 0; turn < q->parts && q->count > q->parts; turn++) {
+        int owner = (part.index + turn) % q->parts;
+        int64_t end = ms_first_unit(q->count, q->parts, owner + 1);
+        for (int64_t item; (item = atomic_fetch_add(&q->tickets[owner].next, 1)) < end;)
+            q->body(q->context, (ms_cpu_part){item, item + 1, part.index, part.scratch});
+    }
 }
 
 void ms_cpu_each(ms_device *d, int64_t count, int64_t cost, ms_cpu_body *body, const void *context) {
-    _Atomic int64_t next = ms_cpu_parts(d, count, cost);
-    ms_cpu_for(d, count, cost, take_items, &(queue){body, context, count, &next});
+    queue q = {body, context, count, ms_cpu_parts(d, count, cost), ((cpu *)d)->tickets};
+    for (int i = 0; i < q.parts; i++)
+        atomic_init(&q.tickets[i].next, ms_first_unit(count, q.parts, i) + 1);
+    if (count > 0)
+        ms_cpu_for(d, count, cost, take_items, &q);
 }
 
 typedef struct transfer {
@@ -209,6 +223,7 @@ static ms_status finish(ms_device *d, ms_error *err) {
 
 static void close_device(ms_device *d) {
     free(((cpu *)d)->scratch);
+    free(((cpu *)d)->tickets);
     free(d);
 }
 
@@ -272,7 +287,8 @@ ms_status ms_cpu_open(const ms_device_options *options, ms_device **out, ms_erro
     *c = (cpu){.device = {.ops = &ops, .kernels = chosen.kernels, .is_host = true, .name = "cpu"}, .threads = threads};
     (void)snprintf(c->device.description, sizeof c->device.description, "%s, %d thread%s", chosen.title, threads,
                    threads == 1 ? "" : "s");
-    ms_status status = ms_cpu_reserve(&c->device, 0, 0, err);
+    c->tickets = aligned_alloc(sizeof(ticket), (size_t)threads * sizeof(ticket));
+    ms_status status = c->tickets ? ms_cpu_reserve(&c->device, 0, 0, err) : ms_no_memory(err);
     if (status == MS_OK)
         *out = &c->device;
     else

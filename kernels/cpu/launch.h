@@ -47,7 +47,8 @@ int ms_cpu_parts(const ms_device *d, int64_t count, int64_t cost);
  * unless count is 0. */
 void ms_cpu_for(ms_device *d, int64_t count, int64_t cost, ms_cpu_body *body, const void *context);
 
-/* Hands single items to whichever thread is free. For large items whose results do not depend on `index`. */
+/* Calls `body` on single items. A thread starts with the run that ms_cpu_for would give it, which the last kernel may
+ * have left in its cache, and then helps the others. For large items whose results do not depend on `index`. */
 void ms_cpu_each(ms_device *d, int64_t count, int64_t cost, ms_cpu_body *body, const void *context);
 
 /* Makes room for the kernel that is running: uninitialised, aligned to MS_ALIGNMENT, and valid until the next call. */

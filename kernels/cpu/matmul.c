@@ -12,8 +12,8 @@
 enum {
     USES_BLAS = MS_LANES < 8,
     BLOCK_ROWS = 1536,
-    BLOCK_COLUMNS = USES_BLAS ? 1536 : 384,
-    SLAB = USES_BLAS ? 512 : 192,
+    SLAB_FLOATS = USES_BLAS ? 1536 * 512 : 384 * 192,
+    FAR = 384, /* a pitch beyond what processors prefetch well */
     THIN_ROWS = 3,
     STRIP = 24, /* rows of the left factor that are copied at a time, where they cannot be read in place */
 };
@@ -31,10 +31,44 @@ typedef struct slab {
     float *out;
     const float *addend, *bias;
     int64_t pitch;
+    int64_t offset; /* of the block in the result */
+    float *spare;   /* a row */
 } slab;
 
 static int64_t offset_of(const ms_matrix *x, int64_t batch, int64_t row, int64_t column) {
     return batch * x->batch_stride + (x->transposed ? column * x->pitch + row : row * x->pitch + column);
+}
+
+/* Otherwise a block adds up in scratch memory, and is rounded once. */
+static bool sums_in_place(const ms_matmul_args *a) {
+    return a->out.dtype == MS_F32 && a->out_pitch >= a->n && a->out_pitch <= INT_MAX;
+}
+
+/* Finishes a row of a block while it is in cache. `spare` has room for it. */
+static void finish_row(const ms_matmul_args *a, int64_t offset, int64_t count, float *sums, float *spare) {
+    if (a->gelu_input) {
+        const float *x = ms_cpu_read(a->gelu_input, a->dtype, offset, count, spare);
+#pragma omp simd
+        for (int64_t j = 0; j < count; j++)
+            sums[j] *= ms_gelu_slope(x[j]);
+    }
+    if (!sums_in_place(a))
+        ms_cpu_emit(&a->out, offset, count, sums);
+    if (a->activated) {
+        const float *x = ms_cpu_read(a->out.data, a->dtype, offset, count, spare);
+        float *y = a->dtype == MS_F32 ? (float *)a->activated + offset : spare;
+#pragma omp simd
+        for (int64_t j = 0; j < count; j++)
+            y[j] = ms_gelu(x[j]);
+        ms_cpu_write(a->activated, a->dtype, offset, count, y);
+    }
+}
+
+static void finish_rows(const ms_matmul_args *a, const slab *s, int64_t first, int64_t count) {
+    if (s->k + s->depth < a->k || (sums_in_place(a) && !a->gelu_input && !a->activated))
+        return;
+    for (int64_t i = first; i < first + count; i++)
+        finish_row(a, s->offset + i * a->out_pitch, s->columns, s->out + i * s->pitch, s->spare);
 }
 
 /* Points `p` at the rows of the left factor that start at `offset`. A transposed strip is copied because its steps, a
@@ -61,13 +95,26 @@ static void read_strip(const ms_matmul_args *a, int64_t offset, ms_product *p, f
     }
 }
 
+/* What the strip at `first` should fetch as it multiplies: what processors do not foresee and seldom hold. */
+static bool look_ahead(const ms_matmul_args *a, const slab *s, int64_t first, int64_t rows, ms_lookahead *out) {
+    int64_t tiles = ms_divide_up(rows, MS_TILE_ROWS) * ms_divide_up(s->columns, MS_PANEL), next = first + rows;
+    if (a->gelu_input && s->k + s->depth == a->k)
+        *out = ms_look_at(a->gelu_input, a->dtype, s->offset + first * a->out_pitch, a->out_pitch, rows, s->columns,
+                          tiles);
+    else if (a->a.transposed && a->a.pitch >= FAR && next < s->rows)
+        *out = ms_look_at(a->a.data, a->dtype, offset_of(&a->a, s->batch, s->row + next, s->k), a->a.pitch, s->depth,
+                          ms_lesser(STRIP, s->rows - next), tiles);
+    else
+        return false;
+    return true;
+}
+
 static void multiply_here(const ms_matmul_args *a, const slab *s, float *scratch) {
     ms_cpu_pack(&a->b, a->dtype, offset_of(&a->b, s->batch, s->k, s->column), s->depth, s->columns, scratch);
     ms_product p = {.columns = s->columns,
                     .depth = s->depth,
                     .right = scratch,
                     .right_panel = s->depth * MS_PANEL,
-                    .right_step = MS_PANEL,
                     .pitch = s->pitch,
                     .bias = s->bias};
     float *strip = scratch + ms_round_up(s->columns, MS_PANEL) * s->depth;
@@ -76,7 +123,10 @@ static void multiply_here(const ms_matmul_args *a, const slab *s, float *scratch
         p.out = s->out + first * s->pitch;
         p.addend = s->addend ? s->addend + first * s->pitch : NULL;
         read_strip(a, offset_of(&a->a, s->batch, s->row + first, s->k), &p, strip);
+        ms_lookahead ahead;
+        p.ahead = look_ahead(a, s, first, p.rows, &ahead) ? &ahead : NULL;
         ms_cpu_multiply(&p);
+        finish_rows(a, s, first, p.rows);
     }
 }
 
@@ -120,6 +170,7 @@ static void multiply_by_blas(const ms_matmul_args *a, const slab *s, float *scra
                 (int)s->rows, (int)s->columns, (int)s->depth, 1, left, left_pitch, right, right_pitch, 1, s->out,
                 (int)s->pitch);
     omp_set_num_threads(threads);
+    finish_rows(a, s, 0, s->rows);
 }
 
 /* A linear layer on a row or two, as in decoding, reads each weight too few times to repay packing it. */
@@ -138,73 +189,54 @@ static void multiply_by_dots(const ms_matmul_args *a, const slab *s, float *scra
         for (int64_t i = 0; i < s->rows; i++)
             s->out[i * s->pitch + j] += ms_dot(rows[i], column, s->depth);
     }
+    finish_rows(a, s, 0, s->rows);
 }
 
-/* Otherwise a block adds up in scratch memory, and is rounded once. */
-static bool sums_in_place(const ms_matmul_args *a) {
-    return a->out.dtype == MS_F32 && a->out_pitch >= a->n && a->out_pitch <= INT_MAX;
-}
-
-/* A part's scratch holds the bias, then the block's sums unless they are in place, then copies of the factors. */
+/* A part's scratch holds the bias and a spare row, then the block's sums unless they are in place, then copies of the
+ * factors. */
 static int64_t sums_size(const plan *p) {
     return sums_in_place(p->args) ? 0 : p->rows * p->columns;
-}
-
-/* Finishes a row of a block while it is in cache. `spare` has room for it. */
-static void finish_row(const ms_matmul_args *a, int64_t offset, int64_t count, float *sums, float *spare) {
-    if (a->gelu_input) {
-        const float *x = ms_cpu_read(a->gelu_input, a->dtype, offset, count, spare);
-#pragma omp simd
-        for (int64_t j = 0; j < count; j++)
-            sums[j] *= ms_gelu_slope(x[j]);
-    }
-    if (!sums_in_place(a))
-        ms_cpu_emit(&a->out, offset, count, sums);
-    if (a->activated) {
-        const float *x = ms_cpu_read(a->out.data, a->dtype, offset, count, spare);
-        float *y = a->dtype == MS_F32 ? (float *)a->activated + offset : spare;
-#pragma omp simd
-        for (int64_t j = 0; j < count; j++)
-            y[j] = ms_gelu(x[j]);
-        ms_cpu_write(a->activated, a->dtype, offset, count, y);
-    }
 }
 
 static void multiply_block(const void *context, ms_cpu_part part) {
     const plan *p = context;
     const ms_matmul_args *a = p->args;
     slab s = {.batch = part.begin / p->row_blocks / p->column_blocks,
-              .column = part.begin / p->row_blocks % p->column_blocks * p->columns,
-              .row = part.begin % p->row_blocks * p->rows,
-              .out = part.scratch + p->columns,
+              .row = part.begin / p->column_blocks % p->row_blocks * p->rows,
+              .column = part.begin % p->column_blocks * p->columns,
+              .spare = part.scratch + p->columns,
+              .out = part.scratch + 2 * p->columns,
               .pitch = p->columns};
     s.rows = ms_lesser(p->rows, a->m - s.row);
     s.columns = ms_lesser(p->columns, a->n - s.column);
     s.bias = a->bias ? ms_cpu_read(a->bias, a->dtype, s.column, s.columns, part.scratch) : NULL;
-    int64_t offset = (s.batch * a->m + s.row) * a->out_pitch + s.column;
+    s.offset = (s.batch * a->m + s.row) * a->out_pitch + s.column;
     if (sums_in_place(a)) {
-        s.out = (float *)a->out.data + offset;
-        s.addend = a->out.addend ? (const float *)a->out.addend + offset : NULL;
+        s.out = (float *)a->out.data + s.offset;
+        s.addend = a->out.addend ? (const float *)a->out.addend + s.offset : NULL;
         s.pitch = a->out_pitch;
     }
     void (*multiply)(const ms_matmul_args *, const slab *, float *) = is_thin(a)  ? multiply_by_dots
                                                                       : USES_BLAS ? multiply_by_blas
                                                                                   : multiply_here;
-    if (a->k == 0)
+    if (a->k == 0) {
         start_sums(&s);
+        finish_rows(a, &s, 0, s.rows);
+    }
     for (; s.k < a->k; s.k += s.depth, s.addend = s.out, s.bias = NULL) {
         s.depth = ms_lesser(p->depth, a->k - s.k);
-        multiply(a, &s, part.scratch + p->columns + sums_size(p));
+        multiply(a, &s, part.scratch + 2 * p->columns + sums_size(p));
     }
-    for (int64_t i = 0; i < s.rows; i++) /* the bias is no longer needed */
-        finish_row(a, offset + i * a->out_pitch, s.columns, s.out + i * s.pitch, part.scratch);
 }
 
 /* The blocks that let `threads` finish soonest. Each block reads its own copy of both factors, which costs about as
- * much as multiplying EDGE more rows and columns. */
+ * much as multiplying EDGE more rows and columns. Other kernels share out rows, so threads that share out columns
+ * instead must fetch each other's part of the left factor and of the result. */
 static plan make_plan(const ms_matmul_args *a, int threads) {
     enum { EDGE = 12 };
-    int64_t fewest_rows = ms_divide_up(a->m, BLOCK_ROWS), fewest_columns = ms_divide_up(a->n, BLOCK_COLUMNS);
+    /* Deep slabs pass over the result less often. Wide ones repay copying a transposed left factor. */
+    int64_t deepest = USES_BLAS ? 512 : a->a.transposed ? 192 : 384, widest = SLAB_FLOATS / deepest;
+    int64_t fewest_rows = ms_divide_up(a->m, BLOCK_ROWS), fewest_columns = ms_divide_up(a->n, widest);
     plan best = {.args = a};
     double soonest = INFINITY;
     for (int64_t row_blocks = fewest_rows + threads - 1; row_blocks >= fewest_rows; row_blocks--) {
@@ -212,11 +244,13 @@ static plan make_plan(const ms_matmul_args *a, int threads) {
         plan p = {.args = a,
                   .rows = ms_round_up(ms_divide_up(a->m, row_blocks), 2),
                   .columns = ms_round_up(ms_divide_up(a->n, column_blocks), MS_PANEL),
-                  .depth = is_thin(a) || a->k == 0 ? a->k : ms_divide_up(a->k, ms_divide_up(a->k, SLAB))};
+                  .depth = is_thin(a) || a->k == 0 ? a->k : ms_divide_up(a->k, ms_divide_up(a->k, deepest))};
         p.row_blocks = ms_divide_up(a->m, p.rows);
         p.column_blocks = ms_divide_up(a->n, p.columns);
         double time = (double)ms_divide_up(a->batch * p.row_blocks * p.column_blocks, threads) *
                       (double)((p.rows + EDGE) * (p.columns + EDGE));
+        if (!a->a.transposed && a->batch * p.row_blocks % threads != 0)
+            time += EDGE * (double)(a->batch * a->m) * (1 + (double)a->n / (double)(a->k + 1)) / threads;
         if (time < soonest) {
             soonest = time;
             best = p;
@@ -225,13 +259,71 @@ static plan make_plan(const ms_matmul_args *a, int threads) {
     return best;
 }
 
+/* Of one element of the result. */
+static int64_t cost_of(const ms_matmul_args *a) {
+    return a->k / MS_PANEL + 1;
+}
+
+static int64_t scratch_floats(const plan *p) {
+    int64_t copies = (is_thin(p->args) ? THIN_ROWS + 1 : p->columns + (USES_BLAS ? p->rows : STRIP)) * p->depth;
+    return 2 * p->columns + sums_size(p) + copies;
+}
+
+static void multiply_blocks(ms_device *d, const plan *p) {
+    int64_t blocks = p->args->batch * p->row_blocks * p->column_blocks;
+    ms_cpu_each(d, blocks, p->rows * p->columns * cost_of(p->args), multiply_block, p);
+}
+
+/* The gradient of a small weight is a long sum. Each thread then adds up the rows that it made, and only the sums pass
+ * between cores. */
+static bool splits_depth(const ms_matmul_args *a, int threads) {
+    return threads > 1 && a->batch == 1 && a->a.transposed && !a->bias && !a->activated && !a->gelu_input &&
+           a->k % threads == 0 && 2.0 * threads * (double)(a->m * a->n) <= (double)a->k * (double)(a->m + a->n);
+}
+
+typedef struct terms {
+    const ms_matmul_args *whole, *parts;
+} terms;
+
+static void add_terms(const void *context, ms_cpu_part part) {
+    const terms *t = context;
+    const ms_matmul_args *a = t->whole;
+    for (int64_t row = part.begin; row < part.end; row++) {
+        const float *first = (const float *)t->parts->out.data + row * a->n;
+        float *sum =
+            a->out.addend ? part.scratch : ms_cpu_target(a->out.data, a->out.dtype, row * a->out_pitch, part.scratch);
+        memcpy(sum, first, (size_t)a->n * sizeof *sum);
+        for (int64_t i = 1; i < t->parts->batch; i++)
+            ms_add_row(first + i * a->m * a->n, a->n, sum);
+        ms_cpu_emit(&a->out, row * a->out_pitch, a->n, sum);
+    }
+}
+
+static ms_status multiply_by_terms(ms_device *d, const ms_matmul_args *a, int threads, ms_error *err) {
+    ms_matmul_args parts = *a;
+    parts.batch = threads;
+    parts.k = a->k / threads;
+    parts.a.batch_stride = offset_of(&a->a, 0, 0, parts.k);
+    parts.b.batch_stride = offset_of(&a->b, 0, parts.k, 0);
+    parts.out = (ms_sink){.dtype = MS_F32};
+    parts.out_pitch = a->n;
+    plan p = make_plan(&parts, threads);
+    MS_TRY(
+        ms_cpu_reserve(d, (size_t)(threads * a->m * a->n) * sizeof(float), ms_greater(scratch_floats(&p), a->n), err));
+    parts.out.data = ms_cpu_shared(d);
+    multiply_blocks(d, &p);
+    ms_cpu_for(d, a->m, a->n * threads, add_terms, &(terms){a, &parts});
+    return MS_OK;
+}
+
 ms_status MS_CPU_KERNEL(matmul)(ms_device *d, const ms_matmul_args *a, ms_error *err) {
     if (a->batch == 0 || a->m == 0 || a->n == 0)
         return MS_OK;
-    int64_t cost = a->k / MS_PANEL + 1; /* of one element */
-    plan p = make_plan(a, ms_cpu_parts(d, a->batch * a->m * a->n, cost));
-    int64_t copies = (is_thin(a) ? THIN_ROWS + 1 : p.columns + (USES_BLAS ? p.rows : STRIP)) * p.depth;
-    MS_TRY(ms_cpu_reserve(d, 0, p.columns + sums_size(&p) + copies, err));
-    ms_cpu_each(d, a->batch * p.row_blocks * p.column_blocks, p.rows * p.columns * cost, multiply_block, &p);
+    int threads = ms_cpu_parts(d, a->batch * a->m * a->n, cost_of(a));
+    if (splits_depth(a, threads))
+        return multiply_by_terms(d, a, threads, err);
+    plan p = make_plan(a, threads);
+    MS_TRY(ms_cpu_reserve(d, 0, scratch_floats(&p), err));
+    multiply_blocks(d, &p);
     return MS_OK;
 }

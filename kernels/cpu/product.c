@@ -16,6 +16,65 @@ MS_FORMULA void add_step(tile *t, int rows, const float *left, int64_t left_row,
     }
 }
 
+#if MS_LANES == 8 && defined(__FMA__)
+/* add_step, four at a time. A core that also runs another thread is short of instructions, not of
+ * multipliers, and compilers spill the sums when they unroll this. */
+/* clang-format off */
+#define ROW(i, address)                                                                                                \
+    ".if " #i " < %c[height]\n"                                                                                        \
+    "vbroadcastss \\k * %c[skip]" address ", %%ymm15\n"                                                                \
+    "vfmadd231ps %%ymm13, %%ymm15, %[low" #i "]\n"                                                                     \
+    "vfmadd231ps %%ymm14, %%ymm15, %[high" #i "]\n"                                                                    \
+    ".endif\n"
+#define SUMS(i) [low##i] "=&x"(t->low[i]), [high##i] "=&x"(t->high[i])
+#define FOURS(rows, after_each, after_four, bytes)                                                                     \
+    __asm__(".irp sum, %0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11\n"                                             \
+            "vxorps \\sum, \\sum, \\sum\n"                                                                             \
+            ".endr\n"                                                                                                  \
+            ".p2align 5\n"                                                                                             \
+            "1:\n"                                                                                                     \
+            ".irp k, 0, 1, 2, 3\n"                                                                                     \
+            "vmovups \\k * 64(%[right]), %%ymm13\n"                                                                    \
+            "vmovups \\k * 64 + 32(%[right]), %%ymm14\n"                                                               \
+            ROW(0, "(%[left])") ROW(1, "(%[left], %[row])") ROW(2, "(%[left], %[row], 2)")                             \
+            ROW(3, "(%[left], %[row3])") ROW(4, "(%[left], %[row], 4)") ROW(5, "(%[left], %[row5])")                   \
+            after_each ".endr\n" after_four                                                                            \
+            "add $256, %[right]\n"                                                                                     \
+            "cmp %[right], %[end]\n"                                                                                   \
+            "jne 1b\n"                                                                                                 \
+            : SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5), [left] "+&r"(left), [right] "+&r"(right)           \
+            : [row] "r"(4 * left_row), [row3] "r"(12 * left_row), [row5] "r"(20 * left_row),                           \
+              [step] "r"(4 * left_step), [end] "r"(right + steps * MS_PANEL), [skip] "i"(bytes), [height] "i"(rows)    \
+            : "xmm13", "xmm14", "xmm15", "cc", "memory")
+#define ALONG(rows) FOURS(rows, "", "add $16, %[left]\n", 4)
+#define ACROSS(rows) FOURS(rows, "add %[step], %[left]\n", "", 0)
+/* clang-format on */
+
+/* Starts a tile with as many of the steps as it can, and returns their number. */
+MS_FORMULA int64_t start_tile(tile *t, int rows, const ms_product *p, const float *left, const float *right) {
+    int64_t steps = p->depth & ~(int64_t)3, left_row = p->left_row, left_step = p->left_step;
+    if (rows < 4 || steps == 0) {
+        *t = (tile){0};
+        return 0;
+    }
+    if (left_step == 1 && rows == 4)
+        ALONG(4);
+    else if (left_step == 1)
+        ALONG(6);
+    else if (rows == 4)
+        ACROSS(4);
+    else
+        ACROSS(6);
+    return steps;
+}
+#else
+MS_FORMULA int64_t start_tile(tile *t, int rows, const ms_product *p, const float *left, const float *right) {
+    (void)rows, (void)p, (void)left, (void)right;
+    *t = (tile){0};
+    return 0;
+}
+#endif
+
 /* Stores the tile at the right edge, which is narrower than a panel. */
 static void store_ragged(const ms_product *p, int64_t row, int64_t column, int rows, float sums[][MS_PANEL]) {
     for (int i = 0; i < rows; i++)
@@ -36,34 +95,59 @@ MS_FORMULA void store_tile(const ms_product *p, int64_t row, int64_t column, int
         store_ragged(p, row, column, rows, sums);
         return;
     }
-    const float *bias = p->bias, *addend = p->addend;
-    float *out = p->out;
     int64_t pitch = p->pitch, at = row * pitch + column;
+    if (p->bias) {
+        ms_vector low = ms_load(p->bias + column), high = ms_load(p->bias + column + MS_LANES);
 #pragma GCC unroll 8
-    for (int i = 0; i < rows; i++, at += pitch) {
-        if (bias) {
-            t->low[i] += ms_load(bias + column);
-            t->high[i] += ms_load(bias + column + MS_LANES);
+        for (int i = 0; i < rows; i++) {
+            t->low[i] += low;
+            t->high[i] += high;
         }
-        if (addend) {
-            t->low[i] += ms_load(addend + at);
-            t->high[i] += ms_load(addend + at + MS_LANES);
+    }
+    if (p->addend) {
+        const float *addend = p->addend + at;
+#pragma GCC unroll 8
+        for (int i = 0; i < rows; i++) {
+            t->low[i] += ms_load(addend + i * pitch);
+            t->high[i] += ms_load(addend + i * pitch + MS_LANES);
         }
-        ms_store(out + at, t->low[i]);
-        ms_store(out + at + MS_LANES, t->high[i]);
+    }
+    float *out = p->out + at;
+#pragma GCC unroll 8
+    for (int i = 0; i < rows; i++) {
+        ms_store(out + i * pitch, t->low[i]);
+        ms_store(out + i * pitch + MS_LANES, t->high[i]);
     }
 }
 
+MS_FORMULA void fetch_ahead(ms_lookahead *ahead) {
+    ms_lookahead l = *ahead;
+    for (int64_t i = 0; i < l.lines && l.rows > 0; i++) {
+        __builtin_prefetch(l.data + l.at, 0, 2);
+        l.at += MS_CACHE_LINE;
+        if (l.at >= l.length && --l.rows > 0) {
+            l.at = 0;
+            l.data += l.pitch;
+        }
+    }
+    *ahead = l;
+}
+
 MS_FORMULA void multiply_rows(const ms_product *p, int64_t row, int rows) {
-    int64_t left_row = p->left_row, left_step = p->left_step, right_step = p->right_step;
+    int64_t left_row = p->left_row, left_step = p->left_step;
     for (int64_t column = 0, panel = 0; column < p->columns; column += MS_PANEL, panel += p->right_panel) {
         const float *left = p->left + row * left_row, *right = p->right + panel;
-        for (int i = 0; p->addend && i < rows; i++) /* it is needed last, and may be far away */
-            __builtin_prefetch(p->addend + (row + i) * p->pitch + ms_lesser(column + MS_PANEL, p->columns) - 1);
-        tile t = {0};
+        if (p->addend) { /* it is needed last, and may be far away */
+            const float *last = p->addend + row * p->pitch + ms_lesser(column + MS_PANEL, p->columns) - 1;
+            for (int i = 0; i < rows; i++)
+                __builtin_prefetch(last + i * p->pitch);
+        }
+        if (p->ahead)
+            fetch_ahead(p->ahead);
+        tile t;
 #pragma GCC unroll 1
-        for (int64_t steps = p->depth; steps > 0; steps--, left += left_step, right += right_step)
-            add_step(&t, rows, left, left_row, right);
+        for (int64_t k = start_tile(&t, rows, p, left, right); k < p->depth; k++)
+            add_step(&t, rows, left + k * left_step, left_row, right + k * MS_PANEL);
         store_tile(p, row, column, rows, &t);
     }
 }

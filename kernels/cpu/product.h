@@ -10,17 +10,37 @@
 
 enum { MS_TILE_ROWS = MS_LANES == 16 ? 8 : 6, MS_PANEL = 2 * MS_LANES };
 
+/* Memory that the caller needs soon. A product asks for a few cache lines of it with each tile, so that it arrives
+ * while the multipliers are busy. */
+typedef struct ms_lookahead {
+    const char *data;
+    int64_t rows, pitch, length; /* what is left of it; the last two in bytes */
+    int64_t at;                  /* within the row at `data` */
+    int64_t lines;               /* for each tile */
+} ms_lookahead;
+
+enum { MS_CACHE_LINE = 64 };
+
+/* `rows` runs of `length` elements, from element `offset`, spread over so many tiles. */
+static inline ms_lookahead ms_look_at(const void *data, ms_dtype dtype, int64_t offset, int64_t pitch, int64_t rows,
+                                      int64_t length, int64_t tiles) {
+    int64_t size = (int64_t)ms_dtype_size(dtype), lines = ms_divide_up(length * size, MS_CACHE_LINE);
+    return (ms_lookahead){(const char *)data + offset * size, rows, pitch * size, length * size,
+                          .lines = ms_divide_up(rows * lines, tiles)};
+}
+
 /* out [rows, columns] = addend + bias + left [rows, depth] . right [depth, columns] */
 typedef struct ms_product {
     int64_t rows, columns, depth;
     const float *left; /* (i, k) is at i * left_row + k * left_step */
     int64_t left_row, left_step;
-    const float *right; /* (k, j) is at j / MS_PANEL * right_panel + k * right_step + j % MS_PANEL; whole panels */
-    int64_t right_panel, right_step;
+    const float *right; /* (k, j) is at j / MS_PANEL * right_panel + k * MS_PANEL + j % MS_PANEL; whole panels */
+    int64_t right_panel;
     float *out;
     const float *addend; /* NULL, `out`, or rows at the same pitch */
     int64_t pitch;
-    const float *bias; /* NULL or [columns] */
+    const float *bias;   /* NULL or [columns] */
+    ms_lookahead *ahead; /* NULL, or advanced by the product */
 } ms_product;
 
 #define ms_cpu_multiply MS_PER_ISA(ms_cpu_multiply)
@@ -29,7 +49,7 @@ typedef struct ms_product {
 void ms_cpu_multiply(const ms_product *p);
 
 /* Copies the [depth, columns] block that starts `offset` elements into a matrix to dense panels, padded with zeros:
- * right_step is MS_PANEL and right_panel is depth * MS_PANEL. */
+ * right_panel is depth * MS_PANEL. */
 void ms_cpu_pack(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t depth, int64_t columns, float *panels);
 
 #endif

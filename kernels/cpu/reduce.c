@@ -1,4 +1,4 @@
-/* Reductions over the middle of [outer, count, inner]. Threads share the outputs, never one output's terms. */
+/* Reductions over the middle of [outer, count, inner]. Threads share the outputs, or the rows of one tall sum. */
 #include "kernels/cpu/table.h"
 #include "kernels/cpu/vector.h"
 #include "kernels/formulas/functions.h"
@@ -22,25 +22,57 @@ static void sum_rows(const void *context, ms_cpu_part part) {
     }
 }
 
+/* sums [width] = the sum of `rows` rows, the first of which starts at element `first` */
+static void add_columns(const ms_reduce_args *a, int64_t first, int64_t rows, int64_t width, double *sums) {
+    _Alignas(ms_vector) float buffer[PIECE], run[PIECE];
+    memset(sums, 0, (size_t)width * sizeof *sums);
+    for (int64_t row = 0; row < rows;) {
+        ms_fill_row(0, width, run);
+        for (int64_t end = ms_lesser(row + RUN, rows); row < end; row++)
+            ms_add_row(ms_cpu_read(a->x, a->dtype, first + row * a->inner, width, buffer), width, run);
+        for (int64_t i = 0; i < width; i++)
+            sums[i] += run[i];
+    }
+}
+
+static void emit_columns(const ms_reduce_args *a, int64_t at, int64_t width, const double *sums) {
+    _Alignas(ms_vector) float result[PIECE];
+    for (int64_t i = 0; i < width; i++)
+        result[i] = (float)(sums[i] * a->scale);
+    ms_cpu_emit(&a->out, at, width, result);
+}
+
 static void sum_columns(const void *context, ms_cpu_part part) {
     const ms_reduce_args *a = context;
-    _Alignas(ms_vector) float buffer[PIECE], run[PIECE];
     double sums[PIECE];
     for (int64_t at = part.begin, width; at < part.end; at += width) {
-        int64_t column = at % a->inner, first = (at - column) * a->count + column;
+        int64_t column = at % a->inner;
         width = ms_lesser(ms_lesser(PIECE, a->inner - column), part.end - at);
-        memset(sums, 0, (size_t)width * sizeof *sums);
-        for (int64_t row = 0; row < a->count;) {
-            ms_fill_row(0, width, run);
-            for (int64_t end = ms_lesser(row + RUN, a->count); row < end; row++)
-                ms_add_row(ms_cpu_read(a->x, a->dtype, first + row * a->inner, width, buffer), width, run);
-            for (int64_t i = 0; i < width; i++)
-                sums[i] += run[i];
-        }
-        for (int64_t i = 0; i < width; i++)
-            run[i] = (float)(sums[i] * a->scale);
-        ms_cpu_emit(&a->out, at, width, run);
+        add_columns(a, (at - column) * a->count + column, a->count, width, sums);
+        emit_columns(a, at, width, sums);
     }
+}
+
+static void sum_own_rows(const void *context, ms_cpu_part part) {
+    const ms_reduce_args *a = context;
+    for (int64_t at = 0; at < a->inner; at += PIECE)
+        add_columns(a, part.begin * a->inner + at, part.end - part.begin, ms_lesser(PIECE, a->inner - at),
+                    (double *)(void *)part.scratch + at);
+}
+
+/* A bias's gradient. Each thread reads the rows that it made, and the calling thread joins their sums. */
+static ms_status sum_tall(ms_device *d, const ms_reduce_args *a, int64_t row_cost, ms_error *err) {
+    MS_TRY(ms_cpu_reserve(d, 0, 2 * a->inner, err));
+    ms_cpu_for(d, a->count, row_cost, sum_own_rows, a);
+    double *sums = (double *)(void *)ms_cpu_scratch(d, 0);
+    for (int part = 1; part < ms_cpu_parts(d, a->count, row_cost); part++) {
+        const double *more = (const double *)(void *)ms_cpu_scratch(d, part);
+        for (int64_t i = 0; i < a->inner; i++)
+            sums[i] += more[i];
+    }
+    for (int64_t at = 0; at < a->inner; at += PIECE)
+        emit_columns(a, at, ms_lesser(PIECE, a->inner - at), sums + at);
+    return MS_OK;
 }
 
 static bool seeks_largest(ms_reduction how) {
@@ -105,9 +137,11 @@ static void reduce_integers(const void *context, ms_cpu_part part) {
 }
 
 ms_status MS_CPU_KERNEL(reduce)(ms_device *d, const ms_reduce_args *a, ms_error *err) {
-    (void)err;
-    int64_t outputs = a->outer * a->inner;
-    if (ms_is_float(a->dtype) && a->how == MS_SUM)
+    int64_t outputs = a->outer * a->inner, row_cost = a->inner / 4 + 1, parts = ms_cpu_parts(d, a->count, row_cost);
+    bool adds_floats = ms_is_float(a->dtype) && a->how == MS_SUM;
+    if (adds_floats && a->outer == 1 && a->inner > 1 && a->count >= RUN * parts * parts)
+        return sum_tall(d, a, row_cost, err);
+    if (adds_floats)
         ms_cpu_for(d, outputs, a->count / 4 + 1, a->inner == 1 ? sum_rows : sum_columns, a);
     else
         ms_cpu_for(d, outputs, 2 * a->count + 1, ms_is_float(a->dtype) ? reduce_floats : reduce_integers, a);

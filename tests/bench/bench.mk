@@ -15,8 +15,12 @@ $(PEER)/installed: tests/bench/requirements.txt
 	$(PEER)/bin/pip install --quiet --requirement $<
 	@touch $@
 
+$(BUILD)/tests/bench_peak: tests/bench/peak.c kernels/cpu/vector.h
+	@mkdir -p $(@D)
+	$(call show,CC,$<) $(CC) $(SOURCE_FLAGS) -O2 -march=native -ffp-contract=fast $< -lm -o $@
+
 bench-gpu: SHAPES := gpu
 bench bench-gpu: $(PEER_NEEDS)
-	@+$(BUILD_NOW) all
+	@+$(BUILD_NOW) all $(BUILD)/tests/bench_mlp $(BUILD)/tests/bench_peak
 	TORCHINDUCTOR_CACHE_DIR=$(abspath $(BUILD))/inductor \
 	    $(PYTHON) tests/bench/compare.py --program $(PROGRAM) $(SHAPES) $(BENCH_FLAGS)

@@ -1,17 +1,18 @@
-"""Times whole training steps of a GPT or a Llama in Moonshard and in PyTorch, in alternating runs.
+"""Times whole training steps in Moonshard and in PyTorch, in alternating runs.
 
-Shapes, in fp32 on the CPU: tiny, small and 124m; tiny-dp2, small-tp2 and small-pp2, on two ranks; llama-2048. The
-default is all of those. gpu is GPT-2 124M in bf16 on one GPU.
+Shapes, in fp32 on the CPU: tiny, small and 124m; tiny-dp2, small-tp2 and small-pp2, on two ranks; llama-2048; mlp,
+stepped from C; start, from a new process to the end of tiny's first step. The default is all of those.
+gpu is GPT-2 124M in bf16 on one GPU.
 A Llama has the same sizes, a third as many key heads (half, if 3 does not divide them) and an MLP 8/3 as wide.
 """
 
 import argparse
-import contextlib
 import os
 import shlex
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -27,7 +28,7 @@ def shape(machine, steps, *sizes, model="gpt", parallel="none"):
 
 def family(model, settings):
     heads, width = settings["heads"], settings["width"]
-    if model == "gpt":
+    if model != "llama":
         return {"model": model, "kv_heads": heads, "hidden": 4 * width}
     group = next(size for size in (3, 2, 1) if heads % size == 0)
     return {"model": model, "kv_heads": heads // group, "hidden": 64 * max(1, 8 * width // 3 // 64)}
@@ -41,6 +42,8 @@ SHAPES = {
     "small-tp2": shape(CPU, 3, 6, 6, 384, 256, 4, 4, 256, parallel="tp"),
     "small-pp2": shape(CPU, 3, 6, 6, 384, 256, 4, 1, 256, parallel="pp"),
     "llama-2048": shape(CPU, 2, 6, 6, 384, 2048, 1, 1, 256, model="llama"),
+    "mlp": shape(CPU, 1000, 3, 1, 64, 1, 32, 32, 1, model="mlp"),
+    "start": shape({**CPU, "sides": "moonshard,eager"}, 1, 4, 4, 128, 64, 12, 12, 256),
     "gpu": shape(GPU, 4, 12, 12, 768, 1024, 128, 32, 50257),
 }
 WARM_UP_STEPS = 2
@@ -67,43 +70,91 @@ class Worker:
         loss, *times = map(float, self.read().split())
         return loss, times
 
+    def end(self):
+        """Returns the peak resident bytes of its largest process."""
+        self.process.stdin.close()
+        _, status, usage = os.wait4(self.process.pid, 0)
+        self.process.returncode = os.waitstatus_to_exitcode(status)
+        return 1024 * usage.ru_maxrss
 
-def measure(settings, program, threads, attention):
-    """Returns each side's median step in milliseconds."""
-    sides = settings["sides"].split(",")
+
+def start(side, settings, args):
     flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in (*SIZES, *FAMILY, "device", "dtype", "parallel")]
     ranks = 1 if settings["parallel"] == "none" else 2
-    threads = max(1, threads // ranks)
-    launch = [program, "run", "-n", ranks, "--threads", threads]
-    commands = {
-        "moonshard": [*launch, HERE / "step.lua", "--attention", attention, *flags],
-        "pytorch": [sys.executable, HERE / "step.py", "--threads", threads, *flags],
-    }
-    owner = {side: "moonshard" if side == "moonshard" else "pytorch" for side in sides}
-    with contextlib.ExitStack() as stack:
-        workers = {name: Worker(commands[name], threads) for name in commands if name in owner.values()}
-        for worker in workers.values():
-            stack.enter_context(worker.process)  # on the way out, closing its input ends it
-        for worker in workers.values():
-            print(f"  {worker.read()}", flush=True)
-        for side in sides:
-            workers[owner[side]].run(side, WARM_UP_STEPS)
-        times = {side: [] for side in sides}
-        for _ in range(settings["rounds"]):
-            for side in sides:
-                loss, run = workers[owner[side]].run(side, settings["steps"])
-                times[side] += run
-                print(f"  {side:<10}{statistics.median(run):10.1f} ms   loss {loss:.3f}", flush=True)
-    return {side: statistics.median(times[side]) for side in sides}
+    threads = max(1, args.threads // ranks)
+    if side != "moonshard":
+        return Worker([sys.executable, HERE / "step.py", "--side", side, "--threads", threads, *flags], threads)
+    if settings["model"] == "mlp":
+        return Worker([helper(args, "mlp"), settings["layers"], settings["width"], settings["batch"]], threads)
+    launch = [args.program, "run", "-n", ranks, "--threads", threads]
+    return Worker([*launch, HERE / "step.lua", "--attention", args.attention, *flags], threads)
 
 
-def summary(name, settings, medians):
-    tokens = settings["batch"] * settings["context"]
-    cells = [f"{side} {ms:.1f} ms ({1000 * tokens / ms:,.0f} tokens/s)" for side, ms in medians.items()]
-    peers = [ms for side, ms in medians.items() if side != "moonshard"]
-    if peers and "moonshard" in medians:
-        cells.append(f"ratio {min(peers) / medians['moonshard']:.2f}x")
+def helper(args, name):
+    return Path(args.program).parent / "tests" / f"bench_{name}"
+
+
+def time_steps(settings, args):
+    """Returns each side's milliseconds for every step, and its peak bytes."""
+    workers = {side: start(side, settings, args) for side in settings["sides"].split(",")}
+    for worker in workers.values():
+        print(f"  {worker.read()}", flush=True)
+    for side, worker in workers.items():
+        worker.run(side, WARM_UP_STEPS)
+    times = {side: [] for side in workers}
+    for _ in range(settings["rounds"]):
+        for side, worker in workers.items():
+            loss, run = worker.run(side, settings["steps"])
+            times[side] += run
+            print(f"  {side:<10}{statistics.median(run):10.4g} ms   loss {loss:.3f}", flush=True)
+    return times, {side: worker.end() for side, worker in workers.items()}
+
+
+def time_starts(settings, args):
+    """The same for new processes, up to the end of their first step."""
+    times, peaks = {side: [] for side in settings["sides"].split(",")}, {}
+    for _ in range(settings["rounds"]):
+        for side, run in times.items():
+            begun = time.perf_counter()
+            worker = start(side, settings, args)
+            worker.read()
+            worker.run(side, 1)
+            run.append(1000 * (time.perf_counter() - begun))
+            peaks[side] = worker.end()
+            print(f"  {side:<10}{run[-1]:10.4g} ms", flush=True)
+    return times, peaks
+
+
+def operations(settings):
+    """Of a step's products, forward and backward. Attention counts the half that is not masked, and no recomputing."""
+    layers, width, context = settings["layers"], settings["width"], settings["context"]
+    if settings["model"] == "mlp":
+        return 2 * (3 * layers - 1) * width**2 * settings["batch"]  # the input has no gradient
+    kv_width = width // settings["heads"] * settings["kv_heads"]
+    mlp = (3 if settings["model"] == "llama" else 2) * settings["hidden"]
+    layer = width * (2 * width + 2 * kv_width + mlp + context + 1)
+    return 6 * (layers * layer + width * settings["vocabulary"]) * settings["batch"] * context
+
+
+def summary(name, settings, times, peaks, gflops):
+    medians = {side: statistics.median(run) for side, run in times.items()}
+    cells = [f"{side} {ms:.4g} ms, {peaks[side] / 2**20:,.0f} MiB" for side, ms in medians.items()]
+    ours, peers = medians.get("moonshard"), [ms for side, ms in medians.items() if side != "moonshard"]
+    if ours and peers:
+        cells.append(f"ratio {min(peers) / ours:.2f}x")
+    if ours and name != "start":
+        speed = operations(settings) / ours / 1e6
+        cells.append(f"{speed:,.0f} GFLOP/s" + (f", {speed / gflops:.0%} of peak" if gflops else ""))
     return f"{name:<11}" + "   ".join(cells)
+
+
+def measure_peak(args):
+    """GFLOP/s of the CPU's multiply-adds."""
+    worker = Worker([helper(args, "peak")], args.threads)
+    gflops = float(worker.read())
+    worker.end()
+    print(f"  multiply-add peak {gflops} GFLOP/s", flush=True)
+    return gflops
 
 
 def main():
@@ -131,8 +182,10 @@ def main():
         settings |= family(settings["model"], settings)
         sizes = ", ".join(f"{key.replace('_', ' ')} {settings[key]}" for key in (*FAMILY, *SIZES))
         print(f"{name}: {sizes}, {settings['dtype']}, {args.threads} threads", flush=True)
-        lines.append(summary(name, settings, measure(settings, args.program, args.threads, args.attention)))
-    print("\nMedian training step. The ratio is PyTorch's faster time over Moonshard's: above 1, Moonshard is ahead.")
+        gflops = measure_peak(args) if settings["device"] == "cpu" and helper(args, "peak").exists() else None
+        times, peaks = (time_starts if name == "start" else time_steps)(settings, args)
+        lines.append(summary(name, settings, times, peaks, gflops))
+    print("\nMedian time, and peak memory on the host. The ratio is PyTorch's faster time over Moonshard's.")
     print("\n".join(lines))
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's ways to train a Decoder on one rank, or on two over gloo."""
+"""PyTorch's ways to train a model on one rank, or on two over gloo."""
 
 import torch
 from models import loss_of
@@ -7,17 +7,25 @@ from torch.distributed import pipelining
 from torch.distributed.tensor import DTensor, parallel
 
 
+def for_side(module, args):
+    return torch.compile(module, dynamic=False) if args.side == "compiled" else module
+
+
 class OneRank:
     def __init__(self, model, args):
         self.args, self.parameters = args, list(model.parameters())
-        self.forward = {"eager": model, "compiled": torch.compile(model, dynamic=False)}
+        self.forward = for_side(model, args)
 
-    def backward(self, mode, tokens, labels):
+    def backward(self, tokens, labels):
         """Leaves the gradients in the parameters, and returns the loss."""
         args, total = self.args, 0.0
+        if args.dtype == "float32" and len(tokens) <= args.micro_batch:  # the plain loop, which a small model needs
+            loss = self.forward(tokens, labels)
+            loss.backward()
+            return loss
         for x, y in zip(tokens.split(args.micro_batch), labels.split(args.micro_batch), strict=True):
             with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
-                loss = self.forward[mode](x, y) * (len(x) / len(tokens))
+                loss = self.forward(x, y) * (len(x) / len(tokens))
             loss.backward()
             total += loss.detach()
         return total
@@ -30,9 +38,9 @@ class Data(OneRank):
     def __init__(self, model, args):
         super().__init__(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), args)
 
-    def backward(self, mode, tokens, labels):
+    def backward(self, tokens, labels):
         rank = distributed.get_rank()
-        return super().backward(mode, tokens.chunk(2)[rank], labels.chunk(2)[rank])
+        return super().backward(tokens.chunk(2)[rank], labels.chunk(2)[rank])
 
 
 def norm_of(parameters):
@@ -75,17 +83,16 @@ class Pipeline:
     def __init__(self, model, args):
         self.rank, self.tied = distributed.get_rank(), model.tokens.weight
         half = Half(model, self.rank)
-        self.parameters, self.schedules = list(half.parameters()), {}
-        for mode, module in {"eager": half, "compiled": torch.compile(half, dynamic=False)}.items():
-            stage = pipelining.PipelineStage(module, self.rank, 2, torch.device("cpu"))
-            self.schedules[mode] = pipelining.Schedule1F1B(stage, args.batch // args.micro_batch, loss_fn=loss_of)
+        self.parameters = list(half.parameters())
+        stage = pipelining.PipelineStage(for_side(half, args), self.rank, 2, torch.device("cpu"))
+        self.schedule = pipelining.Schedule1F1B(stage, args.batch // args.micro_batch, loss_fn=loss_of)
 
-    def backward(self, mode, tokens, labels):
+    def backward(self, tokens, labels):
         losses = []
         if self.rank == 0:
-            self.schedules[mode].step(tokens)
+            self.schedule.step(tokens)
         else:
-            self.schedules[mode].step(target=labels, losses=losses, return_outputs=False)
+            self.schedule.step(target=labels, losses=losses, return_outputs=False)
         distributed.all_reduce(self.tied.grad)
         loss = torch.stack(losses).detach().mean() if losses else torch.zeros(())
         distributed.all_reduce(loss)

@@ -1,4 +1,4 @@
-"""GPT-2 and Llama in PyTorch, with one QKV product and SDPA."""
+"""GPT-2 and Llama in PyTorch, with one QKV product and SDPA, and an MLP."""
 
 import math
 
@@ -75,6 +75,16 @@ class Decoder(nn.Module):
 
     def forward(self, tokens, labels):
         return loss_of(self.head(self.blocks(self.embed(tokens))), labels)
+
+
+class Mlp(nn.Module):
+    def __init__(self, args):
+        super().__init__()
+        pairs = ((nn.ReLU(), nn.Linear(args.width, args.width)) for _ in range(args.layers))
+        self.layers = nn.Sequential(*[module for pair in pairs for module in pair][1:])
+
+    def forward(self, x, y):
+        return functional.mse_loss(self.layers(x), y)
 
 
 def loss_of(logits, labels):

@@ -1,6 +1,6 @@
-"""PyTorch's side of compare.py: whole training steps of GPT-2 or Llama, eager or compiled, with fused AdamW.
+"""PyTorch's side of compare.py: whole training steps of GPT-2, Llama or an MLP, eager or compiled, with fused AdamW.
 
-Each line of input is "eager STEPS" or "compiled STEPS". Each answer is the last loss, then every step's milliseconds.
+Each line of input is "SIDE STEPS". Each answer is the last loss, then every step's milliseconds.
 """
 
 import argparse
@@ -13,8 +13,15 @@ import time
 
 import torch
 from layouts import LAYOUTS
-from models import Decoder
+from models import Decoder, Mlp
 from torch import distributed
+
+
+def random_batch(args):
+    """Inputs and targets, stacked."""
+    if args.model == "mlp":
+        return 2 * torch.rand(2, args.batch, args.width) - 1
+    return torch.randint(args.vocabulary, (2, args.batch, args.context), pin_memory=args.device == "cuda")
 
 
 def serve(args, rank):
@@ -23,16 +30,15 @@ def serve(args, rank):
     on_gpu = args.device == "cuda"
     rows = args.vocabulary + -args.vocabulary % 128 if on_gpu else args.vocabulary  # 50257 becomes 50304
     with torch.device(args.device):
-        layout = LAYOUTS[args.parallel](Decoder(args, rows), args)
+        layout = LAYOUTS[args.parallel](Mlp(args) if args.model == "mlp" else Decoder(args, rows), args)
     groups = {}  # a fused update takes tensors or DTensors, not both
     for p in layout.parameters:
         groups.setdefault((p.dim(), type(p)), {"params": [], "weight_decay": 0.1 * (p.dim() == 2)})["params"].append(p)
     optimizer = torch.optim.AdamW(groups.values(), lr=1e-4, fused=True)
-    shape = (2, args.batch, args.context)
-    batches = itertools.cycle([torch.randint(args.vocabulary, shape, pin_memory=on_gpu) for _ in range(4)])
+    batches = itertools.cycle([random_batch(args) for _ in range(4)])
 
-    def step(mode, batch):
-        loss = layout.backward(mode, *batch.to(args.device, non_blocking=True))
+    def step(batch):
+        loss = layout.backward(*batch.to(args.device, non_blocking=True))
         layout.clip()
         optimizer.step()
         optimizer.zero_grad()
@@ -49,11 +55,11 @@ def serve(args, rank):
         return words[0]
 
     answer(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if on_gpu else 'cpu'}")
-    for mode, steps in iter(order, []):
+    for _, steps in iter(order, []):
         times = []
         for batch in itertools.islice(batches, int(steps)):
             start = time.perf_counter()
-            loss = step(mode, batch)
+            loss = step(batch)
             times.append(1000 * (time.perf_counter() - start))
         answer(loss, *times)
 
@@ -72,6 +78,7 @@ def main():
         parser.add_argument(f"--{name}", type=int, required=True)
     for name in ("model", "device", "dtype", "parallel"):
         parser.add_argument(f"--{name}", required=True)
+    parser.add_argument("--side", choices=("eager", "compiled"), required=True)
     parser.add_argument("--join", metavar="FOLDER", help="be the second rank")
     args = parser.parse_args()
     if args.parallel == "none":

@@ -113,7 +113,8 @@ Test(attention, values_and_gradients_are_right_with_masks_dropout_and_shared_hea
 }
 
 Test(attention, keys_beyond_one_block_are_right) {
-    static const int64_t shapes[][6] = {{1, 35, 531, 2, 1, 5}, {1, 1, 300, 1, 1, 16}, {1, 270, 270, 1, 1, 3}};
+    static const int64_t shapes[][6] = {
+        {1, 35, 531, 2, 1, 5}, {1, 1, 300, 1, 1, 16}, {1, 270, 270, 1, 1, 3}, {1, 101, 520, 1, 1, 35}};
     check_shapes(shapes, MS_COUNT(shapes), false);
 }
 

@@ -1,3 +1,4 @@
+#include "kernels/cpu/launch.h"
 #include "tests/kernels/support.h"
 
 #include <dirent.h>
@@ -40,6 +41,22 @@ Test(device, bad_settings_are_refused) {
     setenv("MOONSHARD_CPU", "sse9", 1);
     cr_assert_eq(ms_cpu_open(&(ms_device_options){0}, &d, &err), MS_EDEVICE);
     cr_assert(strstr(err.message, "'sse9', but this processor runs portable"));
+}
+
+static void visit(const void *context, ms_cpu_part part) {
+    for (int64_t item = part.begin; item < part.end; item++)
+#pragma omp atomic
+        ((double *)context)[item] += 1;
+}
+
+Test(device, threads_take_each_item_once_whatever_the_count) {
+    for (rig r = {0}; next_rig(&r);)
+        for (int64_t count = 0; count < 40; count++) {
+            double *visits = zeros(&r, count + 1);
+            ms_cpu_each(r.device, count, (int64_t)1 << r.round * 3, visit, visits);
+            for (int64_t item = 0; item <= count; item++)
+                cr_assert_eq(visits[item], item < count);
+        }
 }
 
 static float *square(rig *r, const float *x, int64_t size) {

@@ -56,6 +56,17 @@ Test(matmul, sizes_beyond_one_block_in_each_direction_are_right) {
         }
 }
 
+Test(matmul, a_long_sum_that_threads_share_reaches_every_sink) {
+    for (rig r = {0}; next_rig(&r);)
+        for (int variant = 1; variant < 32; variant += 2)
+            check(&r, 1, 29 + variant, 70 - variant, 1203, variant);
+}
+
+Test(matmul, a_transposed_factor_with_distant_rows_is_right) {
+    for (rig r = {0}; next_rig(&r);)
+        check(&r, 1, 401, 67, 200, 1 + 4 * r.round % 32);
+}
+
 Test(matmul, a_product_over_nothing_is_its_addend_and_bias) {
     for (rig r = {0}; next_rig(&r);)
         for (int variant = 0; variant < 64; variant++) {

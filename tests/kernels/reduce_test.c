@@ -1,7 +1,7 @@
 #include "tests/kernels/support.h"
 
 static const int64_t shapes[][3] = {{1, 1, 1}, {37, 2051, 1}, {2, 67, 1031}, {5, 3, 7},
-                                    {3, 0, 1}, {2, 0, 5},     {0, 4, 2}};
+                                    {3, 0, 1}, {2, 0, 5},     {0, 4, 2},     {1, 601, 1031}};
 
 static ms_reduce_args make(rig *r, ms_reduction how, ms_dtype dtype, const int64_t shape[3], double size) {
     return (ms_reduce_args){how,   shape[0],  shape[1], shape[2], noise(r, dtype, shape[0] * shape[1] * shape[2], size),

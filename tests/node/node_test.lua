@@ -26,6 +26,18 @@ t.test("doctor tests each part, and a missing GPU is no failure", function()
   t.contains(report, "Lua 5.4", "CPU        ok", "BLAS       ok", "GPU        none", "between 2 ranks")
 end)
 
+t.test("doctor notices when OpenBLAS has taken the processor for an older one", function()
+  local function report(core)
+    return succeed(t.program, { "doctor", "-n", "1" }, { OPENBLAS_CORETYPE = core, MOONSHARD_CUDA_OBJECT = t.path ".so" })
+  end
+  local old = report "Prescott"
+  if not (old:find " avx2 fma" and old:find "DYNAMIC_ARCH") then
+    t.skip "it needs AVX2, and an OpenBLAS that chooses at run time"
+  end
+  t.contains(old, "BLAS       slow", "for a Prescott", "OPENBLAS_CORETYPE=Haswell")
+  t.equal(report("Haswell"):find "BLAS       slow", nil)
+end)
+
 t.test("doctor fails when the ranks cannot start", function()
   local result = t.run({ "doctor" }, { env = { MOONSHARD_MPIRUN = "false" } })
   t.equal(result.code, 1)
