@@ -24,6 +24,7 @@ typedef struct ticket {
 typedef struct cpu {
     ms_device device;
     int threads;
+    bool has_pairs;
     ticket *tickets; /* for each thread, the next item of its run in ms_cpu_each */
     char *scratch;   /* shared_bytes, then part_bytes for each thread */
     size_t capacity, shared_bytes, part_bytes;
@@ -140,6 +141,10 @@ float *ms_cpu_scratch(const ms_device *d, int index) {
     return (float *)(c->scratch + c->shared_bytes + c->part_bytes * (size_t)index);
 }
 
+bool ms_cpu_has_pairs(const ms_device *d) {
+    return ((const cpu *)d)->has_pairs;
+}
+
 int ms_cpu_parts(const ms_device *d, int64_t count, int64_t cost) {
     if (count < 2 || (double)count * (double)cost < PARALLEL_CYCLES)
         return 1;
@@ -246,33 +251,42 @@ extern const ms_kernels ms_cpu_kernels_portable, ms_cpu_kernels_avx2, ms_cpu_ker
 typedef struct build {
     const char *name, *title;
     const ms_kernels *kernels;
+    bool has_pairs, only_by_name;
 } build;
 
-/* Those that this processor runs, the widest last. */
-static int list_builds(build builds[3]) {
+enum { MAX_BUILDS = 4 };
+
+/* Those that this processor runs, the fastest last. */
+static int list_builds(build builds[MAX_BUILDS]) {
     int count = 0;
-    builds[count++] = (build){"portable", "portable vectors", &ms_cpu_kernels_portable};
+    builds[count++] = (build){"portable", "portable vectors", .kernels = &ms_cpu_kernels_portable};
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        builds[count++] = (build){"avx2", "AVX2", &ms_cpu_kernels_avx2};
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq"))
-        builds[count++] = (build){"avx512", "AVX-512", &ms_cpu_kernels_avx512};
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+        return count;
+    builds[count++] = (build){"avx2", "AVX2", .kernels = &ms_cpu_kernels_avx2};
+    if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512vl") ||
+        !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq"))
+        return count;
+    builds[count++] = (build){"avx512", "AVX-512", .kernels = &ms_cpu_kernels_avx512};
+    if (__builtin_cpu_supports("avx512bf16")) /* its gain has been measured only on AMD's processors */
+        builds[count++] = (build){"avx512bf16", "AVX-512 BF16", &ms_cpu_kernels_avx512, .has_pairs = true,
+                                  .only_by_name = !__builtin_cpu_is("amd")};
 #endif
     return count;
 }
 
 static ms_status choose_build(build *out, ms_error *err) {
-    build builds[3];
+    build builds[MAX_BUILDS];
     int count = list_builds(builds);
     const char *wanted = getenv("MOONSHARD_CPU");
     for (int i = count - 1; i >= 0; i--)
-        if (!wanted || !*wanted || strcmp(wanted, builds[i].name) == 0) {
+        if (wanted && *wanted ? strcmp(wanted, builds[i].name) == 0 : !builds[i].only_by_name) {
             *out = builds[i];
             return MS_OK;
         }
-    return ms_fail(err, MS_EDEVICE, "MOONSHARD_CPU is '%s', but this processor runs portable%s%s; use one or unset it",
-                   wanted, count > 1 ? ", avx2" : "", count > 2 ? ", avx512" : "");
+    return ms_fail(err, MS_EDEVICE,
+                   "MOONSHARD_CPU is '%s', but this processor runs portable%s%s%s; use one or unset it", wanted,
+                   count > 1 ? ", avx2" : "", count > 2 ? ", avx512" : "", count > 3 ? ", avx512bf16" : "");
 }
 
 ms_status ms_cpu_open(const ms_device_options *options, ms_device **out, ms_error *err) {
@@ -284,7 +298,9 @@ ms_status ms_cpu_open(const ms_device_options *options, ms_device **out, ms_erro
     cpu *c = malloc(sizeof *c);
     if (!c)
         return ms_no_memory(err);
-    *c = (cpu){.device = {.ops = &ops, .kernels = chosen.kernels, .is_host = true, .name = "cpu"}, .threads = threads};
+    *c = (cpu){.device = {.ops = &ops, .kernels = chosen.kernels, .is_host = true, .name = "cpu"},
+               .threads = threads,
+               .has_pairs = chosen.has_pairs};
     (void)snprintf(c->device.description, sizeof c->device.description, "%s, %d thread%s", chosen.title, threads,
                    threads == 1 ? "" : "s");
     c->tickets = aligned_alloc(sizeof(ticket), (size_t)threads * sizeof(ticket));

@@ -31,6 +31,9 @@ static inline int64_t ms_round_up(int64_t count, int64_t unit) {
     return ms_divide_up(count, unit) * unit;
 }
 
+/* Whether products may multiply bfloat16 in pairs, with AVX-512 BF16. */
+bool ms_cpu_has_pairs(const ms_device *d);
+
 /* One thread's share of a loop. */
 typedef struct ms_cpu_part {
     int64_t begin, end;

@@ -15,13 +15,13 @@ enum {
     SLAB_FLOATS = USES_BLAS ? 1536 * 512 : 384 * 192,
     FAR = 384, /* a pitch beyond what processors prefetch well */
     THIN_ROWS = 3,
-    STRIP = 24, /* rows of the left factor that are copied at a time, where they cannot be read in place */
 };
 
 typedef struct plan {
     const ms_matmul_args *args;
     int64_t rows, columns, depth; /* of a full block and slab */
     int64_t row_blocks, column_blocks;
+    bool paired;
 } plan;
 
 /* One slab of one block: out = addend + bias + a . b */
@@ -33,6 +33,7 @@ typedef struct slab {
     int64_t pitch;
     int64_t offset; /* of the block in the result */
     float *spare;   /* a row */
+    bool paired;
 } slab;
 
 static int64_t offset_of(const ms_matrix *x, int64_t batch, int64_t row, int64_t column) {
@@ -77,18 +78,18 @@ static void read_strip(const ms_matmul_args *a, int64_t offset, ms_product *p, f
     int64_t pitch = a->a.pitch, depth = p->depth;
     p->left = buffer;
     p->left_row = a->a.transposed ? 1 : depth;
-    p->left_step = a->a.transposed ? STRIP : 1;
+    p->left_step = a->a.transposed ? MS_STRIP : 1;
     if (a->dtype == MS_F32 && !a->a.transposed) {
         p->left = (const float *)a->a.data + offset;
         p->left_row = pitch;
-    } else if (a->dtype == MS_F32 && p->rows == STRIP) {
+    } else if (a->dtype == MS_F32 && p->rows == MS_STRIP) {
         const float *from = (const float *)a->a.data + offset;
         for (int64_t k = 0; k < depth; k++)
-            for (int i = 0; i < STRIP; i += 8)
-                memcpy(buffer + k * STRIP + i, from + k * pitch + i, 8 * sizeof(float));
+            for (int i = 0; i < MS_STRIP; i += 8)
+                memcpy(buffer + k * MS_STRIP + i, from + k * pitch + i, 8 * sizeof(float));
     } else if (a->a.transposed) {
         for (int64_t k = 0; k < depth; k++)
-            ms_cpu_widen(a->a.data, a->dtype, offset + k * pitch, p->rows, buffer + k * STRIP);
+            ms_cpu_widen(a->a.data, a->dtype, offset + k * pitch, p->rows, buffer + k * MS_STRIP);
     } else {
         for (int64_t i = 0; i < p->rows; i++)
             ms_cpu_widen(a->a.data, a->dtype, offset + i * pitch, depth, buffer + i * depth);
@@ -103,26 +104,36 @@ static bool look_ahead(const ms_matmul_args *a, const slab *s, int64_t first, in
                           tiles);
     else if (a->a.transposed && a->a.pitch >= FAR && next < s->rows)
         *out = ms_look_at(a->a.data, a->dtype, offset_of(&a->a, s->batch, s->row + next, s->k), a->a.pitch, s->depth,
-                          ms_lesser(STRIP, s->rows - next), tiles);
+                          ms_lesser(MS_STRIP, s->rows - next), tiles);
     else
         return false;
     return true;
 }
 
 static void multiply_here(const ms_matmul_args *a, const slab *s, float *scratch) {
-    ms_cpu_pack(&a->b, a->dtype, offset_of(&a->b, s->batch, s->k, s->column), s->depth, s->columns, scratch);
+    int64_t right = offset_of(&a->b, s->batch, s->k, s->column);
+    int64_t depth = s->paired ? ms_divide_up(s->depth, 2) : s->depth;
+    if (s->paired)
+        ms_cpu_pack_pairs(&a->b, right, s->depth, s->columns, scratch);
+    else
+        ms_cpu_pack(&a->b, a->dtype, right, s->depth, s->columns, scratch);
     ms_product p = {.columns = s->columns,
-                    .depth = s->depth,
+                    .depth = depth,
                     .right = scratch,
-                    .right_panel = s->depth * MS_PANEL,
+                    .right_panel = depth * MS_PANEL,
                     .pitch = s->pitch,
-                    .bias = s->bias};
-    float *strip = scratch + ms_round_up(s->columns, MS_PANEL) * s->depth;
-    for (int64_t first = 0; first < s->rows; first += STRIP) {
-        p.rows = ms_lesser(STRIP, s->rows - first);
+                    .bias = s->bias,
+                    .paired = s->paired};
+    float *strip = scratch + ms_round_up(s->columns, MS_PANEL) * depth;
+    for (int64_t first = 0; first < s->rows; first += MS_STRIP) {
+        p.rows = ms_lesser(MS_STRIP, s->rows - first);
         p.out = s->out + first * s->pitch;
         p.addend = s->addend ? s->addend + first * s->pitch : NULL;
-        read_strip(a, offset_of(&a->a, s->batch, s->row + first, s->k), &p, strip);
+        int64_t left = offset_of(&a->a, s->batch, s->row + first, s->k);
+        if (s->paired)
+            ms_cpu_pair_strip(&a->a, left, s->depth, &p, strip);
+        else
+            read_strip(a, left, &p, strip);
         ms_lookahead ahead;
         p.ahead = look_ahead(a, s, first, p.rows, &ahead) ? &ahead : NULL;
         ms_cpu_multiply(&p);
@@ -206,7 +217,8 @@ static void multiply_block(const void *context, ms_cpu_part part) {
               .column = part.begin % p->column_blocks * p->columns,
               .spare = part.scratch + p->columns,
               .out = part.scratch + 2 * p->columns,
-              .pitch = p->columns};
+              .pitch = p->columns,
+              .paired = p->paired};
     s.rows = ms_lesser(p->rows, a->m - s.row);
     s.columns = ms_lesser(p->columns, a->n - s.column);
     s.bias = a->bias ? ms_cpu_read(a->bias, a->dtype, s.column, s.columns, part.scratch) : NULL;
@@ -232,16 +244,19 @@ static void multiply_block(const void *context, ms_cpu_part part) {
 /* The blocks that let `threads` finish soonest. Each block reads its own copy of both factors, which costs about as
  * much as multiplying EDGE more rows and columns. Other kernels share out rows, so threads that share out columns
  * instead must fetch each other's part of the left factor and of the result. */
-static plan make_plan(const ms_matmul_args *a, int threads) {
+static plan make_plan(const ms_device *d, const ms_matmul_args *a, int threads) {
     enum { EDGE = 12 };
+    bool paired = a->dtype == MS_BF16 && ms_cpu_has_pairs(d);
     /* Deep slabs pass over the result less often. Wide ones repay copying a transposed left factor. */
     int64_t deepest = USES_BLAS ? 512 : a->a.transposed ? 192 : 384, widest = SLAB_FLOATS / deepest;
+    deepest *= paired ? 2 : 1;
     int64_t fewest_rows = ms_divide_up(a->m, BLOCK_ROWS), fewest_columns = ms_divide_up(a->n, widest);
     plan best = {.args = a};
     double soonest = INFINITY;
     for (int64_t row_blocks = fewest_rows + threads - 1; row_blocks >= fewest_rows; row_blocks--) {
         int64_t bands = a->batch * row_blocks, column_blocks = ms_round_up(bands * fewest_columns, threads) / bands;
         plan p = {.args = a,
+                  .paired = paired,
                   .rows = ms_round_up(ms_divide_up(a->m, row_blocks), 2),
                   .columns = ms_round_up(ms_divide_up(a->n, column_blocks), MS_PANEL),
                   .depth = is_thin(a) || a->k == 0 ? a->k : ms_divide_up(a->k, ms_divide_up(a->k, deepest))};
@@ -265,7 +280,7 @@ static int64_t cost_of(const ms_matmul_args *a) {
 }
 
 static int64_t scratch_floats(const plan *p) {
-    int64_t copies = (is_thin(p->args) ? THIN_ROWS + 1 : p->columns + (USES_BLAS ? p->rows : STRIP)) * p->depth;
+    int64_t copies = (is_thin(p->args) ? THIN_ROWS + 1 : p->columns + (USES_BLAS ? p->rows : MS_STRIP)) * p->depth;
     return 2 * p->columns + sums_size(p) + copies;
 }
 
@@ -307,7 +322,7 @@ static ms_status multiply_by_terms(ms_device *d, const ms_matmul_args *a, int th
     parts.b.batch_stride = offset_of(&a->b, 0, parts.k, 0);
     parts.out = (ms_sink){.dtype = MS_F32};
     parts.out_pitch = a->n;
-    plan p = make_plan(&parts, threads);
+    plan p = make_plan(d, &parts, threads);
     MS_TRY(
         ms_cpu_reserve(d, (size_t)(threads * a->m * a->n) * sizeof(float), ms_greater(scratch_floats(&p), a->n), err));
     parts.out.data = ms_cpu_shared(d);
@@ -322,7 +337,7 @@ ms_status MS_CPU_KERNEL(matmul)(ms_device *d, const ms_matmul_args *a, ms_error 
     int threads = ms_cpu_parts(d, a->batch * a->m * a->n, cost_of(a));
     if (splits_depth(a, threads))
         return multiply_by_terms(d, a, threads, err);
-    plan p = make_plan(a, threads);
+    plan p = make_plan(d, a, threads);
     MS_TRY(ms_cpu_reserve(d, 0, scratch_floats(&p), err));
     multiply_blocks(d, &p);
     return MS_OK;

@@ -1,7 +1,5 @@
 #include "kernels/cpu/product.h"
 
-enum { PIECE = 256 };
-
 typedef struct tile {
     ms_vector low[MS_TILE_ROWS], high[MS_TILE_ROWS];
 } tile;
@@ -14,6 +12,23 @@ MS_FORMULA void add_step(tile *t, int rows, const float *left, int64_t left_row,
         t->low[i] += left[i * left_row] * low;
         t->high[i] += left[i * left_row] * high;
     }
+}
+
+/* Written in assembly because the build does not assume the instruction. */
+MS_FORMULA void add_paired_step(tile *t, int rows, const float *left, int64_t left_row, const float *right) {
+#if MS_LANES == 16 && defined(__AVX512F__)
+    ms_vector low = ms_load(right), high = ms_load(right + MS_LANES);
+#pragma GCC unroll 8
+    for (int i = 0; i < rows; i++) {
+        ms_vector pair = _mm512_set1_ps(left[i * left_row]), low_sum = t->low[i], high_sum = t->high[i];
+        __asm__("vdpbf16ps %2, %1, %0" : "+v"(low_sum) : "v"(pair), "v"(low));
+        __asm__("vdpbf16ps %2, %1, %0" : "+v"(high_sum) : "v"(pair), "v"(high));
+        t->low[i] = low_sum;
+        t->high[i] = high_sum;
+    }
+#else
+    (void)t, (void)rows, (void)left, (void)left_row, (void)right;
+#endif
 }
 
 #if MS_LANES == 8 && defined(__FMA__)
@@ -145,8 +160,12 @@ MS_FORMULA void multiply_rows(const ms_product *p, int64_t row, int rows) {
         if (p->ahead)
             fetch_ahead(p->ahead);
         tile t;
+        int64_t k = start_tile(&t, rows, p, left, right);
+        if (MS_LANES == 16 && p->paired)
+            for (; k < p->depth; k++)
+                add_paired_step(&t, rows, left + k * left_step, left_row, right + k * MS_PANEL);
 #pragma GCC unroll 1
-        for (int64_t k = start_tile(&t, rows, p, left, right); k < p->depth; k++)
+        for (; k < p->depth; k++)
             add_step(&t, rows, left + k * left_step, left_row, right + k * MS_PANEL);
         store_tile(p, row, column, rows, &t);
     }
@@ -163,69 +182,4 @@ void ms_cpu_multiply(const ms_product *p) {
         multiply_rows(p, row, 2);
     if (row < p->rows)
         multiply_rows(p, row, 1);
-}
-
-/* Several rows at a time, which keeps more reads in flight and makes the writes runs. */
-static void pack_rows(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t depth, int64_t columns, float *to) {
-    enum { ROWS = 8 };
-    for (int64_t first = 0; first < depth; first += ROWS)
-        for (int64_t j = 0; j < columns; j += MS_PANEL) {
-            int64_t count = ms_lesser(MS_PANEL, columns - j), end = ms_lesser(first + ROWS, depth), pitch = x->pitch;
-            float *row = to + j * depth + first * MS_PANEL;
-            if (dtype == MS_F32 && count == MS_PANEL) {
-                const float *from = (const float *)x->data + offset + j;
-                for (int64_t k = first; k < end; k++, row += MS_PANEL) {
-                    ms_store(row, ms_load(from + k * pitch));
-                    ms_store(row + MS_LANES, ms_load(from + k * pitch + MS_LANES));
-                }
-                continue;
-            }
-            for (int64_t k = first; k < end; k++, row += MS_PANEL) {
-                ms_cpu_widen(x->data, dtype, offset + k * pitch + j, count, row);
-                ms_fill_row(0, MS_PANEL - count, row + count);
-            }
-        }
-}
-
-enum { RUNS = 8 };
-
-/* RUNS columns of a panel, from as many runs of `depth` elements. */
-static void transpose_runs(const float *const from[RUNS], int64_t depth, float *to) {
-    int64_t k = 0;
-#ifdef __AVX__
-    for (; k + 4 <= depth; k += 4) {
-        __m256 in[4]; /* each half is a 4 x 4 block */
-        for (int j = 0; j < 4; j++)
-            in[j] = _mm256_loadu2_m128(from[j + 4] + k, from[j] + k);
-        __m256 a = _mm256_unpacklo_ps(in[0], in[1]), b = _mm256_unpacklo_ps(in[2], in[3]);
-        __m256 c = _mm256_unpackhi_ps(in[0], in[1]), d = _mm256_unpackhi_ps(in[2], in[3]);
-        __m256 out[4] = {_mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xee), _mm256_shuffle_ps(c, d, 0x44),
-                         _mm256_shuffle_ps(c, d, 0xee)};
-        for (int i = 0; i < 4; i++)
-            _mm256_storeu_ps(to + (k + i) * MS_PANEL, out[i]);
-    }
-#endif
-    for (; k < depth; k++)
-        for (int j = 0; j < RUNS; j++)
-            to[k * MS_PANEL + j] = from[j][k];
-}
-
-static void pack_columns(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t depth, int64_t columns,
-                         float *to) {
-    static const float zeros[PIECE];
-    float buffers[RUNS][PIECE];
-    for (int64_t j = 0; j < ms_round_up(columns, MS_PANEL); j += RUNS)
-        for (int64_t k = 0; k < depth; k += PIECE) {
-            int64_t count = ms_lesser(PIECE, depth - k), lane = j % MS_PANEL;
-            const float *from[RUNS];
-            for (int i = 0; i < RUNS; i++)
-                from[i] = j + i < columns
-                              ? ms_cpu_read(x->data, dtype, offset + (j + i) * x->pitch + k, count, buffers[i])
-                              : zeros;
-            transpose_runs(from, count, to + (j - lane) * depth + k * MS_PANEL + lane);
-        }
-}
-
-void ms_cpu_pack(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t depth, int64_t columns, float *panels) {
-    (x->transposed ? pack_columns : pack_rows)(x, dtype, offset, depth, columns, panels);
 }
