@@ -1,12 +1,16 @@
 # make bench       a training step beside PyTorch's. SHAPES=tiny picks shapes, and BENCH_FLAGS go to compare.py
 # make bench-gpu   the same for GPT-2 124M in bf16 on a GPU
+# make bench-depth how long a deep model takes to build and compile
 #
+# WIDE_MKL=yes lets PyTorch's MKL use AVX-512 on AMD's processors.
 # PYTHON names an interpreter that has PyTorch. Without it, PyTorch is installed under build/peer.
 PEER := $(BUILD)/peer
 PYTHON ?= $(PEER)/bin/python
 PEER_NEEDS = $(if $(filter $(PEER)/bin/python,$(PYTHON)),$(PEER)/installed)
 
-.PHONY: bench bench-gpu
+WIDE_MKL_LIBRARY := $(abspath $(BUILD))/tests/bench_wide_mkl.so
+
+.PHONY: bench bench-gpu bench-depth
 
 $(PEER)/installed: tests/bench/requirements.txt
 	@$(SETUP) install bench
@@ -19,8 +23,15 @@ $(BUILD)/tests/bench_peak: tests/bench/peak.c kernels/cpu/vector.h
 	@mkdir -p $(@D)
 	$(call show,CC,$<) $(CC) $(SOURCE_FLAGS) -O2 -march=native -ffp-contract=fast $< -lm -o $@
 
+$(WIDE_MKL_LIBRARY): tests/bench/wide_mkl.c
+	@mkdir -p $(@D)
+	$(call show,CC,$<) $(CC) -shared -fPIC $< -o $@
+
+bench-depth: $(PROGRAM)
+	$(PROGRAM) run tests/bench/depth.lua
+
 bench-gpu: SHAPES := gpu
-bench bench-gpu: $(PEER_NEEDS)
+bench bench-gpu: $(PEER_NEEDS) $(if $(WIDE_MKL),$(WIDE_MKL_LIBRARY))
 	@+$(BUILD_NOW) all $(BUILD)/tests/bench_mlp $(BUILD)/tests/bench_peak
-	TORCHINDUCTOR_CACHE_DIR=$(abspath $(BUILD))/inductor \
+	TORCHINDUCTOR_CACHE_DIR=$(abspath $(BUILD))/inductor $(if $(WIDE_MKL),LD_PRELOAD=$(WIDE_MKL_LIBRARY)) \
 	    $(PYTHON) tests/bench/compare.py --program $(PROGRAM) $(SHAPES) $(BENCH_FLAGS)

@@ -143,17 +143,18 @@ def summary(name, settings, times, peaks, gflops):
     if ours and peers:
         cells.append(f"ratio {min(peers) / ours:.2f}x")
     if ours and name != "start":
-        speed = operations(settings) / ours / 1e6
-        cells.append(f"{speed:,.0f} GFLOP/s" + (f", {speed / gflops:.0%} of peak" if gflops else ""))
+        speed, on_cpu = operations(settings) / ours / 1e6, settings["device"] == "cpu"
+        cells.append(f"{speed:,.0f} GFLOP/s" + (f", {speed / gflops:.0%} of peak" if gflops and on_cpu else ""))
     return f"{name:<11}" + "   ".join(cells)
 
 
-def measure_peak(args):
-    """GFLOP/s of the CPU's multiply-adds."""
+def measure_peak(settings, args):
+    """GFLOP/s of the CPU's multiply-adds, or 0. A virtual machine's cores may share one for a while: take the best."""
+    if settings["device"] != "cpu" or not helper(args, "peak").exists():
+        return 0
     worker = Worker([helper(args, "peak")], args.threads)
     gflops = float(worker.read())
     worker.end()
-    print(f"  multiply-add peak {gflops} GFLOP/s", flush=True)
     return gflops
 
 
@@ -176,17 +177,20 @@ def main():
     if args.sides and not set(args.sides.split(",")) <= set(CPU["sides"].split(",")):
         parser.error(f"--sides takes some of {CPU['sides']}")
 
-    lines = []
+    results, peak_gflops = [], 0
     for name in args.shapes:
         settings = {key: getattr(args, key, None) or value for key, value in SHAPES[name].items()}
         settings |= family(settings["model"], settings)
         sizes = ", ".join(f"{key.replace('_', ' ')} {settings[key]}" for key in (*FAMILY, *SIZES))
         print(f"{name}: {sizes}, {settings['dtype']}, {args.threads} threads", flush=True)
-        gflops = measure_peak(args) if settings["device"] == "cpu" and helper(args, "peak").exists() else None
-        times, peaks = (time_starts if name == "start" else time_steps)(settings, args)
-        lines.append(summary(name, settings, times, peaks, gflops))
+        before = measure_peak(settings, args)
+        results.append((name, settings, *(time_starts if name == "start" else time_steps)(settings, args)))
+        peak_gflops = max(peak_gflops, before, measure_peak(settings, args))
     print("\nMedian time, and peak memory on the host. The ratio is PyTorch's faster time over Moonshard's.")
-    print("\n".join(lines))
+    if peak_gflops:
+        print(f"The multiply-add peak in fp32 is {peak_gflops:.0f} GFLOP/s.")
+    for result in results:
+        print(summary(*result, peak_gflops))
 
 
 if __name__ == "__main__":
