@@ -133,11 +133,19 @@ static int64_t block_size(const ms_attention_args *a) {
     return a->k_length > 2 * (int64_t)KEYS ? QUERIES : 16;
 }
 
+/* Asks for the head's rows of the block after this one. */
+static void fetch_next_block(const head *h, const void *data, int64_t pitch) {
+    const ms_attention_args *a = h->args;
+    for (int64_t i = h->queries; i < ms_lesser(2 * h->queries, a->q_length - h->first); i++)
+        ms_fetch_run(data, a->dtype, query_offset(h, pitch) + i * pitch, a->head_size);
+}
+
 static void start_queries(head *h, int64_t first) {
     const ms_attention_args *a = h->args;
     h->first = first;
     h->queries = ms_lesser(block_size(a), a->q_length - first);
     read_rows(h, a->q, query_offset(h, a->q_pitch), a->q_pitch, h->queries, h->q);
+    fetch_next_block(h, a->q, a->q_pitch);
     ms_scale_row(h->q, a->scale, h->queries * h->size, h->q);
     h->span = (ms_key_range){0, 0};
     for (int64_t i = 0; i < h->queries; i++) {
@@ -269,6 +277,8 @@ static void differentiate(head *h) {
     int64_t pitch = a->heads * a->head_size;
     read_rows(h, a->y, query_offset(h, pitch), pitch, h->queries, h->y);
     read_rows(h, a->dy, query_offset(h, pitch), pitch, h->queries, h->dy);
+    fetch_next_block(h, a->y, pitch);
+    fetch_next_block(h, a->dy, pitch);
     pack_queries(h, h->q, h->q_panels);
     pack_queries(h, h->dy, h->dy_panels);
     float means[QUERIES];

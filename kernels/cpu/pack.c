@@ -13,6 +13,9 @@ static void pack_rows(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_
             if (dtype == MS_F32 && count == MS_PANEL) {
                 const float *from = (const float *)x->data + offset + j;
                 for (int64_t k = first; k < end; k++, row += MS_PANEL) {
+                    const float *next = from + ms_lesser(k + ROWS, depth - 1) * pitch;
+                    __builtin_prefetch(next);
+                    __builtin_prefetch(next + MS_LANES);
                     ms_store(row, ms_load(from + k * pitch));
                     ms_store(row + MS_LANES, ms_load(from + k * pitch + MS_LANES));
                 }
@@ -57,6 +60,8 @@ static void pack_columns(const ms_matrix *x, ms_dtype dtype, int64_t offset, int
                 from[i] = j + i < columns
                               ? ms_cpu_read(x->data, dtype, offset + (j + i) * x->pitch + k, count, buffers[i])
                               : zeros;
+            for (int64_t i = j + MS_RUNS; i < ms_lesser(j + 2 * MS_RUNS, columns); i++)
+                ms_fetch_run(x->data, dtype, offset + i * x->pitch + k, count);
             ms_cpu_transpose_runs(from, count, to + (j - lane) * depth + k * MS_PANEL + lane);
         }
 }

@@ -64,6 +64,8 @@ static void pack_columns(const uint16_t *from, int64_t pitch, int64_t depth, int
                     pair_neighbours(from + (j + i) * pitch + 2 * word, ms_lesser(2 * count, depth - 2 * word),
                                     buffers[i]);
             }
+            for (int64_t i = j + MS_RUNS; i < ms_lesser(j + 2 * MS_RUNS, columns); i++)
+                ms_fetch_run(from, MS_BF16, i * pitch + 2 * word, ms_lesser(2 * count, depth - 2 * word));
             ms_cpu_transpose_runs(runs, count, panels + (j - lane) * words + word * MS_PANEL + lane);
         }
 }

@@ -26,6 +26,12 @@ typedef struct ms_lookahead {
 
 enum { MS_CACHE_LINE = 64 };
 
+/* Asks for a run that is too short for the processor to foresee. */
+MS_FORMULA void ms_fetch_run(const void *data, ms_dtype dtype, int64_t offset, int64_t count) {
+    for (int64_t at = 0, size = (int64_t)ms_dtype_size(dtype); at < count * size; at += MS_CACHE_LINE)
+        __builtin_prefetch((const char *)data + offset * size + at);
+}
+
 /* `rows` runs of `length` elements, from element `offset`, spread over so many tiles. */
 static inline ms_lookahead ms_look_at(const void *data, ms_dtype dtype, int64_t offset, int64_t pitch, int64_t rows,
                                       int64_t length, int64_t tiles) {

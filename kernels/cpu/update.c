@@ -5,7 +5,10 @@
 enum { CHUNK = 8192, LANES = 32 };
 
 static ms_status for_chunks(ms_device *d, const ms_segments *table, ms_cpu_body *body, const void *args) {
-    ms_cpu_for(d, table->n_chunks, CHUNK, body, args);
+    int64_t elements = 0;
+    for (int i = 0; i < table->n_segments; i++)
+        elements += table->segments[i].count;
+    ms_cpu_for(d, table->n_chunks, elements / ms_greater(1, table->n_chunks), body, args);
     return MS_OK;
 }
 

@@ -81,11 +81,25 @@ MS_FORMULA __attribute__((nonnull)) float ms_dot(const float *x, const float *y,
 
 /* y where x is NaN. */
 MS_FORMULA ms_vector ms_larger(ms_vector x, ms_vector y) {
-#if MS_LANES == 8 && defined(__AVX__)
+#if MS_LANES == 16 && defined(__AVX512F__)
+    return _mm512_max_ps(x, y);
+#elif MS_LANES == 8 && defined(__AVX__)
     return _mm256_max_ps(x, y);
 #else
     ms_lanes first = x > y;
     return (ms_vector)((first & (ms_lanes)x) | (~first & (ms_lanes)y));
+#endif
+}
+
+/* Of lanes without NaN. */
+MS_FORMULA float ms_largest_lane(ms_vector v) {
+#if MS_LANES == 16 && defined(__AVX512F__)
+    return _mm512_reduce_max_ps(v);
+#else
+    float best = v[0];
+    for (int lane = 1; lane < MS_LANES; lane++)
+        best = v[lane] > best ? v[lane] : best;
+    return best;
 #endif
 }
 
@@ -98,10 +112,7 @@ MS_FORMULA float ms_largest(const float *x, int64_t count) {
         even = ms_larger(ms_load(x + i), even);
         odd = ms_larger(ms_load(x + i + lanes), odd);
     }
-    even = ms_larger(odd, even);
-    float best = even[0];
-    for (int lane = 1; lane < MS_LANES; lane++)
-        best = even[lane] > best ? even[lane] : best;
+    float best = ms_largest_lane(ms_larger(odd, even));
     for (; i < count; i++)
         best = x[i] > best ? x[i] : best;
     return best;
