@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-/* Uses the widest vectors that the processor has, unless MOONSHARD_CPU names a build: portable, avx2 or avx512. */
+/* Uses the fastest kernels that the processor runs, unless MOONSHARD_CPU names others (see docs/cpu.md). */
 ms_device_opener ms_cpu_open;
 
 #ifdef __cplusplus

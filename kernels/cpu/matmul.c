@@ -292,8 +292,10 @@ static void multiply_blocks(ms_device *d, const plan *p) {
 /* The gradient of a small weight is a long sum. Each thread then adds up the rows that it made, and only the sums pass
  * between cores. */
 static bool splits_depth(const ms_matmul_args *a, int threads) {
-    return threads > 1 && a->batch == 1 && a->a.transposed && !a->bias && !a->activated && !a->gelu_input &&
-           a->k % threads == 0 && 2.0 * threads * (double)(a->m * a->n) <= (double)a->k * (double)(a->m + a->n);
+    enum { SMALL = 1 << 19 /* elements, of which each thread keeps its own sums */ };
+    return threads > 1 && a->batch == 1 && a->m * a->n <= SMALL && a->a.transposed && !a->bias && !a->activated &&
+           !a->gelu_input && a->k % threads == 0 &&
+           2.0 * threads * (double)(a->m * a->n) <= (double)a->k * (double)(a->m + a->n);
 }
 
 typedef struct terms {

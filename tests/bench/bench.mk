@@ -9,6 +9,7 @@ PYTHON ?= $(PEER)/bin/python
 PEER_NEEDS = $(if $(filter $(PEER)/bin/python,$(PYTHON)),$(PEER)/installed)
 
 WIDE_MKL_LIBRARY := $(abspath $(BUILD))/tests/bench_wide_mkl.so
+PEER_PRELOAD := $(if $(filter yes,$(WIDE_MKL)),$(WIDE_MKL_LIBRARY))
 
 .PHONY: bench bench-gpu bench-depth
 
@@ -31,7 +32,7 @@ bench-depth: $(PROGRAM)
 	$(PROGRAM) run tests/bench/depth.lua
 
 bench-gpu: SHAPES := gpu
-bench bench-gpu: $(PEER_NEEDS) $(if $(WIDE_MKL),$(WIDE_MKL_LIBRARY))
+bench bench-gpu: $(PEER_NEEDS) $(PEER_PRELOAD)
 	@+$(BUILD_NOW) all $(BUILD)/tests/bench_mlp $(BUILD)/tests/bench_peak
-	TORCHINDUCTOR_CACHE_DIR=$(abspath $(BUILD))/inductor $(if $(WIDE_MKL),LD_PRELOAD=$(WIDE_MKL_LIBRARY)) \
+	TORCHINDUCTOR_CACHE_DIR=$(abspath $(BUILD))/inductor $(PEER_PRELOAD:%=LD_PRELOAD=%) \
 	    $(PYTHON) tests/bench/compare.py --program $(PROGRAM) $(SHAPES) $(BENCH_FLAGS)

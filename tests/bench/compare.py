@@ -81,7 +81,7 @@ class Worker:
 def start(side, settings, args):
     flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in (*SIZES, *FAMILY, "device", "dtype", "parallel")]
     ranks = 1 if settings["parallel"] == "none" else 2
-    threads = max(1, args.threads // ranks)
+    threads = args.threads // ranks
     if side != "moonshard":
         return Worker([sys.executable, HERE / "step.py", "--side", side, "--threads", threads, *flags], threads)
     if settings["model"] == "mlp":
@@ -143,8 +143,9 @@ def summary(name, settings, times, peaks, gflops):
     if ours and peers:
         cells.append(f"ratio {min(peers) / ours:.2f}x")
     if ours and name != "start":
-        speed, on_cpu = operations(settings) / ours / 1e6, settings["device"] == "cpu"
-        cells.append(f"{speed:,.0f} GFLOP/s" + (f", {speed / gflops:.0%} of peak" if gflops and on_cpu else ""))
+        speed = operations(settings) / ours / 1e6
+        has_peak = gflops and (settings["device"], settings["dtype"]) == ("cpu", "float32")
+        cells.append(f"{speed:,.0f} GFLOP/s" + (f", {speed / gflops:.0%} of peak" if has_peak else ""))
     return f"{name:<11}" + "   ".join(cells)
 
 
@@ -176,6 +177,10 @@ def main():
         parser.error(f"the shapes are {', '.join(SHAPES)}")
     if args.sides and not set(args.sides.split(",")) <= set(CPU["sides"].split(",")):
         parser.error(f"--sides takes some of {CPU['sides']}")
+    if "mlp" in args.shapes and any((args.model, args.device, args.dtype, args.batch, args.micro_batch)):
+        parser.error("the mlp shape takes only --layers and --width; name the shapes to run")
+    if args.threads % 2 and any(SHAPES[name]["parallel"] != "none" for name in args.shapes):
+        parser.error("two ranks need an even number of --threads; give one, or name the shapes to run")
 
     results, peak_gflops = [], 0
     for name in args.shapes:

@@ -1,10 +1,11 @@
-"""PyTorch's ways to train a model on one rank, or on two over gloo."""
+"""PyTorch's ways to train a model on one rank, or on two over gloo.
+
+A layout imports what only it needs, so that the others are not charged for the time and memory.
+"""
 
 import torch
 from models import loss_of
 from torch import distributed, nn
-from torch.distributed import pipelining
-from torch.distributed.tensor import DTensor, parallel
 
 
 def for_side(module, args):
@@ -51,6 +52,8 @@ class Tensor(OneRank):
     """Each rank's slice of the QKV product holds its own queries, keys and values. The embedding is not split."""
 
     def __init__(self, model, args):
+        from torch.distributed.tensor import parallel
+
         mesh = distributed.init_device_mesh("cpu", (2,))
         column, row = parallel.ColwiseParallel, parallel.RowwiseParallel
         for block in model.blocks:
@@ -59,7 +62,7 @@ class Tensor(OneRank):
         super().__init__(model, args)
 
     def clip(self):
-        split, whole = ([p for p in self.parameters if isinstance(p, DTensor) == kind] for kind in (True, False))
+        split, whole = ([p for p in self.parameters if hasattr(p, "placements") == kind] for kind in (True, False))
         norm = torch.hypot(norm_of(split).full_tensor(), norm_of(whole))
         for parameters in (split, whole):
             nn.utils.clip_grads_with_norm_(parameters, 1.0, norm, foreach=True)
@@ -81,6 +84,8 @@ class Pipeline:
     """1F1B. Both stages hold the tied embedding, and sum its gradient."""
 
     def __init__(self, model, args):
+        from torch.distributed import pipelining
+
         self.rank, self.tied = distributed.get_rank(), model.tokens.weight
         half = Half(model, self.rank)
         self.parameters = list(half.parameters())

@@ -1,3 +1,4 @@
+#include "kernels/cpu/launch.h"
 #include "tests/kernels/support.h"
 
 /* `values` gets the [batch, rows, columns] elements. The gaps between stored rows hold NaN. */
@@ -60,6 +61,18 @@ Test(matmul, a_long_sum_that_threads_share_reaches_every_sink) {
     for (rig r = {0}; next_rig(&r);)
         for (int variant = 1; variant < 32; variant += 2)
             check(&r, 1, 29 + variant, 70 - variant, 1203, variant);
+}
+
+Test(matmul, threads_keep_no_copies_of_a_large_gradient) {
+    enum { SIZE = 768, DEPTH = 2400 };
+    for (rig r = {0}; next_rig(&r);) {
+        if (r.round > 1)
+            continue;
+        ms_matrix x = {zeros(&r, (int64_t)DEPTH * SIZE), .pitch = SIZE}, dy = {x.data, true, .pitch = SIZE};
+        float *out = poison(&r, MS_F32, (int64_t)SIZE * SIZE);
+        RUN(&r, matmul, (&(ms_matmul_args){1, SIZE, SIZE, DEPTH, MS_F32, dy, x, .out.data = out, .out_pitch = SIZE}));
+        cr_assert_lt(ms_cpu_scratch(r.device, 0) - (float *)ms_cpu_shared(r.device), (int64_t)SIZE * SIZE);
+    }
 }
 
 Test(matmul, a_transposed_factor_with_distant_rows_is_right) {
