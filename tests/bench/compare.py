@@ -179,8 +179,8 @@ def main():
         parser.error(f"--sides takes some of {CPU['sides']}")
     if "mlp" in args.shapes and any((args.model, args.device, args.dtype, args.batch, args.micro_batch)):
         parser.error("the mlp shape takes only --layers and --width; name the shapes to run")
-    if args.threads % 2 and any(SHAPES[name]["parallel"] != "none" for name in args.shapes):
-        parser.error("two ranks need an even number of --threads; give one, or name the shapes to run")
+    if args.threads < 2 and any(SHAPES[name]["parallel"] != "none" for name in args.shapes):
+        parser.error("two ranks need --threads 2 or more; give that, or name the shapes to run")
 
     results, peak_gflops = [], 0
     for name in args.shapes:
