@@ -12,10 +12,11 @@ static float spin(float factor) {
 #pragma GCC unroll 12
     for (int i = 0; i < SUMS; i++)
         sums[i] = x * (float)i;
-    for (int step = 0; step < STEPS; step++)
+    for (int step = 0; step < STEPS; step++) {
 #pragma GCC unroll 12
         for (int i = 0; i < SUMS; i++)
             sums[i] = sums[i] * x + x;
+    }
 #pragma GCC unroll 12
     for (int i = 0; i < SUMS; i++)
         x += sums[i];

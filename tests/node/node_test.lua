@@ -28,7 +28,8 @@ end)
 
 t.test("doctor notices when OpenBLAS has taken the processor for an older one", function()
   local function report(core)
-    return succeed(t.program, { "doctor", "-n", "1" }, { OPENBLAS_CORETYPE = core, MOONSHARD_CUDA_OBJECT = t.path ".so" })
+    local env = { OPENBLAS_CORETYPE = core, MOONSHARD_CUDA_OBJECT = t.path ".so" }
+    return succeed(t.program, { "doctor", "-n", "1" }, env)
   end
   local old = report "Prescott"
   if not (old:find " avx2 fma" and old:find "DYNAMIC_ARCH") then
