@@ -119,7 +119,7 @@ static void write_rows(const head *h, void *data, int64_t offset, int64_t pitch,
 static void pack_keys(const head *h, const void *data, bool transposed, float *panels) {
     const ms_attention_args *a = h->args;
     ms_matrix keys = {.data = data, .transposed = transposed, .pitch = a->kv_pitch};
-    ms_cpu_pack(&keys, a->dtype, kv_offset(h, h->low), transposed ? a->head_size : h->keys,
+    ms_cpu_pack(&keys, a->dtype, false, kv_offset(h, h->low), transposed ? a->head_size : h->keys,
                 transposed ? h->keys : a->head_size, panels);
 }
 

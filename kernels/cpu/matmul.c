@@ -113,10 +113,7 @@ static bool look_ahead(const ms_matmul_args *a, const slab *s, int64_t first, in
 static void multiply_here(const ms_matmul_args *a, const slab *s, float *scratch) {
     int64_t right = offset_of(&a->b, s->batch, s->k, s->column);
     int64_t depth = s->paired ? ms_divide_up(s->depth, 2) : s->depth;
-    if (s->paired)
-        ms_cpu_pack_pairs(&a->b, right, s->depth, s->columns, scratch);
-    else
-        ms_cpu_pack(&a->b, a->dtype, right, s->depth, s->columns, scratch);
+    ms_cpu_pack(&a->b, a->dtype, s->paired, right, s->depth, s->columns, scratch);
     ms_product p = {.columns = s->columns,
                     .depth = depth,
                     .right = scratch,

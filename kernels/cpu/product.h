@@ -12,7 +12,6 @@ enum {
     MS_TILE_ROWS = MS_LANES == 16 ? 8 : 6,
     MS_PANEL = 2 * MS_LANES,
     MS_STRIP = 24, /* rows of the left factor that are copied at a time, where they cannot be read in place */
-    MS_RUNS = 8,   /* columns of a panel that are transposed at a time */
 };
 
 /* Memory that the caller needs soon. A product asks for a few cache lines of it with each tile, so that it arrives
@@ -57,21 +56,14 @@ typedef struct ms_product {
 
 #define ms_cpu_multiply MS_PER_ISA(ms_cpu_multiply)
 #define ms_cpu_pack MS_PER_ISA(ms_cpu_pack)
-#define ms_cpu_transpose_runs MS_PER_ISA(ms_cpu_transpose_runs)
-#define ms_cpu_pack_pairs MS_PER_ISA(ms_cpu_pack_pairs)
 #define ms_cpu_pair_strip MS_PER_ISA(ms_cpu_pair_strip)
 
 void ms_cpu_multiply(const ms_product *p);
 
 /* Copies the [depth, columns] block that starts `offset` elements into a matrix to dense panels, padded with zeros:
- * right_panel is depth * MS_PANEL. */
-void ms_cpu_pack(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t depth, int64_t columns, float *panels);
-
-/* MS_RUNS columns of a panel, from as many runs of `depth` elements. */
-void ms_cpu_transpose_runs(const float *const from[MS_RUNS], int64_t depth, float *to);
-
-/* ms_cpu_pack for a paired product, whose depth is half of `depth`, rounded up. */
-void ms_cpu_pack_pairs(const ms_matrix *x, int64_t offset, int64_t depth, int64_t columns, float *panels);
+ * right_panel is depth * MS_PANEL. For a paired product that depth is halved, rounding up. */
+void ms_cpu_pack(const ms_matrix *x, ms_dtype dtype, bool paired, int64_t offset, int64_t depth, int64_t columns,
+                 float *panels);
 
 /* Makes `buffer` the left factor of a paired product, from the p->rows <= MS_STRIP rows that start at `offset`. */
 void ms_cpu_pair_strip(const ms_matrix *x, int64_t offset, int64_t depth, ms_product *p, float *buffer);
