@@ -1,15 +1,19 @@
-/* out = dropout(softmax(scale * q k')) v for each head; the scores are never stored.
+/* out = dropout(softmax(scale * q k' + bias)) v for each head; the scores are never stored.
  * q, out: [..., q_length, heads * size]. k, v: [..., k_length, kv_heads * size]. lse: [..., heads, q_length].
  * `heads` is the logical count, and kv_heads follows from k's width.
- * key_start, key_end: [..., q_length] integers that bound the keys that each query sees. */
+ * key_start, key_end: [..., q_length] integers that bound the keys that each query sees. key_mask: [..., k_length]
+ * bools. bias: [..., heads, q_length, k_length], broadcast along all but its last axis. With by_distance, that axis is
+ * indexed by key - query + q_length - 1. */
 #include "ops/common.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
-enum { Q, K, V, KEY_START, KEY_END, SAVED_OUT, SAVED_LSE, DY };
+enum { Q, K, V, KEY_START, KEY_END, KEY_MASK, BIAS, SAVED_OUT, SAVED_LSE, DY };
 enum { OUT, LSE };
-enum { HEADS, CAUSAL, SCALE, DROPOUT, IS_TEST };
+enum { DBIAS = V + 1 };
+enum { HEADS, CAUSAL, SCALE, DROPOUT, IS_TEST, BY_DISTANCE };
 enum { BY_HEAD = MS_SPARE_LABEL };
 
 static const ms_attr_def attrs[] = {[HEADS] = {.name = "heads", .type = MS_ATTR_INT, .required = true},
@@ -17,6 +21,7 @@ static const ms_attr_def attrs[] = {[HEADS] = {.name = "heads", .type = MS_ATTR_
                                     [SCALE] = {.name = "scale", .type = MS_ATTR_FLOAT},
                                     [DROPOUT] = {.name = "dropout", .type = MS_ATTR_FLOAT},
                                     [IS_TEST] = {.name = "is_test", .type = MS_ATTR_BOOL},
+                                    [BY_DISTANCE] = {.name = "by_distance", .type = MS_ATTR_BOOL},
                                     MS_STREAM_ATTRS,
                                     {0}};
 
@@ -52,6 +57,51 @@ static ms_status check_bound(const char *slot, const ms_desc *bound, const ms_de
     return ms_need_ids(slot, bound, err);
 }
 
+static ms_status check_mask(const ms_desc *mask, const ms_desc *k, ms_error *err) {
+    ms_desc keys = ms_rows_of(k, MS_BOOL);
+    return mask ? ms_need_desc("key_mask", mask, &keys, err) : MS_OK;
+}
+
+static ms_desc lse_of(const ms_infer *c) {
+    ms_desc lse = *c->in[Q];
+    lse.dtype = MS_F32;
+    lse.dims[lse.ndim - 2] = c->attrs[HEADS].i;
+    lse.dims[lse.ndim - 1] = length_of(c->in[Q]);
+    return lse;
+}
+
+/* The size of the axis that lies `back` before the last; 1 if there is none. */
+static int64_t from_end(const int64_t *dims, int ndim, int back) {
+    return back < ndim ? dims[ndim - 1 - back] : 1;
+}
+
+/* A causal query sees no key after its own, so it needs no bias for those distances. */
+static ms_status check_bias(const ms_infer *c, ms_error *err) {
+    const ms_desc *bias = c->in[BIAS];
+    if (!bias)
+        return MS_OK;
+    MS_TRY(ms_need_float("bias", bias, err));
+    ms_desc full = lse_of(c);
+    if (full.ndim == MS_MAX_DIMS)
+        return ms_fail(err, MS_ESHAPE, "with a bias, q may have at most %d dimensions; merge some", MS_MAX_DIMS - 1);
+    int64_t keys = length_of(c->in[K]), ahead = c->attrs[BY_DISTANCE].i ? length_of(c->in[Q]) - 1 : 0;
+    bool is_short = c->attrs[CAUSAL].i && bias->ndim > 0 && ms_last_dim(bias) == keys;
+    full.dims[full.ndim++] = is_short ? keys : keys + ahead;
+    bool fits = bias->ndim > 0 && bias->ndim <= full.ndim && ms_last_dim(bias) == ms_last_dim(&full);
+    bool all_rows = true, one_row = true;
+    for (int back = 1; fits && back < full.ndim; back++) {
+        int64_t size = from_end(bias->dims, bias->ndim, back), wanted = full.dims[full.ndim - 1 - back];
+        all_rows &= back < 3 || size == wanted;
+        one_row &= back < 3 || size == 1;
+        fits = (size == wanted || size == 1) && (all_rows || one_row);
+    }
+    if (fits)
+        return MS_OK;
+    return ms_fail(err, MS_ESHAPE,
+                   "bias %s does not fit; give %s, or 1 for its heads, its queries or all of its leading axes",
+                   ms_shape_str(bias).text, ms_shape_str(&full).text);
+}
+
 static ms_status check_inputs(const ms_infer *c, ms_error *err) {
     const ms_desc *q = c->in[Q], *k = c->in[K], *v = c->in[V];
     MS_TRY(ms_need_float("q", q, err));
@@ -69,6 +119,8 @@ static ms_status check_inputs(const ms_infer *c, ms_error *err) {
     MS_TRY(check_heads(q, k, c->attrs[HEADS].i, err));
     MS_TRY(check_bound("key_start", c->in[KEY_START], q, err));
     MS_TRY(check_bound("key_end", c->in[KEY_END], q, err));
+    MS_TRY(check_mask(c->in[KEY_MASK], k, err));
+    MS_TRY(check_bias(c, err));
     if (length_of(k) < length_of(q) && (c->attrs[CAUSAL].i || length_of(k) == 0))
         return ms_fail(err, MS_ESHAPE, "with q %s and k %s some queries would see no key; give %s",
                        ms_shape_str(q).text, ms_shape_str(k).text,
@@ -76,14 +128,6 @@ static ms_status check_inputs(const ms_infer *c, ms_error *err) {
     if (!isfinite(c->attrs[SCALE].f))
         return ms_fail(err, MS_EINVAL, "scale = %g must be finite; leave it out for 1 / sqrt(size)", c->attrs[SCALE].f);
     return ms_need_rate(&c->attrs[DROPOUT], err);
-}
-
-static ms_desc lse_of(const ms_infer *c) {
-    ms_desc lse = *c->in[Q];
-    lse.dtype = MS_F32;
-    lse.dims[lse.ndim - 2] = c->attrs[HEADS].i;
-    lse.dims[lse.ndim - 1] = length_of(c->in[Q]);
-    return lse;
 }
 
 static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
@@ -94,9 +138,17 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     return MS_OK;
 }
 
+/* The axes of a bias or its gradient up to the heads go with those of lse, unless they are broadcast. */
+static void label_bias(const ms_value *bias, ms_labels labels, const ms_desc *lse, const ms_labels lse_labels) {
+    for (int d = 0; bias && d < bias->desc.ndim; d++) {
+        int own = d + lse->ndim + 1 - bias->desc.ndim;
+        labels[d] = (int8_t)(own < lse->ndim && bias->desc.dims[d] == lse->dims[own] ? lse_labels[own] : 0);
+    }
+}
+
 /* Ranks hold whole groups of heads. The kernel finds its dropout mask from one first row, so with dropout only the
  * outermost batch dimension may be split. */
-static void label(ms_rule *r, ms_labels lse) {
+static void label(ms_rule *r, const ms_value *sums, ms_labels lse) {
     const ms_op *op = r->op;
     const ms_desc *q = &op->in[Q]->desc;
     int last = q->ndim - 1;
@@ -108,21 +160,24 @@ static void label(ms_rule *r, ms_labels lse) {
     lse[last - 1] = BY_HEAD;
     lse[last] = 0;
     r->grain[BY_HEAD] = ms_last_dim(&op->in[K]->desc) / (ms_last_dim(q) / op->attrs[HEADS].i);
+    label_bias(op->in[BIAS], r->in[BIAS], &sums->desc, lse);
 }
 
 static void place(ms_rule *r) {
-    label(r, r->out[LSE]);
+    label(r, r->op->out[LSE], r->out[LSE]);
 }
 
 static void grad(ms_grad *g) {
     if (!ms_only_first_flows(g))
         return;
-    ms_value *dq = ms_emit_like(
-        g->b, "attention_grad",
-        MS_IN(g->in[Q], g->in[K], g->in[V], g->in[KEY_START], g->in[KEY_END], g->out[OUT], g->out[LSE], g->dout[OUT]),
-        g->op);
+    ms_value *dq = ms_emit_like(g->b, "attention_grad",
+                                MS_IN(g->in[Q], g->in[K], g->in[V], g->in[KEY_START], g->in[KEY_END], g->in[KEY_MASK],
+                                      g->in[BIAS], g->out[OUT], g->out[LSE], g->dout[OUT]),
+                                g->op);
     for (int i = Q; i <= V; i++)
         g->din[i] = ms_output(dq, i);
+    if (g->wanted[BIAS])
+        g->din[BIAS] = ms_emit_sum_to(g->b, ms_output(dq, DBIAS), &g->in[BIAS]->desc);
 }
 
 /* Two products over the pairs that a query sees. */
@@ -130,6 +185,19 @@ static double flops(const ms_op *op) {
     const ms_desc *q = &op->in[Q]->desc;
     double hidden = op->attrs[CAUSAL].i ? (double)(length_of(q) - 1) / 2 : 0;
     return 4 * (double)ms_numel(q) * ((double)length_of(&op->in[K]->desc) - hidden);
+}
+
+static ms_score_bias bias_of(const ms_launch *c) {
+    const ms_arg *x = &c->in[BIAS];
+    int ndim = x->desc.ndim;
+    if (!x->data)
+        return (ms_score_bias){0};
+    ms_score_bias bias = {x->data, x->desc.dtype, c->attrs[BY_DISTANCE].i, .queries = from_end(x->desc.dims, ndim, 1),
+                          .width = ms_last_dim(&x->desc)};
+    int64_t heads = from_end(x->desc.dims, ndim, 2);
+    bias.head_stride = heads > 1 ? bias.queries * bias.width : 0;
+    bias.row_stride = ndim > 3 && ms_span(&x->desc, 0, ndim - 3) > 1 ? heads * bias.queries * bias.width : 0;
+    return bias;
 }
 
 static ms_attention_args args_of(const ms_launch *c) {
@@ -156,7 +224,9 @@ static ms_attention_args args_of(const ms_launch *c) {
                                .k = k->data,
                                .v = c->in[V].data,
                                .key_start = {c->in[KEY_START].data, c->in[KEY_START].desc.dtype},
-                               .key_end = {c->in[KEY_END].data, c->in[KEY_END].desc.dtype}};
+                               .key_end = {c->in[KEY_END].data, c->in[KEY_END].desc.dtype},
+                               .key_mask = c->in[KEY_MASK].data,
+                               .bias = bias_of(c)};
 }
 
 static ms_status launch(const ms_launch *c, ms_error *err) {
@@ -166,13 +236,14 @@ static ms_status launch(const ms_launch *c, ms_error *err) {
     return c->kernels->attention(c->device, &args, err);
 }
 
+#define OPERANDS                                                                                                       \
+    [Q] = {.name = "q"}, [K] = {.name = "k"}, [V] = {.name = "v"},                                                     \
+    [KEY_START] = {.name = "key_start", .optional = true}, [KEY_END] = {.name = "key_end", .optional = true},          \
+    [KEY_MASK] = {.name = "key_mask", .optional = true}, [BIAS] = {.name = "bias", .optional = true}
+
 const ms_op_def ms_op_attention = {
     .name = "attention",
-    .inputs = {[Q] = {.name = "q"},
-               [K] = {.name = "k"},
-               [V] = {.name = "v"},
-               [KEY_START] = {.name = "key_start", .optional = true},
-               [KEY_END] = {.name = "key_end", .optional = true}},
+    .inputs = {OPERANDS},
     .outputs = {[OUT] = {.name = "out"}, [LSE] = {.name = "lse"}},
     .attrs = attrs,
     .flags = MS_OP_RANDOM,
@@ -192,11 +263,17 @@ static ms_status infer_grad(const ms_op_def *def, ms_infer *c, ms_error *err) {
     MS_TRY(ms_need_desc("dy", c->in[DY], c->in[Q], err));
     for (int i = Q; i <= V; i++)
         c->out[i] = *c->in[i];
+    const ms_desc *bias = c->in[BIAS];
+    c->out[DBIAS] = lse; /* a bias's gradient for each batch row and head */
+    c->out[DBIAS].dims[lse.ndim - 1] = bias ? from_end(bias->dims, bias->ndim, 1) : 0;
+    if (bias)
+        c->out[DBIAS].dims[c->out[DBIAS].ndim++] = ms_last_dim(bias);
     return MS_OK;
 }
 
 static void place_grad(ms_rule *r) {
-    label(r, r->in[SAVED_LSE]);
+    label(r, r->op->in[SAVED_LSE], r->in[SAVED_LSE]);
+    memcpy(r->out[DBIAS], r->in[SAVED_LSE], sizeof(ms_labels));
     r->linear = MS_BIT(DY);
 }
 
@@ -213,20 +290,17 @@ static ms_status launch_grad(const ms_launch *c, ms_error *err) {
     args.dq = c->out[Q].data;
     args.dk = c->out[K].data;
     args.dv = c->out[V].data;
+    args.bias.gradient = c->out[DBIAS].data;
     return c->kernels->attention_grad(c->device, &args, err);
 }
 
 const ms_op_def ms_op_attention_grad = {
     .name = "attention_grad",
-    .inputs = {[Q] = {.name = "q"},
-               [K] = {.name = "k"},
-               [V] = {.name = "v"},
-               [KEY_START] = {.name = "key_start", .optional = true},
-               [KEY_END] = {.name = "key_end", .optional = true},
-               [SAVED_OUT] = {.name = "y"},
-               [SAVED_LSE] = {.name = "lse"},
-               [DY] = {.name = "dy"}},
-    .outputs = {[Q] = {.name = "dq"}, [K] = {.name = "dk"}, [V] = {.name = "dv"}},
+    .inputs = {OPERANDS, [SAVED_OUT] = {.name = "y"}, [SAVED_LSE] = {.name = "lse"}, [DY] = {.name = "dy"}},
+    .outputs = {[Q] = {.name = "dq"},
+                [K] = {.name = "dk"},
+                [V] = {.name = "dv"},
+                [DBIAS] = {.name = "dbias", .optional = true}},
     .attrs = attrs,
     .flags = MS_OP_RANDOM | MS_OP_INTERNAL,
     .infer = infer_grad,

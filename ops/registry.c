@@ -71,6 +71,7 @@
     X(slice) \
     X(slice_grad) \
     X(concat) \
+    X(shift) \
     X(gather) \
     X(gather_grad) \
     X(softmax) \
@@ -89,6 +90,8 @@
     X(dropout) \
     X(attention) \
     X(attention_grad) \
+    X(lstm) \
+    X(lstm_grad) \
     X(cross_entropy) \
     X(cross_entropy_parts) \
     X(cross_entropy_grad) \

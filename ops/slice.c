@@ -2,6 +2,7 @@
 #include "ops/common.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 /* `first` and `last` are as a script writes them: from 1, inclusive, and from -1 at the end. */
 enum { AXIS, FIRST, LAST, STEP, SIZE };
@@ -40,9 +41,24 @@ static ms_strided view_of(const ms_arg *whole, const ms_arg *part, int axis, int
     return view;
 }
 
-static ms_strided range_of(const ms_launch *c, const ms_arg *whole, const ms_arg *part) {
+/* The elements of a range that this rank has: all of them, unless the tensor is split along the axis. */
+typedef struct overlap {
+    ms_desc shape;
+    ms_strided in_whole, in_part;
+} overlap;
+
+static int64_t within(int64_t index, int64_t size) {
+    return index < 0 ? 0 : index > size ? size : index;
+}
+
+static overlap overlap_of(const ms_launch *c, const ms_arg *whole, const ms_arg *part) {
     int axis = ms_axis_of(c->attrs[AXIS].i, &whole->desc);
-    return view_of(whole, part, axis, position(c->attrs[FIRST].i, whole->whole[axis]) - 1, c->attrs[STEP].i);
+    int64_t size = whole->desc.dims[axis], count = part->desc.dims[axis];
+    int64_t start = position(c->attrs[FIRST].i, whole->whole[axis]) - 1 + part->offset[axis] - whole->offset[axis];
+    overlap o = {part->desc, view_of(whole, part, axis, within(start, size), c->attrs[STEP].i),
+                 view_of(part, part, axis, within(-start, count), 1)};
+    o.shape.dims[axis] = within(start + count, size) - within(start, size);
+    return o;
 }
 
 static ms_status infer_slice(const ms_op_def *def, ms_infer *c, ms_error *err) {
@@ -50,12 +66,19 @@ static ms_status infer_slice(const ms_op_def *def, ms_infer *c, ms_error *err) {
     return infer_part(c->attrs, c->in[0], &c->out[0], err);
 }
 
-/* A range that is all of the axis is a copy, and keeps a split there too. */
+/* A range that is all of the axis is a copy, and keeps a split there too. One position of a split axis, such as a
+ * sequence's first, is a sum to which the other ranks add zeros. */
 static void place_slice(ms_rule *r) {
-    if (ms_same_shape(&r->op->in[0]->desc, &r->op->out[0]->desc))
+    const ms_desc *in = &r->op->in[0]->desc, *out = &r->op->out[0]->desc;
+    int axis = ms_axis_of(r->op->attrs[AXIS].i, in);
+    if (ms_same_shape(in, out))
         ms_place_elementwise(r);
     else
-        ms_place_except(r, (int)r->op->attrs[AXIS].i);
+        ms_place_except(r, axis);
+    if (ms_is_float(in->dtype) && in->dims[axis] > 1 && out->dims[axis] == 1)
+        r->in[0][axis] = MS_SPARE_LABEL;
+    else if (in->dims[axis] == 1 && out->dims[axis] > 1) /* its gradient */
+        r->out[0][axis] = MS_SPARE_LABEL;
     r->linear = MS_BIT(0);
 }
 
@@ -71,7 +94,10 @@ static void grad_slice(ms_grad *g) {
 
 static ms_status launch_slice(const ms_launch *c, ms_error *err) {
     const ms_arg *out = &c->out[0];
-    return ms_copy_strided(c, &out->desc, ms_strided_of(out), range_of(c, &c->in[0], out), err);
+    overlap o = overlap_of(c, &c->in[0], out);
+    if (!ms_same_shape(&o.shape, &out->desc))
+        MS_TRY(c->device->ops->zero(c->device, out->data, ms_desc_bytes(&out->desc), err));
+    return ms_copy_strided(c, &o.shape, o.in_part, o.in_whole, err);
 }
 
 const ms_op_def ms_op_slice = {
@@ -100,16 +126,17 @@ static ms_status infer_slice_grad(const ms_op_def *def, ms_infer *c, ms_error *e
 
 static ms_status launch_slice_grad(const ms_launch *c, ms_error *err) {
     const ms_arg *dy = &c->in[0], *dx = &c->out[0];
-    ms_strided range = range_of(c, dx, dy);
+    overlap o = overlap_of(c, dx, dy);
     if (!dx->addend) {
         MS_TRY(c->device->ops->zero(c->device, dx->data, ms_desc_bytes(&dx->desc), err));
-        return ms_copy_strided(c, &dy->desc, range, ms_strided_of(dy), err);
+        return ms_copy_strided(c, &o.shape, o.in_whole, o.in_part, err);
     }
     if (dx->addend != dx->data)
         MS_TRY(c->device->ops->copy(c->device, dx->data, dx->addend, ms_desc_bytes(&dx->desc), err));
     ms_map_args add = ms_map_into(MS_FN_ADD, dy);
-    add.out = add.in[0] = range;
-    add.in[1] = ms_strided_of(dy);
+    memcpy(add.dims, o.shape.dims, sizeof add.dims);
+    add.out = add.in[0] = o.in_whole;
+    add.in[1] = o.in_part;
     return c->kernels->map(c->device, &add, err);
 }
 

@@ -310,6 +310,16 @@ function functions.slice(x, axis, first, last, step)
   return apply("slice", { x }, { axis = axis, first = first, last = last, step = step })
 end
 
+---out[i] = x[i - by] along an axis, with zeros where that lies outside.
+---@param x ms.Value
+---@param axis integer
+---@param by? integer 1 by default
+---@return ms.Value
+function functions.shift(x, axis, by)
+  check.argument("shift", "the axis", axis, "integer")
+  return apply("shift", { x }, { axis = axis, by = by })
+end
+
 ---Joins values along an axis.
 ---@param values ms.Value[]
 ---@param axis? integer the first by default
@@ -447,6 +457,9 @@ local ATTENTION = {
   causal = { "boolean" },
   key_start = { "value" },
   key_end = { "value" },
+  key_mask = { "value" },
+  bias = { "value" },
+  distance_bias = { "value" },
   scale = { "number" },
   dropout = RATE,
   name = DROPOUT.name,
@@ -458,12 +471,15 @@ local ATTENTION = {
 ---@field causal? boolean
 ---@field key_start? ms.Value [..., length] integers: the first key, from 0, that each query sees
 ---@field key_end? ms.Value likewise, the first that it no longer sees
+---@field key_mask? ms.Value [..., key length]: no query sees a key where it is 0 or false, such as padding
+---@field bias? ms.Value [..., heads, length, key length], added to the scores; it broadcasts but for its last axis
+---@field distance_bias? ms.Value in place of that: its last axis is key - query, from 1 - length to key length - 1
 ---@field scale? number
 ---@field dropout? number
 ---@field name? string
 ---@field seed? integer
 
----softmax(scale * q k') v for each head, without storing the scores.
+---softmax(scale * q k' + bias) v for each head, without storing the scores.
 ---@param q ms.Value [..., length, heads * size]
 ---@param k ms.Value [..., key length, key heads * size]
 ---@param v ms.Value like k
@@ -473,9 +489,42 @@ function functions.attention(q, k, v, options)
   local attrs = check.options("attention", options, ATTENTION)
   attrs.dropout = building.is_training() and attrs.dropout or 0
   attrs.name = attrs.name and building.scoped_name(attrs.name)
-  local inputs = { q, k, v, attrs.key_start, attrs.key_end }
-  attrs.key_start, attrs.key_end = nil, nil
+  if attrs.bias and attrs.distance_bias then
+    check.fail "attention: bias and distance_bias conflict; give one of them"
+  end
+  local mask = attrs.key_mask and functions.cast(attrs.key_mask, "bool")
+  local inputs = { q, k, v, attrs.key_start, attrs.key_end, mask, attrs.bias or attrs.distance_bias }
+  attrs.by_distance = attrs.distance_bias ~= nil
+  attrs.key_start, attrs.key_end, attrs.key_mask, attrs.bias, attrs.distance_bias = nil, nil, nil, nil, nil
   return (apply("attention", inputs, attrs))
+end
+
+local LSTM = { h = { "value" }, c = { "value" }, reset = { "value" }, factors = { "value" }, projection = { "value" } }
+
+---@class ms.LstmOptions
+---@field h? ms.Value [batch, width], before the first step; zeros by default
+---@field c? ms.Value likewise
+---@field reset? ms.Value [batch, length]: where it is not 0, h and c are set to zero before the step
+---@field factors? ms.Value [batch, length, width]: an mLSTM's `weight` multiplies factors * (h projection'), not h
+---@field projection? ms.Value [width, width]
+
+---An LSTM's steps over a sequence. The gates of each are gates[t] + h weight', in blocks for i, f, g and o.
+---@param gates ms.Value [batch, length, 4 * width]: the inputs' share of them
+---@param weight ms.Value [4 * width, width]
+---@param options? ms.LstmOptions
+---@return ms.Value y [batch, length, width], each step's h
+---@return ms.Value c float32 [batch, width], after the last step
+function functions.lstm(gates, weight, options)
+  local o = check.options("lstm", options, LSTM)
+  local rows = check.argument("lstm", "gates", gates, "value").shape[1]
+  local shape = { rows or 1, check.argument("lstm", "weight", weight, "value").shape[2] or 1 }
+  local function start(given, dtype)
+    return given and functions.cast(given, dtype) or apply("fill_constant", {}, { shape = shape, dtype = dtype })
+  end
+  local reset = o.reset and functions.cast(o.reset, "bool")
+  local inputs = { gates, weight, start(o.h, gates.dtype), start(o.c, "float32"), reset, o.factors, o.projection }
+  local y, c = apply("lstm", inputs)
+  return y, c
 end
 
 return functions

@@ -66,6 +66,9 @@ static void start_row(head *h, int64_t row) {
     ms_key_range hull = {0, ms_has_key_bounds(a) ? 0 : a->k_length};
     for (int64_t query = 0; ms_has_key_bounds(a) && query < a->q_length; query++)
         hull = ms_key_hull(hull, ms_visible_keys(a, row, query));
+    const bool *mask = a->key_mask ? a->key_mask + row * a->k_length : NULL;
+    while (mask && hull.end > hull.begin && !mask[hull.end - 1]) /* padding costs nothing */
+        hull.end--;
     h->row = row;
     h->low = hull.begin;
     h->keys = hull.end - hull.begin;
@@ -150,7 +153,8 @@ static void start_queries(head *h, int64_t first) {
     h->span = (ms_key_range){0, 0};
     for (int64_t i = 0; i < h->queries; i++) {
         ms_key_range seen = ms_visible_keys(a, h->row, first + i);
-        h->seen[i] = seen.end ? (ms_key_range){seen.begin - h->low, seen.end - h->low} : seen;
+        seen = (ms_key_range){seen.begin - h->low, ms_lesser(seen.end - h->low, h->keys)};
+        h->seen[i] = seen.begin < seen.end ? seen : (ms_key_range){0, 0};
         h->span = ms_key_hull(h->span, h->seen[i]);
     }
     h->span.begin -= h->span.begin % MS_PANEL;
@@ -186,9 +190,33 @@ static void mix(const head *h, const float *scores, bool transposed, int64_t key
                                   .pitch = h->size});
 }
 
-/* Hides the scores that query i does not see in the block that starts at `key`. Gives their count in whole panels. */
+/* How many of the block's keys come before the end of query i's. */
+static int64_t end_in_block(const head *h, int64_t i, int64_t key, int64_t keys) {
+    return ms_greater(0, ms_lesser(keys, h->seen[i].end - key));
+}
+
+static void bias_row(const head *h, int64_t i, int64_t key, int64_t count, float *row) {
+    const ms_attention_args *a = h->args;
+    _Alignas(ms_vector) float buffer[KEYS];
+    int64_t at = ms_bias_of_head(a, h->row, h->index) + ms_bias_of_query(a, h->first + i) + h->low + key;
+    ms_add_row(ms_cpu_read(a->bias.data, a->bias.dtype, at, count, buffer), count, row);
+}
+
+static void hide_masked(const head *h, int64_t key, int64_t count, float *row) {
+    const uint8_t *mask = (const uint8_t *)h->args->key_mask + h->row * h->args->k_length + h->low + key;
+    if (memchr(mask, 0, (size_t)count))
+        for (int64_t j = 0; j < count; j++)
+            row[j] = mask[j] ? row[j] : -INFINITY;
+}
+
+/* Adds query i's bias to the block that starts at `key`, and hides the scores that it does not see. Gives their count
+ * in whole panels. */
 static int64_t mask_row(const head *h, int64_t i, int64_t key, int64_t keys, float *row) {
-    int64_t padded = ms_round_up(keys, MS_PANEL), end = ms_greater(0, ms_lesser(keys, h->seen[i].end - key));
+    int64_t padded = ms_round_up(keys, MS_PANEL), end = end_in_block(h, i, key, keys);
+    if (h->args->bias.data && end > 0)
+        bias_row(h, i, key, end, row);
+    if (h->args->key_mask)
+        hide_masked(h, key, end, row);
     ms_fill_row(-INFINITY, ms_lesser(end, h->seen[i].begin - key), row);
     ms_fill_row(-INFINITY, padded - end, row + end);
     return padded;
@@ -231,7 +259,7 @@ static void attend(head *h) {
     float *lse = block_lse(h);
     for (int64_t i = 0; i < h->queries; i++) {
         lse[i] = ms_exp_shift(largest[i]) + logf(total[i]);
-        ms_scale_row(h->y + i * h->size, h->seen[i].end ? 1 / total[i] : 0, h->size, h->y + i * h->size);
+        ms_scale_row(h->y + i * h->size, total[i] == 0 ? 0 : 1 / total[i], h->size, h->y + i * h->size);
     }
     write_rows(h, a->y, query_offset(h, a->heads * a->head_size), a->heads * a->head_size, h->queries, h->y);
 }
@@ -253,7 +281,7 @@ static void forward(const void *context, ms_cpu_part part) {
  * that gradient's mean under the softmax. */
 static void differentiate_row(const head *h, int64_t i, int64_t key, int64_t keys, float mean) {
     float *row = h->scores + i * SCORE_PITCH, *drow = h->dscores + i * SCORE_PITCH;
-    float lse = h->seen[i].end ? block_lse(h)[i] : 0;
+    float lse = ms_exp_shift(block_lse(h)[i]);
     int64_t padded = mask_row(h, i, key, keys, row);
     if (h->args->dropout == 0) {
 #pragma omp simd
@@ -270,6 +298,13 @@ static void differentiate_row(const head *h, int64_t i, int64_t key, int64_t key
 #pragma omp simd
     for (int64_t j = 0; j < padded; j++)
         drow[j] = row[j] * drow[j] - weights[j] * mean;
+}
+
+static void add_bias_gradient(const head *h, int64_t key, int64_t keys) {
+    float *sums = ms_bias_gradient_of_head(h->args, h->row, h->index) + h->low + key;
+    for (int64_t i = 0; i < h->queries; i++)
+        ms_add_row(h->dscores + i * SCORE_PITCH, end_in_block(h, i, key, keys),
+                   sums + ms_bias_of_query(h->args, h->first + i));
 }
 
 static void differentiate(head *h) {
@@ -291,6 +326,8 @@ static void differentiate(head *h) {
         score(h, h->dy, h->v_panels, key, keys, h->dscores);
         for (int64_t i = 0; i < h->queries; i++)
             differentiate_row(h, i, key, keys, means[i]);
+        if (a->bias.gradient)
+            add_bias_gradient(h, key, keys);
         mix(h, h->scores, true, keys, h->dy_panels, h->dv + (h->low + key) * h->size);
         mix(h, h->dscores, true, keys, h->q_panels, h->dk + (h->low + key) * h->size);
         mix(h, h->dscores, false, keys, h->k + key * MS_PANEL, h->dq);
@@ -312,6 +349,8 @@ static void backward(const void *context, ms_cpu_part part) {
     pack_keys(&h, a->k, false, h.k);
     ms_fill_row(0, a->k_length * h.size, h.dk);
     ms_fill_row(0, a->k_length * h.size, h.dv);
+    if (a->bias.gradient)
+        ms_fill_row(0, group * a->bias.queries * a->bias.width, ms_bias_gradient_of_head(a, h.row, h.index));
     for (int64_t end = h.index + group; h.index < end; h.index++)
         for (int64_t first = 0; first < a->q_length; first += h.queries) {
             start_queries(&h, first);

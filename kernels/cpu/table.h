@@ -22,6 +22,8 @@
     X(embedding_grad, ms_embedding_args)                                                                               \
     X(attention, ms_attention_args)                                                                                    \
     X(attention_grad, ms_attention_args)                                                                               \
+    X(lstm, ms_lstm_args)                                                                                              \
+    X(lstm_grad, ms_lstm_args)                                                                                         \
     X(cross_entropy, ms_cross_entropy_args)
 
 #define MS_CPU_KERNEL(name) MS_PER_ISA(ms_cpu_##name)

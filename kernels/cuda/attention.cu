@@ -59,13 +59,23 @@ __device__ inline void dropout_factors(const ms_attention_args &a, const Tile &t
         factors[j] = kept >> j & 1 ? scale : 0;
 }
 
-/* Scaled, and -infinity for a key that the query does not see. */
+/* Scaled and biased, and -infinity for a key that the query does not see. */
 __device__ inline void load_scores(const ms_attention_args &a, const Tile &t, const Line &line, int64_t key,
                                    float (&scores)[WIDE]) {
     load(t.scores + line.start + key, scores);
 #pragma unroll
     for (int j = 0; j < WIDE; j++)
         scores[j] = line.sees(key + j) ? scores[j] * a.scale : -INFINITY;
+    if (!a.key_mask && !a.bias.data)
+        return;
+    int64_t bias = ms_bias_of_head(&a, line.row, t.head) + ms_bias_of_query(&a, line.query) + key;
+#pragma unroll
+    for (int j = 0; j < WIDE; j++) {
+        if (line.sees(key + j) && a.key_mask && !a.key_mask[line.row * a.k_length + key + j])
+            scores[j] = -INFINITY;
+        else if (line.sees(key + j) && a.bias.data)
+            scores[j] += load_float(a.bias.data, a.bias.dtype, bias + j);
+    }
 }
 
 __global__ void __launch_bounds__(THREADS)
@@ -80,7 +90,8 @@ __global__ void __launch_bounds__(THREADS)
         for (float score : x)
             top = fmaxf(top, score);
     }
-    top = line.seen.end ? warp_reduce(top, Max()) : 0;
+    top = warp_reduce(top, Max());
+    top = top == -INFINITY ? 0 : top;
     for (int64_t key = first; key < line.seen.end; key += WARP * WIDE) {
         load_scores(a, t, line, key, x);
         for (float score : x)
@@ -89,7 +100,7 @@ __global__ void __launch_bounds__(THREADS)
     sum = warp_sum(sum);
     if (first == 0)
         line.lse(a, t) = top + logf(sum);
-    float share = line.seen.end ? 1 / sum : 0;
+    float share = sum == 0 ? 0 : 1 / sum;
     for (int64_t key = first; key < t.keys; key += WARP * WIDE) {
         load_scores(a, t, line, key, x);
         dropout_factors(a, t, line, key, factors);
@@ -108,7 +119,7 @@ __global__ void __launch_bounds__(THREADS)
     Line line(a, t, index);
     /* The softmax's gradient needs the sum of weights * dweights, which is y . dy. */
     int64_t y = ((line.row * a.q_length + line.query) * a.heads + t.head) * a.head_size;
-    float level = 0, lse = line.seen.end ? line.lse(a, t) : 0;
+    float level = 0, lse = line.lse(a, t) == -INFINITY ? 0 : line.lse(a, t);
     for (int64_t i = y + lane; i < y + a.head_size; i += WARP)
         level += load_float(a.y, a.dtype, i) * load_float(a.dy, a.dtype, i);
     level = warp_sum(level);
@@ -120,11 +131,33 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
         for (int j = 0; j < WIDE; j++) {
             float weight = fast_exp(x[j] - lse);
-            dx[j] = line.sees(key + j) ? weight * (dx[j] * factors[j] - level) * a.scale : 0;
+            dx[j] = line.sees(key + j) ? weight * (dx[j] * factors[j] - level) : 0;
             x[j] = weight * factors[j];
         }
+        if (a.bias.gradient)
+            store(t.dweights + line.start + key, dx);
+#pragma unroll
+        for (int j = 0; j < WIDE; j++)
+            dx[j] *= a.scale;
         store(t.weights, a.dtype, line.start + key, x);
         store(t.dscores, a.dtype, line.start + key, dx);
+    }
+}
+
+/* Adds the scores' gradient, which weigh_gradient left in dweights, to the bias's. A thread takes one number of that,
+ * so sums have a fixed order. */
+__global__ void __launch_bounds__(THREADS)
+    add_bias_gradient(const __grid_constant__ ms_attention_args a, const __grid_constant__ Tile t) {
+    int64_t width = a.bias.width, lines = a.bias.queries > 1 ? t.queries : 1, sharers = t.queries / lines;
+    for (int64_t i = thread_index(); i < t.rows * lines * width; i += thread_count()) {
+        int64_t row = i / width / lines, line = i / width % lines, at = i % width;
+        float sum = 0;
+        for (int64_t query = line; query < line + sharers; query++) {
+            int64_t key = a.bias.by_distance ? at + t.query + query - (a.q_length - 1) : at;
+            sum += key >= 0 && key < t.keys ? t.dweights[(row * t.queries + query) * t.pitch + key] : 0;
+        }
+        ms_bias_gradient_of_head(&a, t.row + row, t.head)[(a.bias.queries > 1 ? t.query + line : 0) * width + at] +=
+            sum;
     }
 }
 
@@ -172,7 +205,9 @@ class Plain {
 
     ms_status run() {
         MS_TRY(make_room());
-        int64_t group = a.heads / a.kv_heads;
+        int64_t group = a.heads / a.kv_heads, biases = a.batch * a.heads * a.bias.queries * a.bias.width;
+        if (backward && a.bias.gradient)
+            MS_TRY(d->base.ops->zero(&d->base, a.bias.gradient, sizeof(float) * (size_t)biases, err));
         for (t.row = 0; t.row < a.batch; t.row += most_rows) {
             t.rows = lesser(most_rows, a.batch - t.row);
             for (kv_head = 0; kv_head < a.kv_heads; kv_head++) {
@@ -250,6 +285,10 @@ class Plain {
         View dy = of_queries(a.dy, a.heads * a.head_size), dscores = of_tile(t.dscores, a.dtype);
         MS_TRY(multiply(of_tile(t.dweights, MS_F32), dy, ~v));
         MS_TRY(launch(d, err, weigh_gradient, grid, a, t));
+        if (a.bias.gradient) {
+            int64_t biases = t.rows * (a.bias.queries > 1 ? t.queries : 1) * a.bias.width;
+            MS_TRY(launch(d, err, add_bias_gradient, {blocks_for(biases, THREADS), THREADS}, a, t));
+        }
         MS_TRY(multiply(of_queries(a.dq, a.q_pitch), dscores, k));
         MS_TRY(multiply(key_sums(0, t.keys), ~dscores, q, true));
         return multiply(key_sums(1, t.keys), ~weights, dy, true);
@@ -301,13 +340,13 @@ bool wants_fused(const ms_cuda *d, const ms_attention_args &a) {
     if (a.dtype == MS_F32 || a.q_length == 0 || a.k_length == 0 || a.head_size == 0)
         return false;
     if (d->options.attention == MS_ATTENTION_AUTO) /* decoding would build a graph for every token */
-        return a.dropout == 0 && a.q_length > 1 && !ms_has_key_bounds(&a);
+        return a.dropout == 0 && a.q_length > 1 && ms_is_plain_softmax(&a);
     return d->options.attention == MS_ATTENTION_FUSED;
 }
 
 ms_status try_fused(ms_cuda *d, const ms_attention_args &a, bool backward, ms_error *err) {
-    if (ms_has_key_bounds(&a))
-        return ms_fail(err, MS_EINVAL, "it has key_start or key_end");
+    if (!ms_is_plain_softmax(&a))
+        return ms_fail(err, MS_EINVAL, "it has key_start or key_end, a key mask or a bias");
     if ((a.head_size | a.q_pitch | a.kv_pitch) % WIDE != 0 || !aligned(a.q, a.k, a.v, a.y, a.lse) ||
         (backward && !aligned(a.dy, a.dq, a.dk, a.dv)))
         return ms_fail(err, MS_EINVAL, "heads must start on multiples of 16 bytes, and these have size %lld",

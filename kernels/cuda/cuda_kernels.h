@@ -24,6 +24,8 @@ ms_status ms_cuda_embedding(ms_device *device, const ms_embedding_args *a, ms_er
 ms_status ms_cuda_embedding_grad(ms_device *device, const ms_embedding_args *a, ms_error *err);
 ms_status ms_cuda_attention(ms_device *device, const ms_attention_args *a, ms_error *err);
 ms_status ms_cuda_attention_grad(ms_device *device, const ms_attention_args *a, ms_error *err);
+ms_status ms_cuda_lstm(ms_device *device, const ms_lstm_args *a, ms_error *err);
+ms_status ms_cuda_lstm_grad(ms_device *device, const ms_lstm_args *a, ms_error *err);
 ms_status ms_cuda_cross_entropy(ms_device *device, const ms_cross_entropy_args *a, ms_error *err);
 
 /* A matmul without GELU whose output matrices are `out_stride` elements apart. Like map, it leaves the scratch memory

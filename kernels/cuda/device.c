@@ -180,6 +180,8 @@ static const ms_kernels kernels = {
     .embedding_grad = ms_cuda_embedding_grad,
     .attention = ms_cuda_attention,
     .attention_grad = ms_cuda_attention_grad,
+    .lstm = ms_cuda_lstm,
+    .lstm_grad = ms_cuda_lstm_grad,
     .cross_entropy = ms_cuda_cross_entropy,
     .update = &ms_cuda_update_kernels,
 };

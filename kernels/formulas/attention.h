@@ -1,4 +1,4 @@
-/* Which keys a query of attention sees. */
+/* Which keys a query of attention sees, and where their biases lie. */
 #ifndef MS_FORMULAS_ATTENTION_H
 #define MS_FORMULAS_ATTENTION_H
 
@@ -26,6 +26,23 @@ MS_FORMULA ms_key_range ms_visible_keys(const ms_attention_args *a, int64_t row,
 MS_FORMULA ms_key_range ms_key_hull(ms_key_range x, ms_key_range y) {
     ms_key_range both = {x.begin < y.begin ? x.begin : y.begin, x.end > y.end ? x.end : y.end};
     return x.end == 0 ? y : y.end == 0 ? x : both;
+}
+
+MS_FORMULA bool ms_is_plain_softmax(const ms_attention_args *a) {
+    return !ms_has_key_bounds(a) && !a->key_mask && !a->bias.data;
+}
+
+/* Where a query's bias for key 0 lies among those of its batch row and head. The other keys' follow it. */
+MS_FORMULA int64_t ms_bias_of_query(const ms_attention_args *a, int64_t query) {
+    return (a->bias.queries > 1 ? query * a->bias.width : 0) + (a->bias.by_distance ? a->q_length - 1 - query : 0);
+}
+
+MS_FORMULA int64_t ms_bias_of_head(const ms_attention_args *a, int64_t row, int64_t head) {
+    return row * a->bias.row_stride + head * a->bias.head_stride;
+}
+
+MS_FORMULA float *ms_bias_gradient_of_head(const ms_attention_args *a, int64_t row, int64_t head) {
+    return a->bias.gradient + (row * a->heads + head) * a->bias.queries * a->bias.width;
 }
 
 #endif

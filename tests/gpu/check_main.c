@@ -36,9 +36,11 @@ static const subject subjects[] = {
     {"embedding", embedding_case, 1, false, false},
     {"embedding_grad", embedding_grad_case, 1, false, false},
     {"cross_entropy", cross_entropy_case, 2, false, false},
+    {"lstm", lstm_case, 2, false, false},
     {"huge head", huge_head_case, 0, false, true},
     {"attention, plain", attention_case, 1, false, false},
     {"attention, key bounds", bounded_attention_case, 1, false, false},
+    {"attention, mask and bias", biased_attention_case, 2, false, false},
     {"attention, fused", fused_attention_case, 1, true, false},
     {"attention, fused dropout", fused_dropout_case, 0, true, true},
 };

@@ -217,6 +217,23 @@ static void draw_key_bounds(trial *t, ms_attention_args *a) {
         }
 }
 
+/* The mask has holes and padding, and may hide a whole row. */
+static void draw_mask_and_bias(trial *t, ms_attention_args *a) {
+    void *mask = blank(t, MS_BOOL, a->batch * a->k_length);
+    for (int64_t row = 0; row < a->batch; row++)
+        for (int64_t key = 0, used = draw(t, 0, a->k_length); key < a->k_length; key++)
+            put(t, mask, row * a->k_length + key, key < used && !one_in(t, 5));
+    a->key_mask = one_in(t, 2) ? mask : NULL;
+    ms_score_bias *b = &a->bias;
+    *b = (ms_score_bias){.dtype = one_in(t, 2) ? MS_F32 : a->dtype, .by_distance = one_in(t, 2)};
+    b->queries = one_in(t, 2) ? 1 : a->q_length;
+    b->width = a->k_length + (b->by_distance && !a->causal && a->q_length ? a->q_length - 1 : 0);
+    b->head_stride = one_in(t, 3) ? 0 : b->queries * b->width;
+    b->row_stride = one_in(t, 2) ? 0 : a->heads * b->queries * b->width;
+    b->data = noisy(t, b->dtype, a->batch * a->heads * b->queries * b->width, 0, 1);
+    b->gradient = blank(t, MS_F32, a->batch * a->heads * b->queries * b->width);
+}
+
 static ms_status run_attention(trial *t, ms_attention_args *a, bool bounded) {
     int64_t q_width = a->heads * a->head_size, kv_width = a->kv_heads * a->head_size, gap = one_in(t, 2) ? 0 : 24;
     int64_t queries = a->batch * a->q_length, keys = a->batch * a->k_length;
@@ -260,6 +277,13 @@ ms_status bounded_attention_case(trial *t) {
     ms_attention_args a = draw_attention(t, false);
     a.dropout = one_in(t, 2) ? 0 : 0.2f;
     return run_attention(t, &a, true);
+}
+
+ms_status biased_attention_case(trial *t) {
+    ms_attention_args a = draw_attention(t, false);
+    a.dropout = one_in(t, 2) ? 0 : 0.2f;
+    draw_mask_and_bias(t, &a);
+    return run_attention(t, &a, one_in(t, 3));
 }
 
 ms_status fused_attention_case(trial *t) {

@@ -7,7 +7,7 @@
 
 typedef enum trial_size { SMALL, NORMAL, LARGE } trial_size;
 
-enum { MAX_ARRAYS = 16 };
+enum { MAX_ARRAYS = 20 };
 
 typedef struct trial_array {
     ms_dtype dtype;
@@ -67,6 +67,6 @@ double precision_of(ms_dtype dtype); /* the relative size of the last place */
 trial_case map_case, wide_map_case, reduce_case, column_sum_case, matmul_case, matmul_gelu_case, random_case,
     dropout_case, softmax_case, layer_norm_case, layer_norm_grad_case, rms_norm_case, rms_norm_grad_case, swiglu_case,
     rotary_case, embedding_case, embedding_grad_case, cross_entropy_case, attention_case, bounded_attention_case,
-    fused_attention_case, fused_dropout_case, huge_head_case;
+    biased_attention_case, lstm_case, fused_attention_case, fused_dropout_case, huge_head_case;
 
 #endif

@@ -18,7 +18,7 @@ local BOOL, FLOAT32, INT64 = { gives = "bool" }, { gives = "float32" }, { gives 
 
 local cases, LINEAR = {}, {}
 for op in ([[assign detach place add sub mul div matmul reduce_sum reduce_mean reshape expand transpose slice concat
-  gather embedding dropout]]):gmatch("%S+") do
+  shift gather embedding dropout]]):gmatch("%S+") do
   LINEAR[op] = true
 end
 
@@ -195,6 +195,12 @@ end
 case(rotary_case(x(3, 3, 12), integers(3, 4), {}))
 case(rotary_case(x(3, 2, 8), integers(3, 2, 4), { inverse = true }))
 
+case("shift", { x(3, 6, 2) }, { axis = 2 }, { spans = { { 2 } } })
+case("shift", { x(3, 2) }, { axis = 1, by = -1 }, { spans = { { 1 } } })
+case("shift", { x(2, 5) }, { axis = -1, by = -2 }, { whole = { { 2 } } })
+case("shift", { integers(2, 3) }, { axis = 2, by = 7 }, { gives = "int64", whole = { { 2 } } })
+case("slice", { x(3, 5, 2) }, { axis = 2, first = 4, last = 4 })
+
 case("dropout", { x(3, 5, 3) }, { rate = 0.4, seed = 4 })
 case("dropout", { x(5) }, { rate = 0.4, seed = 4, is_test = true })
 
@@ -218,6 +224,33 @@ local BOUNDED = { whole = { { 2 }, { 2 }, { 2 }, { 2 }, { 2 } }, unit = HEADS.un
 case("attention", { x(3, 2, 4), x(3, 4, 4), x(3, 4, 4), starts }, { heads = 2, causal = true }, BOUNDED)
 case("attention", { x(3, 2, 4), x(3, 4, 4), x(3, 4, 4), starts, ends }, { heads = 2, dropout = 0.3, seed = 7 }, BOUNDED)
 case("attention", { x(3, 2, 4), x(3, 4, 4), x(3, 4, 4), false, ends }, { heads = 2 }, BOUNDED)
+
+local padding = given({ 3, 4 }, { 1, 0, 1, 0, 0, 0, 0, 0, 0, 1, 1, 1 }, "bool")
+local function biased(attrs, mask, bias, whole)
+  local operands = { x(3, 2, 4), x(3, 4, 4), x(3, 4, 4), false, false, mask, bias }
+  attrs.heads = 2
+  return "attention", operands, attrs, { whole = { { 2 }, { 2 }, { 2 }, {}, {}, { 2 }, whole }, unit = HEADS.unit }
+end
+case(biased({}, padding, false))
+case(biased({}, false, x(2, 2, 4), { 2, 3 }))
+case(biased({}, false, given({ 4 }, { 0.5, -math.huge, -1, 2 }), { 1 }))
+case(biased({ by_distance = true, dropout = 0.3, seed = 8 }, padding, x(2, 1, 5), { 3 }))
+case(biased({ by_distance = true, causal = true }, false, x(3, 2, 2, 4), { 3, 4 }))
+
+-- The sum of its two results, so that a gradient arrives through each.
+local RECURRENT = { staged = true, gives = "float32" }
+RECURRENT.whole = { { 2, 3 }, { 1, 2 }, { 2 }, { 2 }, { 2 }, { 2, 3 }, { 1, 2 } }
+function RECURRENT.build(_, ...)
+  local y, c = ms.op("lstm", { ... })
+  return y + c:reshape { 3, 1, 2 }
+end
+function RECURRENT.reference(attrs, ...)
+  local y, c = references.lstm(attrs, ...)
+  return references.add({}, y, references.reshape({ shape = { 3, 1, 2 } }, c))
+end
+local restarts = given({ 3, 2 }, { 0, 0, 1, 0, 0, 1 }, "bool")
+case("lstm", { x(3, 3, 8), x(8, 2), x(3, 2), as("float32", x(3, 2)) }, {}, RECURRENT)
+case("lstm", { x(3, 2, 8), x(8, 2), x(3, 2), as("float32", x(3, 2)), restarts, x(3, 2, 2), x(2, 2) }, {}, RECURRENT)
 
 local labels = given({ 3, 2 }, { 0, 6, -100, 3, 4, -100 }, "int64")
 case("cross_entropy", { x(3, 2, 7), labels }, {}, { gives = "float32", spans = { { 3 } } })

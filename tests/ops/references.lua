@@ -287,7 +287,49 @@ function references.dropout(a, x)
   end)
 end
 
-function references.attention(a, q, k, v, key_start, key_end)
+function references.shift(a, x)
+  local axis = a.axis < 0 and #x.shape + 1 + a.axis or a.axis
+  return make(x.shape, function(index)
+    local from = index[axis] - (a.by or 1)
+    return from >= 1 and from <= x.shape[axis] and array.at(x, with(index, axis, from)) or 0
+  end)
+end
+
+function references.lstm(_, gates, weight, h0, c0, reset, factors, projection)
+  local rows, length, width = gates.shape[1], gates.shape[2], weight.shape[2]
+  local y, last = { shape = { rows, length, width } }, { shape = c0.shape }
+  local function times(matrix, row, vector)
+    return sum(width, function(j)
+      return matrix[(row - 1) * width + j] * vector[j]
+    end)
+  end
+  local function sigmoid(z)
+    return 1 / (1 + exp(-z))
+  end
+  for row = 0, rows - 1 do
+    local h, c = array.part(h0, row * width + 1, (row + 1) * width), array.part(c0, row * width + 1, (row + 1) * width)
+    for step = row * length, (row + 1) * length - 1 do
+      local m = {}
+      for i = 1, reset and reset[step + 1] == 1 and width or 0 do
+        h[i], c[i] = 0, 0
+      end
+      for i = 1, width do
+        m[i] = factors and factors[step * width + i] * times(projection, i, h) or h[i]
+      end
+      for i = 1, width do
+        local function gate(block)
+          return gates[(4 * step + block) * width + i] + times(weight, block * width + i, m)
+        end
+        c[i] = sigmoid(gate(1)) * c[i] + sigmoid(gate(0)) * (2 * sigmoid(2 * gate(2)) - 1)
+        h[i] = sigmoid(gate(3)) * (2 * sigmoid(2 * c[i]) - 1)
+        y[step * width + i], last[row * width + i] = h[i], c[i]
+      end
+    end
+  end
+  return y, last
+end
+
+function references.attention(a, q, k, v, key_start, key_end, key_mask, bias)
   local n = #q.shape
   local queries, keys, width, kv_width = q.shape[n - 1], k.shape[n - 1], q.shape[n], k.shape[n]
   local size, rate = width // a.heads, not a.is_test and a.dropout
@@ -300,9 +342,11 @@ function references.attention(a, q, k, v, key_start, key_end)
     end
     local seen, scores, bound = {}, {}, row * queries + query
     for key = 1, a.causal and query + keys - queries or keys do
-      if key > (key_start and key_start[bound] or 0) and key <= (key_end and key_end[bound] or keys) then
+      local inside = key > (key_start and key_start[bound] or 0) and key <= (key_end and key_end[bound] or keys)
+      if inside and not (key_mask and key_mask[row * keys + key] == 0) then
+        local added = bias and array.at(bias, with(index, n + 1, a.by_distance and key - query + queries or key)) or 0
         seen[#seen + 1] = key
-        scores[#seen] = (a.scale or size ^ -0.5) * sum(size, function(i)
+        scores[#seen] = added + (a.scale or size ^ -0.5) * sum(size, function(i)
           return q[own + i] * k[of_key(key) + i]
         end)
       end

@@ -217,11 +217,22 @@ typedef struct ms_integers {
     ms_dtype dtype;
 } ms_integers;
 
-/* y = dropout(softmax(scale * q k')) v for each head, in memory linear in the lengths.
+/* What is added to attention's scores: `width` numbers for each batch row, head and query. Query i finds key j's at
+ * j or, by distance, at j - i + q_length - 1. It may hold -infinity. */
+typedef struct ms_score_bias {
+    const void *data; /* may be NULL */
+    ms_dtype dtype;
+    bool by_distance;
+    int64_t queries, width;          /* `queries` is q_length, or 1 if all have the same numbers */
+    int64_t row_stride, head_stride; /* 0 repeats */
+    float *gradient;                 /* [batch, heads, queries, width]; may be NULL */
+} ms_score_bias;
+
+/* y = dropout(softmax(scale * q k' + bias)) v for each head, in memory linear in the lengths.
  * q, y: [batch, q_length, heads, head_size]. k, v: [batch, k_length, kv_heads, head_size], where query head h reads
  * head h / (heads / kv_heads). Causal: query i sees keys j <= i + k_length - q_length, and k_length >= q_length.
- * Bounds narrow that to key_start <= j < key_end. A query that sees no key gives zeros, and an lse of -infinity. Keys
- * and values before or after all that a batch row's queries see may hold anything, NaN too.
+ * Bounds narrow that to key_start <= j < key_end, and a mask to its true keys. A query that sees no key gives zeros,
+ * and an lse of -infinity. Keys and values before or after all the bounds of a batch row may hold anything, NaN too.
  * The dropout mask is that of a logical [all rows, whole_heads, q_length, k_length] tensor.
  * A GPU rounds the probabilities, and the scores' gradient, to `dtype` for its products; scores and lse stay fp32.
  * A vendor's fused gradient adds in no fixed order, so only MS_ATTENTION_PLAIN is sure to repeat bit for bit. */
@@ -235,11 +246,43 @@ typedef struct ms_attention_args {
     int64_t q_pitch, kv_pitch; /* between positions of q and dq; of k, v, dk and dv. y and dy are dense */
     const void *q, *k, *v;
     void *y;    /* written forward and read by the gradient, like lse */
-    float *lse; /* [batch, heads, q_length]: log of the sum of exp(scale * q k') */
+    float *lse; /* [batch, heads, q_length]: log of the sum of exp(scores) */
     const void *dy;
     void *dq, *dk, *dv;
     ms_integers key_start, key_end; /* [batch, q_length]; any values */
+    const bool *key_mask;           /* [batch, k_length]; may be NULL */
+    ms_score_bias bias;
 } ms_attention_args;
+
+/* An LSTM over `length` steps. With h and c set to zero wherever `reset` is true, step t is
+ *   m = h, or in a multiplicative one m = factors[t] * (h projection')
+ *   (i, f, g, o) = gates[t] + m weight', in four blocks of `width`
+ *   c = sigmoid(f) * c + sigmoid(i) * tanh(g),  y[t] = h = sigmoid(o) * tanh(c).
+ * c and its gradient stay fp32. The operands of each product are rounded to `dtype`. */
+typedef struct ms_lstm_args {
+    int64_t batch, length, width;
+    ms_dtype dtype;
+    const void *weight;               /* [4 * width, width] */
+    const void *factors, *projection; /* [batch, length, width] and [width, width], or both NULL */
+    const bool *reset;                /* [batch, length]; may be NULL */
+    const float *c;                   /* [batch, width], before the first step */
+
+    /* Written forward and read by the gradient; each is [batch, length, ...]. */
+    void *activations; /* the four blocks, after sigmoid and tanh */
+    float *cells;
+    void *projected; /* h projection'; only with factors */
+
+    /* Forward only. */
+    const void *gates, *h;
+    void *y, *previous; /* `previous` is the h that each step starts from */
+
+    /* Gradient only. */
+    const void *dy;
+    const float *dcells; /* [batch, width], of the last step's c; may be NULL */
+    void *dgates, *dh;   /* dgates may be activations */
+    float *dc;
+    void *dfactors, *dprojected; /* only with factors */
+} ms_lstm_args;
 
 /* Logits [rows, classes] are classes [first, first + classes) of a vocabulary. A row's target distribution is
  * t = (1 - smoothing) * onehot(label) + smoothing / vocabulary. Any output may be NULL; asking for loss and dlogits
@@ -279,6 +322,8 @@ struct ms_kernels {
     ms_status (*embedding_grad)(ms_device *d, const ms_embedding_args *a, ms_error *err);
     ms_status (*attention)(ms_device *d, const ms_attention_args *a, ms_error *err);
     ms_status (*attention_grad)(ms_device *d, const ms_attention_args *a, ms_error *err);
+    ms_status (*lstm)(ms_device *d, const ms_lstm_args *a, ms_error *err);
+    ms_status (*lstm_grad)(ms_device *d, const ms_lstm_args *a, ms_error *err);
     ms_status (*cross_entropy)(ms_device *d, const ms_cross_entropy_args *a, ms_error *err);
     const ms_update_kernels *update;
 };
