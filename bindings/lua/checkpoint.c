@@ -1,7 +1,8 @@
 /* Moves a rank's parts of tensors to and from checkpoints. stdlib/checkpoint decides what, where and when.
  *
  * A part is a table that says where it lies, and is looked up afresh by each call: { scope, name } for a parameter,
- * with { optimizer, quantity } for its master or a moment, or { tensor } for a whole one on the host. */
+ * with { optimizer, quantity } for its master or a moment, or with { first_row, rows } if the entry is this dp rank's
+ * rows of so many; or { tensor } for a whole one on the host. */
 #include "vm/io/checkpoint.h"
 
 #include "bindings/lua/files.h"
@@ -14,7 +15,6 @@
 enum { STRETCHES = 8, LEAST_STRETCH = 1 << 12 /* elements */ };
 
 static ms_holding check_part(lua_State *L, int index, bool writing) {
-    static const char *const quantities[] = {"weight", "gradient", "moment1", "moment2", NULL};
     luaL_checktype(L, index, LUA_TTABLE);
     int top = lua_gettop(L);
     ms_holding part;
@@ -36,8 +36,14 @@ static ms_holding check_part(lua_State *L, int index, bool writing) {
     } else {
         ms_optimizer *o = ms_lua_check_optimizer(L, lua_gettop(L));
         lua_getfield(L, index, "quantity");
-        ms_quantity what = (ms_quantity)luaL_checkoption(L, -1, NULL, quantities);
+        ms_quantity what = ms_lua_check_quantity(L, -1);
         ms_lua_try(L, ms_optimizer_holding(o, name, what, &part, &err), &err);
+    }
+    if (lua_getfield(L, index, "rows") != LUA_TNIL) {
+        part.whole.dims[0] = ms_lua_get_integer(L, index, "rows", 0);
+        part.region.offset[0] = ms_lua_get_integer(L, index, "first_row", 0);
+        part.copy = 0;
+        part.copies = 1;
     }
     entry->version += writing; /* so that every optimizer compares its master with the parameter */
     lua_settop(L, top);

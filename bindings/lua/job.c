@@ -16,11 +16,15 @@ typedef struct job_handle {
     bool trains;
 } job_handle;
 
-static job_handle *check_job(lua_State *L) {
-    job_handle *handle = luaL_checkudata(L, 1, JOB);
+static job_handle *check_job_at(lua_State *L, int index) {
+    job_handle *handle = luaL_checkudata(L, index, JOB);
     if (!handle->job)
         ms_lua_error(L, "this job has been freed");
     return handle;
+}
+
+static job_handle *check_job(lua_State *L) {
+    return check_job_at(L, 1);
 }
 
 static int l_close_job(lua_State *L) {
@@ -111,12 +115,26 @@ static size_t arena_bytes(const ms_arena *arena) {
     return arena->memory ? ms_desc_bytes(&arena->memory->desc) : 0;
 }
 
+/* From the hyper's fields rule, rule_scope and rule_feeds, if it has them. Leaves scratch memory on the stack. */
+static void read_rule(lua_State *L, int hyper, ms_run *run, ms_run *rule_run) {
+    if (lua_getfield(L, hyper, "rule") == LUA_TNIL)
+        return;
+    run->rule = check_job_at(L, -1)->job;
+    lua_getfield(L, hyper, "rule_scope");
+    *rule_run = (ms_run){.scope = ms_lua_check_scope(L, -1), .arena = run->arena, .step = run->step};
+    lua_getfield(L, hyper, "rule_feeds");
+    int n_feeds;
+    rule_run->feeds = ms_lua_check_feeds(L, lua_gettop(L), &n_feeds);
+    run->rule_run = rule_run;
+}
+
 /* job:run(scope, arena, feeds, own_rows, step, optimizer, hyper): the fetched tensors, and a training step's result. */
 static int l_run(lua_State *L) {
     lua_settop(L, 8);
     const job_handle *handle = check_job(L);
     ms_text origin = ms_lua_origin(L);
     ms_hyper hyper;
+    ms_run rule_run;
     ms_update_result result = {0};
     ms_run run = {.scope = ms_lua_check_scope(L, 2),
                   .arena = luaL_checkudata(L, 3, ARENA),
@@ -129,6 +147,7 @@ static int l_run(lua_State *L) {
     if (handle->trains) {
         run.optimizer = ms_lua_check_optimizer(L, 7);
         ms_lua_read_hyper(L, 8, &hyper);
+        read_rule(L, 8, &run, &rule_run);
         run.hyper = &hyper;
         run.result = &result;
     }

@@ -27,6 +27,11 @@ ms_optimizer *ms_lua_check_optimizer(lua_State *L, int index) {
     return o;
 }
 
+ms_quantity ms_lua_check_quantity(lua_State *L, int index) {
+    static const char *const quantities[] = {"weight", "gradient", "moment1", "moment2", NULL};
+    return (ms_quantity)luaL_checkoption(L, index, NULL, quantities);
+}
+
 static double number_field(lua_State *L, int table, const char *name, double fallback) {
     double value = lua_getfield(L, table, name) == LUA_TNIL ? fallback : ms_lua_check_number(L, -1, name);
     lua_pop(L, 1);
@@ -76,7 +81,8 @@ static void read_parameters(lua_State *L, int table, ms_optimizer_config *config
 }
 
 static void read_settings(lua_State *L, int table, ms_optimizer_config *config) {
-    static const char *const methods[] = {[MS_LAMB] = "lamb", [MS_ADAMW] = "adamw", [MS_SGD] = "sgd", NULL};
+    static const char *const methods[] = {
+        [MS_LAMB] = "lamb", [MS_ADAMW] = "adamw", [MS_SGD] = "sgd", [MS_CUSTOM] = "custom", NULL};
     luaL_checktype(L, table, LUA_TTABLE);
     lua_getfield(L, table, "method");
     config->rule = (ms_update_rule){
@@ -91,6 +97,7 @@ static void read_settings(lua_State *L, int table, ms_optimizer_config *config) 
         .always_adapt = ms_lua_get_boolean(L, table, "always_adapt"),
         .rounded_norm = ms_lua_get_boolean(L, table, "rounded_norm"),
         .nesterov = ms_lua_get_boolean(L, table, "nesterov"),
+        .moments = (int32_t)ms_lua_get_integer(L, table, "moments", 0),
     };
     config->rings = (ms_optimizer_rings){
         .data = MS_RING_DP,
@@ -164,10 +171,9 @@ static int check_parameter(lua_State *L, const ms_optimizer *o, int index) {
 }
 
 static int l_read(lua_State *L) {
-    static const char *const quantities[] = {"weight", "gradient", "moment1", "moment2", NULL};
     ms_optimizer *o = ms_lua_check_optimizer(L, 1);
     int i = check_parameter(L, o, 2);
-    ms_quantity what = (ms_quantity)luaL_checkoption(L, 3, NULL, quantities);
+    ms_quantity what = ms_lua_check_quantity(L, 3);
     ms_tensor **slot = ms_lua_new_tensor(L);
     ms_error err;
     ms_lua_try(L, ms_optimizer_read(o, i, what, ms_lua_origin(L).text, slot, &err), &err);
@@ -232,6 +238,27 @@ static int l_check_skips(lua_State *L) {
     return 0;
 }
 
+/* optimizer:lend(scope, as, quantity, name): makes `as` a view of that quantity of a parameter or, without those two,
+ * of the multiplier. */
+static int l_lend(lua_State *L) {
+    ms_optimizer *o = ms_lua_check_optimizer(L, 1);
+    ms_entry *entry;
+    ms_tensor *view;
+    ms_error err;
+    ms_lua_try(L, ms_scope_entry(ms_lua_check_scope(L, 2), luaL_checkstring(L, 3), &entry, &err), &err);
+    if (lua_isnoneornil(L, 4)) {
+        ms_lua_try(L, ms_optimizer_multiplier(o, &view, &err), &err);
+    } else {
+        int i = ms_optimizer_find(o, luaL_checkstring(L, 5));
+        luaL_argcheck(L, i >= 0, 5, "no such parameter");
+        ms_lua_try(L, ms_optimizer_view(o, i, ms_lua_check_quantity(L, 4), &view, &err), &err);
+    }
+    ms_entry_bind(entry, view);
+    entry->whole = view->desc;
+    ms_tensor_release(view);
+    return 0;
+}
+
 static int l_layout(lua_State *L) {
     const ms_optimizer *o = ms_lua_check_optimizer(L, 1);
     const ms_flat_layout *l = ms_optimizer_layout(o);
@@ -261,6 +288,7 @@ void ms_lua_open_optimizer(lua_State *L) {
         {"counters", l_counters},
         {"set_counters", l_set_counters},
         {"check_skips", l_check_skips},
+        {"lend", l_lend},
         {"layout", l_layout},
         {"close", l_close},
         {NULL, NULL},

@@ -9,6 +9,9 @@
 /* An open optimizer, borrowed while the value at `index` lives. */
 ms_optimizer *ms_lua_check_optimizer(lua_State *L, int index);
 
+/* "weight", "gradient", "moment1" or "moment2". */
+ms_quantity ms_lua_check_quantity(lua_State *L, int index);
+
 /* From { lr =, weight_decay =, update = }. */
 void ms_lua_read_hyper(lua_State *L, int index, ms_hyper *out);
 

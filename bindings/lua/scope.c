@@ -152,16 +152,22 @@ static int l_write(lua_State *L) {
     return 0;
 }
 
+/* scope_swap(scope, name, other): exchanges the tensors of two entries that are alike. */
+static int l_swap(lua_State *L) {
+    ms_entry *entry = check_entry(L), *other = ms_scope_find(ms_lua_check_scope(L, 1), luaL_checkstring(L, 3));
+    luaL_argcheck(L, other, 3, "no such variable");
+    ms_tensor *tensor = entry->tensor;
+    entry->tensor = other->tensor;
+    other->tensor = tensor;
+    return 0;
+}
+
 void ms_lua_open_scope(lua_State *L) {
     static const luaL_Reg methods[] = {{"close", l_close}, {"names", l_names}, {NULL, NULL}};
     static const luaL_Reg metamethods[] = {{"__eq", l_equal}, {NULL, NULL}};
-    static const luaL_Reg functions[] = {{"new_scope", l_new},
-                                         {"share_scope", l_share},
-                                         {"scope_declare", l_declare},
-                                         {"scope_entry", l_entry},
-                                         {"scope_read", l_read},
-                                         {"scope_write", l_write},
-                                         {NULL, NULL}};
+    static const luaL_Reg functions[] = {
+        {"new_scope", l_new},   {"share_scope", l_share}, {"scope_declare", l_declare}, {"scope_entry", l_entry},
+        {"scope_read", l_read}, {"scope_write", l_write}, {"scope_swap", l_swap},       {NULL, NULL}};
     ms_lua_define(L, SCOPE, methods, l_close);
     ms_lua_export_type(L, SCOPE, "Scope", metamethods);
     luaL_setfuncs(L, functions, 0);

@@ -4,10 +4,13 @@ local check = require "moonshard.check"
 local ms = require "moonshard"
 local options = require "moonshard.optim.options"
 
-local optim = { DistributedFusedLamb = require "moonshard.optim.distributed_fused_lamb" }
+local optim = {
+  DistributedFusedLamb = require "moonshard.optim.distributed_fused_lamb",
+  muon = require "moonshard.optim.muon",
+}
 
 ---@class ms.Optimizer
----@field method "lamb"|"adamw"|"sgd"
+---@field method string "lamb", "adamw", "sgd", or a custom one's name
 ---@field options table checked, with defaults
 ---@field schedule? table the settings behind its rates, which saves record
 local Optimizer = {}
@@ -17,8 +20,13 @@ Optimizer.__index = Optimizer
 ---@param binding ms.Binding
 ---@return ms.OptimizerState
 function Optimizer:bind(binding)
+  if self.options.update and binding.shard then
+    local message = "%s: its rule takes whole tensors, so its state cannot be sharded; leave out shard_optimizer "
+      .. "(--use-distributed-optimizer)"
+    check.fail(message, self.method)
+  end
   local settings = setmetatable({
-    method = self.method,
+    method = self.options.update and "custom" or self.method,
     beta1 = self.options.momentum,
     shard_ring = binding.shard and ms.mesh().dp.ring_id or nil,
   }, { __index = self.options })
@@ -88,6 +96,22 @@ function optim.sgd(given)
     weight_decay = options.rate(0),
     momentum = options.beta(0),
     nesterov = { "boolean", false },
+  })
+end
+
+---@class ms.CustomOptions: ms.OptimizerOptions
+---@field update ms.UpdateRule called once for each parameter, to build the update from ops
+---@field moments? 0|1|2 how many tensors of its shape it keeps for each
+
+---An optimizer with your own rule. Summing, clipping, loss scales, master weights and saving are done for it.
+---@param name string which saves record
+---@param given ms.CustomOptions
+---@return ms.Optimizer
+function optim.custom(name, given)
+  return describe(check.argument("optim.custom", "the name", name, "string"), given, {
+    update = { "function", required = true },
+    moments = { "integer", 0, min = 0, max = 2 },
+    weight_decay = options.rate(0),
   })
 end
 

@@ -17,6 +17,7 @@ local BUCKET_SIZE = 1 << 23
 
 ---@class ms.OptimizerState: ms.OptimizerBuffers
 ---@field scales_loss boolean
+---@field rule? ms.CompiledRule a user's
 ---@field private what string
 ---@field private method string
 ---@field private scale_moves boolean
@@ -65,11 +66,13 @@ function State.new(what, settings, binding)
   end
   local scaler = options.scaler("Trainer", loss_scale)
   settings.bucket_size = settings.bucket_size or BUCKET_SIZE
+  local handle = core.new_optimizer(binding.scope, parameters, settings, scaler or {})
   return setmetatable({
-    handle = core.new_optimizer(binding.scope, parameters, settings, scaler or {}),
+    handle = handle,
+    rule = settings.update and require("moonshard.optim.rule").new(what, settings, parameters, binding.scope, handle),
     scales_loss = scaler ~= nil,
     what = what,
-    method = settings.method,
+    method = settings.update and what or settings.method,
     scale_moves = scaler ~= nil and scaler.interval ~= nil,
     rates = { lr = settings.lr, weight_decay = settings.weight_decay },
     names = names,
@@ -100,13 +103,17 @@ end
 ---@param step { step: integer, batch_size: integer?, update: boolean? }
 ---@return table hyper for the native step, and then for `after`
 function State:hyper(step)
-  return {
+  local hyper = {
     lr = self:rate "lr",
     weight_decay = self:rate "weight_decay",
     update = step.update ~= false,
     step = step.step,
     batch_size = step.batch_size,
   }
+  if self.rule then
+    self.rule:join(hyper, self.updates + 1)
+  end
+  return hyper
 end
 
 ---Advances the clocks and completes the step's result. Raises if overflows persist.
@@ -167,6 +174,9 @@ end
 
 ---Frees its buffers.
 function State:close()
+  if self.rule then
+    self.rule:close()
+  end
   self.handle:close()
 end
 

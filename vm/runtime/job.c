@@ -197,7 +197,6 @@ static ms_status prepare(ms_job *job, const ms_run *run, ms_error *err) {
     MS_TRY(check_room(job, *arena ? 0 : (double)job->memory.bytes, variable_bytes, err));
     if (!*arena)
         MS_TRY(ms_tensor_new(d, &MS_DESC(MS_BOOL, (int64_t)job->memory.bytes), arena, err));
-    job->arena = (*arena)->data;
     if (!job->staging)
         MS_TRY(d->ops->alloc_staging(d, (size_t)(job->n_fetches + 1) * SLOT_BYTES, (void **)&job->staging, err));
     for (int i = 0; i < job->lowered.n_ports; i++)
@@ -209,6 +208,7 @@ static ms_status prepare(ms_job *job, const ms_run *run, ms_error *err) {
 
 static ms_status queue_inputs(ms_job *job, const ms_run *run, ms_error *err) {
     ms_device *d = job->device;
+    job->arena = run->arena->memory->data;
     MS_TRY(d->ops->zero(d, job->arena, sizeof(ms_fault), err));
     for (int i = 0; i < job->lowered.n_ports; i++) {
         const ms_port *port = &job->lowered.ports[i];
@@ -237,7 +237,7 @@ static char *slot_of(const ms_job *job, const ms_port *fetch) {
                                                             : NULL;
 }
 
-static ms_status queue_results(ms_job *job, const ms_run *run, ms_error *err) {
+static ms_status queue_results(ms_job *job, const ms_run *run, bool interruptible, ms_error *err) {
     static const ms_fault interrupted = {.raised = 1, .op = -1};
     ms_device *d = job->device;
     const float *scored = NULL;
@@ -254,7 +254,7 @@ static ms_status queue_results(ms_job *job, const ms_run *run, ms_error *err) {
         if (port->kind == MS_PORT_STORE && port->last && data != job->entries[port->var->id]->tensor->data)
             MS_TRY(d->ops->copy(d, job->entries[port->var->id]->tensor->data, data, bytes, err));
     }
-    if (atomic_exchange(&job->ctx->interrupt, false))
+    if (interruptible && atomic_exchange(&job->ctx->interrupt, false))
         MS_TRY(d->ops->upload(d, job->arena, &interrupted, sizeof interrupted, err));
     MS_TRY(d->ops->download(d, job->staging, job->arena, sizeof(ms_fault), err));
     if (!job->n_trainable)
@@ -291,24 +291,38 @@ static ms_status own_outcome(const ms_job *job, ms_error *err) {
     return ms_blame(op, err);
 }
 
+/* All that follows the handshake. */
+static ms_status carry_out(ms_job *job, const ms_run *run, bool interruptible, ms_error *err) {
+    if (ms_end_lap(job, run, MS_LAP_MEET, err) == MS_OK && create_variables(job, run, err) == MS_OK &&
+        queue_inputs(job, run, err) == MS_OK && ms_execute(job, run, err) == MS_OK &&
+        queue_results(job, run, interruptible, err) == MS_OK && job->device->ops->sync(job->device, err) == MS_OK &&
+        collect_fetches(job, run, err) == MS_OK)
+        return MS_OK;
+    if (job->together || job->n_peers) /* the others are left inside a collective */
+        err->code = MS_ECOMM;
+    if (err->code != MS_ECOMM) /* queued uploads still read the feeds, which the caller is about to free */
+        job->device->ops->sync(job->device, &(ms_error){0});
+    return err->code;
+}
+
+/* The update has been counted on every rank, so an interrupt waits for the next run. */
+static ms_status apply_rule(ms_job *job, const ms_run *run, ms_error *err) {
+    MS_TRY(carry_out(run->rule, run->rule_run, false, err));
+    MS_TRY(own_outcome(run->rule, err));
+    return ms_end_lap(job, run, MS_LAP_UPDATE, err);
+}
+
 static ms_status perform(ms_job *job, const ms_run *run, ms_error *err) {
     MS_TRY(ms_end_lap(job, run, MS_LAP_START, err));
+    if (run->rule)
+        MS_TRY(prepare(run->rule, run->rule_run, err));
     MS_TRY(prepare(job, run, err));
     MS_TRY(ms_meet(job, run, err));
-    if (ms_end_lap(job, run, MS_LAP_MEET, err) != MS_OK || create_variables(job, run, err) != MS_OK ||
-        queue_inputs(job, run, err) != MS_OK || ms_execute(job, run, err) != MS_OK ||
-        queue_results(job, run, err) != MS_OK || job->device->ops->sync(job->device, err) != MS_OK ||
-        collect_fetches(job, run, err) != MS_OK) {
-        if (job->together || job->n_peers) /* the others are left inside a collective */
-            err->code = MS_ECOMM;
-        if (err->code != MS_ECOMM) /* queued uploads still read the feeds, which the caller is about to free */
-            job->device->ops->sync(job->device, &(ms_error){0});
-        return err->code;
-    }
+    MS_TRY(carry_out(job, run, true, err));
     if (job->n_trainable) {
         ms_optimizer_result(run->optimizer, run->result);
         if (!run->result->faulted) /* the flags travelled with the gradient norm */
-            return MS_OK;
+            return run->rule && run->hyper->update && !run->result->skipped ? apply_rule(job, run, err) : MS_OK;
     }
     return ms_leave(job, own_outcome(job, err), err);
 }

@@ -61,6 +61,10 @@ typedef struct ms_run {
     ms_optimizer *optimizer;
     const ms_hyper *hyper;
     ms_update_result *result;
+
+    /* For a custom optimizer: a job without fetches that follows each update, with no handshake between the two. */
+    ms_job *rule;
+    const struct ms_run *rule_run;
 } ms_run;
 
 /* Shakes hands if the job communicates, runs, and waits for the device once. A fault (MS_EDATA) or an interrupt on any

@@ -123,6 +123,11 @@ ms_status ms_optimizer_write(ms_optimizer *o, int i, const ms_tensor *whole, ms_
 /* This rank's part of a parameter's master or moment. */
 ms_status ms_optimizer_holding(ms_optimizer *o, const char *name, ms_quantity what, ms_holding *out, ms_error *err);
 
+/* For a custom rule, whose optimizer is not sharded: new views of parameter i's master, moment or gradient, and of the
+ * scalar that unscales and clips the gradients. */
+ms_status ms_optimizer_view(ms_optimizer *o, int i, ms_quantity what, ms_tensor **out, ms_error *err);
+ms_status ms_optimizer_multiplier(ms_optimizer *o, ms_tensor **out, ms_error *err);
+
 /* What it carries from step to step, besides tensors. Setting it discards the gradients. */
 const ms_update_state *ms_optimizer_latest(const ms_optimizer *o); /* host memory */
 ms_status ms_optimizer_set_state(ms_optimizer *o, const ms_update_state *state, ms_error *err);

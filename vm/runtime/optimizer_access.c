@@ -166,6 +166,26 @@ ms_status ms_optimizer_holding(ms_optimizer *o, const char *name, ms_quantity wh
     return MS_OK;
 }
 
+static ms_status view_at(ms_optimizer *o, const void *data, const ms_desc *desc, ms_tensor **out, ms_error *err) {
+    for (int i = 0; i < o->n_blocks; i++) {
+        size_t offset = (uintptr_t)data - (uintptr_t)o->blocks[i]->data;
+        if (offset < ms_desc_bytes(&o->blocks[i]->desc))
+            return ms_tensor_view(o->blocks[i], offset, desc, out, err);
+    }
+    return ms_fail(err, MS_EINVAL, "this optimizer keeps no such tensor");
+}
+
+ms_status ms_optimizer_view(ms_optimizer *o, int i, ms_quantity what, ms_tensor **out, ms_error *err) {
+    const ms_segment *s = ms_owned_segment(o, i);
+    ms_desc desc = o->parameters[i].slice;
+    desc.dtype = MS_F32;
+    return view_at(o, (const float *[]){s->weight, s->gradient, s->m, s->v}[what], &desc, out, err);
+}
+
+ms_status ms_optimizer_multiplier(ms_optimizer *o, ms_tensor **out, ms_error *err) {
+    return view_at(o, &o->state->multiplier, &(ms_desc){.dtype = MS_F32}, out, err);
+}
+
 const ms_update_state *ms_optimizer_latest(const ms_optimizer *o) {
     return o->latest;
 }

@@ -81,5 +81,5 @@ int64_t ms_first_owned(const ms_flat_layout *l, int i, int shard) {
 }
 
 int ms_moment_count(const ms_update_rule *rule) {
-    return rule->method != MS_SGD ? 2 : rule->beta1 != 0;
+    return rule->method == MS_CUSTOM ? rule->moments : rule->method == MS_SGD ? rule->beta1 != 0 : 2;
 }

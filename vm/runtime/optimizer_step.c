@@ -244,6 +244,8 @@ static ms_status publish_parameters(ms_optimizer *o, ms_error *err) {
 
 static ms_status move_weights(ms_optimizer *o, const ms_update_args *args, ms_error *err) {
     MS_TRY(ms_follow_parameters(o, err));
+    if (o->rule.method == MS_CUSTOM)
+        return MS_OK;
     MS_TRY(o->kernels->advance(o->device, args, err));
     if (o->rule.method == MS_LAMB) {
         MS_TRY(sum_floats(o->all, o->norms, 2 * (int64_t)o->layout.n_tensors, err));

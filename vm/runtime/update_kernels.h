@@ -10,7 +10,12 @@
 extern "C" {
 #endif
 
-typedef enum ms_method { MS_LAMB, MS_ADAMW, MS_SGD } ms_method;
+typedef enum ms_method {
+    MS_LAMB,
+    MS_ADAMW,
+    MS_SGD,
+    MS_CUSTOM /* the kernels stop at the verdict, and a program of the user's moves the weights */
+} ms_method;
 
 typedef struct ms_update_rule {
     ms_method method;
@@ -22,6 +27,7 @@ typedef struct ms_update_rule {
     bool always_adapt;            /* LAMB: undecayed tensors get a trust ratio too */
     bool rounded_norm;            /* LAMB: a 16-bit weight's norm is its own, not its master's */
     bool nesterov;                /* SGD */
+    int32_t moments;              /* custom: 0, 1 or 2 */
 } ms_update_rule;
 
 /* Megatron's dynamic loss scale. An interval of 0 leaves the scale alone. */
