@@ -39,6 +39,7 @@ local ms = {
   get_param = parameters.get_param,
   split = parameters.split,
   remember = require("moonshard.trainer.history").remember,
+  state = require("moonshard.trainer.carried").state,
   initializers = require("moonshard.initializers").public,
   name_scope = building.name_scope,
   layer = building.layer,

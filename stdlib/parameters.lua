@@ -141,6 +141,25 @@ local PARAM = {
   trainable = { "boolean", true },
 }
 
+---Checks the shape and the placement of something that a model stores.
+---@param what string
+---@param name string
+---@param shape integer[]
+---@param options { dtype: string?, placement: table?, trainable: boolean? }
+---@return ms.ParamSpec
+function parameters.specify(what, name, shape, options)
+  local dtype = options.dtype or building.compute_dtype()
+  local spec = { name = name, shape = {}, dtype = dtype, trainable = options.trainable and check.FLOATS[dtype] or false }
+  for d, size in ipairs(check.argument(what, "the shape", shape, "shape")) do
+    spec.shape[d] = check.argument(what, "each size", size, { "integer", min = 1 })
+  end
+  local placement, axis = check_placement(what, options.placement, spec.shape)
+  if building.frame.model and axis then -- each rank of a hand-built program holds what it declares
+    spec.split, spec.parts = axis, spec.shape[axis] // placement.tp.unit
+  end
+  return spec
+end
+
 ---Makes a parameter in the present name scope.
 ---@param name string
 ---@param shape integer[]
@@ -151,16 +170,7 @@ function parameters.param(name, shape, given)
   name = building.scoped_name(name)
   local what, model = ("param '%s'"):format(name), building.frame.model
   local program, options = current_program(what), check.options(what, given, PARAM)
-  local dtype = options.dtype or building.compute_dtype()
-  local spec = { name = name, shape = {}, dtype = dtype, trainable = options.trainable and check.FLOATS[dtype] == true }
-  for d, size in ipairs(check.argument(what, "the shape", shape, "shape")) do
-    spec.shape[d] = check.argument(what, "each size", size, { "integer", min = 1 })
-  end
-  local placement, axis = check_placement(what, options.placement, spec.shape)
-  if model and axis then -- each rank of a hand-built program holds what it declares
-    spec.split, spec.parts = axis, spec.shape[axis] // placement.tp.unit
-  end
-
+  local spec = parameters.specify(what, name, shape, options)
   local old = program.handle:find_var(name)
   if old then
     return reuse(what, old, spec)

@@ -59,6 +59,10 @@ local function add_trainer(writer, title, trainer, stored)
     others[#others + 1] = { scope = scope, key = param.value }
     param.late, state.params[i], stored[spec.name] = spec.late, param, others
   end
+  for i, spec in ipairs(trainer.carried.step.specs) do
+    local key = writer:add(("%s/state/%s"):format(title, spec.name), trainer.carried.step:part(spec.name))
+    state.carried[i] = { name = spec.name, value = key }
+  end
   writer.manifest.trainers[title] = state
 end
 

@@ -68,6 +68,22 @@ function Live:fill(part, name, quantity)
   return true
 end
 
+---Fills this rank's part of another Trainer's state, if this has one of that name and shape. Every rank calls it.
+---@param part table
+---@param name string
+---@return boolean found
+function Live:fill_state(part, name)
+  local spec, about = self.trainer.carried.step.specs[name], core.describe_part(part)
+  local whole = spec and check.shape_text(spec.shape) == check.shape_text(about.whole) and self.trainer:state(name)
+  for axis, size in ipairs(whole and about.shape or {}) do
+    whole = functions.slice(whole --[[@as ms.Tensor]], axis, about.offset[axis] + 1, about.offset[axis] + size)
+  end
+  if whole then
+    core.fill_part(part, whole)
+  end
+  return whole and true or false
+end
+
 ---Does nothing: the parameters are the Trainer's.
 function Live:close() end
 Live.__close = Live.close
@@ -78,6 +94,7 @@ Live.__close = Live.close
 function Live.state(trainer)
   local state = { steps = trainer.steps, samples = trainer.samples, seed = core.process().seed, rates = {} }
   state.model, state.params = config_of(trainer), json.array()
+  state.carried = trainer.carried.step.specs[1] and json.array()
   state.optimizer = trainer.optimizer and trainer.optimizer:counters()
   state.schedule = trainer.options.optimizer and trainer.options.optimizer.schedule
   for name, rate in pairs(trainer.settings) do

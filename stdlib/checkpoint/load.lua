@@ -20,6 +20,7 @@ local slices = require "moonshard.checkpoint.slices"
 ---@field private refused? boolean
 ---@field private waiting table<string, boolean> the parameters that have not been filled
 ---@field private bound boolean whether the optimizer has been filled
+---@field private carries boolean whether a carried state has yet to be filled
 local Load = {}
 Load.__index = Load
 
@@ -114,6 +115,19 @@ function Load:fill_optimizer()
   end
 end
 
+---@private
+function Load:fill_states()
+  local carried, fresh = self.trainer.carried.step, {}
+  for _, spec in ipairs(carried.specs) do
+    local found = (self.source --[[@as ms.SavedSource]]):fill_state(carried:part(spec.name), spec.name)
+    fresh[#fresh + 1] = not found and spec.name or nil
+  end
+  if #fresh > 0 and not self.quiet then
+    local message = "load: %s has no state %s of this shape, which includes the batch size; it starts at zero"
+    core.notice(message:format(self:title(), check.listed(fresh, ", ")))
+  end
+end
+
 ---Reads whatever has come to have a place.
 ---@return boolean finished
 function Load:advance()
@@ -130,13 +144,17 @@ function Load:advance()
     self:fill_optimizer()
     self.bound = true
   end
-  return self.compared and self.bound and not next(self.waiting)
+  if self.carries and self.compared and self.trainer.carried.step.first_row then
+    self:fill_states()
+    self.carries = false
+  end
+  return self.compared and self.bound and not self.carries and not next(self.waiting)
 end
 
 ---Whether it has state that a save would lose, since the Trainer has no place for it yet.
 ---@return boolean
 function Load:is_ahead()
-  return not self.compared or not self.bound and self.state ~= nil and self.state.optimizer ~= nil
+  return not self.compared or self.carries or not self.bound and self.state ~= nil and self.state.optimizer ~= nil
 end
 
 ---The parameters of a resumed run that only a later call of the model will make.
@@ -166,6 +184,7 @@ function Load.new(trainer, source, options)
   local self = setmetatable(options, Load) --[[@as ms.Load]]
   local optimizer, saved = trainer.options.optimizer, self.state and self.state.optimizer
   self.trainer, self.source, self.waiting, self.compared, self.bound = trainer, source, {}, false, not optimizer
+  self.carries = optimizer ~= nil and self.state ~= nil and self.state.carried ~= nil
   for _, name in ipairs(source.names) do
     self.waiting[name] = true
   end
@@ -194,6 +213,9 @@ function Load:start(with_rates)
       local message = "load: %s was trained with the seed %d, and this run has %d, so it will draw other random numbers"
       core.notice(message:format(self:title(), state.seed, core.process().seed))
     end
+  end
+  if state then
+    trainer.carried.step:clear()
   end
   trainer.has_gradients = false
   if not next(trainer.options.files) and next(self.source.files or {}) then

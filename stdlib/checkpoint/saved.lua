@@ -137,6 +137,21 @@ function Saved:fill(part, name, quantity)
   return key ~= nil
 end
 
+---Fills this rank's part of a carried state, if one of that name and shape was saved.
+---@param part table
+---@param name string
+---@return boolean found
+function Saved:fill_state(part, name)
+  local shape = check.shape_text(core.describe_part(part).whole)
+  for _, state in ipairs(self.state.carried or {}) do
+    if state.name == name and check.shape_text(self.native:describe(state.value).shape) == shape then
+      self.native:load(state.value, part)
+      return true
+    end
+  end
+  return false
+end
+
 ---Checks one of `shares` equal shares of this Trainer's blocks.
 ---@param with_moments boolean
 ---@param share integer from 0
@@ -151,6 +166,9 @@ function Saved:find_damage(with_moments, share, shares)
     for _, quantity in ipairs { "value", "master", table.unpack(with_moments and { "moment1", "moment2" } or {}) } do
       add(param[quantity])
     end
+  end
+  for _, state in ipairs(with_moments and self.state.carried or {}) do
+    add(state.value)
   end
   extra.unpack(self.manifest.extra, add)
   return (select(2, self.native:verify(keys, share, shares)))

@@ -63,7 +63,7 @@ local function fetch(side, results, keys)
   end
   local job <close> = plan.job
   local arena <close> = core.new_arena()
-  return (job:run(side.trainer.scope, arena, side.batch.tensors, side.batch.own, side.step))
+  return (job:run(side.trainer.carried.step.scope, arena, side.batch.tensors, side.batch.own, side.step))
 end
 
 ---Every rank calls it.

@@ -24,6 +24,7 @@ end
 
 ---@class ms.StartingPoint: ms.Side
 ---@field weights table<string, ms.Tensor>
+---@field states table<string, ms.Tensor>
 
 ---Every rank calls it before the Trainer's step.
 ---@param given table
@@ -35,8 +36,11 @@ function Twin:before(given)
   for _, parameter in ipairs(trainer:params()) do
     weights[parameter.name] = trainer:param(parameter.name)
   end
-  local graph = trainer.graphs.training:get(batch.key)
-  return { trainer = trainer, graph = graph, batch = batch, step = trainer.steps, weights = weights }
+  local graph, states = trainer.graphs.training:get(batch.key), {}
+  for _, spec in ipairs(graph.states) do
+    states[spec.name] = trainer:state(spec.name)
+  end
+  return { trainer = trainer, graph = graph, batch = batch, step = trainer.steps, weights = weights, states = states }
 end
 
 ---@param batch ms.Batch
@@ -87,6 +91,9 @@ function Twin:repeat_step(start, loss_scale)
       check.fail(message, parameter.name, shape, found)
     end
     alone:set_param(parameter.name, weight)
+  end
+  for name, state in ms.sorted_pairs(start.states) do
+    alone:set_state(name, state)
   end
   alone.steps = start.step -- which keys dropout
   local batch = feeds.read("step", whole, alone.mesh, false)
@@ -157,6 +164,26 @@ function Twin:compare_gradients(start, tolerance, norm, comparison)
   end
 end
 
+---@private
+---@param start ms.StartingPoint
+---@param tolerance ms.Tolerance
+---@param comparison ms.Comparison
+function Twin:compare_states(start, tolerance, comparison)
+  local function read_alone(name)
+    local _ <close> = mesh.alone()
+    return self.alone.carried.step:read(name, true)
+  end
+  for _, spec in ipairs(start.graph.states) do
+    local got, wanted = self.trainer.carried.step:read(spec.name, true), read_alone(spec.name)
+    local floor = tolerance.floor * math.sqrt(got:numel())
+    local gap = measure.gap(core.tensor(got, "float32"), core.tensor(wanted, "float32"), tolerance.tensor, floor)
+    comparison.share = math.max(comparison.share, gap.share)
+    if gap.share > 1 then
+      table.insert(comparison.findings, ("the next state '%s' differs: %s"):format(spec.name, measure.describe(gap)))
+    end
+  end
+end
+
 ---Every rank calls it after the Trainer's step. If they differ, the Trainer gets its earlier weights back.
 ---@param start ms.StartingPoint
 ---@param result table the step's
@@ -195,11 +222,15 @@ function Twin:after(start, result)
     end
   end
   self:compare_gradients(start, tolerance, wanted.grad_norm, comparison)
+  self:compare_states(start, tolerance, comparison)
 
   if #findings > 0 then
     for _, parameter in ipairs(trainer:params()) do
       local name = parameter.name
       trainer:set_param(name, ms.broadcast(start.weights[name]) --[[@as ms.Tensor]])
+    end
+    for name, state in ms.sorted_pairs(start.states) do
+      trainer:set_state(name, ms.broadcast(state) --[[@as ms.Tensor]])
     end
     local traced, finding = pcall(trace, start, side, tolerance)
     if not traced then

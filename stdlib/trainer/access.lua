@@ -1,4 +1,4 @@
--- The Trainer's methods that list, read and write whole parameters.
+-- The Trainer's methods that list, read and write whole parameters and carried states.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local guards = require "moonshard.trainer.guards"
@@ -91,6 +91,61 @@ function Trainer:set_param(name, tensor)
   else
     core.scope_write(self.scope, name, tensor)
   end
+end
+
+---The states that training carries, in order of creation.
+---@return { name: string, shape: integer[], dtype: string }[]
+function Trainer:states()
+  guards.open(self, "states")
+  local list = {}
+  for i, spec in ipairs(self.carried.step.specs) do
+    list[i] = { name = spec.name, shape = { table.unpack(spec.shape) }, dtype = spec.dtype }
+  end
+  return list
+end
+
+---@param self ms.Trainer
+---@param what string
+---@param name any
+---@return ms.StateSpec
+local function find_state(self, what, name)
+  guards.open(self, what)
+  local spec, names = self.carried.step.specs[check.argument(what, "the name", name, "string")], {}
+  for i, state in ipairs(spec and {} or self.carried.step.specs) do
+    names[i] = state.name
+  end
+  local advice = #names == 0 and "; call trainer:prepare(batch) first" or "; trainer:states() lists them"
+  return spec or check.fail("%s: there is no state '%s'%s", what, name, check.nearest(name, names, advice))
+end
+
+---A whole state, as the next step will find it. Every rank calls it.
+---@param name string
+---@return ms.Tensor
+function Trainer:state(name)
+  return self.carried.step:read(find_state(self, "state", name).name)
+end
+
+---Replaces a state's values. Every rank calls it, with the same whole tensor.
+---@param name string
+---@param tensor ms.Tensor
+function Trainer:set_state(name, tensor)
+  local wanted = check.shape_text(find_state(self, "set_state", name).shape)
+  local found = check.shape_text(check.argument("set_state", "the value", tensor, "tensor").shape)
+  if wanted ~= found then
+    check.fail("set_state: '%s' is %s, but the tensor is %s; give all of its rows", name, wanted, found)
+  end
+  local hint = "every rank must set a state at the same point, to the same values"
+  core.handshake(0, core.hash(name, tensor), ("calling set_state('%s')"):format(name), hint)
+  self.carried.step:write(name, tensor)
+end
+
+local CARRIER = { "string", choices = { "step", "evaluate" } }
+
+---Starts the state of training, or of evaluation, at zeros again. Every rank calls it.
+---@param use? "step"|"evaluate" "step" by default
+function Trainer:reset_state(use)
+  guards.open(self, "reset_state")
+  self.carried[check.argument("reset_state", "the use", use or "step", CARRIER)]:clear()
 end
 
 return Trainer

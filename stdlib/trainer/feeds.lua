@@ -37,8 +37,8 @@ end
 ---@field alone boolean this rank's rows are a whole batch, and it runs without the others
 ---@field rows? integer over all ranks; nil if no feed is batched
 ---@field first_row? integer[] dp rank d owns the rows from first_row[d + 1] up to first_row[d + 2], from 0
----@field scope? ms.Scope that of its key-value cache
----@field capacity? integer likewise
+---@field carried? ms.Carried the state that it continues, whose scope it runs in
+---@field capacity? integer of its key-value cache
 ---@field key string equal for batches that give the same graph
 
 ---@param what string

@@ -16,6 +16,7 @@ local PLANS_PER_GRAPH = 16 -- one for each use, and for each way that the ranks 
 ---@field training boolean
 ---@field dtype string
 ---@field sequence_parallel boolean
+---@field tp_size integer
 ---@field store ms.ParamStore
 ---@field feeds ms.Variable[] in the batch's order
 ---@field lacking string[] the feeds that the model asked for and the batch does not have
@@ -25,7 +26,9 @@ local PLANS_PER_GRAPH = 16 -- one for each use, and for each way that the ranks 
 ---@field count? ms.Variable of the scored items
 ---@field outputs table<string, ms.Variable|table>
 ---@field capacity? integer of the key-value cache
----@field remembered table<string, boolean> the variables in it
+---@field rows? integer of the batch
+---@field states table<string|integer, ms.StateSpec> by name, and in order
+---@field stored table<string, boolean> the variables of those, and of the cache
 ---@field plans ms.Cache
 ---@field private items ms.Variable[] of each loss
 ---@field private counts ms.Operand[] likewise
@@ -49,7 +52,6 @@ function Graph:add_loss(items, count)
 end
 
 ---What the model returned, as a variable of its program.
----@private
 ---@param name string
 ---@param value any
 ---@return ms.Variable|table
@@ -91,8 +93,13 @@ function Graph:review_variables()
     local spec = self.params[variable.name]
     if spec then
       spec.trainable = spec.trainable and variable.trainable
-    elseif (variable.persistable or variable.is_parameter) and not self.remembered[variable.name] then
-      check.fail("%s: '%s' is persistable; in a model, make it with ms.param", variable.origin, variable.name)
+    elseif (variable.persistable or variable.is_parameter) and not self.stored[variable.name] then
+      check.fail("%s: '%s' is persistable; in a model, make it with ms.param or ms.state", variable.origin, variable.name)
+    end
+  end
+  for _, spec in ipairs(self.training and self.states or {}) do
+    if not spec.kept_in then
+      check.fail("state '%s' gets no next value; call the function that ms.state gives with it", spec.name)
     end
   end
 end
@@ -123,10 +130,10 @@ function Graph:call(model, batch, stand_ins)
     self.feeds[i], variables[name] = feed, feed
   end
 
-  self.capacity = batch.capacity
+  self.capacity, self.rows = batch.capacity, batch.rows
   local loss, outputs = model(variables, { training = self.training, dtype = self.dtype })
-  if self.capacity and not next(self.remembered) then
-    check.fail "predict: the model keeps nothing in the cache; use causal nn.attention or ms.remember, or give no cache"
+  if self.capacity and not next(self.stored) then
+    check.fail "predict: the model keeps nothing in the cache; use causal nn.attention, ms.remember or ms.state"
   end
   self:review_variables()
   if type(loss) == "table" and not getmetatable(loss) then
@@ -156,6 +163,7 @@ local function empty(trainer, training)
     training = training,
     dtype = trainer.options.dtype,
     sequence_parallel = trainer.options.sequence_parallel,
+    tp_size = trainer.mesh.tp.size,
     store = trainer.store,
     feeds = {},
     lacking = {},
@@ -164,7 +172,8 @@ local function empty(trainer, training)
     outputs = {},
     items = {},
     counts = {},
-    remembered = {},
+    states = {},
+    stored = {},
     plans = Cache.new(PLANS_PER_GRAPH),
   }, Graph)
 end
@@ -201,6 +210,17 @@ function Graph.build(trainer, batch, training)
     done = pcall(graph.call, graph, model, batch, stand_ins)
   end
   return graph
+end
+
+---Calls a model only to learn its parameters. It needs no ranks, and makes no values.
+---@param model function
+---@param batch ms.Batch
+---@return ms.ParamSpec[]
+function Graph.trace(model, batch)
+  local options, store = { model = model, dtype = "float32" }, { admit = function() end }
+  local graph = Graph.build({ options = options, store = store, mesh = { tp = { size = 1 } } } --[[@as any]], batch, false)
+  graph:close()
+  return graph.params
 end
 
 ---Raises unless a result of the model can be computed from this batch.

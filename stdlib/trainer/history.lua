@@ -1,4 +1,6 @@
--- A key-value cache: what layers saw at earlier positions, kept where they run from one `predict` to the next.
+-- A key-value cache: what layers saw at earlier positions, kept where they run from one `predict` to the next. It has a
+-- carried state of its own too.
+local Carried = require "moonshard.trainer.carried"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
@@ -7,7 +9,7 @@ local functions = require "moonshard.functions"
 
 ---@class ms.History
 ---@field capacity integer positions
----@field package scope ms.Scope a child of the Trainer's
+---@field carried ms.Carried whose scope holds the keys and values too
 ---@field package owner ms.Trainer
 ---@field package rows? string how its first batch was shared among the ranks
 local History = { __name = "ms.History" }
@@ -18,12 +20,13 @@ History.__index = History
 ---@return ms.History
 function History.new(trainer, capacity)
   capacity = check.argument("cache", "the capacity", capacity, { "integer", min = 1, max = 1 << 24 })
-  return setmetatable({ capacity = capacity, scope = core.new_scope(trainer.scope), owner = trainer }, History)
+  local carried = Carried.new(trainer.scope, trainer.mesh)
+  return setmetatable({ capacity = capacity, carried = carried, owner = trainer }, History)
 end
 
 ---Frees its memory.
 function History:close()
-  self.scope:close()
+  self.carried:close()
 end
 History.__close = History.close
 
@@ -39,7 +42,7 @@ function History.attach(cache, trainer, batch)
     check.fail "predict: this batch has other rows than the cache's first one; make a cache for each batch"
   end
   cache.rows = rows
-  batch.scope, batch.capacity = cache.scope, cache.capacity
+  batch.capacity = cache.capacity
   batch.key = ("%s cache %d"):format(batch.key, cache.capacity)
 end
 
@@ -62,14 +65,14 @@ function History.remember(name, x, positions, given)
   elseif x.ndim ~= 3 or positions.ndim ~= 2 or positions.shape[1] ~= x.shape[1] or positions.shape[2] ~= x.shape[2] then
     local message = "remember: x is %s and positions %s; give [batch, length, width] and [batch, length]"
     check.fail(message, check.shape_text(x.shape), check.shape_text(positions.shape))
-  elseif graph.remembered[name] then
+  elseif graph.stored[name] then
     check.fail("remember: '%s' is in the cache already; a layer that runs twice cannot use one", name)
   end
   ---@cast graph ms.Graph
   local rows, length, width = table.unpack(x.shape)
   local block, capacity = graph.program.block, graph.capacity
   local all = block:create_var { name = name, shape = { rows, capacity, width }, dtype = x.dtype, persistable = true }
-  all.batched, all.stop_gradient, graph.remembered[name] = true, true, true
+  all.batched, all.stop_gradient, graph.stored[name] = true, true, true
   if unit then
     core.split_variable(all, 3, width // unit)
   end

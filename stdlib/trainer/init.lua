@@ -1,5 +1,6 @@
 -- Trains a model that is written as if for one device, on whatever mesh ms.init made.
 local Cache = require "moonshard.cache"
+local Carried = require "moonshard.trainer.carried"
 local History = require "moonshard.trainer.history"
 local Loads = require "moonshard.trainer.loads"
 local Stages = require "moonshard.trainer.stages"
@@ -51,6 +52,7 @@ local check_open, plan_for = guards.open, planning.plan_for
 ---@field stages? ms.Stages
 ---@field trained ms.ParamSpec[] the optimizer's parameters
 ---@field graphs table<string, ms.Cache>
+---@field carried table<ms.Use, ms.Carried> that of `predict` stays zeros
 ---@field package arena any
 ---@field warned table<string, boolean>
 ---@field package example? table the batch of the latest `prepare`
@@ -109,23 +111,28 @@ function Trainer:step(batch, options)
     optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = read.rows, update = update }
   self.last_batch, self.has_gradients = batch, false
   local fetched, result =
-    plan.job:run(self.scope, self.arena, read.tensors, read.own, self.steps, optimizer.handle, hyper)
+    plan.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps, optimizer.handle, hyper)
   self.has_gradients = true
   add_scalars(result, plan, fetched)
   if update then
     self.steps, self.samples, self.updates = self.steps + 1, self.samples + (read.rows or 0), result.updates
     self.losses[self.steps], self.losses[self.steps - LOSSES_KEPT] = result.loss, nil
   end
+  if update and not result.found_inf then -- a state that has overflowed would spoil every later step
+    read.carried:advance(plan.graph)
+  end
   optimizer:after(result, hyper)
   return result
 end
 
----The loss, its count and the scalar outputs, with dropout off.
+---The loss, its count and the scalar outputs, with dropout off. It carries a state of its own, apart from training's.
 ---@param batch table
 ---@return { loss: number, count: integer }
 function Trainer:evaluate(batch)
   local plan, read = plan_for(self, "evaluate", batch, "evaluate")
-  return add_scalars({}, plan, plan.job:run(self.scope, self.arena, read.tensors, read.own, self.steps))
+  local fetched = plan.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps)
+  read.carried:advance(plan.graph)
+  return add_scalars({}, plan, fetched)
 end
 
 ---A key-value cache of `capacity` positions, for `predict`.
@@ -152,8 +159,11 @@ function Trainer:predict(batch, options)
   end
   local plan, read = plan_for(self, "predict", batch, "predict", wanted, o.cache)
   local outputs = {}
-  for i, tensor in ipairs(plan.job:run(read.scope or self.scope, self.arena, read.tensors, read.own, self.steps)) do
+  for i, tensor in ipairs(plan.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps)) do
     outputs[plan.names[i]] = tensor
+  end
+  if o.cache then
+    read.carried:advance(plan.graph)
   end
   return outputs
 end
@@ -263,6 +273,7 @@ local function new(options)
       inference = Cache.new(GRAPHS_PER_MODE),
       alone = Cache.new(GRAPHS_PER_MODE),
     },
+    carried = {},
     arena = core.new_arena(),
     caches = setmetatable({}, { __mode = "k" }),
     warned = {},
@@ -270,12 +281,15 @@ local function new(options)
     has_gradients = false,
     closed = false,
   }, Trainer)
+  for _, use in ipairs(USE.choices) do
+    self.carried[use] = Carried.new(scope, current)
+  end
   self.loads = Loads.join(self)
   return self
 end
 
 -- What belongs to one model, and goes with it.
-local MODEL_FIELDS = { "scope", "store", "stages", "graphs", "arena", "caches", "optimizer", "trained", "loads" }
+local MODEL_FIELDS = "scope store stages graphs carried arena caches optimizer trained loads"
 
 ---Swaps in another model. Parameters whose name and shape match keep their values and their optimizer's state, and the
 ---rest are listed. If the new model fails, the old one stays. Every rank calls it.
@@ -303,7 +317,7 @@ function Trainer:set_model(model, batch)
   local differences = require("moonshard.checkpoint.load").carry_over(self, other, batch)
   self.loads:leave(self)
   other.loads:leave(other)
-  for _, field in ipairs(MODEL_FIELDS) do
+  for field in MODEL_FIELDS:gmatch "%S+" do
     self[field], other[field] = other[field], self[field]
   end
   self.options.model, self.has_gradients, self.loads = model, false, Loads.join(self)
@@ -326,6 +340,9 @@ function Trainer:close()
   end
   for _, graphs in pairs(self.graphs) do
     graphs:close()
+  end
+  for _, carried in pairs(self.carried) do
+    carried:close()
   end
   if self.optimizer then
     self.optimizer:close()

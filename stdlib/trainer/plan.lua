@@ -8,6 +8,7 @@ local sorted = require "moonshard.sorted"
 
 ---@class ms.Plan
 ---@field job any
+---@field graph ms.Graph
 ---@field names string[] of the fetches
 local Plan = {}
 Plan.__index = Plan
@@ -108,7 +109,7 @@ function Plan.compile(trainer, graph, batch, use, wanted, pipeline)
       request.held[i] = trainer.store:holds(spec)
     end
   end
-  return setmetatable({ job = core.compile(graph.program.handle, request), names = names }, Plan)
+  return setmetatable({ job = core.compile(graph.program.handle, request), graph = graph, names = names }, Plan)
 end
 
 return Plan

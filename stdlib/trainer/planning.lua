@@ -1,4 +1,5 @@
 -- From a batch to the plan that runs it, making the parameters and the optimizer's state on the way.
+local Carried = require "moonshard.trainer.carried"
 local Graph = require "moonshard.trainer.graph"
 local History = require "moonshard.trainer.history"
 local Plan = require "moonshard.trainer.plan"
@@ -60,6 +61,7 @@ local function initialise(self, graph, batch)
   local pipeline = self.stages and self.stages:request(graph, batch, graph.training)
   self.loads:compare(self, graph)
   self.store:initialise(graph, pipeline)
+  Carried.distribute(graph, pipeline)
   self.loads:advance()
   if not batch.alone then
     self.store:confirm(graph)
@@ -121,7 +123,14 @@ function planning.plan_for(self, what, given, use, outputs, cache)
   local graph = graph_for(self, batch, use == "step")
   local rows = batch.has_own and table.concat(batch.first_row, " ") or ""
   local key = use .. rows .. (outputs and "\0" .. table.concat(outputs, "\0") or "")
-  return graph.plans:get(key) or graph.plans:add(key, compile(self, graph, batch, use, outputs)), batch
+  local plan = graph.plans:get(key) or graph.plans:add(key, compile(self, graph, batch, use, outputs))
+  batch.carried = cache and cache.carried or self.carried[use]
+  if graph.states[1] or use == "step" and not batch.carried.first_row then -- a load waits for the first rows
+    local _ <close> = building.eager()
+    batch.carried:provide(graph.states, batch.first_row or {}, batch.alone)
+    self.loads:advance()
+  end
+  return plan, batch
 end
 
 ---Makes the parameters that such a batch needs, and the optimizer's state if there is an optimizer.
