@@ -5,6 +5,7 @@ local training = ms.training
 
 local args = training.parse(arg, {
   description = "Trains a GPT on text, JSON Lines or tokens.",
+  model = "gpt",
   flags = {
     { "--sample-length", { "integer", 200, min = 0 }, "Tokens of text to write at the end" },
     { "--prompt", { "string" }, "What that text follows (the start of the first sample)" },
@@ -12,8 +13,6 @@ local args = training.parse(arg, {
 })
 if not args then
   return -- --help
-elseif args.pipeline_model_parallel_split_rank then
-  error "--pipeline-model-parallel-split-rank says where an encoder ends, and a GPT has none; leave it out"
 end
 
 ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }

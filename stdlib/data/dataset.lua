@@ -10,6 +10,7 @@ local sorted = require "moonshard.sorted"
 ---@class ms.data.Samples
 ---@field count integer samples in one pass; higher indices start another pass
 ---@field length? integer tokens in a sample
+---@field rows? integer the batch size with which each row reads on from the batch before
 ---@field batch fun(self: ms.data.Samples, first: integer, size: integer): ms.data.Batch samples from `first`, from 0
 
 local dataset = {}

@@ -20,6 +20,32 @@ function random.uniform(key, counter)
   return (hash(key, counter) >> 11) / 2 ^ 53
 end
 
+---The choices of one sample, one after the other.
+---@param seed integer
+---@param index integer
+---@return fun(count: integer): integer draw uniform from 0 to count - 1
+function random.drawer(seed, index)
+  local key, drawn = hash(~seed, index), 0
+  return function(count)
+    drawn = drawn + 1
+    return (hash(key, drawn) >> 1) % count
+  end
+end
+
+---Some of a list's items, or all if it has no more. The list is reordered.
+---@param items integer[]
+---@param count integer
+---@param draw fun(count: integer): integer
+---@return integer[]
+function random.choose(items, count, draw)
+  local chosen = {}
+  for i = 1, math.min(count, #items) do
+    local other = i + draw(#items - i + 1)
+    chosen[i], items[other] = items[other], items[i]
+  end
+  return chosen
+end
+
 ---A shuffle of 0 .. count - 1 that needs no table. A Feistel network permutes the next power of 4, and is applied
 ---again to a result that falls outside.
 ---@param count integer

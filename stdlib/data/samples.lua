@@ -5,6 +5,8 @@ local core = require "moonshard.core"
 local corpora = require "moonshard.data.corpus"
 local dataset = require "moonshard.data.dataset"
 
+local samples = {}
+
 local MOST_TOKENS = 1 << 27 -- every rank builds the whole batch, at 16 bytes a token
 local UNSCORED = -100
 local SWITCH = { "boolean", false }
@@ -17,6 +19,8 @@ local OPTIONS = {
   reset_attention = SWITCH,
   reset_positions = SWITCH,
   mask_eod = SWITCH,
+  streams = { "integer", min = 1 },
+  restart = { "string", "pass", choices = { "pass", "sample", "never" } },
 }
 
 ---@class ms.data.SampleOptions
@@ -28,6 +32,8 @@ local OPTIONS = {
 ---@field reset_attention? boolean adds the feed `key_start`, which keeps attention within a document
 ---@field reset_positions? boolean adds the feed `positions`, which starts at 0 in each document
 ---@field mask_eod? boolean leaves the token after an eod unscored
+---@field streams? integer for a model that carries state: the batch size. Each row then reads on from batch to batch
+---@field restart? "pass"|"sample"|"never" where such a row's feed `reset` is true; with reset_attention, at each eod too
 
 ---@param corpus ms.data.Corpus
 ---@param ids ms.Tensor
@@ -44,15 +50,19 @@ end
 ---@param corpus ms.data.Corpus
 ---@param rows string[] of length + 1 tokens each
 ---@param options ms.data.SampleOptions
+---@param starting? boolean[][] for streams: whether each row starts anew; by default all do
 ---@return ms.data.Batch
-local function feeds(corpus, rows, options)
+local function feeds(corpus, rows, options, starting)
   local length = options.length
   local ids = corpora.decode(corpus, table.concat(rows), #rows * (length + 1)):reshape { #rows, length + 1 }
   if options.vocabulary then
     check_ids(corpus, ids, options.vocabulary)
   end
   local batch = { tokens = ids:slice(2, 1, length), labels = ids:slice(2, 2, length + 1) }
-  if options.reset_attention or options.reset_positions then
+  if options.streams then
+    local restarts = ms.arange(length):eq(0) & ms.tensor(starting or { { true } }):expand { #rows, 1 }
+    batch.reset = options.reset_attention and not corpus.pairs and restarts | batch.tokens:eq(options.eod) or restarts
+  elseif options.reset_attention or options.reset_positions then
     -- A pair is one document, even if its prompt is a dialogue with eods in it.
     local starts = core.document_starts(batch.tokens, corpus.pairs and -1 or options.eod)
     batch.key_start = options.reset_attention and starts or nil
@@ -62,6 +72,31 @@ local function feeds(corpus, rows, options)
     batch.labels = ms.where(batch.tokens:eq(options.eod), UNSCORED, batch.labels)
   end
   return batch
+end
+
+---Cuts the windows into one run for each row. Sample i is window i // streams of row i % streams.
+---@param corpus ms.data.Corpus
+---@param options ms.data.SampleOptions
+---@param count integer of windows
+---@return integer count
+---@return fun(first: integer, size: integer): ms.data.Batch
+local function streams(corpus, options, count)
+  local length, rows = options.length, options.streams --[[@as integer]]
+  local each = count // rows
+  if each == 0 then
+    local message = "%s has %d samples of length %d, too few for a batch of %d rows that each read on; "
+      .. "give more text, or lower the batch size"
+    check.fail(message, corpus.name, count, length, rows)
+  end
+  return each * rows, function(first, size)
+    local texts, starting = {}, {}
+    for row = 1, size do
+      local stream, window = (first + row - 1) % rows, (first + row - 1) // rows % each
+      texts[row] = corpus.read((stream * each + window) * length, length + 1, row > 1)
+      starting[row] = { options.restart == "sample" or options.restart == "pass" and window == 0 }
+    end
+    return feeds(corpus, texts, options, starting)
+  end
 end
 
 ---Windows of length + 1 tokens, each sharing its last token with the next.
@@ -77,6 +112,9 @@ local function windows(corpus, options)
     check.fail(message, corpus.name, corpus.size, corpora.unit(corpus), length)
   end
   local count = (corpus.size - 1) // length
+  if options.streams then
+    return streams(corpus, options, count)
+  end
   local order = dataset.order(count, options --[[@as table]])
   return count, function(first, size)
     local rows = {}
@@ -141,7 +179,7 @@ end
 ---@param corpus ms.data.Corpus
 ---@param given ms.data.SampleOptions
 ---@return ms.data.Samples
-return function(corpus, given)
+function samples.next_token(corpus, given)
   corpora.check("data.samples", corpus)
   local options = check.options("data.samples", given, OPTIONS)
   local stored, length = corpus.stored or "uint8", options.length
@@ -153,12 +191,28 @@ return function(corpus, given)
     check.fail "data.samples: reset_attention, reset_positions and mask_eod need eod, the id that ends a document"
   end
   local count, make = (corpus.pairs and completions or windows)(corpus, options)
-  local samples = dataset.new(count, function(first, size)
+  local made = dataset.new(count, function(first, size)
     if size > MOST_TOKENS // length then
       check.fail("a batch of %d samples of %d tokens is above the limit of 2^27 tokens; lower either", size, length)
     end
     return make(first, size)
   end)
-  samples.length = length
-  return samples
+  made.length, made.rows = length, not corpus.pairs and options.streams or nil
+  return made
 end
+
+---Windows of `length` tokens, in the feed `tokens`, for samples of another kind to be made from.
+---@param what string
+---@param corpus ms.data.Corpus
+---@param length integer
+---@param o { seed: integer, shuffle: boolean, vocabulary: integer? }
+---@return ms.data.Samples
+function samples.plain(what, corpus, length, o)
+  corpora.check(what, corpus)
+  if corpus.pairs then
+    check.fail("%s: %s holds prompts and completions, but this kind of sample is cut from text", what, corpus.name)
+  end
+  return samples.next_token(corpus, { length = length, seed = o.seed, shuffle = o.shuffle, vocabulary = o.vocabulary })
+end
+
+return samples

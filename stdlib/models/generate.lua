@@ -13,7 +13,7 @@ local sample = require "moonshard.models.sampling"
 ---@field seed? integer
 ---@field stop? integer|boolean the id that ends the text; the tokenizer's end of document by default
 ---@field context? integer the most positions that the model takes; a built-in model knows its own
----@field cache? boolean keep keys and values; by default for built-in models
+---@field cache? boolean keep keys, values and state; by default for the built-in models that can
 ---@field stream? fun(text: string) gets each new piece of the text
 
 local OPTIONS = {
@@ -77,7 +77,10 @@ end
 local function cached_reader(trainer, cache)
   local start, known = 0, 0
   return function(ids, first)
-    known, start = first == start and known or 0, first
+    if first ~= start then
+      cache.carried:clear()
+      known, start = 0, first
+    end
     local logits
     for _, size in ipairs(CHUNKS) do
       while first + known + size - 1 <= #ids do
@@ -145,13 +148,17 @@ return function(trainer, prompt, given)
   local ids = type(prompt) == "string" and encode_prompt(tokenizer, prompt)
     or table.move(prompt --[[@as integer[] ]], 1, #prompt, 1, {})
   ids[1] = ids[1] or tokenizer.bos or tokenizer.eod
-  if not ids[1] then
+  local family = config and config.family
+  context = context or family == "rnn" and #ids + options.length or nil
+  if family == "bert" or family == "t5" then
+    check.fail("generate: a %s model does not continue a text; use trainer:predict", family)
+  elseif not ids[1] then
     check.fail 'generate: the prompt is empty; give at least one token, such as "\\n"'
   elseif not context then
     check.fail "generate: give context, the most positions that your model takes"
   end
   local stop = options.stop == true and tokenizer.eod or options.stop
-  local cached = options.cache or options.cache == nil and config ~= nil
+  local cached = options.cache or options.cache == nil and config ~= nil and family ~= "xl"
   local cache <close> = cached and trainer:cache(rounded_up(#ids + options.length, context)) or nil
   local read = cache and cached_reader(trainer, cache) or rereader(trainer, context)
 

@@ -1,10 +1,14 @@
 -- Whole models, each a function from its sizes to a model function for ms.Trainer, and sampling from them.
--- They take [batch, length] feeds, `tokens` and optionally `labels`, `positions` and `key_start`, and give `logits`.
+-- They take [batch, length] feeds, `tokens` and for a loss `labels`, and give `logits`. docs/models.md has the others.
+local Graph = require "moonshard.trainer.graph"
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
-local decoder = require "moonshard.models.decoder"
+local core = require "moonshard.core"
+local feeds = require "moonshard.trainer.feeds"
 
 local models = { generate = require "moonshard.models.generate" }
+
+local ONE_RANK = { dp = { size = 1 } } --[[@as ms.Mesh]]
 
 ---@type table<function, ms.models.Config>
 local configs = setmetatable({}, { __mode = "k" })
@@ -12,7 +16,7 @@ local configs = setmetatable({}, { __mode = "k" })
 ---@param complete ms.models.Config
 ---@return function model
 local function make(complete)
-  local model = decoder.model(complete)
+  local model = config.model(complete)
   configs[model] = complete
   return model
 end
@@ -29,6 +33,41 @@ end
 ---@return function model
 function models.llama(options)
   return make(config.of_options("llama", options))
+end
+
+---Yuan 2.0: a Llama whose queries and keys see a short causal filter.
+---@param options ms.models.YuanOptions
+---@return function model
+function models.yuan(options)
+  return make(config.of_options("yuan", options))
+end
+
+---GPT-2 with Transformer-XL's memory and relative encoding.
+---@param options ms.models.XlOptions
+---@return function model
+function models.xl(options)
+  return make(config.of_options("xl", options))
+end
+
+---BERT, with its masked-LM and next-sentence heads.
+---@param options ms.models.BertOptions
+---@return function model
+function models.bert(options)
+  return make(config.of_options("bert", options))
+end
+
+---T5, an encoder and a decoder.
+---@param options ms.models.T5Options
+---@return function model
+function models.t5(options)
+  return make(config.of_options("t5", options))
+end
+
+---An LSTM or mLSTM language model, which carries its state from batch to batch.
+---@param options ms.models.RnnOptions
+---@return function model
+function models.rnn(options)
+  return make(config.of_options("rnn", options))
 end
 
 ---The model that a configuration describes.
@@ -49,7 +88,12 @@ end
 ---@param given ms.models.Config
 ---@return { name: string, shape: integer[] }[] parameters in the order in which the model makes them
 function models.shapes(given)
-  return decoder.shapes(config.complete("models.shapes", given))
+  local token, list = core.tensor({ { 0 } }, "int64"), {}
+  local batch = feeds.read("models.shapes", { tokens = token, decoder_tokens = token }, ONE_RANK, false)
+  for i, spec in ipairs(Graph.trace(config.model(config.complete("models.shapes", given)), batch)) do
+    list[i] = { name = spec.name, shape = spec.shape }
+  end
+  return list
 end
 
 return check.entries(models)

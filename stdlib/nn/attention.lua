@@ -2,6 +2,7 @@ local ms = require "moonshard"
 local check = require "moonshard.check"
 local common = require "moonshard.nn.common"
 local column_linear = require "moonshard.nn.column_linear"
+local relative = require "moonshard.nn.relative"
 local row_linear = require "moonshard.nn.row_linear"
 
 ---@class ms.nn.AttentionOptions: ms.nn.MlpOptions
@@ -12,6 +13,13 @@ local row_linear = require "moonshard.nn.row_linear"
 ---@field key_start? ms.Value [..., length] integers: the first position, from 0, that each one sees
 ---@field positions? ms.Value [batch, length] integers: each token's place in a key-value cache, if there is one
 ---@field dropout? number the rate, on the attention weights
+---@field keys? ms.Value [..., key length, any width] that the keys are made from, in place of x
+---@field values? ms.Value likewise for the values; `keys` by default
+---@field key_mask? ms.Value [..., key length]: 0 or false for keys that no query sees
+---@field scale? number of the scores; 1 / sqrt(head_size) by default
+---@field distance_bias? ms.Value added to the scores; from nn.relative_bias
+---@field relative? ms.nn.RelativeEncoding from nn.relative_encoding
+---@field query_init? number|ms.Tensor|function where it differs from `init`
 
 local OPTIONS = {
   causal = { "boolean", false },
@@ -21,7 +29,14 @@ local OPTIONS = {
   key_start = { "value" },
   positions = { "value" },
   dropout = common.RATE,
+  keys = { "value" },
+  values = { "value" },
+  key_mask = { "value" },
+  scale = { "number" },
+  distance_bias = { "value" },
+  relative = { "table" },
   bias = { "boolean", true },
+  query_init = common.INIT,
   init = common.INIT,
   output_init = common.INIT,
 }
@@ -40,7 +55,7 @@ local function divisors(n)
   return (table.concat(list, ", "):gsub(", (%d+)$", " or %1"))
 end
 
----Multi-head self-attention with the heads split over tp; one all-reduce each way.
+---Multi-head attention with the heads split over tp; one all-reduce each way.
 ---@param name string scopes the linears query, key, value and out
 ---@param x ms.Value [..., length, width]
 ---@param heads integer
@@ -50,7 +65,7 @@ return function(name, x, heads, given)
   local title = common.title("attention", name)
   local options = check.options(title, given, OPTIONS)
   check.argument(title, "heads", heads, common.SIZE)
-  local width, ranks, kv_heads = common.width(title, x), ms.mesh().tp.size, options.kv_heads or heads
+  local width, ranks, kv_heads = common.width(title, x), common.tp_size(), options.kv_heads or heads
   if not options.head_size and width % heads ~= 0 then
     check.fail("%s: a width of %d does not divide into %d heads; use %s heads", title, width, heads, divisors(width))
   elseif heads % kv_heads ~= 0 then
@@ -63,21 +78,28 @@ return function(name, x, heads, given)
   if rotary and rotary.shape[rotary.ndim] ~= size then
     local message = "%s: the rotary table is %s, but heads have size %d; make it with ms.rotary_table(positions, %d)"
     check.fail(message, title, check.shape_text(rotary.shape), size, size)
+  elseif options.relative and (options.distance_bias or not options.causal) then
+    check.fail("%s: a relative encoding needs causal = true, and no distance_bias", title)
   end
 
   local _ <close> = ms.name_scope(name)
   local input = { init = options.init, bias = options.bias, unit = size }
   local output = { init = options.output_init or options.init, bias = options.bias, unit = size }
-  local q = column_linear("query", x, heads * size, input)
-  local k = column_linear("key", x, kv_heads * size, input)
-  local v = column_linear("value", x, kv_heads * size, input)
+  local query = { init = options.query_init or options.init, bias = options.bias, unit = size }
+  local q = column_linear("query", x, heads * size, query)
+  local k = column_linear("key", options.keys or x, kv_heads * size, input)
+  local v = column_linear("value", options.values or options.keys or x, kv_heads * size, input)
   if rotary then
     q, k = ms.rotary(q, rotary), ms.rotary(k, rotary)
   end
   local mixing = { heads = heads, causal = options.causal, key_start = options.key_start, dropout = options.dropout }
+  mixing.key_mask, mixing.scale, mixing.distance_bias = options.key_mask, options.scale, options.distance_bias
+  if options.relative then
+    q, mixing.distance_bias = relative.score(q, heads, options.relative, options.scale or size ^ -0.5, input)
+  end
   if ms.is_caching() then
-    if not options.causal then
-      check.fail("%s: only causal attention can use a key-value cache; predict without one", title)
+    if not options.causal or options.keys or mixing.key_mask or mixing.distance_bias then
+      check.fail("%s: only plain causal attention can use a key-value cache; predict without one", title)
     end
     k = ms.remember("key", k, options.positions, { unit = size })
     v = ms.remember("value", v, options.positions, { unit = size })

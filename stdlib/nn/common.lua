@@ -33,6 +33,13 @@ function common.width(title, x)
   return x.shape[x.ndim]
 end
 
+---How many ranks share each layer.
+---@return integer
+function common.tp_size()
+  local model = building.frame.model
+  return model and model.tp_size or ms.mesh().tp.size
+end
+
 ---A placement that splits one axis over tp, in multiples of `unit`.
 ---@param title string
 ---@param what string the axis, in words
@@ -41,7 +48,7 @@ end
 ---@param unit integer
 ---@return table
 local function split(title, what, size, axis, unit)
-  local ranks = ms.mesh().tp.size
+  local ranks = common.tp_size()
   if size % unit ~= 0 then
     check.fail("%s: %d %s are not a multiple of unit = %d; change either", title, size, what, unit)
   elseif size // unit < ranks then
@@ -74,6 +81,20 @@ function common.parameter(title, name, handle, shape, options)
     check.fail("%s: the given %s is %s, but this layer's is %s; pass one of that shape", title, name, given, needed)
   end
   return handle
+end
+
+---Refuses all but [batch, length, width] floats.
+---@param title string
+---@param x ms.Value
+---@return integer rows
+---@return integer length
+---@return integer width
+function common.sequence(title, x)
+  local width = common.width(title, x)
+  if x.ndim ~= 3 then
+    check.fail("%s: x is %s; give [batch, length, width]", title, check.shape_text(x.shape))
+  end
+  return x.shape[1], x.shape[2], width
 end
 
 ---A norm's input and its weight, which starts at 1.

@@ -1,14 +1,20 @@
 -- Layers. Each is a function of a name, which scopes its parameters, and an input. Gradients and collectives are
 -- derived.
 local check = require "moonshard.check"
+local relative = require "moonshard.nn.relative"
 
 return check.entries {
   attention = require "moonshard.nn.attention",
+  causal_conv = require "moonshard.nn.causal_conv",
   column_linear = require "moonshard.nn.column_linear",
   embedding = require "moonshard.nn.embedding",
   layer_norm = require "moonshard.nn.layer_norm",
   linear = require "moonshard.nn.linear",
+  lstm = require "moonshard.nn.lstm",
+  memory = require "moonshard.nn.memory",
   mlp = require "moonshard.nn.mlp",
+  relative_bias = relative.bias,
+  relative_encoding = relative.encoding,
   rms_norm = require "moonshard.nn.rms_norm",
   row_linear = require "moonshard.nn.row_linear",
   vocab_embedding = require "moonshard.nn.vocab_embedding",

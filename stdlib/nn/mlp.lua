@@ -12,6 +12,7 @@ local row_linear = require "moonshard.nn.row_linear"
 local OPTIONS = {
   activation = { "function" },
   gated = { "boolean", false },
+  dropout = common.RATE,
   bias = { "boolean", true },
   init = common.INIT,
   output_init = common.INIT,
@@ -21,7 +22,7 @@ local OPTIONS = {
 ---@param name string scopes the linears up, down and, if gated, gate
 ---@param x ms.Value [..., width]
 ---@param hidden integer
----@param given? ms.nn.MlpOptions|{ activation?: function, gated?: boolean } GELU by default; SwiGLU if gated
+---@param given? ms.nn.MlpOptions|{ activation?: function, gated?: boolean, dropout?: number } GELU, or SwiGLU if gated
 ---@return ms.Value y [..., width]
 return function(name, x, hidden, given)
   local title = common.title("mlp", name)
@@ -37,5 +38,6 @@ return function(name, x, hidden, given)
   else
     h = (options.activation or ms.gelu)(h)
   end
+  h = ms.dropout(h, options.dropout)
   return row_linear("down", h, width, { init = options.output_init or options.init, bias = options.bias })
 end

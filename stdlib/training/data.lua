@@ -2,6 +2,8 @@
 local ms = require "moonshard"
 local check = require "moonshard.check"
 local corpora = require "moonshard.data.corpus"
+local samples = require "moonshard.training.samples"
+local setup = require "moonshard.training.setup"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
 local data = { tokenizer = tokenizers.tokenizer }
@@ -42,21 +44,15 @@ end
 ---@param args table
 ---@param parts ms.data.Corpus[]
 ---@param weights? number[]
+---@param for_training boolean
 ---@param shuffle boolean
 ---@return ms.data.Samples
-local function blend(args, parts, weights, shuffle)
+local function blend(args, parts, weights, for_training, shuffle)
   local datasets = {}
   for i, part in ipairs(parts) do
-    datasets[i] = ms.data.samples(part, {
-      length = args.seq_length,
-      seed = args.seed,
-      shuffle = shuffle,
-      vocabulary = args.vocab_size,
-      eod = args.eod_id,
-      reset_attention = args.reset_attention_mask,
-      reset_positions = args.reset_position_ids,
-      mask_eod = args.eod_mask_loss,
-    })
+    local rows = setup.global_batch_size(args) -- a short text is scored in fewer streams
+    rows = for_training and rows or math.min(rows, math.max((part.size - 1) // args.seq_length, 1))
+    datasets[i] = samples.of(args, part, shuffle, rows)
   end
   return #datasets == 1 and datasets[1] or ms.data.blend(datasets, weights)
 end
@@ -79,7 +75,8 @@ local function check_share(args, name, whole, part)
   check.fail(message, start, part.size, whole.size, corpora.unit(whole), args.seq_length, args.seq_length + 1)
 end
 
----The data of --data-path, cut by --split into samples. A test part that cannot fill a sample is left out.
+---The data of --data-path, cut by --split into samples. A test part that cannot fill a sample is left out. This also
+---turns --epochs into steps.
 ---@param args table
 ---@return ms.training.Datasets
 function data.datasets(args)
@@ -93,11 +90,14 @@ function data.datasets(args)
       if name ~= "test" then
         check_share(args, name, wholes[i], split[n])
       end
-      if name ~= "test" or corpora.fills(split[n], args.seq_length) then
+      if name ~= "test" or corpora.fills(split[n], (args.model == "t5" and 2 or 1) * args.seq_length) then
         parts[#parts + 1], weights[#parts + 1] = split[n], args.data_weights and args.data_weights[i]
       end
     end
-    datasets[name] = parts[1] and blend(args, parts, args.data_weights and weights, not args.no_shuffle)
+    datasets[name] = parts[1] and blend(args, parts, args.data_weights and weights, n == 1, not args.no_shuffle)
+  end
+  if args.epochs then
+    args.train_iters = math.max(math.floor(args.epochs * datasets.train.count / setup.global_batch_size(args)), 1)
   end
   return datasets
 end
@@ -106,7 +106,7 @@ end
 ---@param args table
 ---@return ms.data.Samples
 function data.dataset(args)
-  return blend(args, open_all(args), nil, false)
+  return blend(args, open_all(args), nil, false, false)
 end
 
 return data

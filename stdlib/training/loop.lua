@@ -81,7 +81,7 @@ function loop.count_steps(plan, from)
   return steps + math.max(plan.samples - samples, 0) // plan.batch_size
 end
 
----The mean loss of the first samples of a dataset, none counted twice.
+---The mean loss of the first samples of a dataset, none counted twice. Evaluation's carried state starts at zero.
 ---@param trainer ms.Trainer
 ---@param dataset ms.data.Samples
 ---@param size integer samples in a batch
@@ -89,6 +89,8 @@ end
 ---@return number loss
 ---@return integer samples
 function loop.evaluate(trainer, dataset, size, batches)
+  size = rawget(dataset, "rows") or size
+  trainer:reset_state "evaluate"
   local samples = batches and batches <= dataset.count // size and batches * size or dataset.count
   local sum, scored = 0, 0
   for first = 0, samples - 1, size do

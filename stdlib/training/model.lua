@@ -1,68 +1,41 @@
 -- From parsed flags to the model that they describe.
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
+local kinds = require "moonshard.training.flags.model"
 local models = require "moonshard.models"
+local sorted = require "moonshard.sorted"
 
 local model = {}
 
+---Calls `visit` with each flag that sets an option, if it was typed or has a default that does.
 ---@param args table
----@return table options those of a GPT's that choose its parts, where a flag was typed
-local function typed_parts(args)
-  local positions = args.use_rotary_position_embeddings and "rope" or args.position_embedding_type
-  local parts = {
-    activation = args.swiglu and "swiglu" or args.exact_gelu and "gelu_exact" or nil,
-    norm = args.normalization and (args.normalization == "RMSNorm" and "rms" or "layer"),
-    positions = positions and (positions == "rope" and "rotary" or "learned"),
-  }
-  if args.disable_bias_linear then
-    parts.bias = false
+---@param visit fun(flag: string, option: string, value: any, typed: boolean?)
+local function each_setting(args, visit)
+  for _, group in ipairs(kinds[args.kind]) do
+    for i = 2, #group do
+      local flag, name = group[i], group[i][1]:match "%S+"
+      local key, value = name:sub(3):gsub("%-", "_"), flag.to
+      if flag.sets and (args.given[key] or value == nil and args[key] ~= nil) then
+        if value == nil then
+          value = args[key]
+        elseif type(value) == "function" then
+          value = value(args[key], args)
+        end
+        visit(name, flag.sets, value, args.given[key])
+      end
+    end
   end
-  return parts
 end
 
 ---@param args table
 ---@return table options as the flags give them, with no regard to a loaded model
 local function options_of(args)
-  local o = typed_parts(args)
-  o.family = args.model
-  o.layers, o.heads, o.width = args.num_layers, args.num_attention_heads, args.hidden_size
-  o.kv_heads = args.num_query_groups or args.group_query_attention and 1 or nil
-  o.head_size, o.hidden = args.kv_channels, args.ffn_hidden_size
-  o.context, o.vocabulary = args.max_position_embeddings, args.vocab_size
-  o.epsilon, o.tied = args.layernorm_epsilon, not args.untie_embeddings_and_output_weights
-  o.rope_theta = args.rotary_base
-  if args.use_rope_scaling or args.given.rope_scaling_factor then
-    o.rope_scaling = { type = "llama3", factor = args.rope_scaling_factor }
-  elseif args.rotary_seq_len_interpolation_factor then
-    o.rope_scaling = { type = "linear", factor = args.rotary_seq_len_interpolation_factor }
-  end
+  local o = {}
+  each_setting(args, function(_, option, value)
+    o[option] = value
+  end)
   return o
 end
-
--- Each flag that shapes a model, and the option that it sets.
-local SHAPING = {
-  { "--model", "family" },
-  { "--num-layers", "layers" },
-  { "--hidden-size", "width" },
-  { "--ffn-hidden-size", "hidden" },
-  { "--num-attention-heads", "heads" },
-  { "--num-query-groups", "kv_heads" },
-  { "--kv-channels", "head_size" },
-  { "--max-position-embeddings", "context" },
-  { "--vocab-size", "vocabulary" },
-  { "--layernorm-epsilon", "epsilon" },
-  { "--untie-embeddings-and-output-weights", "tied" },
-  { "--swiglu", "activation" },
-  { "--exact-gelu", "activation" },
-  { "--normalization", "norm" },
-  { "--position-embedding-type", "positions" },
-  { "--use-rotary-position-embeddings", "positions" },
-  { "--disable-bias-linear", "bias" },
-  { "--rotary-base", "rope_theta" },
-  { "--rope-scaling-factor", "rope_scaling" },
-  { "--use-rope-scaling", "rope_scaling" },
-  { "--rotary-seq-len-interpolation-factor", "rope_scaling" },
-}
 
 ---@param value any
 ---@return string
@@ -77,44 +50,102 @@ end
 
 ---Refuses typed flags that contradict `settled`.
 ---@param args table
----@param settled table options; nil ones count only if `whole`
----@param whole boolean
+---@param settled table options
+---@param free table<string, any> the options that flags may set as they like
 ---@param owner string whose options they are
-local function check_typed(args, settled, whole, owner)
-  local typed, differences = options_of(args), {}
-  for _, pair in ipairs(SHAPING) do
-    local flag, option = table.unpack(pair)
-    local given, has = shown(typed[option]), shown(settled[option])
-    if args.given[flag:sub(3):gsub("%-", "_")] and (whole or settled[option] ~= nil) and given ~= has then
-      differences[#differences + 1] = ("%s asks for %s = %s, not %s"):format(flag, option, given, has)
+local function check_typed(args, settled, free, owner)
+  local differences = {}
+  each_setting(args, function(flag, option, value, typed)
+    if typed and not free[option] and shown(value) ~= shown(settled[option]) then
+      local difference = ("%s asks for %s = %s, not %s"):format(flag, option, shown(value), shown(settled[option]))
+      differences[#differences + 1] = difference
     end
-  end
+  end)
   if #differences > 0 then
     check.fail("flags contradict %s: %s; leave them out", owner, table.concat(differences, "; "))
   end
 end
 
----Checks the flags against the family and any loaded model, whose sizes and rates then replace their defaults.
----@param args table
-function model.settle(args)
-  local loaded = args.loaded and args.loaded.model and config.complete(args.loaded.path, args.loaded.model)
-  if loaded then
-    check_typed(args, loaded, true, ("the model in '%s'"):format(args.loaded.path))
-    args.model, args.num_layers, args.vocab_size = loaded.family, loaded.layers, loaded.vocabulary
-    args.hidden_size, args.num_attention_heads = loaded.width, loaded.heads
-    args.max_position_embeddings = loaded.context
-    args.seq_length = args.given.seq_length and args.seq_length or math.min(args.seq_length, loaded.context)
-    for key, option in pairs { hidden_dropout = "dropout", attention_dropout = "attention_dropout" } do
-      args[key] = args.given[key] and args[key] or loaded[option]
+---@param family string
+---@return string? kind of script
+local function kind_of(family)
+  for kind, about in sorted.pairs(kinds) do
+    for _, own in ipairs(about.families) do
+      if own == family then
+        return kind
+      end
     end
-    return
   end
-  check_typed(args, config.FIXED[args.model], false, "--model " .. args.model)
-  local parts, is_llama = typed_parts(args), not args.given.model
-  for option, value in pairs(config.FIXED.llama) do
-    is_llama = is_llama and parts[option] == value
+end
+
+---A loaded model's sizes and rates replace the flags' defaults.
+---@param args table
+---@param strict boolean whether it must be of the script's kind
+local function settle_loaded(args, strict)
+  local loaded, path = config.complete(args.loaded.path, args.loaded.model), args.loaded.path
+  if strict and kind_of(loaded.family) ~= args.kind then
+    check.fail("'%s' holds a %s model; train it with pretrain_%s", path, loaded.family, kind_of(loaded.family))
   end
-  args.model = is_llama and "llama" or args.model
+  check_typed(args, loaded, { memory = loaded.family == "xl" }, ("the model in '%s'"):format(path))
+  args.model, args.num_layers, args.vocab_size = loaded.family, loaded.layers, loaded.vocabulary
+  args.hidden_size, args.num_attention_heads = loaded.width, loaded.heads
+  args.decoder_num_layers = loaded.decoder_layers
+  args.max_position_embeddings, args.bert_no_binary_head = loaded.context, loaded.next_sentence == false
+  args.mem_length = args.mem_length or loaded.memory
+  if not args.given.seq_length then
+    args.seq_length = math.min(args.seq_length, loaded.context or args.seq_length)
+  end
+  for key, option in pairs { hidden_dropout = "dropout", attention_dropout = "attention_dropout" } do
+    args[key] = args.given[key] and args[key] or loaded[option]
+  end
+  if loaded.context and args.seq_length > loaded.context then
+    local message = "--seq-length %d is above the %d positions of the model in '%s'; lower it"
+    check.fail(message, args.seq_length, loaded.context, path)
+  end
+end
+
+---@param args table
+local function settle_new(args)
+  local typed, owner = options_of(args), "--model " .. args.model
+  local family, is_llama = typed.family or kinds[args.kind].families[1], args.kind == "gpt" and not args.given.model
+  for option, value in pairs(config.fixed "llama") do
+    is_llama = is_llama and typed[option] == value
+  end
+  if family == "gpt" and (args.transformer_xl or (args.mem_length or 0) > 0) then
+    family, owner = "xl", "a GPT with --mem-length or --transformer-xl"
+  end
+  args.model = is_llama and "llama" or family
+  local free = config.rules(args.model)
+  free.family, free.memory = true, free.memory or args.mem_length == 0
+  check_typed(args, config.fixed(args.model), free, owner)
+  args.max_position_embeddings = args.max_position_embeddings or args.seq_length
+  if args.seq_length > args.max_position_embeddings then
+    local message = "--seq-length %d is above --max-position-embeddings %d; lower one or raise the other"
+    check.fail(message, args.seq_length, args.max_position_embeddings)
+  end
+end
+
+---Checks the flags together, and against the family and any loaded model. `args.model` becomes the family.
+---@param args table
+---@param strict boolean whether a loaded model must be of the script's kind
+function model.settle(args, strict)
+  local positions = args.use_rotary_position_embeddings and "rope" or args.position_embedding_type
+  if args.swiglu and args.exact_gelu then
+    check.fail "--swiglu and --exact-gelu conflict; give one of them"
+  elseif args.use_rotary_position_embeddings and args.position_embedding_type == "learned_absolute" then
+    check.fail "--use-rotary-position-embeddings and --position-embedding-type learned_absolute conflict; give one"
+  elseif args.rotary_seq_len_interpolation_factor and (args.use_rope_scaling or args.given.rope_scaling_factor) then
+    check.fail "--rotary-seq-len-interpolation-factor and --use-rope-scaling conflict; give one of them"
+  elseif args.transformer_xl and positions then
+    check.fail("--transformer-xl and %s positions conflict; give one of them", positions)
+  elseif args.loaded and args.loaded.model then
+    settle_loaded(args, strict)
+  else
+    settle_new(args)
+  end
+  if args.pipeline_model_parallel_split_rank and args.model ~= "t5" then
+    check.fail("--pipeline-model-parallel-split-rank says where an encoder ends, and a %s has none", args.model)
+  end
 end
 
 ---The model of the flags, or of --load. Call this after the data has settled the vocabulary.
@@ -124,16 +155,22 @@ function model.build(args)
   local loaded, o = args.loaded and args.loaded.model, options_of(args)
   if loaded then
     o = config.complete(args.loaded.path, loaded)
-  else
-    o.init_std = args.init_method_std
+  else -- as in Megatron, a transformer is tied unless a flag says otherwise
+    o.family, o.init_std, o.tied = args.model, args.init_method_std, o.tied or o.tied == nil and args.model ~= "rnn"
+    o.positions = o.positions or config.fixed(o.family).positions or "learned"
+    o.context = (o.family ~= "t5" or o.form == "megatron") and o.context or nil
   end
-  if args.no_position_embedding and (o.positions or config.FIXED[o.family].positions) ~= "rotary" then
+  if args.no_position_embedding and o.positions == "learned" then
     check.fail "--no-position-embedding leaves this model without positions; add --position-embedding-type rope"
   end
-  o = config.public(o)
-  o.dropout, o.attention_dropout = args.hidden_dropout, args.attention_dropout
+  o.dropout, o.attention_dropout, o.memory = args.hidden_dropout, args.attention_dropout, args.mem_length
   o.embedding_dropout = not args.given.hidden_dropout and o.embedding_dropout or nil
+  for _, option in ipairs { "fp32_embedding", "fp32_layernorm", "fp32_tokentypes" } do
+    o[option] = args[option] or o[option]
+  end
+  o = config.public(o)
   o.layers_per_stage = args.num_layers_per_virtual_pipeline_stage
+  o.decoder_stage = args.pipeline_model_parallel_split_rank
   return models.build(o)
 end
 

@@ -4,9 +4,10 @@ local schedule = require "moonshard.training.schedule"
 
 local setup = {}
 
+---Samples in a step.
 ---@param args table
 ---@return integer
-local function global_batch_size(args)
+function setup.global_batch_size(args)
   return args.global_batch_size or args.micro_batch_size * ms.mesh().dp.size
 end
 
@@ -15,11 +16,12 @@ end
 ---@return table
 function setup.optimizer(args)
   local options = { clip = args.clip_grad, reduce_dtype = args.grad_reduce_in_bf16 and "bfloat16" or nil }
-  local settings = schedule.settle(args, global_batch_size(args))
+  local settings = schedule.settle(args, setup.global_batch_size(args))
   options.lr, options.weight_decay = schedule.rates(settings)
   if args.optimizer == "sgd" then
     options.momentum = args.sgd_momentum
   else
+    options.momentum = args.optimizer == "muon" and args.muon_momentum or nil
     options.beta1, options.beta2, options.epsilon = args.adam_beta1, args.adam_beta2, args.adam_eps
   end
   local optimizer = ms.optim[args.optimizer == "adam" and "adamw" or args.optimizer](options)
@@ -30,12 +32,18 @@ end
 -- The flags that a resumed run needs again to go on as it would have, beside the model's and the schedule's.
 local RECORDED = [[data_path data_weights split seq_length no_shuffle json_keys pair_keys reset_attention_mask
   reset_position_ids eod_mask_loss rampup_batch_size bf16 fp16 clip_grad adam_beta1 adam_beta2 adam_eps sgd_momentum]]
+local OF_A_FAMILY = {
+  bert = "mask_prob short_seq_prob",
+  t5 = "mask_prob mean_span_length",
+  rnn = "persist_state",
+  xl = "mem_length",
+}
 
 ---@param args table
 ---@return table<string, number|string|boolean> flags
 local function recorded(args)
-  local flags = { global_batch_size = global_batch_size(args) } ---@type table<string, any>
-  for key in RECORDED:gmatch "%S+" do
+  local flags = { global_batch_size = setup.global_batch_size(args) } ---@type table<string, any>
+  for key in (RECORDED .. " " .. (OF_A_FAMILY[args.model] or "")):gmatch "%S+" do
     flags[key] = type(args[key]) == "table" and table.concat(args[key], " ") or args[key] or nil
   end
   return flags
@@ -95,7 +103,7 @@ end
 ---@param args table
 ---@return ms.training.Plan
 function setup.plan(args)
-  local size, ramp, minutes = global_batch_size(args), args.rampup_batch_size, args.exit_duration_in_mins
+  local size, ramp, minutes = setup.global_batch_size(args), args.rampup_batch_size, args.exit_duration_in_mins
   local rampup = ramp and { start = ramp[1], increment = ramp[2], samples = ramp[3], size = size }
   return {
     steps = args.train_iters,

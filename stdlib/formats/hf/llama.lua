@@ -107,7 +107,7 @@ return {
 
   needs = function(model)
     local needs = { width = model.width // model.heads * model.heads }
-    for name, value in pairs(config.FIXED.llama) do
+    for name, value in pairs(config.fixed "llama") do
       needs[name] = value
     end
     return needs

@@ -156,7 +156,7 @@ function gpt.model(where, args, tensors, found)
       o.rope_scaling.factor = get("rope_scaling_factor", rules.positive(8))
     end
   end
-  for name, value in pairs(config.FIXED.llama) do
+  for name, value in pairs(config.fixed "llama") do
     if o[name] ~= value then
       return layout.model(where, o)
     end

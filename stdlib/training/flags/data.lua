@@ -2,6 +2,7 @@
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local rules = require "moonshard.training.flags.rules"
+local samples = require "moonshard.training.samples"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
 local SWITCH, TEXT = rules.SWITCH, rules.TEXT
@@ -65,19 +66,18 @@ end
 ---@param args table
 local function settle_vocabulary(args)
   local tokenizer = tokenizers.tokenizer(args)
-  if not next(tokenizer.files) then
-    if args.loaded and args.vocab_size > tokenizer.size then
-      core.notice(("'%s' has no tokenizer, so any text is read as bytes; give --tokenizer"):format(args.loaded.path))
-    end
-    return
+  local size = tokenizer.size + select(2, samples.special_ids(args, 0))
+  if next(tokenizer.files) then
+    -- A model's own files have more than its tokenizer needs, such as the ids that end a chat's turn.
+    args.tokenizer_files = (args.tokenizer or args.vocab_file) and tokenizer.files or args.loaded.files
+  elseif args.loaded and args.vocab_size > size then
+    core.notice(("'%s' has no tokenizer, so any text is read as bytes; give --tokenizer"):format(args.loaded.path))
   end
-  -- A model's own files have more than its tokenizer needs, such as the ids that end a chat's turn.
-  args.tokenizer_files = (args.tokenizer or args.vocab_file) and tokenizer.files or args.loaded.files
   if args.loaded and args.loaded.model then
     return
   elseif not args.given.vocab_size then
-    args.vocab_size = tokenizer.size
-  elseif args.vocab_size < tokenizer.size then
+    args.vocab_size = size
+  elseif args.tokenizer_files and args.vocab_size < tokenizer.size then
     local message = "--vocab-size %d is below the tokenizer's %d; raise it, or leave it out"
     check.fail(message, args.vocab_size, tokenizer.size)
   end
@@ -95,6 +95,9 @@ function group.settle(args)
   end
   if args.json_keys and args.pair_keys then
     check.fail "--json-keys and --pair-keys conflict; give one of them"
+  end
+  if samples.are_streams(args) and (args.rampup_batch_size or args.data_path and #args.data_path > 1) then
+    check.fail "each row of this model reads on through one text, so it takes no blend and no --rampup-batch-size"
   end
   args.split = parse_split(args.split --[[@as string]])
   settle_vocabulary(args)

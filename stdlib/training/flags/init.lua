@@ -1,7 +1,10 @@
 -- Megatron's command line, with its meanings and defaults. Flags that it requires default to a small model.
 local check = require "moonshard.check"
+local kinds = require "moonshard.training.flags.model"
+local model = require "moonshard.training.model"
 local reader = require "moonshard.training.flags.reader"
 local rules = require "moonshard.training.flags.rules"
+local saving = require "moonshard.training.flags.saving"
 local schedules = require "moonshard.pipeline.schedules"
 local sorted = require "moonshard.sorted"
 
@@ -12,10 +15,8 @@ local fraction, choice = rules.fraction, rules.choice
 local SWITCH, TEXT = rules.SWITCH, rules.TEXT
 local DEFAULT_ITERS = 500
 
--- A group may have `settle(args)`, which checks its flags together and derives what follows.
+-- Those that follow the model's. A group may have `settle(args)`, which checks its flags together.
 local GROUPS = {
-  require "moonshard.training.flags.saving", -- first, since what is loaded gives the model's shape
-  require "moonshard.training.flags.model",
   {
     "Batches and length",
     { "--micro-batch-size", count(8), "Samples that a rank takes at a time" },
@@ -23,16 +24,18 @@ local GROUPS = {
     { "--rampup-batch-size", count(nil, 0), "Grow the batch: START INCREMENT SAMPLES", args = 3 },
     { "--train-iters", count(), ("Steps to train for (%d)"):format(DEFAULT_ITERS) },
     { "--train-samples", count(), "Samples to train on, in place of --train-iters" },
+    { "--epochs", positive(), "Passes over the training data, in place of either" },
     { "--seed", count(1234, 0), "Keys the weights, the dropout masks and the order of samples" },
   },
   {
     "Optimizer",
-    { "--optimizer", choice("adam", "lamb", "sgd"), "adam is AdamW" },
+    { "--optimizer", choice("adam", "lamb", "sgd", "muon"), "adam is AdamW" },
     { "--clip-grad", amount(1.0), "Largest global gradient norm; 0 is off" },
     { "--adam-beta1", fraction(0.9), "For adam and lamb" },
     { "--adam-beta2", fraction(0.999), "For adam and lamb" },
     { "--adam-eps", positive(1e-8), "For adam and lamb" },
     { "--sgd-momentum", fraction(0.9), "For sgd" },
+    { "--muon-momentum", fraction(0.95), "For muon's matrices; the rest take adam's flags" },
     { "--weight-decay", amount(0.01), "Not applied to biases and norms" },
     { "--weight-decay-incr-style", choice("constant", "linear", "cosine"), "How the weight decay rises" },
     { "--start-weight-decay", amount(), "Where it starts" },
@@ -111,11 +114,13 @@ end
 ---@param args table
 local function check_length(args)
   exclusive(args, "train_iters", "train_samples")
+  exclusive(args, "epochs", "train_iters")
+  exclusive(args, "epochs", "train_samples")
   local unit, other = "iters", "samples"
   if args.train_samples then
     unit, other = other, unit
   else
-    args.train_iters = args.train_iters or DEFAULT_ITERS
+    args.train_iters = args.train_iters or args.epochs and math.maxinteger or DEFAULT_ITERS -- until there is data
   end
   for _, key in ipairs { "lr_decay_", "lr_warmup_", "lr_wsd_decay_" } do
     if args[key .. other] then
@@ -162,7 +167,9 @@ end
 ---Settles `vpp`.
 ---@param args table
 local function check_pipeline(args)
-  local layers, per_stage = args.num_layers, args.num_layers_per_virtual_pipeline_stage
+  local per_stage, split = args.num_layers_per_virtual_pipeline_stage, args.pipeline_model_parallel_split_rank
+  local decoder_layers = args.model == "t5" and (args.decoder_num_layers or args.num_layers) or 0
+  local layers = args.num_layers + decoder_layers
   exclusive(args, "vpp", "num_layers_per_virtual_pipeline_stage")
   if per_stage and (per_stage > layers or layers % (args.pp * per_stage) ~= 0) then
     local message = "--num-layers %d is not a multiple of --pp %d x --num-layers-per-virtual-pipeline-stage %d; "
@@ -173,6 +180,10 @@ local function check_pipeline(args)
   if args.pp > 1 and layers // args.pp < args.vpp then
     local message = "--num-layers %d cannot fill --pp %d x --vpp %d stages; add layers, or use fewer stages"
     check.fail(message, layers, args.pp, args.vpp)
+  elseif split and (args.vpp > 1 or split >= args.pp or split > args.num_layers or args.pp - split > decoder_layers) then
+    local message = "--pipeline-model-parallel-split-rank %d must leave the encoder's %d layers and the decoder's %d "
+      .. "some of the --pp %d stages each, and a layer for each stage; it takes no --vpp"
+    check.fail(message, split, args.num_layers, decoder_layers, args.pp)
   end
 end
 
@@ -214,29 +225,67 @@ local function narrowed(groups, only)
   return kept
 end
 
+---@param kind string
+---@param defaults table<string, any> by key, where the script's differ
+---@return table[] groups
+local function groups_of(kind, defaults)
+  local groups = { saving, table.unpack(kinds[kind]) }
+  table.move(GROUPS, 1, #GROUPS, #groups + 1, groups)
+  for g, group in ipairs(groups) do
+    groups[g] = { table.unpack(group) }
+    for i = 2, #group do
+      local flag = group[i]
+      local default = defaults[flag[1]:match("%S+"):sub(3):gsub("%-", "_")]
+      if default ~= nil then
+        groups[g][i] = { flag[1], setmetatable({ flag[2][1], default }, { __index = flag[2] }), flag[3] }
+      end
+    end
+  end
+  return groups
+end
+
+---@class ms.training.Script
+---@field name? string
+---@field description? string
+---@field model? "gpt"|"bert"|"t5"|"rnn" whose flags it takes. By default a GPT's, and --load may name any model
+---@field defaults? table<string, any> by key, where they are not Megatron's
+---@field flags? table[] its own, each { "--name", rule, "help" }
+---@field only? string lists the built-in flags that it takes; the rest keep their defaults
+
 ---Reads and checks a script's command line. A flag's value is under its first name: `--train-iters` is `train_iters`.
 ---@param words string[] the script's `arg`
----@param given? { name?: string, description?: string, flags?: table[], only?: string } `flags` are the script's own,
----each { "--name", rule, "help" }. `only` lists the built-in flags that it takes; the rest keep their defaults
+---@param given? ms.training.Script
 ---@return table? args nil once --help has been answered
 function flags.parse(words, given)
   check.argument("training.parse", "words", words, "table")
   local about = check.options("training.parse", given, {
     name = { "string", words[0] or "SCRIPT" },
     description = TEXT,
+    model = { "string", choices = sorted.keys(kinds) },
+    defaults = { "table", {} },
     flags = { "table", {} },
     only = TEXT,
   })
-  local groups = about.only and narrowed(GROUPS, about.only) or { table.unpack(GROUPS) }
+  local kind = about.model or "gpt"
+  local all = groups_of(kind, about.defaults)
+  local groups = about.only and narrowed(all, about.only) or { table.unpack(all) }
   groups[#groups + 1] = { "This script", { "--help -h", SWITCH, "Show this text" }, table.unpack(about.flags) }
   local usage = ("moonshard run [-n RANKS] %s [FLAGS...]"):format(about.name)
   local args = reader(words, { usage = usage, description = about.description, groups = groups, ignored = MEANINGLESS })
   if not args then
     return nil
   end
-  for key, default in pairs(about.only and reader({}, { usage = usage, groups = GROUPS, ignored = "" }) or {}) do
-    args[key] = args[key] or default
+  for _, others in ipairs { all, kinds.gpt, kinds.bert, kinds.t5, kinds.rnn } do -- a loaded model may need theirs
+    for _, group in ipairs(others) do
+      for i = 2, #group do
+        local key = group[i][1]:match("%S+"):sub(3):gsub("%-", "_")
+        args[key] = args[key] or group[i][2][2]
+      end
+    end
   end
+  args.kind = kind
+  saving.settle(args) -- first, since what is loaded gives the model's shape
+  model.settle(args, about.model ~= nil)
   for _, group in ipairs(GROUPS) do
     if group.settle then
       group.settle(args)

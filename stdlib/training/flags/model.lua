@@ -1,60 +1,129 @@
--- The flags that shape the model.
-local check = require "moonshard.check"
-local model = require "moonshard.training.model"
+-- The flags that shape a model, for each kind of training script.
 local rules = require "moonshard.training.flags.rules"
 
 local SWITCH = rules.SWITCH
 
-local group = {
-  "Model",
-  { "--model", rules.choice("gpt", "llama"), "The family" },
-  { "--num-layers", { "integer", 4, min = 1, max = 1024 }, "Transformer layers" },
-  { "--hidden-size", rules.count(128), "Width of the residual stream" },
-  { "--ffn-hidden-size", rules.count(), "Width of the MLP (4 x hidden size; about 8/3 x with SwiGLU)" },
-  { "--num-attention-heads", rules.count(4), "Attention heads" },
-  { "--num-query-groups", rules.count(), "Heads of keys and values (attention heads)" },
-  { "--group-query-attention", SWITCH, "Makes that default 1" },
-  { "--kv-channels", rules.count(), "Size of a head (hidden size / attention heads)" },
-  { "--seq-length", rules.count(64), "Tokens in a sample" },
-  { "--max-position-embeddings", rules.count(), "The most positions (sequence length)" },
-  { "--vocab-size", rules.count(256), "Rows of the token table" },
-  { "--hidden-dropout", rules.fraction(0.1), "Dropout on the embeddings and on each sublayer's output" },
-  { "--attention-dropout", rules.fraction(0.1), "Dropout on the attention weights" },
-  { "--init-method-std", rules.amount(0.02), "Deviation of the initial weights" },
-  { "--layernorm-epsilon --norm-epsilon", rules.positive(1e-5), "Added to the norms' variance" },
-  { "--untie-embeddings-and-output-weights", SWITCH, "Give the head a weight of its own" },
-  { "--swiglu", SWITCH, "A gated MLP, as in Llama" },
-  { "--exact-gelu", SWITCH, "GELU's erf form, in place of the tanh form" },
-  { "--normalization", { "string", choices = { "LayerNorm", "RMSNorm" } }, "The norms (the family's)" },
-  { "--disable-bias-linear", SWITCH, "No biases in the linears, as in Llama" },
-  { "--position-embedding-type", { "string", choices = { "learned_absolute", "rope" } }, "Positions (the family's)" },
-  { "--use-rotary-position-embeddings", SWITCH, "The same as --position-embedding-type rope" },
-  { "--no-position-embedding", SWITCH, "No learned positions, which rotary ones imply" },
-  { "--rotary-percent", { "number", 1, min = 1, max = 1 }, "The share of a head that turns, which must be all of it" },
-  { "--rotary-base", rules.positive(), "Base of the rotary frequencies (10000)" },
-  { "--use-rope-scaling", SWITCH, "Scale them as Llama 3 does" },
-  { "--rope-scaling-factor", rules.positive(8), "By this much" },
-  { "--rotary-seq-len-interpolation-factor", rules.positive(), "Divide them all by this instead" },
-}
+---A flag may name the option of ms.models that it `sets`, and say `to` what, if that is not its own value.
+---@alias ms.training.Flag table
 
----@param args table
-function group.settle(args)
-  if args.swiglu and args.exact_gelu then
-    check.fail "--swiglu and --exact-gelu conflict; give one of them"
-  elseif args.use_rotary_position_embeddings and args.position_embedding_type == "learned_absolute" then
-    check.fail "--use-rotary-position-embeddings and --position-embedding-type learned_absolute conflict; give one"
-  elseif args.rotary_seq_len_interpolation_factor and (args.use_rope_scaling or args.given.rope_scaling_factor) then
-    check.fail "--rotary-seq-len-interpolation-factor and --use-rope-scaling conflict; give one of them"
-  end
-  model.settle(args)
-  args.max_position_embeddings = args.max_position_embeddings or args.seq_length
-  if args.seq_length > args.max_position_embeddings and args.loaded and args.loaded.model then
-    local message = "--seq-length %d is above the %d positions of the model in '%s'; lower it"
-    check.fail(message, args.seq_length, args.max_position_embeddings, args.loaded.path)
-  elseif args.seq_length > args.max_position_embeddings then
-    local message = "--seq-length %d is above --max-position-embeddings %d; lower one or raise the other"
-    check.fail(message, args.seq_length, args.max_position_embeddings)
+---@param option string
+---@param flag table
+---@param to? any a value, or a function of the flag's and of all the arguments
+---@return ms.training.Flag
+local function sets(option, flag, to)
+  flag.sets, flag.to = option, to
+  return flag
+end
+
+---@param values table<string, string>
+local function named(values)
+  return function(name)
+    return values[name]
   end
 end
 
-return group
+local LAYERS = { "integer", 4, min = 1, max = 1024 }
+local VOCABULARY = sets("vocabulary", { "--vocab-size", rules.count(256), "Rows of the token table" })
+
+local TRANSFORMER = {
+  "Model",
+  sets("layers", { "--num-layers --encoder-num-layers", LAYERS, "Transformer layers" }),
+  sets("width", { "--hidden-size", rules.count(128), "Width of the residual stream" }),
+  sets("hidden", { "--ffn-hidden-size", rules.count(), "Width of the MLP (4 x hidden size; about 8/3 x with SwiGLU)" }),
+  sets("heads", { "--num-attention-heads", rules.count(4), "Attention heads" }),
+  sets("head_size", { "--kv-channels", rules.count(), "Size of a head (hidden size / attention heads)" }),
+  { "--seq-length --encoder-seq-length", rules.count(64), "Tokens in a sample" },
+  sets("context", { "--max-position-embeddings", rules.count(), "The most positions (sequence length)" }),
+  VOCABULARY,
+  { "--hidden-dropout", rules.fraction(0.1), "Dropout on the embeddings and on each sublayer's output" },
+  { "--attention-dropout", rules.fraction(0.1), "Dropout on the attention weights" },
+  { "--init-method-std", rules.amount(0.02), "Deviation of the initial weights" },
+  sets("epsilon", { "--layernorm-epsilon --norm-epsilon", rules.positive(), "Added to the norms' variance (1e-5)" }),
+  sets("tied", { "--untie-embeddings-and-output-weights", SWITCH, "Give the head a weight of its own" }, false),
+}
+
+local function llama3(_, args)
+  return { type = "llama3", factor = args.rope_scaling_factor }
+end
+
+local GPT = {
+  "GPT, Llama and Yuan",
+  sets("family", { "--model", rules.choice("gpt", "llama", "yuan"), "The family" }),
+  sets("kv_heads", { "--num-query-groups", rules.count(), "Heads of keys and values (attention heads)" }),
+  sets("kv_heads", { "--group-query-attention", SWITCH, "Makes that default 1" }, function(_, args)
+    return args.num_query_groups or 1
+  end),
+  sets("activation", { "--swiglu", SWITCH, "A gated MLP, as in Llama" }, "swiglu"),
+  sets("activation", { "--exact-gelu", SWITCH, "GELU's erf form, in place of the tanh form" }, "gelu_exact"),
+  sets(
+    "norm",
+    { "--normalization", { "string", choices = { "LayerNorm", "RMSNorm" } }, "The norms (the family's)" },
+    named { LayerNorm = "layer", RMSNorm = "rms" }
+  ),
+  sets("bias", { "--disable-bias-linear", SWITCH, "No biases in the linears, as in Llama" }, false),
+  sets(
+    "positions",
+    { "--position-embedding-type", { "string", choices = { "learned_absolute", "rope" } }, "Positions (the family's)" },
+    named { learned_absolute = "learned", rope = "rotary" }
+  ),
+  sets("positions", { "--use-rotary-position-embeddings", SWITCH, "The same as that flag with rope" }, "rotary"),
+  { "--no-position-embedding", SWITCH, "No learned positions, which rotary ones imply" },
+  { "--rotary-percent", { "number", 1, min = 1, max = 1 }, "The share of a head that turns, which must be all of it" },
+  sets("rope_theta", { "--rotary-base", rules.positive(), "Base of the rotary frequencies (10000)" }),
+  sets("rope_scaling", { "--use-rope-scaling", SWITCH, "Scale them as Llama 3 does" }, llama3),
+  sets("rope_scaling", { "--rope-scaling-factor", rules.positive(8), "By this much" }, llama3),
+  sets("rope_scaling", { "--rotary-seq-len-interpolation-factor", rules.positive(), "Or divide them all" }, function(by)
+    return { type = "linear", factor = by }
+  end),
+  sets("memory", { "--mem-length", rules.count(nil, 0), "Positions of earlier samples that a GPT remembers (0)" }),
+  sets("positions", { "--transformer-xl", SWITCH, "Transformer-XL's relative encoding" }, "relative"),
+}
+
+local FORM = sets("form", { "--form", rules.choice("original", "megatron"), "Hugging Face's model, or Megatron's" })
+local MASK = { "--mask-prob", { "number", 0.15, above = 0, max = 1 }, "The share of the tokens that is hidden" }
+
+local BERT = {
+  "BERT",
+  FORM,
+  sets("types", { "--num-tokentypes", rules.count(nil, 0), "Rows of the table of token types (2)" }),
+  sets("next_sentence", { "--bert-no-binary-head", SWITCH, "No next-sentence loss, and one segment a sample" }, false),
+  { "--fp32-embedding", SWITCH, "With --fp16 or --bf16, keep the three tables in float32" },
+  { "--fp32-layernorm", SWITCH, "Keep the norms so" },
+  { "--fp32-tokentypes", SWITCH, "Keep the table of token types so" },
+  MASK,
+  { "--short-seq-prob", { "number", 0.1, min = 0, max = 1 }, "The share of the samples that is cut short" },
+}
+
+local T5 = {
+  "T5",
+  FORM,
+  sets("decoder_layers", { "--decoder-num-layers", { "integer", min = 1, max = 1024 }, "(as many as the encoder's)" }),
+  sets("activation", { "--geglu", SWITCH, "A gated MLP, as in T5 1.1" }, "geglu"),
+  { "--decoder-seq-length", rules.count(), "The most tokens in a target; their count follows from the sample's" },
+  { "--vocab-extra-ids", { "integer", 100, min = 1, max = 1 << 16 }, "Sentinels" },
+  MASK,
+  { "--mean-span-length", { "number", 3, min = 1, below = math.huge }, "Tokens in a hidden span" },
+}
+
+local RNN = {
+  "Model",
+  sets("cell", { "--cell --model", rules.choice("mlstm", "lstm"), "The cell" }),
+  sets("layers", { "--num-layers --nlayers", { "integer", 1, min = 1, max = 1024 }, "Recurrent layers" }),
+  sets("width", { "--hidden-size --nhid", rules.count(256), "Width of the state" }),
+  sets("embedding", { "--embedding-size --emsize", rules.count(), "Width of the token table (64)" }),
+  { "--seq-length", rules.count(64), "Tokens in a sample, and so the steps that a gradient spans" },
+  VOCABULARY,
+  { "--hidden-dropout --dropout", rules.fraction(0), "Dropout on the embeddings and before the head" },
+  sets("tied", { "--tied", SWITCH, "The head is the token table" }, true),
+  sets("weight_norm", { "--no-weight-norm", SWITCH, "Plain matrices in the cells" }, false),
+  { "--persist-state", { "integer", 1, min = -1, max = 1 }, "Zero the state: 1 each pass, 0 each sample, -1 never" },
+}
+
+---The groups of flags of each kind of script, and the families that it trains, the default first.
+---@type table<string, { families: string[], [integer]: table }>
+return {
+  gpt = { TRANSFORMER, GPT, families = { "gpt", "llama", "yuan", "xl" } },
+  bert = { TRANSFORMER, BERT, families = { "bert" } },
+  t5 = { TRANSFORMER, T5, families = { "t5" } },
+  rnn = { RNN, families = { "rnn" } },
+}

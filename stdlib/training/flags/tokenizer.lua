@@ -72,11 +72,12 @@ function group.eod(args, flag)
   return args.eod_id or group.tokenizer(args).eod or error(check.fail(message, flag))
 end
 
----Megatron's own tokenizers put nothing around a document, and Hugging Face's put their template.
+---Megatron's own tokenizers put nothing around a document, and Hugging Face's put their template. BERT's and T5's
+---samples get their special tokens when they are cut.
 ---@param args table
 ---@return boolean
 function group.adds_special(args)
-  return not args.vocab_file
+  return not args.vocab_file and args.model ~= "bert" and args.model ~= "t5"
 end
 
 return group

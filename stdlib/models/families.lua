@@ -1,0 +1,274 @@
+-- Each family of models: its options, what follows from them, and where its model function is.
+local check = require "moonshard.check"
+local parts = require "moonshard.models.parts"
+local rotary = require "moonshard.rotary"
+local sorted = require "moonshard.sorted"
+
+---@class ms.models.TransformerOptions
+---@field layers integer
+---@field heads integer
+---@field width integer
+---@field context integer the most positions
+---@field vocabulary integer
+---@field head_size? integer width / heads by default
+---@field hidden? integer the MLP's width; by default 4 * width, or about two thirds of that in a gated GPT or a Llama
+---@field epsilon? number of the norms
+---@field tied? boolean whether the head is the token table; by default it is, except in a Llama
+---@field dropout? number on the embeddings and on each sublayer's output
+---@field attention_dropout? number
+---@field init_std? number
+---@field layers_per_stage? integer in a pipeline; by default the stages are balanced by cost
+
+---@class ms.models.YuanOptions: ms.models.TransformerOptions
+---@field rope_theta? number the base of the rotary frequencies
+---@field rope_scaling? ms.RotaryScaling
+
+---@class ms.models.LlamaOptions: ms.models.YuanOptions
+---@field kv_heads? integer heads of keys and values; `heads` by default
+---@field embedding_dropout? number where it differs from `dropout`
+
+---@alias ms.models.Activation "gelu"|"gelu_exact"|"relu"|"swiglu"|"geglu"
+
+---@class ms.models.GptOptions: ms.models.LlamaOptions
+---@field activation? ms.models.Activation
+---@field norm? "layer"|"rms"
+---@field positions? "learned"|"rotary"|"relative" only ms.models.xl has the last
+---@field bias? boolean in the linears
+
+---@class ms.models.XlOptions: ms.models.TransformerOptions
+---@field memory? integer positions that each layer remembers
+---@field positions? "relative"|"learned"
+---@field activation? ms.models.Activation
+
+---@class ms.models.BertOptions: ms.models.TransformerOptions
+---@field form? "original"|"megatron"
+---@field types? integer rows of the table of token types; 0 for none
+---@field activation? ms.models.Activation not a gated one
+---@field head_activation? ms.models.Activation where the masked-LM head's differs
+---@field masked_lm? boolean whether it has that head
+---@field next_sentence? boolean likewise
+---@field pooler? boolean likewise; by default only for `next_sentence`
+---@field fp32_embedding? boolean in a 16-bit model, the three tables are float32
+---@field fp32_layernorm? boolean the norms' parameters are
+---@field fp32_tokentypes? boolean the table of token types is
+
+---@class ms.models.T5Options: ms.models.TransformerOptions
+---@field context? integer only Megatron's form has a limit
+---@field form? "original"|"megatron"
+---@field decoder_layers? integer `layers` by default, which counts the encoder's
+---@field activation? ms.models.Activation
+---@field buckets? integer of distances, in the original form
+---@field max_distance? integer likewise
+---@field decoder_stage? integer in a pipeline, the stage that the decoder begins
+
+---@class ms.models.RnnOptions
+---@field width integer of the state
+---@field vocabulary integer
+---@field cell? "mlstm"|"lstm"
+---@field layers? integer
+---@field embedding? integer the width of the token table; 64 by default, or `width` if it is tied
+---@field tied? boolean
+---@field weight_norm? boolean
+---@field dropout? number on the embeddings and before the head
+---@field layers_per_stage? integer
+
+---@class ms.models.Config: ms.models.GptOptions, ms.models.XlOptions, ms.models.BertOptions
+---@field family "gpt"|"llama"|"yuan"|"xl"|"bert"|"t5"|"rnn"
+---@field [string] any
+
+---@class ms.models.Family
+---@field module string gives a function from a complete configuration to a model function
+---@field options table<string, ms.Rule>[] which add up; the last of a name holds
+---@field fixed? table<string, any> options of its module that it does not take
+---@field settle fun(o: ms.models.Config) checks the options together, and fills in those that follow from others
+
+local SIZE, DERIVED = { "integer", min = 1, required = true }, { "integer", min = 1 }
+local RATE, OFF, ON = { "number", 0, min = 0, below = 1 }, { "boolean", false }, { "boolean", true }
+local ACTIVATIONS, UNGATED = sorted.keys(parts.ACTIVATIONS), { "gelu", "gelu_exact", "relu" }
+local FORM = { "string", "original", choices = { "original", "megatron" } }
+
+local TRANSFORMER = {
+  layers = SIZE,
+  heads = SIZE,
+  width = SIZE,
+  context = SIZE,
+  vocabulary = SIZE,
+  head_size = DERIVED,
+  hidden = DERIVED,
+  epsilon = { "number", 1e-5, above = 0 },
+  tied = ON,
+  dropout = RATE,
+  attention_dropout = RATE,
+  init_std = { "number", 0.02, min = 0 },
+  layers_per_stage = DERIVED,
+}
+local ROTARY = { rope_theta = { "number", above = 0, below = math.huge }, rope_scaling = { "table" } }
+local DECODER = { kv_heads = DERIVED, embedding_dropout = { "number", min = 0, below = 1 } }
+local LLAMA_PARTS = { activation = "swiglu", norm = "rms", positions = "rotary", bias = false }
+
+---@param o ms.models.Config
+local function settle_sizes(o)
+  if not o.head_size and o.width % o.heads ~= 0 then
+    local message = "%s: a width of %d does not divide into %d heads; change either, or give a head size"
+    check.fail(message, o.family, o.width, o.heads)
+  end
+  o.head_size, o.hidden = o.head_size or o.width // o.heads, o.hidden or 4 * o.width
+end
+
+---@param o ms.models.Config
+local function settle_positions(o)
+  if o.positions == "rotary" then
+    o.rope_theta, o.rope_scaling = o.rope_theta or rotary.THETA, rotary.scaling(o.family, o.rope_scaling)
+    if o.head_size % 2 ~= 0 then
+      check.fail("%s: rotary positions turn pairs, so the head size must be even, not %d", o.family, o.head_size)
+    end
+  elseif o.rope_theta or o.rope_scaling then
+    check.fail("%s: a rotary base or scaling needs rotary positions, and these are learned", o.family)
+  end
+end
+
+---@param o ms.models.Config
+local function settle_decoder(o)
+  local gated = parts.ACTIVATIONS[o.activation].gated
+  o.hidden = o.hidden or gated and 64 * math.max(1, 8 * o.width // 3 // 64) or nil -- Megatron's rule
+  settle_sizes(o)
+  o.kv_heads = o.kv_heads or o.heads
+  if o.heads % o.kv_heads ~= 0 then
+    local message = "%s: %d heads do not divide into %d groups, one for each key head; change either"
+    check.fail(message, o.family, o.heads, o.kv_heads)
+  end
+  settle_positions(o)
+end
+
+---@type table<string, ms.models.Family>
+local families = {}
+
+families.gpt = {
+  module = "decoder",
+  options = {
+    TRANSFORMER,
+    ROTARY,
+    DECODER,
+    {
+      activation = { "string", "gelu", choices = ACTIVATIONS },
+      norm = { "string", "layer", choices = { "layer", "rms" } },
+      positions = { "string", "learned", choices = { "learned", "rotary" } },
+      bias = ON,
+    },
+  },
+  settle = settle_decoder,
+}
+
+families.llama = {
+  module = "decoder",
+  options = { TRANSFORMER, ROTARY, DECODER, { tied = OFF } },
+  fixed = LLAMA_PARTS,
+  settle = settle_decoder,
+}
+
+families.yuan = {
+  module = "yuan",
+  options = { TRANSFORMER, ROTARY, { epsilon = { "number", 1e-6, above = 0 } } },
+  fixed = LLAMA_PARTS,
+  settle = function(o)
+    settle_sizes(o)
+    settle_positions(o)
+    check.argument("yuan", "the width", o.width, { "integer", min = 2 })
+  end,
+}
+
+families.xl = {
+  module = "xl",
+  options = {
+    TRANSFORMER,
+    {
+      memory = { "integer", 0, min = 0 },
+      positions = { "string", "relative", choices = { "relative", "learned" } },
+      activation = { "string", "gelu", choices = ACTIVATIONS },
+    },
+  },
+  fixed = { norm = "layer", bias = true },
+  settle = settle_sizes,
+}
+
+families.bert = {
+  module = "bert",
+  options = {
+    TRANSFORMER,
+    {
+      form = FORM,
+      epsilon = { "number", above = 0 },
+      types = { "integer", 2, min = 0 },
+      activation = { "string", "gelu_exact", choices = UNGATED },
+      head_activation = { "string", choices = UNGATED },
+      masked_lm = ON,
+      next_sentence = ON,
+      pooler = { "boolean" },
+      fp32_embedding = OFF,
+      fp32_layernorm = OFF,
+      fp32_tokentypes = OFF,
+    },
+  },
+  settle = function(o)
+    settle_sizes(o)
+    if o.next_sentence and o.pooler == false then
+      check.fail "bert: the next-sentence head reads the pooler; keep that, or set next_sentence = false"
+    end
+    o.epsilon, o.pooler = o.epsilon or o.form == "original" and 1e-12 or 1e-5, o.pooler or o.next_sentence
+  end,
+}
+
+families.t5 = {
+  module = "t5",
+  options = {
+    TRANSFORMER,
+    {
+      form = FORM,
+      context = DERIVED,
+      epsilon = { "number", above = 0 },
+      decoder_layers = DERIVED,
+      activation = { "string", choices = ACTIVATIONS },
+      buckets = { "integer", min = 4 },
+      max_distance = DERIVED,
+      decoder_stage = DERIVED,
+    },
+  },
+  settle = function(o)
+    settle_sizes(o)
+    local original = o.form == "original"
+    if not original and (o.buckets or o.max_distance or not o.context) then
+      check.fail "t5: Megatron's form has learned positions, so it needs `context`, and takes no buckets or max_distance"
+    elseif o.decoder_stage and o.layers_per_stage then
+      check.fail "t5: decoder_stage and layers_per_stage conflict; give one of them"
+    elseif original then
+      o.buckets, o.max_distance = o.buckets or 32, o.max_distance or 128
+    end
+    o.decoder_layers, o.norm = o.decoder_layers or o.layers, original and "rms" or "layer"
+    o.activation, o.epsilon = o.activation or original and "relu" or "gelu", o.epsilon or original and 1e-6 or 1e-5
+  end,
+}
+
+families.rnn = {
+  module = "rnn",
+  options = {
+    {
+      width = SIZE,
+      vocabulary = SIZE,
+      cell = { "string", "mlstm", choices = { "mlstm", "lstm" } },
+      layers = { "integer", 1, min = 1 },
+      embedding = DERIVED,
+      tied = OFF,
+      weight_norm = ON,
+      dropout = RATE,
+      layers_per_stage = DERIVED,
+    },
+  },
+  settle = function(o)
+    o.embedding = o.embedding or o.tied and o.width or 64
+    if o.tied and o.embedding ~= o.width then
+      check.fail("rnn: a tied head needs embeddings of the state's width, %d, not %d", o.width, o.embedding)
+    end
+  end,
+}
+
+return families

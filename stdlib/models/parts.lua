@@ -1,0 +1,105 @@
+-- What the families have in common: their feeds, and the parts of a transformer that its options choose.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local nn = require "moonshard.nn"
+
+local parts = {}
+
+---@param x ms.Value
+local function gelu_exact(x)
+  return ms.gelu(x, { exact = true })
+end
+
+---The options of nn.mlp for each activation.
+---@type table<string, { activation?: function, gated?: boolean }>
+parts.ACTIVATIONS = {
+  gelu = { activation = ms.gelu },
+  gelu_exact = { activation = gelu_exact },
+  relu = { activation = ms.relu },
+  swiglu = { gated = true },
+  geglu = { gated = true, activation = ms.gelu },
+}
+
+---A feed of ids, and then optional ones of its shape.
+---@param o ms.models.Config
+---@param batch table
+---@param name string
+---@param ... string
+---@return ms.Value ids [batch, length]
+---@return ms.Value? ...
+function parts.feeds(o, batch, name, ...)
+  local ids, others = check.argument(o.family, "batch." .. name, batch[name], "value"), {}
+  local shape = check.shape_text(ids.shape)
+  if ids.ndim ~= 2 or ids.shape[2] > (o.context or math.huge) then
+    local limit = o.context and (" with a length of at most context = %d"):format(o.context) or ""
+    check.fail("%s: batch.%s is %s; give [batch, length]%s", o.family, name, shape, limit)
+  end
+  for i, other in ipairs { ... } do
+    local feed = rawget(batch, other) -- raw, so as not to count as lacking
+    local is_flag = feed and feed.dtype == "bool" and (other == "mask" or other == "reset")
+    if feed and (check.shape_text(feed.shape) ~= shape or not (is_flag or feed.dtype:find "^int")) then
+      local message = "%s: batch.%s is %s%s; give integers of the shape of batch.%s, %s"
+      check.fail(message, o.family, other, feed.dtype, check.shape_text(feed.shape), name, shape)
+    end
+    others[i] = feed
+  end
+  return ids, table.unpack(others, 1, select("#", ...))
+end
+
+---How a pre-norm transformer's weights start. 2 * layers outputs add up in its residual stream, so those are smaller.
+---@param o ms.models.Config
+---@return ms.Initializer init
+---@return ms.Initializer output_init
+function parts.initializers(o)
+  local normal = ms.initializers.normal
+  return normal { std = o.init_std }, normal { std = o.init_std / math.sqrt(2 * o.layers) }
+end
+
+---The options of nn.mlp.
+---@param o ms.models.Config
+---@param options table the others
+---@return table options
+function parts.mlp(o, options)
+  options.activation, options.gated = parts.ACTIVATIONS[o.activation].activation, parts.ACTIVATIONS[o.activation].gated
+  return options
+end
+
+---@param o ms.models.Config
+---@param dtype? string of the parameters
+---@return fun(name: string, x: ms.Value): ms.Value
+function parts.norm(o, dtype)
+  return function(name, x)
+    return (o.norm == "rms" and nn.rms_norm or nn.layer_norm)(name, x, { epsilon = o.epsilon, dtype = dtype })
+  end
+end
+
+---Makes the table of learned positions.
+---@param o ms.models.Config
+---@param options table for ms.param
+---@return fun(length: integer, positions: ms.Value?): ms.Value rows those of the positions, or else the first ones
+function parts.positions(o, options)
+  local rows = ms.param("positions.weight", { o.context, o.width }, options)
+  return function(length, positions)
+    return positions and ms.embedding(rows, positions) or length < o.context and ms.slice(rows, 1, 1, length) or rows
+  end
+end
+
+---The i-th layer, from 1.
+---@param o ms.models.Config
+---@param i integer
+---@return ms.Guard
+function parts.block(o, i)
+  return ms.layer("block" .. i, { stage = o.layers_per_stage and (i - 1) // o.layers_per_stage })
+end
+
+---The logits, from the token table if the model is tied.
+---@param o ms.models.Config
+---@param x ms.Value
+---@param options ms.nn.LinearOptions
+---@return ms.Value
+function parts.head(o, x, options)
+  options.weight = o.tied and ms.get_param("tokens.weight"):cast(ms.compute_dtype()) or nil
+  return nn.column_linear("head", x, o.vocabulary, options)
+end
+
+return parts

@@ -1,0 +1,23 @@
+-- A recurrent language model: LSTM or mLSTM layers, whose state goes on from each batch to the next.
+local ms = require "moonshard"
+local nn = require "moonshard.nn"
+local parts = require "moonshard.models.parts"
+
+---@param o ms.models.Config
+---@return function model
+return function(o)
+  local embedding = { init = ms.initializers.normal { std = o.tied and o.width ^ -0.5 or 1 } }
+  local head = ms.initializers.uniform { low = -o.width ^ -0.5, high = o.width ^ -0.5 }
+
+  return function(batch)
+    local tokens, reset = parts.feeds(o, batch, "tokens", "reset")
+    local cell = { multiplicative = o.cell == "mlstm", weight_norm = o.weight_norm, carry = true, reset = reset }
+    local x = ms.dropout(nn.vocab_embedding("tokens", tokens, o.vocabulary, o.embedding, embedding), o.dropout)
+    for i = 1, o.layers do
+      local _ <close> = parts.block(o, i)
+      x = nn.lstm("cell", x, o.width, cell)
+    end
+    local logits = parts.head(o, ms.dropout(x, o.dropout), { init = head })
+    return batch.labels and ms.cross_entropy(logits, batch.labels), { logits = logits }
+  end
+end

@@ -1,0 +1,21 @@
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local common = require "moonshard.nn.common"
+
+---Puts the last positions of the batches before in front of x. They are carried state: zeros at first, and no gradient
+---flows to them.
+---@param name string of the state
+---@param x ms.Value [batch, length, width]
+---@param count integer positions to remember
+---@return ms.Value both [batch, count + length, width]
+return function(name, x, count)
+  local title = common.title("memory", name)
+  local rows, length, width = common.sequence(title, x)
+  if check.argument(title, "count", count, { "integer", min = 0 }) == 0 then
+    return x
+  end
+  local earlier, keep = ms.state(name, { rows, count, width }, { dtype = x.dtype })
+  local both = ms.concat({ earlier, ms.place(x, { tp = "replicated" }) }, 2) -- attention needs every position anyway
+  keep(both:slice(2, length + 1))
+  return both
+end

@@ -1,0 +1,87 @@
+-- The samples that each family of models trains on, and the special tokens in them.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local tokenizers = require "moonshard.training.flags.tokenizer"
+
+local samples = {}
+
+---@param args table
+---@return string[][] specials each one's spellings
+local function specials_of(args)
+  if args.model == "bert" then
+    return { { "[PAD]", "<pad>" }, { "[CLS]", "<s>" }, { "[SEP]", "</s>" }, { "[MASK]", "<mask>" } }
+  end
+  local list = args.model == "t5" and { { "[BOS]", "<pad>" }, { "[EOS]", "</s>" } } or {}
+  for i = 1, list[1] and args.vocab_extra_ids or 0 do
+    list[2 + i] = { ("<extra_id_%d>"):format(i - 1) }
+  end
+  return list
+end
+
+---The ids of a family's special tokens. Those that the tokenizer lacks get new ones, in Megatron's order.
+---@param args table
+---@param first integer the first new id
+---@return integer[] ids
+---@return integer added
+function samples.special_ids(args, first)
+  local tokenizer, ids, added = tokenizers.tokenizer(args), {}, 0
+  for i, spellings in ipairs(specials_of(args)) do
+    for _, spelling in ipairs(next(tokenizer.files) and spellings or {}) do
+      ids[i] = ids[i] or tokenizer:id(spelling)
+    end
+    if not ids[i] then
+      ids[i], added = first + added, added + 1
+    end
+  end
+  return ids, added
+end
+
+---Without a tokenizer the data may be any ids, so new ones are the vocabulary's last.
+---@param args table
+---@return integer[]
+local function placed_ids(args)
+  local tokenizer = tokenizers.tokenizer(args)
+  local _, added = samples.special_ids(args, 0)
+  if added > 0 and tokenizer.size + added > args.vocab_size then
+    local message = "a %s model needs %d special tokens that the tokenizer lacks, but its vocabulary of %d has no room "
+      .. "after the tokenizer's %d; give its own tokenizer, or a larger --vocab-size"
+    check.fail(message, args.model, added, args.vocab_size, tokenizer.size)
+  end
+  return (samples.special_ids(args, next(tokenizer.files) and tokenizer.size or args.vocab_size - added))
+end
+
+---Whether each row of a batch has to read on from the batch before.
+---@param args table
+---@return boolean
+function samples.are_streams(args)
+  return args.model == "rnn" or args.model == "xl" and (args.mem_length or 0) > 0
+end
+
+local RESTARTS = { [1] = "pass", [0] = "sample", [-1] = "never" }
+
+---@param args table
+---@param corpus ms.data.Corpus
+---@param shuffle boolean
+---@param rows integer the batch size
+---@return ms.data.Samples
+function samples.of(args, corpus, shuffle, rows)
+  local o = { length = args.seq_length, seed = args.seed, shuffle = shuffle, vocabulary = args.vocab_size }
+  local ids = placed_ids(args)
+  if args.model == "bert" then
+    o.pad, o.cls, o.sep, o.mask = table.unpack(ids)
+    o.rate, o.short_rate, o.next_sentence = args.mask_prob, args.short_seq_prob, not args.bert_no_binary_head
+    return ms.data.masked(corpus, o)
+  elseif args.model == "t5" then
+    o.start, o.eos, o.sentinels = ids[1], ids[2], table.move(ids, 3, #ids, 1, {})
+    o.rate, o.mean_span, o.most_targets = args.mask_prob, args.mean_span_length, args.decoder_seq_length
+    return ms.data.spans(corpus, o)
+  end
+  o.eod, o.mask_eod = args.eod_id, args.eod_mask_loss
+  o.reset_attention, o.reset_positions = args.reset_attention_mask, args.reset_position_ids
+  if samples.are_streams(args) or args.model == "xl" and o.reset_attention then
+    o.streams, o.restart = rows, RESTARTS[args.persist_state]
+  end
+  return ms.data.samples(corpus, o)
+end
+
+return samples
