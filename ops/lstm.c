@@ -20,7 +20,8 @@ static ms_status check_shared(const ms_infer *c, shapes *s, ms_error *err) {
         return ms_fail(err, MS_ESHAPE, "gates %s must be [batch, length, 4 * width], with at least one step",
                        ms_shape_str(gates).text);
     int64_t batch = gates->dims[0], length = gates->dims[1], width = gates->dims[2] / 4;
-    ms_dtype dtype = gates->dtype;
+    ms_dtype dtype = c->in[H]->dtype;
+    MS_TRY(ms_need_float("h", c->in[H], err));
     *s = (shapes){MS_DESC(dtype, batch, length, width), MS_DESC(MS_F32, batch, length, width),
                   MS_DESC(dtype, batch, width), MS_DESC(MS_F32, batch, width)};
     MS_TRY(ms_need_desc("weight", c->in[WEIGHT], &MS_DESC(dtype, 4 * width, width), err));
@@ -44,10 +45,12 @@ static ms_desc multiplicative(const ms_infer *c, ms_desc steps) {
 static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     (void)def;
     shapes s = {0};
+    MS_TRY(ms_need_dtype_of("h", c->in[H], "gates", c->in[GATES], err));
     MS_TRY(check_shared(c, &s, err));
     c->out[Y] = c->out[PREVIOUS] = s.steps;
     c->out[LAST_C] = s.c;
     c->out[ACTIVATIONS] = *c->in[GATES];
+    c->out[ACTIVATIONS].dtype = MS_F32; /* near 1, 16 bits would leave little of a sigmoid's slope */
     c->out[CELLS] = s.cells;
     c->out[PROJECTED] = multiplicative(c, s.steps);
     return ms_need_desc("h", c->in[H], &s.h, err);
@@ -90,7 +93,7 @@ static ms_lstm_args args_of(const ms_launch *c) {
     return (ms_lstm_args){.batch = gates->dims[0],
                           .length = gates->dims[1],
                           .width = gates->dims[2] / 4,
-                          .dtype = gates->dtype,
+                          .dtype = c->in[WEIGHT].desc.dtype,
                           .weight = c->in[WEIGHT].data,
                           .factors = c->in[FACTORS].data,
                           .projection = c->in[PROJECTION].data,
@@ -138,6 +141,8 @@ static ms_status infer_grad(const ms_op_def *def, ms_infer *c, ms_error *err) {
     shapes s = {0};
     MS_TRY(check_shared(c, &s, err));
     c->out[DGATES] = *c->in[GATES];
+    c->out[DGATES].dtype = s.steps.dtype;
+    MS_TRY(ms_need_dtype_of("activations", c->in[GATES], "c", c->in[C], err));
     c->out[DH] = s.h;
     c->out[DC] = s.c;
     c->out[DFACTORS] = c->out[DPROJECTED] = multiplicative(c, s.steps);

@@ -120,7 +120,7 @@ static void finish_cell(const sequence *s, units u, float *sums) {
         z[0][j] = unit.i, z[1][j] = unit.f, z[2][j] = unit.g, z[3][j] = unit.o;
     }
     for (int64_t k = 0; k < GATES; k++)
-        put(a->activations, a->dtype, gates + k * a->width, u, z[k]);
+        put(a->activations, MS_F32, gates + k * a->width, u, z[k]);
     put(a->cells, MS_F32, at, u, c);
     put_rounded(a->y, a->dtype, at, u, h);
     if (s->step + 1 < a->length)
@@ -135,7 +135,7 @@ static void differentiate_cell(const sequence *s, units u, int64_t step, const f
     _Alignas(ms_vector) float z[GATES][MS_PANEL], before[MS_PANEL], after[MS_PANEL], dh[MS_PANEL], dc[MS_PANEL];
     int64_t gates = at_step(s, u, step, GATES), at = at_step(s, u, step, 1), state = u.row * a->width + u.first;
     for (int64_t k = 0; k < GATES; k++)
-        get(a->activations, a->dtype, gates + k * a->width, u, z[k]);
+        get(a->activations, MS_F32, gates + k * a->width, u, z[k]);
     get_c_before(s, u, step, before);
     get(a->cells, MS_F32, at, u, after);
     get(a->dy, a->dtype, at, u, dh);
@@ -211,8 +211,9 @@ static void fetch_cell(const sequence *s, units u) {
     const ms_lstm_args *a = s->args;
     int64_t step = s->gradient ? ms_greater(s->step - 1, 0) : s->step, at = at_step(s, u, step, 1);
     for (int64_t k = 0; k < GATES; k++) {
-        ms_fetch_run(a->activations, a->dtype, at_step(s, u, step, GATES) + k * a->width, u.count);
-        ms_fetch_run(s->gradient ? a->dgates : a->gates, a->dtype, at_step(s, u, step, GATES) + k * a->width, u.count);
+        int64_t gate = at_step(s, u, step, GATES) + k * a->width;
+        ms_fetch_run(a->activations, MS_F32, gate, u.count);
+        ms_fetch_run(s->gradient ? a->dgates : a->gates, a->dtype, gate, u.count);
     }
     ms_fetch_run(s->gradient ? a->dy : a->y, a->dtype, at, u.count);
     ms_fetch_run(a->cells, MS_F32, s->gradient && step > 0 ? at - a->width : at, u.count);

@@ -30,11 +30,11 @@ struct Unit {
                 load_float(data, dtype, i + 2 * a.width), load_float(data, dtype, i + 3 * a.width)};
     }
 
-    __device__ void put_gates(void *data, int64_t i, ms_gates z) const {
-        put(data, i, z.i);
-        put(data, i + a.width, z.f);
-        put(data, i + 2 * a.width, z.g);
-        put(data, i + 3 * a.width, z.o);
+    __device__ void put_gates(void *data, ms_dtype dtype, int64_t i, ms_gates z) const {
+        store_float(data, dtype, i, z.i);
+        store_float(data, dtype, i + a.width, z.f);
+        store_float(data, dtype, i + 2 * a.width, z.g);
+        store_float(data, dtype, i + 3 * a.width, z.o);
     }
 
     __device__ float unless_reset(int64_t step, float value) const { return ms_lstm_resets(&a, row, step) ? 0 : value; }
@@ -52,7 +52,7 @@ struct Unit {
         ms_gates own = get_gates(a.gates, a.dtype, at(step, GATES)), sum = get_gates(sums, MS_F32, state(GATES));
         ms_gates z = {own.i + sum.i, own.f + sum.f, own.g + sum.g, own.o + sum.o};
         float c = c_before(step), h = ms_lstm_cell(&z, &c);
-        put_gates(a.activations, at(step, GATES), z);
+        put_gates(a.activations, MS_F32, at(step, GATES), z);
         a.cells[at(step)] = c;
         put(a.y, at(step), h);
         if (step + 1 < a.length)
@@ -60,9 +60,9 @@ struct Unit {
     }
 
     __device__ void differentiate(int64_t step, float later, float dc) const {
-        ms_gates z = get_gates(a.activations, a.dtype, at(step, GATES));
+        ms_gates z = get_gates(a.activations, MS_F32, at(step, GATES));
         z = ms_lstm_cell_gradient(z, c_before(step), a.cells[at(step)], get(a.dy, at(step)) + later, &dc);
-        put_gates(a.dgates, at(step, GATES), z);
+        put_gates(a.dgates, a.dtype, at(step, GATES), z);
         a.dc[state()] = unless_reset(step, dc);
     }
 };

@@ -1,7 +1,7 @@
 """Times whole training steps in Moonshard and in PyTorch, in alternating runs.
 
-Shapes, in fp32 on the CPU: tiny, small and 124m; tiny-dp2, small-tp2 and small-pp2, on two ranks; llama-2048; mlp,
-stepped from C; start, from a new process to the end of tiny's first step. The default is all of those.
+Shapes, in fp32 on the CPU: tiny, small and 124m; tiny-dp2, small-tp2 and small-pp2, on two ranks; llama-2048;
+bert; lstm; mlp, stepped from C; start, from a new process to the end of tiny's first step. The default is all of those.
 gpu is GPT-2 124M in bf16 on one GPU.
 A Llama has the same sizes, a third as many key heads (half, if 3 does not divide them) and an MLP 8/3 as wide.
 """
@@ -42,6 +42,8 @@ SHAPES = {
     "small-tp2": shape(CPU, 3, 6, 6, 384, 256, 4, 4, 256, parallel="tp"),
     "small-pp2": shape(CPU, 3, 6, 6, 384, 256, 4, 1, 256, parallel="pp"),
     "llama-2048": shape(CPU, 2, 6, 6, 384, 2048, 1, 1, 256, model="llama"),
+    "bert": shape(CPU, 2, 6, 8, 512, 128, 8, 8, 30522, model="bert"),
+    "lstm": shape(CPU, 3, 2, 1, 512, 128, 32, 32, 256, model="lstm"),
     "mlp": shape(CPU, 1000, 3, 1, 64, 1, 32, 32, 1, model="mlp"),
     "start": shape({**CPU, "sides": "moonshard,eager"}, 1, 4, 4, 128, 64, 12, 12, 256),
     "gpu": shape(GPU, 4, 12, 12, 768, 1024, 128, 32, 50257),
@@ -130,10 +132,15 @@ def operations(settings):
     layers, width, context = settings["layers"], settings["width"], settings["context"]
     if settings["model"] == "mlp":
         return 2 * (3 * layers - 1) * width**2 * settings["batch"]  # the input has no gradient
+    tokens, head = settings["batch"] * context, width * settings["vocabulary"]
+    if settings["model"] == "lstm":
+        return 6 * (layers * 8 * width**2 + head) * tokens
+    if settings["model"] == "bert":
+        return 6 * (layers * width * (4 * width + 2 * settings["hidden"] + 2 * context) + width**2 + head) * tokens
     kv_width = width // settings["heads"] * settings["kv_heads"]
     mlp = (3 if settings["model"] == "llama" else 2) * settings["hidden"]
     layer = width * (2 * width + 2 * kv_width + mlp + context + 1)
-    return 6 * (layers * layer + width * settings["vocabulary"]) * settings["batch"] * context
+    return 6 * (layers * layer + head) * tokens
 
 
 def summary(name, settings, times, peaks, gflops):

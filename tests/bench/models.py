@@ -1,4 +1,4 @@
-"""GPT-2 and Llama in PyTorch, with one QKV product and SDPA, and an MLP."""
+"""GPT-2, Llama and BERT in PyTorch, with one QKV product and SDPA; an LSTM; and an MLP."""
 
 import math
 
@@ -77,14 +77,66 @@ class Decoder(nn.Module):
         return loss_of(self.head(self.blocks(self.embed(tokens))), labels)
 
 
+class BertBlock(GptBlock):
+    def forward(self, x, mask):
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, dim=-1))
+        x = self.norm1(x + self.out(functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)))
+        return self.norm2(x + self.down(functional.gelu(self.up(x))))
+
+
+class Bert(nn.Module):
+    """Its other feeds are those of step.lua: two halves, a last row that is half padding, every 7th token scored."""
+
+    def __init__(self, args, vocabulary):
+        super().__init__()
+        width, place = args.width, torch.arange(args.context)
+        self.tokens, self.types = nn.Embedding(vocabulary, width), nn.Embedding(2, width)
+        self.positions, self.norm = nn.Embedding(args.context, width), nn.LayerNorm(width)
+        self.blocks = nn.ModuleList(BertBlock(width, args.heads, args.hidden) for _ in range(args.layers))
+        self.transform = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width))
+        self.next = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
+        self.bias = nn.Parameter(torch.zeros(vocabulary))
+        for parameter in self.parameters():
+            if parameter.dim() == 2:
+                nn.init.normal_(parameter, std=0.02)
+        self.second = nn.Buffer((place >= args.context // 2).long().repeat(args.batch, 1))
+        self.mask = nn.Buffer((self.second == 0) | (torch.arange(args.batch)[:, None] < args.batch - 1))
+        self.scored = nn.Buffer(place % 7 == 1)
+
+    def forward(self, tokens, labels):
+        x = self.norm(self.tokens(tokens) + self.types(self.second) + self.positions.weight)
+        for block in self.blocks:
+            x = block(x, self.mask[:, None, None])
+        logits = functional.linear(self.transform(x), self.tokens.weight, self.bias)
+        follows = functional.cross_entropy(self.next(x[:, 0]), labels[:, 0] % 2)
+        return loss_of(logits, torch.where(self.scored, labels, -100)) + follows
+
+
+class Lstm(nn.Module):
+    """nn.LSTM, which is oneDNN's fused one on a CPU, with its state carried from batch to batch."""
+
+    def __init__(self, args, vocabulary):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(vocabulary, args.width), nn.Linear(args.width, vocabulary)
+        self.cells, self.carried = nn.LSTM(args.width, args.width, args.layers, batch_first=True), None
+
+    def forward(self, tokens, labels):
+        y, (h, c) = self.cells(self.tokens(tokens), self.carried)
+        self.carried = (h.detach(), c.detach())
+        return loss_of(self.head(y), labels)
+
+
 class Mlp(nn.Module):
-    def __init__(self, args):
+    def __init__(self, args, _):
         super().__init__()
         pairs = ((nn.ReLU(), nn.Linear(args.width, args.width)) for _ in range(args.layers))
         self.layers = nn.Sequential(*[module for pair in pairs for module in pair][1:])
 
     def forward(self, x, y):
         return functional.mse_loss(self.layers(x), y)
+
+
+MODELS = {"gpt": Decoder, "llama": Decoder, "bert": Bert, "lstm": Lstm, "mlp": Mlp}
 
 
 def loss_of(logits, labels):

@@ -1,4 +1,4 @@
--- Moonshard's side of compare.py: whole training steps of GPT-2 or Llama with AdamW and clipping.
+-- Moonshard's side of compare.py: whole training steps of GPT-2, Llama, BERT or an LSTM with AdamW and clipping.
 -- Each line of input is "moonshard STEPS". Each answer is the last loss, then every step's milliseconds.
 local ms = require "moonshard"
 
@@ -20,18 +20,15 @@ if args.parallel ~= "none" then
   layout[args.parallel] = ms.world_size()
 end
 ms.init(layout)
+local config = { layers = args.layers, width = args.width, vocabulary = args.vocabulary }
+if args.model == "lstm" then
+  config.family, config.cell, config.embedding, config.weight_norm = "rnn", "lstm", args.width, false
+else
+  config.family, config.tied, config.context = args.model, true, args.context
+  config.heads, config.hidden, config.kv_heads = args.heads, args.hidden, args.model ~= "bert" and args.kv_heads or nil
+end
 local trainer = ms.Trainer {
-  model = ms.models.build {
-    family = args.model,
-    tied = true,
-    layers = args.layers,
-    heads = args.heads,
-    kv_heads = args.kv_heads,
-    hidden = args.hidden,
-    width = args.width,
-    context = args.context,
-    vocabulary = args.vocabulary,
-  },
+  model = ms.models.build(config),
   optimizer = ms.optim.adamw { lr = 1e-4, weight_decay = 0.1, clip = 1.0 },
   micro_batch_size = args.micro_batch,
   dtype = args.dtype,
@@ -43,6 +40,13 @@ end
 local batches = {}
 for i = 1, 4 do
   batches[i] = { tokens = ids(2 * i), labels = ids(2 * i + 1) }
+end
+for _, batch in ipairs(args.model == "bert" and batches or {}) do
+  local place, row = ms.arange(args.context), ms.arange(args.batch):reshape { args.batch, 1 }
+  batch.types = place:ge(args.context // 2):cast("int64"):expand(batch.tokens.shape)
+  batch.mask = batch.types:eq(0) | row:lt(args.batch - 1)
+  batch.next_labels = batch.labels:slice(2, 1, 1):reshape { args.batch } % 2
+  batch.labels = ms.where((place % 7):eq(1), batch.labels, -100)
 end
 trainer:prepare(batches[1])
 

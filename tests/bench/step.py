@@ -1,4 +1,4 @@
-"""PyTorch's side of compare.py: whole training steps of GPT-2, Llama or an MLP, eager or compiled, with fused AdamW.
+"""PyTorch's side of compare.py: whole training steps of a model in models.py, eager or compiled, with fused AdamW.
 
 Each line of input is "SIDE STEPS". Each answer is the last loss, then every step's milliseconds.
 """
@@ -13,7 +13,7 @@ import time
 
 import torch
 from layouts import LAYOUTS
-from models import Decoder, Mlp
+from models import MODELS
 from torch import distributed
 
 
@@ -30,7 +30,7 @@ def serve(args, rank):
     on_gpu = args.device == "cuda"
     rows = args.vocabulary + -args.vocabulary % 128 if on_gpu else args.vocabulary  # 50257 becomes 50304
     with torch.device(args.device):
-        layout = LAYOUTS[args.parallel](Mlp(args) if args.model == "mlp" else Decoder(args, rows), args)
+        layout = LAYOUTS[args.parallel](MODELS[args.model](args, rows), args)
     groups = {}  # a fused update takes tensors or DTensors, not both
     for p in layout.parameters:
         groups.setdefault((p.dim(), type(p)), {"params": [], "weight_decay": 0.1 * (p.dim() == 2)})["params"].append(p)

@@ -253,6 +253,8 @@ static ms_status run_attention(trial *t, ms_attention_args *a, bool bounded) {
     /* Tensor cores take the weights and their gradient in 16 bits. A key's gradient sums those errors over queries. */
     double readers = (double)(a->heads * a->q_length) / (double)(a->kv_heads * (a->k_length + 1));
     t->noise = (2e-5 + 2 * precision_of(a->dtype)) * sqrt(1 + readers);
+    if (a->bias.data) /* its gradient has the rounding of y . dy without the scale, from each query that shares it */
+        t->noise += precision_of(a->dtype) * sqrt((double)(a->head_size * a->q_length) / (double)(a->bias.queries + 1));
     describe(t,
              "batch %lld, %lld queries, %lld keys, %lld heads over %lld of size %lld, causal %d, dropout %g, gap %lld",
              (long long)a->batch, (long long)a->q_length, (long long)a->k_length, (long long)a->heads,

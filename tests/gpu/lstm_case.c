@@ -21,8 +21,8 @@ ms_status lstm_case(trial *t) {
     a.dcells = one_in(t, 2) ? noisy(t, MS_F32, state, 0, 1) : NULL;
     a.y = steps(t, &a, 1);
     a.previous = steps(t, &a, 1);
-    a.activations = steps(t, &a, 4);
-    a.dgates = one_in(t, 2) ? a.activations : steps(t, &a, 4);
+    a.activations = blank(t, MS_F32, 4 * all);
+    a.dgates = a.dtype == MS_F32 && one_in(t, 2) ? a.activations : steps(t, &a, 4);
     a.cells = blank(t, MS_F32, all);
     a.dh = blank(t, a.dtype, state);
     a.dc = blank(t, MS_F32, state);

@@ -41,6 +41,8 @@ step_ops() {
 step_training() {
     each "$build/moonshard" run tests/node/training.lua lamb,float32 adamw,float32 sgd,float32 lamb,bfloat16 adamw,float16
     each "$build/moonshard" run tests/node/training.lua --model llama --packed lamb,float32 lamb,bfloat16 adamw,float16
+    each "$build/moonshard" run tests/node/training.lua lamb,float32,bert lamb,bfloat16,t5 lamb,float32,xl \
+        muon,float32,yuan lamb,float32,rnn
 }
 
 step_host() {

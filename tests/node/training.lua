@@ -1,8 +1,8 @@
--- Trains a small GPT or Llama on the CPU and on the GPU, on the same ranks, and compares every step.
+-- Trains small models on the CPU and on the GPU, on the same ranks, and compares every step.
 local ms = require "moonshard"
 
 local parser = require "argparse"("training.lua")
-parser:argument("runs", "each an optimizer and a dtype, as in lamb,float32"):args "+"
+parser:argument("runs", "each an optimizer and a dtype, and perhaps a family, as in lamb,float32,bert"):args "+"
 parser:option("--model"):default "gpt"
 parser:flag("--packed", "feed positions and key_start, as for several documents in a row")
 parser:option("--tp"):default("1"):convert(math.tointeger)
@@ -13,7 +13,7 @@ parser:flag("--shard-optimizer")
 local args = parser:parse(arg)
 
 local VOCABULARY, BATCH = 259, 6
-local RATES = { lamb = 3e-3, adamw = 3e-4, sgd = 0.05 }
+local RATES = { lamb = 3e-3, adamw = 3e-4, muon = 3e-4, sgd = 0.05 }
 
 -- Relative. fp32 has those of any change of layout; a 16-bit type's are a few units in its last place.
 local TOLERANCES = {
@@ -29,27 +29,40 @@ local function packed(batch)
   return batch
 end
 
-local function train(optimizer, dtype)
+local function config_of(family)
+  local config = { family = family, layers = 2, width = args.width, vocabulary = VOCABULARY, dropout = 0.1 }
+  if family ~= "rnn" then
+    config.heads, config.context, config.attention_dropout = 4, args.context, 0.1
+    config.kv_heads, config.memory = family == "llama" and 2 or nil, family == "xl" and args.context // 2 or nil
+  end
+  return config
+end
+
+local function samples_of(family)
+  local text, o = ms.data.builtin(), { length = args.context, seed = 1 }
+  if family == "bert" then
+    o.vocabulary, o.pad, o.cls, o.sep, o.mask, o.short_rate = VOCABULARY, 0, 256, 257, 258, 0.5
+    return ms.data.masked(text, o)
+  elseif family == "t5" then
+    o.start, o.eos, o.sentinels = 0, 1, { 256, 257, 258 }
+    return ms.data.spans(text, o)
+  end
+  o.streams = (family == "rnn" or family == "xl") and BATCH or nil
+  return ms.data.samples(text, o)
+end
+
+local function train(optimizer, dtype, family)
+  family = family ~= "" and family or args.model
   local trainer = ms.Trainer {
-    model = ms.models.build {
-      family = args.model,
-      layers = 2,
-      heads = 4,
-      kv_heads = args.model == "llama" and 2 or 4,
-      width = args.width,
-      context = args.context,
-      vocabulary = VOCABULARY,
-      dropout = 0.1,
-      attention_dropout = 0.1,
-    },
+    model = ms.models.build(config_of(family)),
     optimizer = ms.optim[optimizer] { lr = RATES[optimizer], clip = 1 },
     micro_batch_size = 2,
     dtype = dtype,
     loss_scale = dtype == "float16" and 1024 or nil,
     shard_optimizer = args.shard_optimizer,
+    sequence_parallel = family == "yuan", -- for its halo
   }
-  local samples = ms.data.samples(ms.data.builtin(), { length = args.context, seed = 1 })
-  local results = {}
+  local samples, results = samples_of(family), {}
   for step = 1, args.steps do
     local batch = samples:batch((step - 1) * BATCH, BATCH)
     results[step] = trainer:step(args.packed and packed(batch) or batch)
@@ -64,7 +77,7 @@ local function train_all(device)
   assert(ms.device() == device)
   local runs = {}
   for i, run in ipairs(args.runs) do
-    runs[i] = train(run:match "^(%w+),(%w+)$")
+    runs[i] = train(run:match "^(%w+),(%w+),?(%w*)$")
   end
   return runs
 end
@@ -83,11 +96,11 @@ end
 
 local failures = 0
 for i, run in ipairs(args.runs) do
-  local tolerance = TOLERANCES[run:match ",(%w+)$"]
+  local tolerance = TOLERANCES[run:match ",(%w+)"]
   local loss, norm = worst_error(i, "loss"), worst_error(i, "grad_norm")
   local close = loss <= tolerance.loss and norm <= tolerance.grad_norm
   failures = failures + (close and 0 or 1)
-  local line = "%-15s loss %.4f to %.4f; off by %.1e in loss and %.1e in gradient norm%s"
+  local line = "%-20s loss %.4f to %.4f; off by %.1e in loss and %.1e in gradient norm%s"
   ms.print(line:format(run, got[i][1].loss, got[i][args.steps].loss, loss, norm, close and "" or ": TOO FAR"))
 end
 local summary = "%d of %d runs of %d steps match the CPU, with tp = %d and dp = %d"

@@ -64,6 +64,11 @@ t.test("a Llama on packed documents takes the CPU's first steps", SLOW, function
   train(2, { STANDIN_ORDER = 5 }, "--model", "llama", "--packed", "--tp", 2, "--steps", 3, table.unpack(runs))
 end)
 
+t.test("the other families, and Muon, take the CPU's first steps", SLOW, function()
+  local runs = { "lamb,float32,bert", "lamb,bfloat16,t5", "lamb,float32,xl", "muon,float32,yuan", "lamb,float16,rnn" }
+  train(2, { STANDIN_ORDER = 5 }, "--tp", 2, "--steps", 2, table.unpack(runs))
+end)
+
 t.test("a missing driver and a missing GPU are told apart, and 'auto' then uses the CPU", function()
   local script = t.file [[local ms = require "moonshard"; ms.init { device = arg[1] }; print("on " .. ms.device())]]
   fails("no NVIDIA driver", run(t.program, { "run", script, "cuda" }, { STANDIN_GPUS = -1 }))

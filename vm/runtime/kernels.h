@@ -268,7 +268,7 @@ typedef struct ms_lstm_args {
     const float *c;                   /* [batch, width], before the first step */
 
     /* Written forward and read by the gradient; each is [batch, length, ...]. */
-    void *activations; /* the four blocks, after sigmoid and tanh */
+    float *activations; /* the four blocks, after sigmoid and tanh */
     float *cells;
     void *projected; /* h projection'; only with factors */
 
@@ -279,7 +279,7 @@ typedef struct ms_lstm_args {
     /* Gradient only. */
     const void *dy;
     const float *dcells; /* [batch, width], of the last step's c; may be NULL */
-    void *dgates, *dh;   /* dgates may be activations */
+    void *dgates, *dh;   /* in fp32, dgates may be activations */
     float *dc;
     void *dfactors, *dprojected; /* only with factors */
 } ms_lstm_args;
