@@ -50,7 +50,7 @@ local function check_muon(layouts)
   end
 end
 
-t.test("Muon matches an SVD in float64", function()
+t.test("Muon matches PyTorch's in float64", function()
   check_muon { {} }
 end)
 
