@@ -219,6 +219,26 @@ static void fetch_cell(const sequence *s, units u) {
     ms_fetch_run(a->cells, MS_F32, s->gradient && step > 0 ? at - a->width : at, u.count);
 }
 
+/* One tile of rows times a panel's weights. Each such tile fetches its share of the `next` panel's. */
+static void multiply(const pass *p, int64_t panel, int64_t next, int64_t first, float *sums) {
+    const packed *right = p->right;
+    int64_t batch = p->sequence->args->batch;
+    int64_t step = (int64_t)sizeof(float) * MS_PANEL / ms_divide_up(batch, MS_TILE_ROWS);
+    const char *coming = (const char *)(right->panels + next * panel_floats(right));
+    ms_cpu_multiply(&(ms_product){.rows = ms_lesser(MS_TILE_ROWS, batch - first),
+                                  .columns = right->blocks * MS_PANEL,
+                                  .depth = right->depth,
+                                  .left = p->left.data + first * p->left.pitch,
+                                  .left_row = p->left.pitch,
+                                  .left_step = 1,
+                                  .right = right->panels + panel * panel_floats(right),
+                                  .right_panel = right->depth * MS_PANEL,
+                                  .out = sums,
+                                  .pitch = SUM_PITCH,
+                                  .coming = coming + first / MS_TILE_ROWS * right->blocks * right->depth * step,
+                                  .coming_step = step});
+}
+
 static void run_panels(const void *context, ms_cpu_part part) {
     const pass *p = context;
     const ms_lstm_args *a = p->sequence->args;
@@ -227,21 +247,12 @@ static void run_panels(const void *context, ms_cpu_part part) {
         int64_t panel = direction > 0 ? part.end - left : part.begin + left - 1;
         units u = units_of(a, panel);
         for (int64_t first = 0; first < a->batch; first += MS_TILE_ROWS) {
-            int64_t count = ms_lesser(MS_TILE_ROWS, a->batch - first);
-            for (u.row = first; u.row < first + count; u.row++)
+            int64_t end = ms_lesser(first + MS_TILE_ROWS, a->batch);
+            for (u.row = first; u.row < end; u.row++)
                 fetch_cell(p->sequence, u);
             if (p->right)
-                ms_cpu_multiply(&(ms_product){.rows = count,
-                                              .columns = p->right->blocks * MS_PANEL,
-                                              .depth = p->right->depth,
-                                              .left = p->left.data + first * p->left.pitch,
-                                              .left_row = p->left.pitch,
-                                              .left_step = 1,
-                                              .right = p->right->panels + panel * panel_floats(p->right),
-                                              .right_panel = p->right->depth * MS_PANEL,
-                                              .out = part.scratch,
-                                              .pitch = SUM_PITCH});
-            for (u.row = first; u.row < first + count; u.row++)
+                multiply(p, panel, left > 1 ? panel + direction : panel, first, part.scratch);
+            for (u.row = first; u.row < end; u.row++)
                 p->finish(p->sequence, u, part.scratch + (u.row - first) * SUM_PITCH);
         }
     }

@@ -164,6 +164,11 @@ MS_FORMULA void multiply_rows(const ms_product *p, int64_t row, int rows) {
         if (MS_LANES == 16 && p->paired)
             for (; k < p->depth; k++)
                 add_paired_step(&t, rows, left + k * left_step, left_row, right + k * MS_PANEL);
+        if (MS_LANES == 16 && p->coming)
+            for (const char *coming = p->coming + column / MS_PANEL * p->depth * p->coming_step; k < p->depth; k++) {
+                __builtin_prefetch(coming + k * p->coming_step, 0, 2);
+                add_step(&t, rows, left + k * left_step, left_row, right + k * MS_PANEL);
+            }
 #pragma GCC unroll 1
         for (; k < p->depth; k++)
             add_step(&t, rows, left + k * left_step, left_row, right + k * MS_PANEL);

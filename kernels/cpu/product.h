@@ -51,6 +51,8 @@ typedef struct ms_product {
     int64_t pitch;
     const float *bias;   /* NULL or [columns] */
     ms_lookahead *ahead; /* NULL, or advanced by the product */
+    const char *coming;  /* NULL, or dense memory that one row of tiles fetches evenly, as it goes down the depth */
+    int64_t coming_step; /* its bytes for each step of each panel */
     bool paired;         /* each element of the factors is two bfloat16 steps. Only where ms_cpu_has_pairs */
 } ms_product;
 
