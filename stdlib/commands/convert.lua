@@ -21,8 +21,8 @@ local COMMAND = {
       { "--max-shard-size", rules.TEXT, "Of each safetensors file, for hf (5GB)" },
       { "--vocab-size", rules.count(), "Keep this many tokens, to drop Megatron's padding" },
       { "--tokenizer", rules.TEXT, "A folder or tokenizer.json to go with the model" },
-      { "--vocab-file", rules.TEXT, "Or GPT-2's vocab.json" },
-      { "--merge-file", rules.TEXT, "And its merges.txt" },
+      { "--vocab-file", rules.TEXT, "Or BERT's vocab.txt, or GPT-2's vocab.json" },
+      { "--merge-file", rules.TEXT, "And GPT-2's merges.txt" },
     },
     stored.FLAGS,
   },
@@ -42,8 +42,8 @@ end
 ---@param args table
 ---@return table<string, string> files
 local function tokenizer_files(source, args)
-  if args.tokenizer and (args.vocab_file or args.merge_file) or (not args.vocab_file) ~= (not args.merge_file) then
-    check.fail "give either --tokenizer, or both --vocab-file and --merge-file"
+  if args.tokenizer and (args.vocab_file or args.merge_file) or args.merge_file and not args.vocab_file then
+    check.fail "give either --tokenizer or --vocab-file, the latter with --merge-file if it is GPT-2's"
   elseif not args.tokenizer and not args.vocab_file then
     return source.files
   end

@@ -6,7 +6,8 @@ local parts = require "moonshard.formats.parts"
 local layout = {}
 
 ---A layer's name in the format, then those of ours whose rows it holds in turn. Each stands for its weight and its
----bias, and `#` for a block's number, which the format counts from 0. Other fields are the format's own.
+---bias, unless it ends in one of those, and `#` for a block's number, which the format counts from 0. `image` marks a
+---convolution stored as one over images, with a last axis of size 1. Other fields are the format's own.
 ---@alias ms.formats.Row table
 
 ---@class ms.formats.Stored
@@ -14,6 +15,13 @@ local layout = {}
 ---@field row ms.formats.Row
 ---@field ours { name: string, shape: integer[] }[]
 ---@field shape integer[] of those stacked
+
+---@param rows ms.formats.Row[]
+---@param more ms.formats.Row[] which win where both name a layer of ours
+---@return ms.formats.Row[]
+function layout.amended(rows, more)
+  return table.move(more, 1, #more, #rows + 1, table.move(rows, 1, #rows, 1, {}))
+end
 
 ---@param rows ms.formats.Row[]
 ---@param model ms.models.Config
@@ -28,16 +36,24 @@ function layout.expand(rows, model)
   for _, parameter in ipairs(ms.models.shapes(model)) do
     local layer, suffix = parameter.name:match "^(.*)(%.%a+)$"
     local block = tonumber(layer:match "^%a+(%d+)%.")
-    local row = row_of[layer:gsub("^(%a+)%d+%.", "%1#.")]
-    local name = row[1]:gsub("#", block and block - 1 or "") .. suffix
+    local row = row_of[parameter.name] or row_of[layer:gsub("^(%a+)%d+%.", "%1#.")]
+    local name = row[1]:gsub("#", block and block - 1 or "") .. (row_of[parameter.name] and "" or suffix)
     if not by_name[name] then
       by_name[name] = { name = name, row = row, ours = {} }
       list[#list + 1] = by_name[name]
     end
     table.insert(by_name[name].ours, parameter)
     by_name[name].shape = parts.joined_shape(by_name[name].ours, 1)
+    by_name[name].shape[4] = row.image and suffix == ".weight" and 1 or nil
   end
   return list
+end
+
+---@param prefix string
+---@param name string
+---@return string
+function layout.without(prefix, name)
+  return name:sub(1, #prefix) == prefix and name:sub(#prefix + 1) or name
 end
 
 ---@param name string

@@ -82,6 +82,16 @@ function parts.transposed(part)
   return #part.shape == 1 and part or { shape = { part.shape[2], part.shape[1] }, dtype = part.dtype, read = read }
 end
 
+---@param part ms.formats.Part
+---@param shape integer[] its own, give or take a last axis of size 1
+---@return ms.formats.Part
+function parts.reshaped(part, shape)
+  local function read(axis, first, last)
+    return ms.reshape(part.read(axis, first, last), parts.resized(shape, axis, last - first + 1))
+  end
+  return #shape == #part.shape and part or { shape = shape, dtype = part.dtype, read = read }
+end
+
 ---Of items that lie end to end on an axis, those that a range meets.
 ---@generic T
 ---@param items T[] each has a `shape`

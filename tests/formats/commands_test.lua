@@ -3,13 +3,7 @@ local core = require "moonshard.core"
 local support = require "tests.formats.support"
 local t = require "tests.support"
 
-local FIXTURES = support.FIXTURES
-
-local function succeeds(words)
-  local result = t.run(words)
-  t.equal(result.code, 0, result.stderr)
-  return result.stdout
-end
+local FIXTURES, succeeds = support.FIXTURES, support.succeeds
 
 local function fails(words, ...)
   local result = t.run(words)

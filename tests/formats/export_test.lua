@@ -3,22 +3,11 @@ local core = require "moonshard.core"
 local support = require "tests.formats.support"
 local t = require "tests.support"
 
-local FIXTURES = support.FIXTURES
+local FIXTURES, tensors_of = support.FIXTURES, support.tensors_of
 
 -- Rank 0's name for a new path.
 local function shared_path()
   return core.gather_strings(t.path "-export", "naming a folder")[1]
-end
-
-local function tensors_of(folder)
-  local tensors = {}
-  for _, name in ipairs(core.list_folder(folder)) do
-    local file <close> = name:find "%.safetensors$" and core.open_safetensors(folder .. "/" .. name)
-    for _, key in ipairs(file and file:names() or {}) do
-      tensors[key] = { file:describe(key), file:read(key):bytes() }
-    end
-  end
-  return tensors
 end
 
 t.test("an export holds the tensors that transformers saved, bit for bit, and its tokenizer", function()

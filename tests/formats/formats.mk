@@ -1,4 +1,4 @@
-# make test-published   downloads GPT-2 and a small Llama, and checks their logits and exports against transformers
+# make test-published   downloads GPT-2, a Llama, BERTs and T5s, and checks them and their exports against transformers
 #
 # PYTHON names an interpreter that has PyTorch and transformers. Without it, both are installed under build/peer.
 FUZZ_SEEDS_torch := tests/formats/fixtures/torch

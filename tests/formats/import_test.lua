@@ -13,14 +13,7 @@ for name in NAMES:gmatch "%S+" do
     local source <close> = support.open(name)
     support.check_logits(source, name)
     t.equal(source.model.family, name:find "llama" and "llama" or "gpt")
-    for _, parameter in ipairs(source.names) do
-      local whole = source:read(parameter)
-      t.equal(source:describe(parameter), { shape = whole.shape, dtype = whole.dtype })
-      for axis, size in ipairs(whole.shape) do
-        t.equal(source:read(parameter, axis, 2, size - 1), whole:slice(axis, 2, size - 1), parameter)
-        t.equal(source:read(parameter, axis, size + 1, size).shape[axis], 0)
-      end
-    end
+    support.check_slices(source)
   end)
 end
 
@@ -157,8 +150,7 @@ t.test("a Megatron argument that is not implemented is refused by name", functio
   }
   for _, case in ipairs(cases) do
     local folder = support.copy "megatron-v1"
-    local known = text "hidden_size"
-    support.patch(folder .. "/iter_0000007/mp_rank_00/model_optim_rng.pt", known, text(case[1]) .. case[2] .. known)
+    support.add_argument(folder .. "/iter_0000007/mp_rank_00/model_optim_rng.pt", case[1], case[2])
     refuses(folder, case[3] or case[1])
   end
 end)

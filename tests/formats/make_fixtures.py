@@ -2,7 +2,8 @@
 
 python tests/formats/make_fixtures.py
 
-Hugging Face's logits come from transformers. Megatron's come from megatron_oracle.py.
+Hugging Face's logits come from transformers. Megatron's come from megatron_oracle.py. Those of BERT, T5 and Yuan,
+in outputs.json, come from hf_families.py and megatron_families.py.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import os
 import pathlib
 import shutil
 
+import hf_families
+import megatron_families
 import megatron_oracle
 import tokenizers
 import torch
@@ -20,6 +23,12 @@ import transformers
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 TOKENS = torch.tensor([[3, 22, 0, 7, 7, 15, 1]])
+BATCH = {
+    "tokens": TOKENS,
+    "types": torch.tensor([[0, 0, 0, 1, 1, 0, 0]]),
+    "mask": torch.tensor([[1, 1, 1, 1, 1, 1, 0]]),
+    "decoder_tokens": torch.tensor([[0, 9, 22, 4, 4, 1]]),
+}
 GPT2 = {"vocab_size": 23, "n_positions": 8, "n_embd": 12, "n_layer": 2, "n_head": 6, "n_inner": 10}
 LLAMA = {
     "vocab_size": 23,
@@ -128,6 +137,23 @@ def save_views(folder):
     torch.save({**saved, "untyped": torch.ones(2, dtype=torch.uint16)}, folder / "zip4.pt", pickle_protocol=4)
 
 
+def save_families():
+    results = {}
+    for save in hf_families.SAVES:
+        folder = FIXTURES / f"hf-{save.__name__.replace('_', '-')}"
+        save(folder)
+        feeds, outputs = hf_families.run(folder, BATCH)
+        results[folder.name] = feeds, {name: rows[0] for name, rows in outputs.items()}
+    for name, (family, case) in megatron_families.CASES.items():
+        results[name] = megatron_families.make(FIXTURES / name, family, case, BATCH)
+    lines = []
+    for name, (feeds, outputs) in results.items():
+        batch = {feed: BATCH[feed].tolist() for feed in feeds}
+        outputs = {key: row.double().round(decimals=5).tolist() for key, row in outputs.items()}
+        lines.append(f'"{name}": {json.dumps({"batch": batch, "outputs": outputs})}')
+    (FIXTURES / "outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def main():
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
@@ -145,6 +171,7 @@ def main():
     lines = [f'"tokens": {TOKENS.tolist()}']
     lines += [f'"{name}": {rows.double().round(decimals=5).tolist()}' for name, rows in logits.items()]
     (FIXTURES / "logits.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    save_families()
 
 
 if __name__ == "__main__":

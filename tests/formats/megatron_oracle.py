@@ -195,7 +195,6 @@ def header(case, pp):
     if case.args is not None:
         sizes = {"tensor_model_parallel_size": case.tp, "pipeline_model_parallel_size": pp}
         saved["args"] = argparse.Namespace(
-            num_layers=sum(case.stages),
             hidden_size=WIDTH,
             num_attention_heads=HEADS,
             max_position_embeddings=CONTEXT,
@@ -204,7 +203,7 @@ def header(case, pp):
             params_dtype=case.dtype,
             model_type=ModelType.encoder_or_decoder,
             **(sizes if case.version >= 3 else {"model_parallel_size": case.tp}),
-            **case.args,
+            **{"num_layers": sum(case.stages)} | case.args,
         )
     return saved
 
@@ -215,8 +214,9 @@ def training_state():
     return {"rng_state": [state | {"torch_rng_state": torch.zeros(4, dtype=torch.uint8)}], "optimizer": optimizer}
 
 
-def make(path, case, tokens):
-    model, pp = Model(case), len(case.stages) // case.chunks
+def save(path, model):
+    case = model.case
+    pp = len(case.stages) // case.chunks
     folder = path / (case.iteration if case.iteration == "release" else f"iter_{case.iteration:07d}")
     for rank in range(case.tp):
         for p in range(pp):
@@ -229,4 +229,9 @@ def make(path, case, tokens):
             torch.save(saved, file, _use_new_zipfile_serialization=case.zip)
     if path.is_dir():
         (path / "latest_checkpointed_iteration.txt").write_text(str(case.iteration))
+
+
+def make(path, case, tokens):
+    model = Model(case)
+    save(path, model)
     return model.logits(tokens)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 
+import hf_families
 import huggingface_hub
 import megatron_oracle
 import safetensors.torch
@@ -15,19 +16,38 @@ import transformers
 HERE = pathlib.Path(__file__).parent
 PROGRAM = sys.argv[1]
 MODELS = {"openai-community/gpt2": (1, 2), "HuggingFaceTB/SmolLM2-135M-Instruct": (1, 3)}
-FILES = ["config.json", "generation_config.json", "model.safetensors", "*token*.json", "vocab.json", "merges.txt"]
+# The class that takes all of each one's weights.
+ENCODERS = {
+    "google-bert/bert-base-uncased": "BertForPreTraining",
+    "sentence-transformers/all-MiniLM-L6-v2": "BertModel",
+    "google-t5/t5-small": "T5ForConditionalGeneration",
+    "google/flan-t5-small": "T5ForConditionalGeneration",
+}
+FILES = ["config.json", "generation_config.json", "model.safetensors", "*token*.json", "vocab.*", "merges.txt"]
 SENTENCE = "The moon has no light of its own, and yet 3,474 km of it shine on every café in Zürich. "
 TEXT = SENTENCE + (
     "Sailors once read the tides from its face, and farmers sowed by it. When the first probes went round the far "
     "side, they found highlands where everyone had expected seas. Why should one half differ so much from the other? "
     "The crust is thicker there, so less lava ever reached the surface, but nobody is certain how it came to be so."
 )
+SEQUEL = (
+    " Twelve people have walked there, the last of them in December 1972. They left mirrors behind, and observatories "
+    "still bounce lasers off them. The round trip takes two and a half seconds, and grows a little longer each year."
+)
+GERMAN = (
+    "Der Mond hat kein eigenes Licht, und doch scheint er auf jedes Café in Zürich. Seeleute lasen einst die Gezeiten "
+    "an ihm ab, und Bauern säten nach ihm. Als die ersten Sonden seine Rückseite umflogen, fanden sie Hochland, wo "
+    "alle Meere erwartet hatten. Warum sollte sich eine Hälfte so sehr von der anderen unterscheiden? Die Kruste ist "
+    "dort dicker, also erreichte weniger Lava die Oberfläche, aber niemand weiß sicher, wie es dazu kam. Zwölf "
+    "Menschen sind dort gewesen, die letzten im Dezember 1972. Sie ließen Spiegel zurück, auf die Sternwarten noch "
+    "heute Laser richten. Der Weg hin und zurück dauert zweieinhalb Sekunden und wird jedes Jahr etwas länger."
+)
 TOLERANCE = 1e-3
 
 
 def compare(label, got, expected):
     error = (got - expected).abs().max().item() if got.shape == expected.shape else float("nan")
-    print(f"{label}: logits differ by {error:.1e}", flush=True)
+    print(f"{label}: differ by {error:.1e}", flush=True)
     assert error <= TOLERANCE
 
 
@@ -57,7 +77,7 @@ def check_published(name, layouts, work):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ids = tokenizer(TEXT).input_ids
     tokens = torch.tensor([ids, tokenizer(SENTENCE * 8).input_ids[: len(ids)]])
-    (work / "tokens.json").write_text(json.dumps(tokens.tolist()))
+    (work / "tokens.json").write_text(json.dumps({"tokens": tokens.tolist()}))
     # On repeated text GPT-2 magnifies rounding past TOLERANCE, transformers' own too. That is reported, not checked.
     expected, exact = logits_of(folder, tokens), logits_of(folder, tokens[1:], torch.float64)[0]
     print(f"{name}, repeated text: transformers' float32 is {(expected[1] - exact).abs().max():.1e} from its float64")
@@ -74,6 +94,49 @@ def check_published(name, layouts, work):
     for label, export in {f"from tp = {layouts[-1]}": work / f"tp{layouts[-1]}", "in shards": back}.items():
         compare(f"{name} exported {label}", logits_of(export, tokens), expected)
         assert transformers.AutoTokenizer.from_pretrained(export)(TEXT).input_ids == ids
+
+
+def encoder_batch(tokenizer, is_t5):
+    """Two rows, of which the second is mostly padding. BERT's are pairs, and T5's are longer than its last bucket."""
+    if is_t5:
+        given = tokenizer([f"translate English to German: {text}" for text in (TEXT + SEQUEL, SENTENCE)], padding=True)
+        targets = tokenizer([GERMAN, GERMAN[:78]], padding=True).input_ids
+        own = {"decoder_tokens": [[tokenizer.pad_token_id, *row[:-1]] for row in targets]}
+        assert min(len(given.input_ids[0]), len(targets[0])) > 128
+    else:
+        given = tokenizer([TEXT, "The [MASK] has no light."], [SEQUEL, "Sailors read the tides."], padding=True)
+        own = {"types": given.token_type_ids}
+    return {"tokens": given.input_ids, "mask": given.attention_mask} | own
+
+
+def check_encoder(name, architecture, work):
+    folder = pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    rows = encoder_batch(tokenizer, architecture.startswith("T5"))
+    (work / "batch.json").write_text(json.dumps(rows))
+    batch = {feed: torch.tensor(value) for feed, value in rows.items()}
+    _, expected = hf_families.run(folder, batch, architecture)
+    print(name, {feed: list(value.shape) for feed, value in batch.items()})
+    for tp in (1, 2):
+        words = ["run", "-n", tp, HERE / "logits.lua", folder, work / "batch.json", work / "out", work / f"tp{tp}"]
+        subprocess.run([PROGRAM, *map(str, words)], check=True)
+        got = safetensors.torch.load_file(work / "out")
+        for key, value in expected.items():
+            compare(f"{name} on tp = {tp}, {key}", got[key], value)
+    for key, value in hf_families.run(work / "tp2", batch)[1].items():
+        compare(f"{name} exported from tp = 2, {key}", value, expected[key])
+    assert transformers.AutoTokenizer.from_pretrained(work / "tp2")(TEXT).input_ids == tokenizer(TEXT).input_ids
+
+
+def check_family_fixtures(work):
+    for name, case in json.loads((HERE / "fixtures" / "outputs.json").read_text()).items():
+        if not name.startswith(("megatron-bert", "megatron-t5")):  # no class of transformers holds those
+            peak_bytes("convert", HERE / "fixtures" / name, work / name, "--to", "hf")
+            _, got = hf_families.run(work / name, {feed: torch.tensor(rows) for feed, rows in case["batch"].items()})
+            for key, row in case["outputs"].items():
+                compare(f"{name} exported, {key}", got[key][0], torch.tensor(row))
+    ids = transformers.AutoTokenizer.from_pretrained(work / "hf-bert")("Moons moon").input_ids
+    assert [hf_families.WORDS[i] for i in ids] == ["[CLS]", "Moon", "##s", "moon", "[SEP]"]
 
 
 def check_fixtures(work):
@@ -99,7 +162,9 @@ def check_large_megatron(work):
 def main():
     torch.set_grad_enabled(False)
     transformers.logging.disable_progress_bar()
-    checks = [(check_fixtures,), (check_large_megatron,), *((check_published, *model) for model in MODELS.items())]
+    checks = [(check_fixtures,), (check_family_fixtures,), (check_large_megatron,)]
+    checks += [(check_published, *model) for model in MODELS.items()]
+    checks += [(check_encoder, *model) for model in ENCODERS.items()]
     for check, *arguments in checks:
         with tempfile.TemporaryDirectory() as work:
             check(*arguments, pathlib.Path(work))

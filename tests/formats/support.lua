@@ -23,6 +23,48 @@ function support.check_logits(source, name)
   t.close(logits, ms.json.read(support.FIXTURES .. "logits.json")[name], { atol = 5e-5 }, name)
 end
 
+-- The same for the fixtures of outputs.json, which have their own feeds and several outputs.
+function support.check_outputs(source, name)
+  local case, batch = ms.json.read(support.FIXTURES .. "outputs.json")[name], {}
+  for feed, rows in pairs(case.batch) do
+    batch[feed] = ms.tensor(rows, "int64")
+  end
+  local trainer <close> = ms.Trainer { model = ms.models.build(source.model) }
+  trainer:load(source)
+  local outputs = trainer:predict(batch)
+  for key, row in pairs(case.outputs) do
+    t.close(outputs[key][1], row, { atol = 5e-5 }, name .. ": " .. key)
+  end
+end
+
+function support.check_slices(source)
+  for _, parameter in ipairs(source.names) do
+    local whole = source:read(parameter)
+    t.equal(source:describe(parameter), { shape = whole.shape, dtype = whole.dtype })
+    for axis, size in ipairs(whole.shape) do
+      t.equal(source:read(parameter, axis, 2, size - 1), whole:slice(axis, 2, size - 1), parameter)
+      t.equal(source:read(parameter, axis, size + 1, size).shape[axis], 0)
+    end
+  end
+end
+
+function support.tensors_of(folder)
+  local tensors = {}
+  for _, name in ipairs(core.list_folder(folder)) do
+    local file <close> = name:find "%.safetensors$" and core.open_safetensors(folder .. "/" .. name)
+    for _, key in ipairs(file and file:names() or {}) do
+      tensors[key] = { file:describe(key), file:read(key):bytes() }
+    end
+  end
+  return tensors
+end
+
+-- Adds an argument, given as pickle's opcodes, to a Megatron file in the older container.
+function support.add_argument(path, name, value)
+  local known = ("<c1s4"):pack("X", "hidden_size")
+  support.patch(path, known, ("<c1s4"):pack("X", name) .. value .. known)
+end
+
 local function copy(from, to)
   if core.stat(from).kind == "file" then
     return assert(io.open(to, "wb")):write(core.read_file(from)):close()
@@ -55,6 +97,12 @@ function support.patch(path, old, new)
   local text = core.read_file(path)
   local first, last = text:find(old, 1, true)
   core.write_file(path, text:sub(1, assert(first, old) - 1) .. new .. text:sub(last + 1))
+end
+
+function support.succeeds(words)
+  local result = t.run(words)
+  t.equal(result.code, 0, result.stderr)
+  return result.stdout
 end
 
 function support.refuses(path, ...)

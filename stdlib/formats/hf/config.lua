@@ -11,11 +11,14 @@ local config = {}
 
 ---@class ms.formats.HfFamily
 ---@field model_type string
----@field architecture string
+---@field architecture fun(model: ms.models.Config): string
 ---@field family string ours
+---@field holds? string another of ours that it may be able to hold
 ---@field prefix string which files saved from the model without its head lack
----@field names ms.formats.Row[] `transposed` marks a matrix stored as [in, out]
+---@field bare? string the class that is saved so
+---@field names fun(model: ms.models.Config): ms.formats.Row[] `transposed` marks a matrix stored as [in, out]
 ---@field tied string[] the names of the token table and of the head
+---@field copies? table<string, string[]> other names that a tensor may be stored under
 ---@field buffers string[] patterns of stored tensors that are not parameters
 ---@field settings table<string, { [1]: string, [2]: ms.Rule, alias: string? }> our option for each, and its rule
 ---@field fixed table<string, any> settings of which one value is implemented
@@ -23,8 +26,25 @@ local config = {}
 ---@field read fun(take: ms.formats.Take, options: table, where: string) reads the other settings
 ---@field write fun(model: ms.models.Config, written: table) writes them
 ---@field needs fun(model: ms.models.Config): table the options that a model must have to be written so
+---@field other_form? string why Megatron's form of it cannot be written
+---@field survey? fun(tensors: ms.formats.Parts, options: table) settles names and options by the tensors that exist
+---@field decode? fun(ours: ms.formats.Parts, model: ms.models.Config) puts rows in our order
+---@field encode? fun(ours: ms.formats.Parts, model: ms.models.Config) and in the format's
+---@field extras? fun(stored: ms.formats.Parts, model: ms.models.Config): ms.formats.Parts written besides
+---@field token_ids? fun(written: table, ids: table, tokenizer: ms.Tokenizer?) adds the ids that its class needs
 
-local FAMILIES = { require "moonshard.formats.hf.gpt2", (require "moonshard.formats.hf.llama") }
+---@alias ms.formats.Parts table<string, ms.formats.Part>
+
+---@type ms.formats.HfFamily[]
+local FAMILIES = {}
+for i, name in ipairs { "gpt2", "llama", "bert", "t5", "yuan" } do
+  FAMILIES[i] = require("moonshard.formats.hf." .. name)
+end
+
+local NO_CLASS = {
+  xl = "GPT-2 with Transformer-XL's memory and relative encoding",
+  rnn = "an LSTM or mLSTM language model",
+}
 
 local FIXED = { is_encoder_decoder = false, add_cross_attention = false, is_causal = true, tie_encoder_decoder = false }
 
@@ -87,7 +107,7 @@ local function find_family(where, model_type)
 end
 
 ---@param path string
----@return ms.models.Config model
+---@return table options of the model, not yet checked together
 ---@return ms.formats.HfFamily family
 function config.read(path)
   local where, unread = ("'%s'"):format(path), read_object(path)
@@ -123,32 +143,48 @@ function config.read(path)
     if only == nil then
       only = FIXED[key]
     end
-    if value ~= only and not is_harmless(family, key, value) then
+    if value ~= only and (family.fixed[key] ~= nil or not is_harmless(family, key, value)) then
       local advice = only == nil and "remove it if the model does not depend on it" or ("only %s is"):format(only)
       problems[#problems + 1] = ("%s = %s (%s)"):format(key, show(value), advice)
     end
   end
   layout.report(where .. " has settings that are not implemented", problems)
-  return layout.model(where, options), family
+  return options, family
+end
+
+---@param family ms.formats.HfFamily
+---@param complete ms.models.Config
+---@return string[] problems
+local function obstacles(family, complete)
+  if complete.form == "megatron" then
+    return { family.other_form .. "; renaming cannot convert that, so keep it as a Moonshard checkpoint" }
+  end
+  local problems = {}
+  for option, value in ms.sorted_pairs(family.needs(complete)) do
+    if complete[option] ~= value then
+      local own = type(complete[option]) == "table" and show(complete[option]) or complete[option]
+      problems[#problems + 1] = ("%s is %s, where it has %s"):format(option, own, value)
+    end
+  end
+  return problems
 end
 
 ---The family that can hold a model, or an error with what keeps the nearest one from it.
 ---@param model ms.models.Config
 ---@return ms.formats.HfFamily
 function config.family_for(model)
-  local complete, nearest, fewest = models.complete("export", model), FAMILIES[1], nil
+  local complete, nearest, fewest = models.complete("export", model), nil, {}
   for _, family in ipairs(FAMILIES) do
-    local problems = {}
-    for option, value in ms.sorted_pairs(family.needs(complete)) do
-      if complete[option] ~= value then
-        problems[#problems + 1] = ("%s is %s, where it has %s"):format(option, complete[option], value)
-      end
-    end
-    if not fewest or #problems < #fewest then
+    local problems = (family.family == model.family or family.holds == model.family) and obstacles(family, complete)
+    if problems and (not nearest or #problems < #fewest) then
       nearest, fewest = family, problems
     end
   end
-  layout.report(("export: Hugging Face's %s cannot hold this model"):format(nearest.architecture), fewest or {})
+  if not nearest then
+    local message = "export: Hugging Face has no class for %s; keep it as a Moonshard checkpoint"
+    return check.fail(message, NO_CLASS[model.family] or model.family)
+  end
+  layout.report(("export: Hugging Face's %s cannot hold this model"):format(nearest.architecture(complete)), fewest)
   return nearest
 end
 
@@ -157,7 +193,7 @@ end
 ---@return table settings
 function config.write(model, family)
   local complete = models.complete("export", model)
-  local written = { model_type = family.model_type, architectures = { family.architecture } }
+  local written = { model_type = family.model_type, architectures = { family.architecture(complete) } }
   for key, setting in pairs(family.settings) do
     local value = complete[setting[1]]
     written[key] = setting[2][1] == "number" and value + 0.0 or value -- transformers checks that floats are floats

@@ -7,6 +7,7 @@ local layout = require "moonshard.formats.layout"
 local parts = require "moonshard.formats.parts"
 local saves = require "moonshard.checkpoint.folder"
 local together = require "moonshard.together"
+local tokens = require "moonshard.formats.hf.tokens"
 
 local export = {}
 
@@ -68,28 +69,53 @@ local function common_dtype(source)
 end
 
 ---@param source ms.Source
+---@param expanded ms.formats.Stored[]
+---@param architecture string
+---@param dtype string
+---@return ms.formats.Parts by our names
+local function gather_parts(source, expanded, architecture, dtype)
+  local found, problems = {}, {}
+  for _, stored in ipairs(expanded) do
+    for _, ours in ipairs(stored.ours) do
+      local part = parts.of(source, ours.name)
+      problems[#problems + 1] = layout.compare(ours.name, part, ours.shape)
+      found[ours.name] = part and parts.cast(part, dtype, ours.name)
+    end
+  end
+  for _, name in ipairs(source.names) do
+    problems[#problems + 1] = not found[name] and ("%s is no part of a %s"):format(name, architecture) or nil
+  end
+  layout.report("export: the parameters do not fit the model's configuration", problems)
+  return found
+end
+
+---@param source ms.Source
 ---@param family ms.formats.HfFamily
 ---@param dtype string
 ---@return (ms.formats.Part|{ name: string })[] tensors as they are stored
 local function list_tensors(source, family, dtype)
-  local tensors, used, problems = {}, {}, {}
-  for _, stored in ipairs(layout.expand(family.names, source.model)) do
+  local model = source.model --[[@as ms.models.Config]]
+  local expanded, architecture = layout.expand(family.names(model), model), family.architecture(model)
+  local found, tensors, by_name = gather_parts(source, expanded, architecture, dtype), {}, {}
+  if family.encode then
+    family.encode(found, model)
+  end
+  local function add(name, part)
+    name = architecture == family.bare and layout.without(family.prefix, name) or name
+    tensors[#tensors + 1] = { name = name, shape = part.shape, dtype = part.dtype, read = part.read }
+  end
+  for _, stored in ipairs(expanded) do
     local pieces = {}
-    for _, ours in ipairs(stored.ours) do
-      local part = parts.of(source, ours.name)
-      problems[#problems + 1] = layout.compare(ours.name, part, ours.shape)
-      pieces[#pieces + 1], used[ours.name] = part and parts.cast(part, dtype, ours.name), true
+    for i, ours in ipairs(stored.ours) do
+      pieces[i] = found[ours.name]
     end
-    if #problems == 0 then
-      local part = parts.stacked(pieces)
-      part = stored.row.transposed and parts.transposed(part) or part
-      tensors[#tensors + 1] = { name = stored.name, shape = part.shape, dtype = dtype, read = part.read }
-    end
+    local part = parts.reshaped(parts.stacked(pieces), stored.shape)
+    by_name[stored.name] = stored.row.transposed and parts.transposed(part) or part
+    add(stored.name, by_name[stored.name])
   end
-  for _, name in ipairs(source.names) do
-    problems[#problems + 1] = not used[name] and ("%s is no part of a %s"):format(name, family.architecture) or nil
+  for name, part in ms.sorted_pairs(family.extras and family.extras(by_name, model) or {}) do
+    add(name, part)
   end
-  layout.report("export: the parameters do not fit the model's configuration", problems)
   return tensors
 end
 
@@ -113,23 +139,6 @@ local function divide(tensors, limit)
     end
   end
   return shards, #shards > 1 and index or nil
-end
-
----Every id is written, if only as null, or transformers would assume those of the original GPT-2 or Llama.
----@param settings table
----@param files table<string, string>
-local function add_token_ids(settings, files)
-  local ids = {}
-  if files["generation_config.json"] then
-    ids = check.argument("export", "generation_config.json", ms.json.read(files["generation_config.json"]), "table")
-  elseif files["tokenizer.json"] or files["vocab.json"] then
-    local given = files["tokenizer.json"] or { vocab = files["vocab.json"], merges = files["merges.txt"] }
-    local known, tokenizer = pcall(ms.tokenizer.load, given) -- one that we cannot run is still carried along
-    ids = known and { bos_token_id = tokenizer.bos or tokenizer.eod, eos_token_id = tokenizer.eod } or ids
-  end
-  for _, key in ipairs { "bos_token_id", "eos_token_id", "pad_token_id" } do
-    settings[key] = ids[key] or ms.json.null
-  end
 end
 
 ---A new folder is renamed into place. One that exists may be a mount or someone's working folder, so it stays, and
@@ -169,6 +178,7 @@ local function write(source, folder, options, on_first)
   local shards, index = divide(list_tensors(holding(source, held), family, dtype), options.shard_size)
   local settings = config.write(source.model, family)
   local staging, file ---@type string, any
+  local objects = { ["config.json"] = settings, ["model.safetensors.index.json"] = index }
   settings.torch_dtype = dtype
   local function clean_up()
     local _ <close> = file
@@ -179,7 +189,7 @@ local function write(source, folder, options, on_first)
   local _ <close> = setmetatable({}, { __close = clean_up })
   on_first(function()
     check_free(folder)
-    add_token_ids(settings, source.files)
+    objects["tokenizer_config.json"] = tokens.describe(settings, source.files, family)
     staging = make_staging(folder)
   end)
   for _, shard in ipairs(shards) do
@@ -205,7 +215,7 @@ local function write(source, folder, options, on_first)
     for name, path in ms.sorted_pairs(source.files) do
       core.copy_file(path, staging .. "/" .. name)
     end
-    for name, value in pairs { ["config.json"] = settings, ["model.safetensors.index.json"] = index } do
+    for name, value in pairs(objects) do
       core.write_file(staging .. "/" .. name, ms.json.encode(value, { indent = 2 }) .. "\n")
     end
     commit(staging, folder)

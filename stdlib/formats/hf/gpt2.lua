@@ -1,37 +1,31 @@
 -- GPT-2 in Hugging Face's files.
-local check = require "moonshard.check"
+local activations = require "moonshard.formats.hf.activations"
 local rules = require "moonshard.formats.rules"
 
-local ACTIVATIONS = {
-  gelu_new = "gelu",
-  gelu_fast = "gelu",
-  gelu_accurate = "gelu",
-  gelu_pytorch_tanh = "gelu",
-  gelu_python_tanh = "gelu",
-  gelu = "gelu_exact",
-  gelu_python = "gelu_exact",
-  relu = "relu",
+local NAMES = {
+  { "transformer.wte", "tokens" },
+  { "transformer.wpe", "positions" },
+  { "transformer.h.#.ln_1", "block#.norm1" },
+  { "transformer.h.#.attn.c_attn", "block#.attn.query", "block#.attn.key", "block#.attn.value", transposed = true },
+  { "transformer.h.#.attn.c_proj", "block#.attn.out", transposed = true },
+  { "transformer.h.#.ln_2", "block#.norm2" },
+  { "transformer.h.#.mlp.c_fc", "block#.mlp.up", transposed = true },
+  { "transformer.h.#.mlp.c_proj", "block#.mlp.down", transposed = true },
+  { "transformer.ln_f", "norm" },
+  { "lm_head", "head" },
 }
-local WRITTEN = { gelu = "gelu_new", gelu_exact = "gelu", relu = "relu" }
 
 ---@type ms.formats.HfFamily
 return {
   model_type = "gpt2",
-  architecture = "GPT2LMHeadModel",
+  architecture = function()
+    return "GPT2LMHeadModel"
+  end,
   family = "gpt",
   prefix = "transformer.",
-  names = {
-    { "transformer.wte", "tokens" },
-    { "transformer.wpe", "positions" },
-    { "transformer.h.#.ln_1", "block#.norm1" },
-    { "transformer.h.#.attn.c_attn", "block#.attn.query", "block#.attn.key", "block#.attn.value", transposed = true },
-    { "transformer.h.#.attn.c_proj", "block#.attn.out", transposed = true },
-    { "transformer.h.#.ln_2", "block#.norm2" },
-    { "transformer.h.#.mlp.c_fc", "block#.mlp.up", transposed = true },
-    { "transformer.h.#.mlp.c_proj", "block#.mlp.down", transposed = true },
-    { "transformer.ln_f", "norm" },
-    { "lm_head", "head" },
-  },
+  names = function()
+    return NAMES
+  end,
   tied = { "transformer.wte.weight", "lm_head.weight" },
   buffers = { "%.attn%.bias$", "%.attn%.masked_bias$" },
   settings = {
@@ -53,21 +47,19 @@ return {
     summary_proj_to_labels summary_first_dropout]],
 
   read = function(take, options, where)
-    local name = take("activation_function", { "string", "gelu_new" })
-    options.activation = ACTIVATIONS[name]
-      or check.fail('%s: activation_function = "%s" is not implemented; GELU and ReLU are', where, name)
+    options.activation = activations.read(take, "activation_function", "gelu_new", where)
     local rate = take("embd_pdrop", rules.rate(0.1))
     options.embedding_dropout = rate ~= options.dropout and rate or nil
   end,
 
   write = function(model, written)
-    written.activation_function = WRITTEN[model.activation]
+    written.activation_function = activations.WRITTEN[model.activation]
     written.embd_pdrop = model.embedding_dropout or model.dropout
   end,
 
   needs = function(model)
     return {
-      activation = WRITTEN[model.activation] and model.activation or "gelu",
+      activation = activations.WRITTEN[model.activation] and model.activation or "gelu",
       norm = "layer",
       positions = "learned",
       bias = true,

@@ -55,47 +55,63 @@ local function add(source, stored, part)
   local skip = 0
   for _, ours in ipairs(stored.ours) do
     local rows = parts.narrowed(part, stored.row.transposed and #part.shape or 1, skip, ours.shape[1])
-    source:add(ours.name, stored.row.transposed and parts.transposed(rows) or rows)
+    source:add(ours.name, parts.reshaped(stored.row.transposed and parts.transposed(rows) or rows, ours.shape))
     skip = skip + ours.shape[1]
   end
+end
+
+---Takes a tensor under any of its names. Where it is stored under several, they must agree.
+---@param unread ms.formats.Parts
+---@param family ms.formats.HfFamily
+---@param stored ms.formats.Stored
+---@param tied boolean
+---@return ms.formats.Part? part
+---@return string? problem
+local function take(unread, family, stored, tied)
+  local names = { stored.name, table.unpack(family.copies and family.copies[stored.name] or {}) }
+  names[#names + 1] = tied and stored.name == family.tied[1] and family.tied[2] or nil
+  local shape = stored.row.transposed and stored.shape[2] and { stored.shape[2], stored.shape[1] } or stored.shape
+  local first, first_name, problem
+  for _, name in ipairs(names) do
+    local key = unread[name] and name or layout.without(family.prefix, name)
+    local part = unread[key]
+    unread[key] = nil
+    if part and not problem then
+      problem = layout.compare(name, part, shape)
+      if first and not problem and not same_values(first, part) then
+        problem = ("%s differs from %s, but config.json ties them"):format(name, first_name)
+      end
+      first, first_name = first or part, first_name or name
+    end
+  end
+  return first, problem or layout.compare(stored.name, first, shape)
 end
 
 ---@param source ms.formats.Source empty
 ---@param folder string
 function hf.read(source, folder)
-  local model, family = config.read(folder .. "/config.json")
+  local options, family = config.read(folder .. "/config.json")
   local unread, problems = weights.open(source, folder), {}
-
-  ---@return any part or nil
-  local function take(name)
-    local key = unread[name] and name or name:gsub("^" .. family.prefix:gsub("%p", "%%%0"), "")
-    local part = unread[key]
-    unread[key] = nil
-    return part
+  if family.survey then
+    family.survey(unread, options)
   end
-
-  local head = model.tied and take(family.tied[2]) or nil
-  for _, stored in ipairs(layout.expand(family.names, model)) do
-    local copy = stored.name == family.tied[1] and head or nil
-    local part = take(stored.name) or copy --[[@as ms.formats.Part]]
-    local shape = stored.row.transposed and stored.shape[2] and { stored.shape[2], stored.shape[1] } or stored.shape
-    local problem = layout.compare(stored.name, part, shape)
-    if copy and copy ~= part and not problem then
-      local differs = ("%s differs from %s, but tie_word_embeddings is true"):format(family.tied[2], stored.name)
-      problem = layout.compare(family.tied[2], copy, shape) or not same_values(part, copy) and differs or nil
-    end
-    if problem then
-      problems[#problems + 1] = problem
-    else
+  local model = layout.model(("'%s/config.json'"):format(folder), options)
+  for _, stored in ipairs(layout.expand(family.names(model), model)) do
+    local part, problem = take(unread, family, stored, model.tied)
+    if part and not problem then
       add(source, stored, part)
     end
+    problems[#problems + 1] = problem
   end
   for name in ms.sorted_pairs(unread) do
     if not matches(name, family.buffers) then
-      problems[#problems + 1] = ("%s is no part of a %s"):format(name, family.architecture)
+      problems[#problems + 1] = ("%s is no part of a %s"):format(name, family.architecture(model))
     end
   end
   layout.report(("the weights in '%s' do not fit its config.json"):format(folder), problems)
+  if family.decode then
+    family.decode(source.parts, model)
+  end
   source.model, source.files = model, ms.tokenizer.find(folder) or {}
   if core.stat(folder .. "/generation_config.json") then
     source.files["generation_config.json"] = folder .. "/generation_config.json"

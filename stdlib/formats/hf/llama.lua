@@ -39,26 +39,33 @@ local function read_rotary(take, options, where)
   end
 end
 
+local NAMES = {
+  { "model.embed_tokens", "tokens" },
+  { "model.layers.#.input_layernorm", "block#.norm1" },
+  { "model.layers.#.self_attn.q_proj", "block#.attn.query" },
+  { "model.layers.#.self_attn.k_proj", "block#.attn.key" },
+  { "model.layers.#.self_attn.v_proj", "block#.attn.value" },
+  { "model.layers.#.self_attn.o_proj", "block#.attn.out" },
+  { "model.layers.#.post_attention_layernorm", "block#.norm2" },
+  { "model.layers.#.mlp.gate_proj", "block#.mlp.gate" },
+  { "model.layers.#.mlp.up_proj", "block#.mlp.up" },
+  { "model.layers.#.mlp.down_proj", "block#.mlp.down" },
+  { "model.norm", "norm" },
+  { "lm_head", "head" },
+}
+
 ---@type ms.formats.HfFamily
 return {
   model_type = "llama",
-  architecture = "LlamaForCausalLM",
+  architecture = function()
+    return "LlamaForCausalLM"
+  end,
   family = "llama",
+  holds = "gpt",
   prefix = "model.",
-  names = {
-    { "model.embed_tokens", "tokens" },
-    { "model.layers.#.input_layernorm", "block#.norm1" },
-    { "model.layers.#.self_attn.q_proj", "block#.attn.query" },
-    { "model.layers.#.self_attn.k_proj", "block#.attn.key" },
-    { "model.layers.#.self_attn.v_proj", "block#.attn.value" },
-    { "model.layers.#.self_attn.o_proj", "block#.attn.out" },
-    { "model.layers.#.post_attention_layernorm", "block#.norm2" },
-    { "model.layers.#.mlp.gate_proj", "block#.mlp.gate" },
-    { "model.layers.#.mlp.up_proj", "block#.mlp.up" },
-    { "model.layers.#.mlp.down_proj", "block#.mlp.down" },
-    { "model.norm", "norm" },
-    { "lm_head", "head" },
-  },
+  names = function()
+    return NAMES
+  end,
   tied = { "model.embed_tokens.weight", "lm_head.weight" },
   buffers = { "%.rotary_emb%.inv_freq$" },
   settings = {

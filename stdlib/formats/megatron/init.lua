@@ -1,15 +1,34 @@
 -- Reads a Megatron checkpoint: joins its stages, then its tensor ranks, and takes its fused matrices apart.
 local ms = require "moonshard"
+local Saved = require "moonshard.formats.megatron.saved"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local files = require "moonshard.formats.megatron.files"
-local gpt = require "moonshard.formats.megatron.gpt"
 local layout = require "moonshard.formats.layout"
 local parts = require "moonshard.formats.parts"
-local sorted = require "moonshard.sorted"
+local pipeline = require "moonshard.formats.megatron.stages"
 local torch = require "moonshard.formats.torch"
 
 local megatron = {}
+
+---@class ms.formats.MegatronFamily
+---@field marks string[] tensors of which any tells it from those after it
+---@field names ms.formats.Row[] `split` is the axis that tensor ranks divide, and `by_head` marks fused projections
+---@field model fun(saved: ms.formats.Saved): ms.models.Config
+
+---@param tensors table<string, ms.formats.Found>
+---@return ms.formats.MegatronFamily
+local function family_of(tensors)
+  for _, name in ipairs { "yuan", "t5", "bert" } do
+    local family = require("moonshard.formats.megatron." .. name)
+    for _, mark in ipairs(family.marks) do
+      if tensors[mark] then
+        return family
+      end
+    end
+  end
+  return (require "moonshard.formats.megatron.gpt")
+end
 
 ---@param path string
 ---@return string? path if it is a checkpoint
@@ -17,61 +36,10 @@ function megatron.find(path)
   return files.recognise(path) and path or nil
 end
 
----@class ms.formats.Found
----@field view ms.formats.View
----@field origin string its key and its file
----@field shape integer[]
-
----Sorts a file's parameters by virtual stage. Optimizer state and buffers are left out.
----@param shard ms.formats.Shard
----@return table<integer, table<string, ms.formats.Found>> chunks from 0
-local function chunks_of(shard)
-  local chunks = {}
-  for key, view in ms.sorted_pairs(shard.views) do
-    local chunk, name = key:match "^model(%d?%d?%d?)%.(.*)$"
-    if not name and key:find "^language_model%." then -- a model's state, saved by itself
-      chunk, name = "", key
-    end
-    if name and not name:find "_extra_state$" and not name:find "%.inv_freq$" then
-      for _, spelling in ipairs(gpt.spellings) do
-        name = name:gsub(spelling[1], spelling[2])
-      end
-      local number = tonumber(chunk) or 0
-      chunks[number] = chunks[number] or {}
-      chunks[number][name] = { view = view, shape = view.shape, origin = ("%s in %s"):format(key, shard.name) }
-    end
-  end
-  return chunks
-end
-
----One tensor rank's share of the whole model. Layers count from 0 in every chunk, and a chunk goes round all of the
----pipeline's ranks before the next one starts.
----@param stages ms.formats.Shard[][]
----@param rank integer
----@return table<string, ms.formats.Found> tensors
----@return integer layers
----@return integer chunks
-local function join_stages(stages, rank)
-  local held, last = {}, 0
-  for p, shards in ipairs(stages) do
-    held[p] = chunks_of(shards[rank])
-    last = math.max(last, 0, table.unpack(sorted.keys(held[p])))
-  end
-  local tensors, layers = {}, 0
-  for chunk = 0, last do
-    for _, chunks in ipairs(held) do
-      local before = layers
-      for name, found in pairs(chunks[chunk] or {}) do
-        local layer, rest = name:match "^layers%.(%d%d?%d?%d?)(%..*)$"
-        if layer then
-          layers = math.max(layers, before + tonumber(layer) + 1)
-          name = "layers." .. before + tonumber(layer) .. rest
-        end
-        tensors[name] = tensors[name] or found
-      end
-    end
-  end
-  return tensors, layers, last + 1
+---@param model ms.models.Config
+---@return integer
+local function key_heads(model)
+  return model.kv_heads or model.heads
 end
 
 ---The rows of one shard that belong to each of the parameters fused in it.
@@ -89,14 +57,14 @@ local function take_apart(view, sizes, groups, into)
   end
 end
 
----Queries, keys and values lie in three blocks in version 0, take turns by the row in version 1, and by the key head
+---Fused projections lie in blocks in version 0, take turns by the row in version 1, and by the key head
 ---from then on. SwiGLU's halves are two blocks of each shard.
 ---@param source ms.formats.Source
 ---@param stored ms.formats.Stored
 ---@param views ms.formats.View[] one for each tensor rank
 ---@param version number
 local function add(source, stored, views, version)
-  local lists, sizes, attention = {}, {}, #stored.ours == 3
+  local lists, sizes, attention = {}, {}, stored.row.by_head
   for i, ours in ipairs(stored.ours) do
     lists[i], sizes[i] = {}, ours.shape[1] // #views
   end
@@ -104,15 +72,16 @@ local function add(source, stored, views, version)
     if #lists == 1 then
       table.insert(lists[1], view)
     elseif attention and version == 1 then
-      for i = 1, 3 do
-        table.insert(lists[i], torch.slice(view, 1, i, view.shape[1], 3))
+      for i, list in ipairs(lists) do
+        table.insert(list, torch.slice(view, 1, i, view.shape[1], #lists))
       end
     else
-      take_apart(view, sizes, attention and version > 0 and source.model.kv_heads // #views or 1, lists)
+      take_apart(view, sizes, attention and version > 0 and key_heads(source.model) // #views or 1, lists)
     end
   end
   for i, ours in ipairs(stored.ours) do
-    source:add(ours.name, torch.part(lists[i], math.min(stored.row.split or 1, #ours.shape)))
+    local part = torch.part(lists[i], math.min(stored.row.split or 1, #ours.shape))
+    source:add(ours.name, parts.reshaped(part, ours.shape))
   end
 end
 
@@ -159,19 +128,21 @@ end
 function megatron.read(source, path, options)
   local where, stages = ("'%s'"):format(path), files.open(source, path)
   local args, version = read_header(where, stages[1][1].values)
-  local first, layers, chunks = join_stages(stages, 1)
+  local first, layers, chunks = pipeline.join(stages, 1)
   local ranks, problems = { first }, {}
   for t = 2, #stages[1] do
-    ranks[t] = join_stages(stages, t)
+    ranks[t] = pipeline.join(stages, t)
   end
-  local model = gpt.model(where, args, first, { tp = #ranks, layers = layers, heads = options.heads })
-  if model.kv_heads % #ranks ~= 0 then
-    check.fail("%s: %d key heads over tp = %d are not implemented", where, model.kv_heads, #ranks)
-  elseif version < 2 and model.kv_heads ~= model.heads then
+  local saved = { where = where, args = args, tensors = first, tp = #ranks, layers = layers, heads = options.heads }
+  local family = family_of(first)
+  local model = family.model(setmetatable(saved, Saved))
+  if key_heads(model) % #ranks ~= 0 then
+    check.fail("%s: %d key heads over tp = %d are not implemented", where, key_heads(model), #ranks)
+  elseif version < 2 and key_heads(model) ~= model.heads then
     check.fail("%s has grouped queries, which checkpoint_version = %s cannot hold", where, version)
   end
   source.model = model
-  for _, stored in ipairs(layout.expand(gpt.names, model)) do
+  for _, stored in ipairs(layout.expand(family.names, model)) do
     local views, problem = collect(ranks, stored)
     if problem then
       problems[#problems + 1] = problem

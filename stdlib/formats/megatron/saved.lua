@@ -1,0 +1,173 @@
+-- What a Megatron checkpoint says of its model, in its arguments and its shapes, as far as the families share it.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local layout = require "moonshard.formats.layout"
+local rules = require "moonshard.formats.rules"
+
+---@class ms.formats.Saved
+---@field where string
+---@field args table<string, any>
+---@field tensors table<string, ms.formats.Found> one tensor rank's
+---@field tp integer
+---@field layers table<string, integer> that were found, by the prefix of their stack
+---@field heads? integer that the caller gave
+local Saved = {}
+Saved.__index = Saved
+
+-- The arguments that change the model, each with the one value that is implemented. false also stands for None.
+local FIXED = {
+  activation_func_clamp_value = false,
+  apply_layernorm_1p = false,
+  apply_residual_connection_post_layernorm = false,
+  attention_output_gate = false,
+  glu_linear_offset = 0,
+  hybrid_override_pattern = false,
+  layernorm_zero_centered_gamma = false,
+  mtp_num_layers = false,
+  multi_latent_attention = false,
+  no_rope_freq = false,
+  qk_l2_norm = false,
+  qk_layernorm = false,
+  quick_geglu = false,
+  retro_add_retriever = false,
+  rotary_base_per_layer = false,
+  rotary_interleaved = false,
+  rotary_percent = 1,
+  softmax_scale = false,
+  softmax_type = "vanilla",
+  squared_relu = false,
+  use_mup = false,
+  window_size = false,
+}
+
+---@param args table<string, any>
+---@param rotary boolean
+---@return string[] problems
+local function unimplemented(args, rotary)
+  local problems = {}
+  local function refuse(name, condition)
+    problems[#problems + 1] = condition and ("%s = %s"):format(name, args[name]) or nil
+  end
+  for name, only in ms.sorted_pairs(FIXED) do
+    refuse(name, args[name] and args[name] ~= only)
+  end
+  local kind = args.position_embedding_type
+  refuse("position_embedding_type", kind and kind ~= "learned_absolute" and kind ~= "rope")
+  -- Before that argument came, learned and rotary positions could be had together, or neither.
+  refuse("add_position_embedding", not kind and args.add_position_embedding == rotary)
+  refuse("num_experts", (tonumber(args.num_experts) or 1) > 1)
+  refuse("add_qkv_bias", args.add_qkv_bias and args.add_bias_linear == false)
+  refuse("normalization", args.normalization and args.normalization ~= "LayerNorm" and args.normalization ~= "RMSNorm")
+  refuse("use_rope_scaling", args.use_rope_scaling and args.rotary_seq_len_interpolation_factor)
+  return problems
+end
+
+---The fused kernel and the earliest releases use the tanh form of GELU.
+---@param args table<string, any>
+---@return string
+local function activation(args)
+  local tanh = args.bias_gelu_fusion or args.openai_gelu or args.bias_gelu_fusion == nil and args.openai_gelu == nil
+  return args.swiglu and "swiglu" or tanh and "gelu" or "gelu_exact"
+end
+
+---An argument, or the rule's default.
+---@param name string
+---@param rule ms.Rule
+---@return any
+function Saved:get(name, rule)
+  return self.args[name] and check.argument(self.where, name, self.args[name], rule) or rule[2]
+end
+
+---@param name string
+---@param axis integer
+---@return integer size in one tensor rank's share
+function Saved:size(name, axis)
+  local found = self.tensors[name]
+    or check.fail("%s has no tensor '%s', so it is not Megatron's GPT, BERT or T5", self.where, name)
+  return found.shape[axis] or 1
+end
+
+---@return table? scaling
+function Saved:rope_scaling()
+  if self.args.use_rope_scaling then
+    local factor = self:get("rope_scaling_factor", rules.positive(8))
+    return { type = "llama3", factor = factor, low_freq_factor = 1, high_freq_factor = 4, original_context = 8192 }
+  end
+  local stretch = self:get("rotary_seq_len_interpolation_factor", rules.positive())
+  return stretch and { type = "linear", factor = stretch }
+end
+
+---The options of a GPT that the saved arguments give. Without them, the tensors give all but the heads.
+---@return table options
+function Saved:options()
+  local args, where = self.args, self.where
+  local rotary = args.position_embedding_type == "rope" or args.use_rotary_position_embeddings == true
+  layout.report(where .. " was saved with arguments that are not implemented", unimplemented(args, rotary))
+  local untied, head = args.untie_embeddings_and_output_weights, self.tensors["output_layer.weight"]
+  if untied == nil then
+    untied = head and not head.origin:find "word_embeddings_for_head"
+  end
+  local o = {
+    vocabulary = self:size("embedding.word_embeddings.weight", 1) * self.tp,
+    width = self:size("embedding.word_embeddings.weight", 2),
+    hidden = self:size("layers.0.mlp.dense_4h_to_h.weight", 2) * self.tp,
+    context = rotary and self:get("max_position_embeddings", rules.size())
+      or self:size("embedding.position_embeddings.weight", 1),
+    layers = self:get("encoder_num_layers", rules.count(self:get("num_layers", rules.count(self.layers[""])))),
+    heads = self:get("num_attention_heads", rules.count(self.heads)),
+    kv_heads = args.group_query_attention and self:get("num_query_groups", rules.count()) or nil,
+    head_size = self:get("kv_channels", rules.size()),
+    epsilon = self:get("norm_epsilon", rules.positive(self:get("layernorm_epsilon", rules.positive()))),
+    dropout = self:get("hidden_dropout", rules.rate(0.1)),
+    attention_dropout = self:get("attention_dropout", rules.rate(0.1)),
+    init_std = self:get("init_method_std", rules.amount()),
+    tied = not untied,
+    activation = activation(args),
+    norm = args.normalization == "RMSNorm" and "rms" or "layer",
+    positions = rotary and "rotary" or "learned",
+    bias = args.add_bias_linear ~= false,
+  }
+  if not o.heads then
+    check.fail("%s does not record its number of heads; give it to moonshard convert as --num-attention-heads", where)
+  elseif o.heads ~= (self.heads or o.heads) then
+    check.fail("%s was saved with %d heads, not %d", where, o.heads, self.heads)
+  end
+  if args.norm_dtype == "RMSNorm" then -- Yuan's fork, where it does not read layernorm_epsilon
+    o.norm, o.epsilon = "rms", 1e-6
+  end
+  if rotary then
+    o.rope_theta = self:get("rotary_base", rules.positive(self:get("rope_theta", rules.positive())))
+    o.rope_scaling = self:rope_scaling()
+  end
+  return o
+end
+
+-- The argument that stands for each option, for messages.
+local ARGUMENTS = {
+  activation = "swiglu",
+  bias = "add_bias_linear",
+  kv_heads = "num_query_groups",
+  norm = "normalization",
+  positions = "position_embedding_type",
+  tied = "untie_embeddings_and_output_weights",
+}
+
+---The same for a family that has only one value of some of them, and no grouped queries. Those are left out.
+---@param title string
+---@param only table<string, any>
+---@return table options
+function Saved:options_with(title, only)
+  local o, problems = self:options(), {}
+  o.kv_heads = o.kv_heads or o.heads
+  for option, argument in ms.sorted_pairs(ARGUMENTS) do
+    local value = option == "kv_heads" and o.heads or only[option]
+    if value ~= nil then
+      local problem = ("%s: %s is %s, and only %s is implemented"):format(argument, option, o[option], value)
+      problems[#problems + 1], o[option] = o[option] ~= value and problem or nil, nil
+    end
+  end
+  layout.report(("%s holds a %s with arguments that are not implemented"):format(self.where, title), problems)
+  return o
+end
+
+return Saved
