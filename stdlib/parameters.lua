@@ -149,7 +149,8 @@ local PARAM = {
 ---@return ms.ParamSpec
 function parameters.specify(what, name, shape, options)
   local dtype = options.dtype or building.compute_dtype()
-  local spec = { name = name, shape = {}, dtype = dtype, trainable = options.trainable and check.FLOATS[dtype] or false }
+  local trainable = options.trainable and check.FLOATS[dtype] or false
+  local spec = { name = name, shape = {}, dtype = dtype, trainable = trainable }
   for d, size in ipairs(check.argument(what, "the shape", shape, "shape")) do
     spec.shape[d] = check.argument(what, "each size", size, { "integer", min = 1 })
   end

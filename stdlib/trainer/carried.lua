@@ -62,10 +62,11 @@ function Carried.state(name, shape, given)
     return copy
   end
   local function keep(value)
+    local found = check.shape_text(check.argument(what, "the next value", value, "value").shape)
     if spec.kept_in or building.frame.model ~= graph then
       check.fail("%s: give it one next value, in the call of the model that made it", what)
-    elseif check.shape_text(check.argument(what, "the next value", value, "value").shape) ~= check.shape_text(shape) then
-      check.fail("%s is %s, but its next value is %s", what, check.shape_text(shape), check.shape_text(value.shape))
+    elseif found ~= check.shape_text(shape) then
+      check.fail("%s is %s, but its next value is %s", what, check.shape_text(shape), found)
     end
     local inputs, attrs = { x = graph:result(what, value) }, { dtype = spec.dtype }
     block:append_op { type = "cast", inputs = inputs, outputs = { out = declare(NEXT) }, attrs = attrs }

@@ -94,7 +94,8 @@ function Graph:review_variables()
     if spec then
       spec.trainable = spec.trainable and variable.trainable
     elseif (variable.persistable or variable.is_parameter) and not self.stored[variable.name] then
-      check.fail("%s: '%s' is persistable; in a model, make it with ms.param or ms.state", variable.origin, variable.name)
+      local message = "%s: '%s' is persistable; in a model, make it with ms.param or ms.state"
+      check.fail(message, variable.origin, variable.name)
     end
   end
   for _, spec in ipairs(self.training and self.states or {}) do
@@ -217,8 +218,9 @@ end
 ---@param batch ms.Batch
 ---@return ms.ParamSpec[]
 function Graph.trace(model, batch)
-  local options, store = { model = model, dtype = "float32" }, { admit = function() end }
-  local graph = Graph.build({ options = options, store = store, mesh = { tp = { size = 1 } } } --[[@as any]], batch, false)
+  local trainer = { options = { model = model, dtype = "float32" }, mesh = { tp = { size = 1 } } } ---@type any
+  trainer.store = { admit = function() end }
+  local graph = Graph.build(trainer, batch, false)
   graph:close()
   return graph.params
 end
