@@ -40,6 +40,15 @@ t.test("a BERT has the heads whose tensors exist", function()
   end
 end)
 
+t.test("the head of Megatron's BERT does not use the fused GELU, and its logits show it", function()
+  local source <close> = support.open "megatron-bert"
+  t.equal({ source.model.activation, source.model.head_activation }, { "gelu", "gelu_exact" })
+  source.model.head_activation = nil
+  t.fails(function()
+    support.check_outputs(source, "megatron-bert")
+  end, "megatron-bert: logits")
+end)
+
 local function exported(name)
   local source <close>, folder = support.open(name), t.path()
   ms.formats.export(source, folder)

@@ -22,7 +22,8 @@ activations.WRITTEN = { gelu = "gelu_new", gelu_exact = "gelu", relu = "relu" }
 ---@return string ours
 function activations.read(take, key, default, where)
   local name = take(key, { "string", default })
-  return activations.READ[name] or check.fail('%s: %s = "%s" is not implemented; GELU and ReLU are', where, key, name)
+  local message = '%s: %s = "%s" is not implemented; gelu, gelu_new and relu are'
+  return activations.READ[name] or check.fail(message, where, key, name)
 end
 
 return activations
