@@ -5,7 +5,7 @@ local training = ms.training
 
 local args = training.parse(arg, {
   description = "Scores the model of --load on --data-path: all of it, or the first --eval-iters batches.",
-  only = [[--load --data-path --json-keys --pair-keys --data-cache-path --seq-length --eval-iters
+  only = [[--load --data-path --json-keys --pair-keys --data-cache-path --seq-length --mem-length --eval-iters
     --tokenizer --vocab-file --merge-file --tokenizer-type --eod-id
     --reset-attention-mask --reset-position-ids --eod-mask-loss
     --micro-batch-size --global-batch-size --bf16 --fp16 --tp --pp --sequence-parallel --device]],
@@ -24,5 +24,7 @@ local trainer = training.trainer(args, training.model(args))
 local batches = args.given.eval_iters and math.max(args.eval_iters, 1) or nil
 local loss, samples = training.evaluate(trainer, dataset, training.plan(args).batch_size, batches)
 
-local report = "loss %.6f, perplexity %.4f (%d of %d samples, --seq-length %d)"
-ms.print(report:format(loss, math.exp(loss), samples, dataset.count, args.seq_length))
+-- The others score only hidden tokens, and a BERT's loss is the sum of two.
+local perplexity = args.model ~= "bert" and args.model ~= "t5" and (", perplexity %.4f"):format(math.exp(loss)) or ""
+local report = "loss %.6f%s (%d of %d samples, --seq-length %d)"
+ms.print(report:format(loss, perplexity, samples, dataset.count, args.seq_length))

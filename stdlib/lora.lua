@@ -114,7 +114,7 @@ function Adapters:linear(y, x, weight)
   end
   x = ms.dropout(ms.cast(x, weight.dtype), self.options.dropout)
   local low = ms.matmul(x, adapter.a, { transpose_y = true })
-  return y + ms.matmul(low * adapter.scale, adapter.b, { transpose_y = true })
+  return y + ms.cast(ms.matmul(low * adapter.scale, adapter.b, { transpose_y = true }), y.dtype)
 end
 
 ---@param rows ms.Value of W, before the ranks' parts are summed

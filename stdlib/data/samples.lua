@@ -33,7 +33,7 @@ local OPTIONS = {
 ---@field reset_positions? boolean adds the feed `positions`, which starts at 0 in each document
 ---@field mask_eod? boolean leaves the token after an eod unscored
 ---@field streams? integer for a model that carries state: the batch size. Each row then reads on from batch to batch
----@field restart? "pass"|"sample"|"never" where such a row's feed `reset` is true; with reset_attention, at each eod too
+---@field restart? "pass"|"sample"|"never" where such a row's feed `reset` is true; with reset_attention, after an eod too
 
 ---@param corpus ms.data.Corpus
 ---@param ids ms.Tensor
@@ -61,7 +61,8 @@ local function feeds(corpus, rows, options, starting)
   local batch = { tokens = ids:slice(2, 1, length), labels = ids:slice(2, 2, length + 1) }
   if options.streams then
     local restarts = ms.arange(length):eq(0) & ms.tensor(starting or { { true } }):expand { #rows, 1 }
-    batch.reset = options.reset_attention and not corpus.pairs and restarts | batch.tokens:eq(options.eod) or restarts
+    local by_document = options.reset_attention and not corpus.pairs
+    batch.reset = by_document and restarts | batch.tokens:eq(options.eod):cast("int32"):shift(2, 1):ne(0) or restarts
   elseif options.reset_attention or options.reset_positions then
     -- A pair is one document, even if its prompt is a dialogue with eods in it.
     local starts = core.document_starts(batch.tokens, corpus.pairs and -1 or options.eod)
@@ -88,12 +89,17 @@ local function streams(corpus, options, count)
       .. "give more text, or lower the batch size"
     check.fail(message, corpus.name, count, length, rows)
   end
+  local function follows_eod(offset)
+    local looks = options.reset_attention and offset > 0
+    return looks and corpora.decode(corpus, corpus.read(offset - 1, 1, true), 1):item() == options.eod
+  end
   return each * rows, function(first, size)
     local texts, starting = {}, {}
     for row = 1, size do
       local stream, window = (first + row - 1) % rows, (first + row - 1) // rows % each
-      texts[row] = corpus.read((stream * each + window) * length, length + 1, row > 1)
-      starting[row] = { options.restart == "sample" or options.restart == "pass" and window == 0 }
+      local start = (stream * each + window) * length
+      texts[row] = corpus.read(start, length + 1, row > 1)
+      starting[row] = { options.restart == "sample" or options.restart == "pass" and window == 0 or follows_eod(start) }
     end
     return feeds(corpus, texts, options, starting)
   end
@@ -189,6 +195,8 @@ function samples.next_token(corpus, given)
     check.fail(message, corpus.name, stored, shape)
   elseif not options.eod and (options.reset_attention or options.reset_positions or options.mask_eod) then
     check.fail "data.samples: reset_attention, reset_positions and mask_eod need eod, the id that ends a document"
+  elseif options.streams and options.reset_positions then
+    check.fail "data.samples: streams have no feed `positions`; leave reset_positions out"
   end
   local count, make = (corpus.pairs and completions or windows)(corpus, options)
   local made = dataset.new(count, function(first, size)

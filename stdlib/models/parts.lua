@@ -98,7 +98,7 @@ end
 ---@param options ms.nn.LinearOptions
 ---@return ms.Value
 function parts.head(o, x, options)
-  options.weight = o.tied and ms.get_param("tokens.weight"):cast(ms.compute_dtype()) or nil
+  options.weight, options.dtype = o.tied and ms.get_param "tokens.weight" or nil, ms.compute_dtype()
   return nn.column_linear("head", x, o.vocabulary, options)
 end
 

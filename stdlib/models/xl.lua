@@ -29,9 +29,10 @@ return function(o)
   local norm, mlp = parts.norm(o), parts.mlp(o, { init = init, output_init = output_init })
 
   return function(batch)
-    local tokens, reset = parts.feeds(o, batch, "tokens", "reset")
+    local tokens, reset, key_start = parts.feeds(o, batch, "tokens", "reset", "key_start")
     local length, attention = tokens.shape[2], { causal = true, head_size = o.head_size, dropout = o.attention_dropout }
     attention.init, attention.output_init, attention.key_start = init, output_init, first_keys(o, tokens, reset)
+    attention.key_start = key_start and ms.maximum(attention.key_start, key_start + o.memory) or attention.key_start
     local x = nn.vocab_embedding("tokens", tokens, o.vocabulary, o.width, { init = init })
     if o.positions == "relative" then
       local options = { head_size = o.head_size, dropout = o.dropout }

@@ -113,7 +113,7 @@ end
 ---@field init? number|ms.Tensor|function for the weight; the bias starts at 0
 ---@field weight? ms.Value an existing [outputs, inputs] parameter to use
 ---@field bias? boolean|ms.Value false for none, or an existing parameter
----@field dtype? string of the parameters; the trainer's by default
+---@field dtype? string of the parameters; the trainer's by default. An existing weight is cast to it
 ---@field unit? integer tp splits in multiples of this, such as a head
 
 local LINEAR = {
@@ -145,7 +145,8 @@ function common.linear(kind, axis, name, x, outputs, given)
     dtype = options.dtype,
     placement = placement,
   })
-  local y = ms.matmul(ms.cast(x, weight.dtype), weight, { transpose_y = true })
+  local dtype = options.dtype or weight.dtype
+  local y = ms.matmul(ms.cast(x, dtype), ms.cast(weight, dtype), { transpose_y = true })
   if building.frame.adapters then
     y = building.frame.adapters:linear(y, x, weight)
   end
@@ -155,7 +156,7 @@ function common.linear(kind, axis, name, x, outputs, given)
   if not options.bias then
     return y
   end
-  local bias_options = { init = 0, dtype = weight.dtype, placement = axis == 1 and placement or nil }
+  local bias_options = { init = 0, dtype = dtype, placement = axis == 1 and placement or nil }
   return y + common.parameter(title, "bias", options.bias, { outputs }, bias_options)
 end
 

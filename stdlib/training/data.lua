@@ -75,6 +75,21 @@ local function check_share(args, name, whole, part)
   check.fail(message, start, part.size, whole.size, corpora.unit(whole), args.seq_length, args.seq_length + 1)
 end
 
+---@param args table
+---@param count integer samples in a pass
+---@return integer
+local function steps_of_epochs(args, count)
+  local steps = math.max(math.floor(args.epochs * count / setup.global_batch_size(args) + 1e-9), 1)
+  if steps > 1 << 53 then
+    check.fail("--epochs %g makes more than 2^53 steps; give fewer", args.epochs)
+  elseif not args.lr_decay_iters and (args.lr_warmup_iters or 0) >= steps then
+    local message = "--lr-warmup-iters %d is not below the %d steps of --epochs %g; shorten it, or give a share of the "
+      .. "run with --lr-warmup-fraction"
+    check.fail(message, args.lr_warmup_iters, steps, args.epochs)
+  end
+  return steps
+end
+
 ---The data of --data-path, cut by --split into samples. A test part that cannot fill a sample is left out. This also
 ---turns --epochs into steps.
 ---@param args table
@@ -97,7 +112,7 @@ function data.datasets(args)
     datasets[name] = parts[1] and blend(args, parts, args.data_weights and weights, n == 1, not args.no_shuffle)
   end
   if args.epochs then
-    args.train_iters = math.max(math.floor(args.epochs * datasets.train.count / setup.global_batch_size(args)), 1)
+    args.train_iters = steps_of_epochs(args, datasets.train.count)
   end
   return datasets
 end

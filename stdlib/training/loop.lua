@@ -104,6 +104,17 @@ function loop.evaluate(trainer, dataset, size, batches)
   return sum / scored, samples
 end
 
+---A BERT or a T5 reads many more tokens than it scores.
+---@param batch table
+---@return integer? count nil if it has no such feeds
+local function tokens_in(batch)
+  local count
+  for _, name in ipairs { "tokens", "decoder_tokens" } do
+    count = ms.is_tensor(batch[name]) and (count or 0) + batch[name]:numel() or count
+  end
+  return count
+end
+
 ---Why the run ends early, if it does. Every rank calls it, and all get the same answer.
 ---@param plan ms.training.Plan
 ---@param step integer
@@ -170,7 +181,8 @@ function loop.run(trainer, datasets, given)
     local _ <close> = plan.save and ms.checkpoint.stoppable()
     while trainer.steps < steps and not last.stopped do
       local start = ms.time()
-      local result = timed("step", trainer.step, trainer, timed("batch", next_batch))
+      local batch = timed("batch", next_batch)
+      local result = timed("step", trainer.step, trainer, batch)
       local seconds, step = ms.time() - start, trainer.steps
       last.loss = result.loss
       metrics.write {
@@ -182,7 +194,7 @@ function loop.run(trainer, datasets, given)
         { "step_ms", 1000 * seconds },
         { "skipped", result.skipped },
       }
-      progress(step, result, seconds, step == first or step == steps or step % plan.log_interval == 0)
+      progress(step, result, tokens_in(batch), seconds, step == first or step == steps or step % plan.log_interval == 0)
       if (step == steps or step % plan.eval_interval == 0) and timed("validation", score, "validation") then
         metrics.write { { "step", step }, { "val_loss", last.validation } }
       end

@@ -86,10 +86,13 @@ local function settle_loaded(args, strict)
   if strict and kind_of(loaded.family) ~= args.kind then
     check.fail("'%s' holds a %s model; train it with pretrain_%s", path, loaded.family, kind_of(loaded.family))
   end
+  if loaded.masked_lm == false and args.data_path then
+    check.fail("'%s' holds a BERT with no masked-LM head, so text gives it no loss; use it in a script of your own", path)
+  end
   check_typed(args, loaded, { memory = loaded.family == "xl" }, ("the model in '%s'"):format(path))
   args.model, args.num_layers, args.vocab_size = loaded.family, loaded.layers, loaded.vocabulary
   args.hidden_size, args.num_attention_heads = loaded.width, loaded.heads
-  args.decoder_num_layers = loaded.decoder_layers
+  args.decoder_num_layers, args.num_tokentypes = loaded.decoder_layers, loaded.types
   args.max_position_embeddings, args.bert_no_binary_head = loaded.context, loaded.next_sentence == false
   args.mem_length = args.mem_length or loaded.memory
   if not args.given.seq_length then

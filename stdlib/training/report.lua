@@ -54,16 +54,16 @@ function report.timing(on)
   end
 end
 
----Progress lines, each for the steps since the one before.
+---Progress lines, each for the steps since the one before. The speed counts the tokens `read`, or else those scored.
 ---@param steps integer the last step of the run
 ---@param timing? boolean follow each with the timers, per step; then every rank must call `add`
----@return fun(step: integer, result: table, seconds: number, due: boolean) add call it after every step
+---@return fun(step: integer, result: table, read: integer?, seconds: number, due: boolean) add call it after every step
 function report.progress(steps, timing)
   local format = "step %" .. #tostring(steps) .. "d/%d  loss %.4f  lr %.2e  grad norm %.3f  %s tokens/s  %s left"
   local taken, loss, tokens, time, skipped = 0, 0, 0, 0, 0
-  return function(step, result, seconds, due)
+  return function(step, result, read, seconds, due)
     taken, loss, time = taken + 1, loss + result.loss, time + seconds
-    tokens, skipped = tokens + (result.count or 0), skipped + (result.skipped and 1 or 0)
+    tokens, skipped = tokens + (read or result.count or 0), skipped + (result.skipped and 1 or 0)
     if not due then
       return
     end

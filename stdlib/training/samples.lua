@@ -57,6 +57,29 @@ function samples.are_streams(args)
   return args.model == "rnn" or args.model == "xl" and (args.mem_length or 0) > 0
 end
 
+---Refuses the flags for data that the family would ignore or trip over.
+---@param args table
+function samples.check_flags(args)
+  local hides = args.model == "bert" or args.model == "t5"
+  for flag, applies in ms.sorted_pairs {
+    ["reset-attention-mask"] = not hides,
+    ["eod-mask-loss"] = not hides,
+    ["reset-position-ids"] = not hides and args.model ~= "rnn" and args.model ~= "xl",
+  } do
+    if args[flag:gsub("-", "_")] and not applies then
+      check.fail("--%s has no meaning for a model of the family %s; leave it out", flag, args.model)
+    end
+  end
+  local shortest = args.model == "bert" and 5 or args.model == "t5" and 3 or 1
+  if samples.are_streams(args) and (args.rampup_batch_size or args.data_path and #args.data_path > 1) then
+    check.fail "each row of this model reads on through one text, so it takes no blend and no --rampup-batch-size"
+  elseif args.seq_length < shortest then
+    check.fail("--seq-length %d leaves no room beside the special tokens; give %d or more", args.seq_length, shortest)
+  elseif args.model == "bert" and args.num_tokentypes == 1 and not args.bert_no_binary_head then
+    check.fail "a sample has two segments, but the model has one token type; give 2, or --bert-no-binary-head"
+  end
+end
+
 local RESTARTS = { [1] = "pass", [0] = "sample", [-1] = "never" }
 
 ---@param args table
@@ -78,7 +101,7 @@ function samples.of(args, corpus, shuffle, rows)
   end
   o.eod, o.mask_eod = args.eod_id, args.eod_mask_loss
   o.reset_attention, o.reset_positions = args.reset_attention_mask, args.reset_position_ids
-  if samples.are_streams(args) or args.model == "xl" and o.reset_attention then
+  if samples.are_streams(args) then
     o.streams, o.restart = rows, RESTARTS[args.persist_state]
   end
   return ms.data.samples(corpus, o)

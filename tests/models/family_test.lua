@@ -122,7 +122,7 @@ t.test("a bad configuration is refused by name", function()
       ms.models.build(config)
     end, ...)
   end
-  refuses({ family = "lama" }, "'gpt' or 'llama'", "'lama'")
+  refuses({ family = "lama" }, "'gpt', 'llama', 'rnn'", "'lama'")
   refuses({ family = "gpt" }, "needs rotary positions")
   refuses({ bias = true }, "llama: unknown option 'bias'")
   refuses({ kv_heads = 2 }, "9 heads", "2 groups")

@@ -96,9 +96,7 @@ function group.settle(args)
   if args.json_keys and args.pair_keys then
     check.fail "--json-keys and --pair-keys conflict; give one of them"
   end
-  if samples.are_streams(args) and (args.rampup_batch_size or args.data_path and #args.data_path > 1) then
-    check.fail "each row of this model reads on through one text, so it takes no blend and no --rampup-batch-size"
-  end
+  samples.check_flags(args)
   args.split = parse_split(args.split --[[@as string]])
   settle_vocabulary(args)
   for _, flag in ipairs { "reset-attention-mask", "reset-position-ids", "eod-mask-loss" } do

@@ -101,6 +101,12 @@ local function spelled(key)
   return "--" .. key:gsub("_", "-")
 end
 
+---@param flag table
+---@return string key
+local function key_of(flag)
+  return (flag[1]:match("%S+"):sub(3):gsub("%-", "_"))
+end
+
 ---@param args table
 ---@param a string
 ---@param b string
@@ -113,6 +119,9 @@ end
 ---A run is measured in steps or in samples throughout.
 ---@param args table
 local function check_length(args)
+  if not args.given.train_iters and (args.epochs or args.train_samples) then
+    args.train_iters = nil -- the script's default
+  end
   exclusive(args, "train_iters", "train_samples")
   exclusive(args, "epochs", "train_iters")
   exclusive(args, "epochs", "train_samples")
@@ -135,6 +144,7 @@ local function check_length(args)
   local warmup = "lr_warmup_" .. unit
   local decay = args["lr_decay_" .. unit] and "lr_decay_" .. unit or "train_" .. unit
   args[warmup] = args[warmup] ~= 0 and args[warmup] or nil
+  args.lr_warmup_fraction = (args.given.lr_warmup_fraction or not args.given[warmup]) and args.lr_warmup_fraction or nil
   exclusive(args, warmup, "lr_warmup_fraction")
   if args[warmup] and args[warmup] >= args[decay] then
     local message = "%s %d is not below %s %d, where the decay ends; shorten the warm-up"
@@ -229,16 +239,22 @@ end
 ---@param defaults table<string, any> by key, where the script's differ
 ---@return table[] groups
 local function groups_of(kind, defaults)
-  local groups = { saving, table.unpack(kinds[kind]) }
+  local groups, used = { saving, table.unpack(kinds[kind]) }, {}
   table.move(GROUPS, 1, #GROUPS, #groups + 1, groups)
   for g, group in ipairs(groups) do
     groups[g] = { table.unpack(group) }
     for i = 2, #group do
       local flag = group[i]
-      local default = defaults[flag[1]:match("%S+"):sub(3):gsub("%-", "_")]
-      if default ~= nil then
-        groups[g][i] = { flag[1], setmetatable({ flag[2][1], default }, { __index = flag[2] }), flag[3] }
+      local key = key_of(flag)
+      if defaults[key] ~= nil then
+        local rule = setmetatable({ flag[2][1], defaults[key] }, { __index = flag[2] })
+        groups[g][i], used[key] = { flag[1], rule, (flag[3]:gsub(" %b()$", "")), args = flag.args }, true
       end
+    end
+  end
+  for key in sorted.pairs(defaults) do
+    if not used[key] then
+      check.fail("training.parse: defaults has '%s', which is no flag's key; --train-iters has train_iters", key)
     end
   end
   return groups
@@ -278,7 +294,7 @@ function flags.parse(words, given)
   for _, others in ipairs { all, kinds.gpt, kinds.bert, kinds.t5, kinds.rnn } do -- a loaded model may need theirs
     for _, group in ipairs(others) do
       for i = 2, #group do
-        local key = group[i][1]:match("%S+"):sub(3):gsub("%-", "_")
+        local key = key_of(group[i])
         args[key] = args[key] or group[i][2][2]
       end
     end

@@ -38,7 +38,7 @@ local TRANSFORMER = {
   { "--hidden-dropout", rules.fraction(0.1), "Dropout on the embeddings and on each sublayer's output" },
   { "--attention-dropout", rules.fraction(0.1), "Dropout on the attention weights" },
   { "--init-method-std", rules.amount(0.02), "Deviation of the initial weights" },
-  sets("epsilon", { "--layernorm-epsilon --norm-epsilon", rules.positive(), "Added to the norms' variance (1e-5)" }),
+  sets("epsilon", { "--layernorm-epsilon --norm-epsilon", rules.positive(), "Added to norms' variance (the model's)" }),
   sets("tied", { "--untie-embeddings-and-output-weights", SWITCH, "Give the head a weight of its own" }, false),
 }
 
@@ -80,7 +80,11 @@ local GPT = {
 }
 
 local FORM = sets("form", { "--form", rules.choice("original", "megatron"), "Hugging Face's model, or Megatron's" })
-local MASK = { "--mask-prob", { "number", 0.15, above = 0, max = 1 }, "The share of the tokens that is hidden" }
+
+---@param most number
+local function mask_prob(most)
+  return { "--mask-prob", { "number", 0.15, above = 0, max = most }, "The share of the tokens that is hidden" }
+end
 
 local BERT = {
   "BERT",
@@ -90,18 +94,18 @@ local BERT = {
   { "--fp32-embedding", SWITCH, "With --fp16 or --bf16, keep the three tables in float32" },
   { "--fp32-layernorm", SWITCH, "Keep the norms so" },
   { "--fp32-tokentypes", SWITCH, "Keep the table of token types so" },
-  MASK,
+  mask_prob(1),
   { "--short-seq-prob", { "number", 0.1, min = 0, max = 1 }, "The share of the samples that is cut short" },
 }
 
 local T5 = {
   "T5",
   FORM,
-  sets("decoder_layers", { "--decoder-num-layers", { "integer", min = 1, max = 1024 }, "(as many as the encoder's)" }),
+  sets("decoder_layers", { "--decoder-num-layers", { "integer", min = 1, max = 1024 }, "Its layers (the encoder's)" }),
   sets("activation", { "--geglu", SWITCH, "A gated MLP, as in T5 1.1" }, "geglu"),
   { "--decoder-seq-length", rules.count(), "The most tokens in a target; their count follows from the sample's" },
   { "--vocab-extra-ids", { "integer", 100, min = 1, max = 1 << 16 }, "Sentinels" },
-  MASK,
+  mask_prob(0.5),
   { "--mean-span-length", { "number", 3, min = 1, below = math.huge }, "Tokens in a hidden span" },
 }
 
