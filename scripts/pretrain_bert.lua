@@ -6,7 +6,18 @@ local training = ms.training
 local args = training.parse(arg, {
   description = "Trains a BERT on text, JSON Lines or tokens.",
   model = "bert",
-  defaults = { optimizer = "lamb", lr = 1e-2, adam_eps = 1e-6 },
+  defaults = {
+    optimizer = "lamb",
+    lr = 1e-2,
+    adam_eps = 1e-6,
+    lr_warmup_fraction = 0.1,
+    -- With longer samples, a BERT takes far more than a minute to start using a token's neighbours.
+    seq_length = 16,
+    num_layers = 2,
+    hidden_size = 64,
+    micro_batch_size = 64,
+    train_iters = 1500,
+  },
 })
 if not args then
   return -- --help

@@ -6,6 +6,7 @@ local training = ms.training
 local args = training.parse(arg, {
   description = "Trains a T5 on text, JSON Lines or tokens.",
   model = "t5",
+  defaults = { lr = 3e-3, num_layers = 2, seq_length = 32, micro_batch_size = 32 },
 })
 if not args then
   return -- --help

@@ -237,7 +237,7 @@ families.t5 = {
     settle_sizes(o)
     local original = o.form == "original"
     if not original and (o.buckets or o.max_distance or not o.context) then
-      check.fail "t5: Megatron's form has learned positions, so it needs `context`, and takes no buckets or max_distance"
+      check.fail "t5: Megatron's form has learned positions: it needs `context`, and takes no buckets or max_distance"
     elseif o.decoder_stage and o.layers_per_stage then
       check.fail "t5: decoder_stage and layers_per_stage conflict; give one of them"
     elseif original then

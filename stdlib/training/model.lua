@@ -87,7 +87,7 @@ local function settle_loaded(args, strict)
     check.fail("'%s' holds a %s model; train it with pretrain_%s", path, loaded.family, kind_of(loaded.family))
   end
   if loaded.masked_lm == false and args.data_path then
-    check.fail("'%s' holds a BERT with no masked-LM head, so text gives it no loss; use it in a script of your own", path)
+    check.fail("'%s' holds a BERT with no masked-LM head, so text gives it no loss; write a script for it", path)
   end
   check_typed(args, loaded, { memory = loaded.family == "xl" }, ("the model in '%s'"):format(path))
   args.model, args.num_layers, args.vocab_size = loaded.family, loaded.layers, loaded.vocabulary

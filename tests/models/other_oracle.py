@@ -143,7 +143,9 @@ def megatron_t5(w):
     shifted, labels = targets()
     x, y = table[batch(1)[0]] + positions, table[shifted] + positions[:TARGETS]
     for i in range(1, LAYERS + 1):
-        x = layer(torch.nn.TransformerEncoderLayer, f"encoder{i}", {"norm2": "norm2"}, x, src_key_padding_mask=MASK == 0)
+        x = layer(
+            torch.nn.TransformerEncoderLayer, f"encoder{i}", {"norm2": "norm2"}, x, src_key_padding_mask=MASK == 0
+        )
     x = w.layer_norm("encoder_norm", x)
     masks = {"tgt_mask": torch.ones(TARGETS, TARGETS).triu(1).bool(), "memory_key_padding_mask": MASK == 0}
     for i in range(1, LAYERS + 1):
@@ -251,7 +253,9 @@ def write(title, model, *options):
     w = Weights()
     losses = list(model(w, *options))
     losses[-1].backward()
-    print(f"  {title} = {{\n    losses = {{ {', '.join(f'{loss.item():.8g}' for loss in losses)} }},\n    gradients = {{")
+    print(
+        f"  {title} = {{\n    losses = {{ {', '.join(f'{loss.item():.8g}' for loss in losses)} }},\n    gradients = {{"
+    )
     for name, parameter in sorted(w.items()):
         gradient = parameter.grad.flatten()
         marks = [gradient.norm(), *(gradient @ wave(len(gradient), key) for key in (1, 2))]

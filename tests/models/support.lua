@@ -32,21 +32,39 @@ local function read_metrics(path)
   return metrics
 end
 
--- Runs the script once for each string of flags, all in one job. Returns each run's metrics, and the job's output.
-function support.train(ranks, runs, env)
-  local script, paths = {}, {}
-  for i, flags in ipairs(runs) do
-    paths[i] = t.path()
-    local words = support.words(support.TINY .. flags .. " --metrics " .. paths[i])
-    script[i] = ('arg = { "%s" } dofile "scripts/pretrain_gpt.lua"'):format(table.concat(words, '", "'))
+-- A script that runs each command in turn: a built-in script's name, and its flags.
+function support.script_of(commands)
+  local lines = {}
+  for i, command in ipairs(commands) do
+    local words = support.words(command)
+    lines[i] = ('arg = { "%s" } dofile "scripts/%s.lua"'):format(table.concat(words, '", "', 2), words[1])
   end
-  local result = t.run({ "run", "-n", ranks, "--threads", "1", t.file(table.concat(script, "\n")) }, { env = env })
+  return t.file(table.concat(lines, "\n"))
+end
+
+-- Runs training commands, all in one job. Returns each run's metrics, and the job's output.
+function support.run_all(ranks, commands, env)
+  local recorded, paths = {}, {}
+  for i, command in ipairs(commands) do
+    paths[i] = t.path()
+    recorded[i] = command .. " --metrics " .. paths[i]
+  end
+  local result = t.run({ "run", "-n", ranks, "--threads", "1", support.script_of(recorded) }, { env = env })
   assert(result.code == 0, result.stderr)
   local metrics = {}
   for i, path in ipairs(paths) do
     metrics[i] = read_metrics(path)
   end
   return metrics, result.stdout, result.stderr
+end
+
+-- The same for a tiny GPT with each string of flags.
+function support.train(ranks, runs, env)
+  local commands = {}
+  for i, flags in ipairs(runs) do
+    commands[i] = "pretrain_gpt " .. support.TINY .. flags
+  end
+  return support.run_all(ranks, commands, env)
 end
 
 function support.column(records, key)

@@ -8,6 +8,7 @@ typedef struct node {
     bool frozen, needed; /* needed: it depends on a target, and so can pass a gradient on */
     int target;          /* from 1, its place among the targets; else 0 */
     ms_value *gradient;  /* the sum of its parts so far */
+    ms_value *products;  /* under tp, the sum of the parts that matmuls gave, which `gradient` then lacks */
 } node;
 
 typedef struct tape {
@@ -65,7 +66,11 @@ static bool open_tape(tape *t, ms_var *const *targets, int n_targets, ms_var *co
     return true;
 }
 
-static void add_part(tape *t, const ms_value *value, ms_value *part) {
+static void add_to(tape *t, ms_value **sum, ms_value *part) {
+    *sum = *sum ? ms_emit(t->b, "add", MS_IN(*sum, part), NULL) : part;
+}
+
+static void add_part(tape *t, const ms_value *value, ms_value *part, bool is_product) {
     node *n = &t->nodes[value->id];
     if (!ms_same_shape(&part->desc, &value->desc)) {
         ms_builder_fail(t->b, MS_ESHAPE, "it has shape %s for an input of shape %s", ms_shape_str(&part->desc).text,
@@ -84,12 +89,18 @@ static void add_part(tape *t, const ms_value *value, ms_value *part) {
         return;
     }
     part = ms_emit_cast(t->b, part, value->desc.dtype);
-    n->gradient = n->gradient ? ms_emit(t->b, "add", MS_IN(n->gradient, part), NULL) : part;
+    /* Each rank may have only its share of a product. Those are added up first, so that one collective sums them all
+     * even where a residual's gradient, which is split by sequence, arrived before them. */
+    const ms_layout *layout = t->lowering ? t->lowering->layout : NULL;
+    bool apart = layout && layout->size[MS_TP] > 1 && is_product;
+    add_to(t, apart ? &n->products : &n->gradient, part);
 }
 
 /* The whole gradient of `value`, or NULL. In a logical program it is brought once to the value's placement. */
 static ms_value *whole_gradient(tape *t, const ms_value *value) {
     ms_value *gradient = t->nodes[value->id].gradient;
+    if (t->nodes[value->id].products)
+        add_to(t, &gradient, t->nodes[value->id].products);
     if (!gradient || !t->lowering)
         return gradient;
     gradient = ms_emit(t->b, "place", MS_IN(gradient), NULL);
@@ -125,7 +136,7 @@ static void differentiate_op(tape *t, const ms_op *op) {
     op->def->grad(&(ms_grad){b, op, op->in, op->out, dout, wanted, din});
     for (int i = 0; i < op->n_in && b->status == MS_OK; i++)
         if (wanted[i] && din[i])
-            add_part(t, op->in[i], din[i]);
+            add_part(t, op->in[i], din[i], ms_op_is(op, "matmul"));
 }
 
 static ms_source source_of(const ms_value *value, unsigned role) {
@@ -146,7 +157,7 @@ static void differentiate(tape *t, ms_value *loss, ms_value *seed) {
         ms_value *one = ms_emit_fill(b, &loss->desc, 1);
         one = seed ? ms_emit(b, "mul", MS_IN(one, seed), NULL) : one;
         if (one)
-            add_part(t, loss, one);
+            add_part(t, loss, one, false);
     }
     for (int at = t->n_ops - 1; at >= 0 && b->status == MS_OK; at--) {
         const ms_op *op = b->program->ops[at];

@@ -144,7 +144,9 @@ local function check_length(args)
   local warmup = "lr_warmup_" .. unit
   local decay = args["lr_decay_" .. unit] and "lr_decay_" .. unit or "train_" .. unit
   args[warmup] = args[warmup] ~= 0 and args[warmup] or nil
-  args.lr_warmup_fraction = (args.given.lr_warmup_fraction or not args.given[warmup]) and args.lr_warmup_fraction or nil
+  if args.given[warmup] and not args.given.lr_warmup_fraction then
+    args.lr_warmup_fraction = nil -- the script's default
+  end
   exclusive(args, warmup, "lr_warmup_fraction")
   if args[warmup] and args[warmup] >= args[decay] then
     local message = "%s %d is not below %s %d, where the decay ends; shorten the warm-up"
@@ -190,7 +192,9 @@ local function check_pipeline(args)
   if args.pp > 1 and layers // args.pp < args.vpp then
     local message = "--num-layers %d cannot fill --pp %d x --vpp %d stages; add layers, or use fewer stages"
     check.fail(message, layers, args.pp, args.vpp)
-  elseif split and (args.vpp > 1 or split >= args.pp or split > args.num_layers or args.pp - split > decoder_layers) then
+  end
+  local lowest, highest = args.pp - decoder_layers, math.min(args.pp - 1, args.num_layers)
+  if split and (args.vpp > 1 or split < lowest or split > highest) then
     local message = "--pipeline-model-parallel-split-rank %d must leave the encoder's %d layers and the decoder's %d "
       .. "some of the --pp %d stages each, and a layer for each stage; it takes no --vpp"
     check.fail(message, split, args.num_layers, decoder_layers, args.pp)
