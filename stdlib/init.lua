@@ -17,6 +17,7 @@ local ms = {
   teardown = mesh.teardown,
   mesh = mesh.current,
   new_group = mesh.new_group,
+  usage = mesh.usage,
   device = core.device,
   free_memory = core.free_memory,
   time = core.time,

@@ -22,6 +22,7 @@ local mesh = { tf32 = false }
 ---@field pp ms.Group
 ---@field model ms.Group tp and pp together: the ranks that hold one copy of the model
 ---@field seed integer
+---@field pretended? boolean its other ranks do not exist
 
 ---@type { rank: integer, size: integer, local_rank: integer, local_size: integer, seed: integer, deadline: number }
 local process = core.process()
@@ -48,38 +49,78 @@ local RINGS = { world = 0, tp = -1, dp = -2, pp = -3, model = -4 }
 local current ---@type ms.Mesh?
 local epoch = 0
 local chosen_device ---@type string? the options that opened the device in use
+local pretence ---@type { size: integer, tp: integer, pp: integer }?
+
+---Rank 0's group in the job that is pretended.
+---@param name string
+---@param job { size: integer, tp: integer, pp: integer }
+---@return table
+local function pretended_group(name, job)
+  local size, tp, pp = job.size, job.tp, job.pp
+  local counts = { world = size, tp = tp, dp = size // (tp * pp), pp = pp, model = tp * pp }
+  local strides, ranks = { dp = tp, pp = size // pp }, {}
+  for i = 0, counts[name] - 1 do
+    ranks[i + 1] = name == "model" and i // tp * strides.pp + i % tp or i * (strides[name] or 1)
+  end
+  return { ring_id = RINGS[name], rank = 0, size = #ranks, ranks = ranks, source = 0 }
+end
+
+---Brings a mesh's tables up to date in place, since a script may have kept them.
+---@param groups table
+local function fill(groups)
+  for name, ring_id in pairs(RINGS) do
+    groups[name] = groups[name] or { name = name }
+    for key, value in pairs(pretence and pretended_group(name, pretence) or core.group(ring_id)) do
+      groups[name][key] = value
+    end
+  end
+  groups.pretended = pretence and true
+end
 
 ---The groups of ranks that ms.init made.
 ---@return ms.Mesh
 function mesh.current()
   if not current then
     local made = { seed = core.process().seed }
-    for name, ring_id in pairs(RINGS) do
-      made[name] = core.group(ring_id)
-      made[name].name = name
-    end
+    fill(made)
     current = made
   end
   return current
 end
 
----@param alone boolean
-local function set_alone(alone)
-  local groups = mesh.current()
-  core.set_alone(alone)
-  local now = core.process()
+local function refresh()
+  local now = pretence and { rank = 0, size = pretence.size, local_rank = 0 } or core.process()
   for _, key in ipairs { "rank", "size", "local_rank" } do -- the host's memory is still shared, so local_size stays
     process[key] = now[key]
   end
-  for name, ring_id in pairs(RINGS) do
-    for key, value in pairs(core.group(ring_id)) do
-      groups[name][key] = value
-    end
-  end
+  fill(mesh.current())
 end
 
----Until the result is closed, this process is a job of one rank. The mesh's tables change in place, since a script may
----have kept them.
+---@param alone boolean
+local function set_alone(alone)
+  core.set_alone(alone)
+  refresh()
+end
+
+---Until the result is closed, the mesh is that of rank 0 in another job, for which graphs can be built and compiled but
+---not run. Without a size it is the real one again.
+---@param size? integer
+---@param tp? integer
+---@param pp? integer
+---@return table guard
+function mesh.pretend(size, tp, pp)
+  local outer = pretence
+  pretence = size and { size = size, tp = tp or 1, pp = pp or 1 }
+  refresh()
+  return setmetatable({}, {
+    __close = function()
+      pretence = outer
+      refresh()
+    end,
+  })
+end
+
+---Until the result is closed, this process is a job of one rank.
 ---@return table guard
 function mesh.alone()
   set_alone(true)
@@ -101,6 +142,11 @@ end
 ---@param seed integer
 ---@param deadline number
 local function replace(tp, pp, seed, deadline)
+  if pretence and pretence.size % (tp * pp) ~= 0 then
+    check.fail("tp = %d x pp = %d does not divide the job's %d ranks; change -n, tp or pp", tp, pp, pretence.size)
+  elseif pretence then
+    pretence.tp, pretence.pp, tp, pp = tp, pp, 1, 1
+  end
   core.init_mesh(tp, pp, seed, deadline)
   current, epoch = nil, epoch + 1
 end
@@ -167,7 +213,8 @@ function mesh.init(given)
   local what = ("calling ms.init { tp = %d, pp = %d, seed = %d, device = '%s' }"):format(tp, pp, seed, device)
   local hash = core.hash(what, tostring(options.tf32), options.attention)
   core.handshake(RINGS.world, hash, what, "every rank must call ms.init at the same point, with the same options")
-  use_device(device, options)
+  use_device(pretence and "cpu" or device, options)
+  mesh.attention = options.attention
   replace(tp, pp, seed, options.deadline)
   ops.restart_random()
   math.randomseed(seed)
@@ -179,6 +226,31 @@ function mesh.teardown()
   check_replaceable "ms.teardown"
   local now = core.process()
   replace(1, 1, now.seed, now.deadline)
+end
+
+---What this rank holds and has moved so far.
+---@return { tensor_bytes: integer, traffic: table<string, { calls: integer, bytes: integer }> } usage `traffic` is by
+---the mesh's groups, "tied" for parameters on several stages, and "ring N". It starts again at each ms.init
+function mesh.usage()
+  local tensor_bytes, rings = core.usage()
+  local traffic = {}
+  for _, ring in ipairs(rings) do
+    local name = mesh.ring_name(ring.ring_id)
+    local so_far = traffic[name] or { calls = 0, bytes = 0 }
+    traffic[name] = { calls = so_far.calls + ring.calls, bytes = so_far.bytes + ring.bytes }
+  end
+  return { tensor_bytes = tensor_bytes, traffic = traffic }
+end
+
+---@param ring_id integer
+---@return string
+function mesh.ring_name(ring_id)
+  for name, own in pairs(RINGS) do
+    if own == ring_id then
+      return name
+    end
+  end
+  return ring_id < 0 and "tied" or "ring " .. ring_id
 end
 
 ---Makes a ring. Only its members call this.

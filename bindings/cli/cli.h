@@ -13,11 +13,12 @@ enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
 /* Commands get the words after their name, and return the exit code. */
 int cli_run(int argc, char **argv);
 int cli_check(int argc, char **argv);
+int cli_plan(int argc, char **argv);
 int cli_repl(int argc, char **argv);
 int cli_attach(int argc, char **argv);
 int cli_launch(int argc, char **argv);
 int cli_doctor(int argc, char **argv);
-int cli_tool(const char *name, int argc, char **argv); /* stdlib/commands/NAME.lua */
+int cli_tool(int argc, char **argv); /* stdlib/commands/NAME.lua; its words begin with the name */
 
 /* main.c */
 void cli_help(void);
@@ -65,6 +66,11 @@ bool cli_open(cli_session *session, const cli_flags *flags, int *code);
 
 /* Prints an error once for all ranks, closes everything, and gives the job's exit code. */
 int cli_close(cli_session *session, ms_status status, ms_error *err);
+
+/* tool.c, for commands that run as one process. `result` may be NULL. */
+bool cli_open_alone(const char *name, cli_session *session, int *code);
+ms_status cli_call_with_words(ms_interp *interp, const char *function, int argc, char **argv, ms_any *result,
+                              ms_error *err);
 
 /* console.c: a job that front ends attach to */
 typedef enum cli_role {

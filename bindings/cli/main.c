@@ -13,6 +13,7 @@ typedef struct command {
 static const command commands[] = {
     {"run", "[FLAGS] SCRIPT [ARGS...]", "run a Lua file or a built-in script", cli_run},
     {"check", "-n RANKS SCRIPT [ARGS...]", "compare a script's losses and gradients with one rank's", cli_check},
+    {"plan", "-n RANKS SCRIPT [ARGS...]", "its memory, traffic and time on any number of ranks", cli_plan},
     {"repl", "[FLAGS] [SCRIPT [ARGS...]]", "one prompt for every rank; also plain 'moonshard'", cli_repl},
     {"attach", "SOCKET", "a prompt in a job that was started with --listen", cli_attach},
     {"launch", "-n RANKS PROGRAM [ARGS...]", "start another MPI program with the same settings", cli_launch},
@@ -68,7 +69,7 @@ int main(int argc, char **argv) {
     const char *names[MS_COUNT(commands)];
     for (int i = 0; i < MS_COUNT(commands); i++) {
         if (strcmp(word, commands[i].name) == 0)
-            return commands[i].run ? commands[i].run(argc - 2, argv + 2) : cli_tool(word, argc - 2, argv + 2);
+            return commands[i].run ? commands[i].run(argc - 2, argv + 2) : cli_tool(argc - 1, argv + 1);
         names[i] = commands[i].name;
     }
     ms_text hint = ms_suggest(word, names, MS_COUNT(commands));

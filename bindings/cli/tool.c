@@ -3,28 +3,38 @@
 
 #include <stdlib.h>
 
-/* A tail call, so that errors name no line of this. */
-static const char COMMAND[] = "function command(name, ...) return require('moonshard.commands.' .. name) { ... } end";
-
-static ms_status call_command(ms_interp *interp, const char *name, int argc, char **argv, ms_error *err) {
-    MS_TRY(ms_run_string(interp, COMMAND, err));
+ms_status cli_call_with_words(ms_interp *interp, const char *function, int argc, char **argv, ms_any *result,
+                              ms_error *err) {
     ms_any *words = malloc(sizeof *words * (size_t)(argc + 1));
     if (!words)
         return ms_no_memory(err);
-    for (int i = 0; i <= argc; i++)
-        words[i] = ms_any_text(i == 0 ? name : argv[i - 1]);
-    ms_status status = ms_call(interp, "command", words, argc + 1, NULL, 0, err);
+    for (int i = 0; i < argc; i++)
+        words[i] = ms_any_text(argv[i]);
+    ms_status status = ms_call(interp, function, words, argc, result, result != NULL, err);
     free(words);
     return status;
 }
 
-int cli_tool(const char *name, int argc, char **argv) {
+bool cli_open_alone(const char *name, cli_session *session, int *code) {
+    if (ms_find_origin().size == 1)
+        return cli_open(session, &(cli_flags){0}, code);
+    *code = cli_refuse(EXIT_USAGE, "%s runs as one process; start it without mpirun or srun", name);
+    return false;
+}
+
+/* A tail call, so that errors name no line of this. */
+static const char COMMAND[] = "function command(name, ...) return require('moonshard.commands.' .. name) { ... } end";
+
+static ms_status call_command(ms_interp *interp, int argc, char **argv, ms_error *err) {
+    MS_TRY(ms_run_string(interp, COMMAND, err));
+    return cli_call_with_words(interp, "command", argc, argv, NULL, err);
+}
+
+int cli_tool(int argc, char **argv) {
     cli_session session;
     int code;
-    if (ms_find_origin().size != 1)
-        return cli_refuse(EXIT_USAGE, "%s runs as one process; start it without mpirun or srun", name);
-    if (!cli_open(&session, &(cli_flags){0}, &code))
+    if (!cli_open_alone(argv[0], &session, &code))
         return code;
     ms_error err;
-    return cli_close(&session, call_command(session.interp, name, argc, argv, &err), &err);
+    return cli_close(&session, call_command(session.interp, argc, argv, &err), &err);
 }

@@ -1,5 +1,6 @@
 /* Compiled programs, and the arenas that they run in. */
-#include "vm/runtime/job.h"
+#include "bindings/lua/job.h"
+
 #include "bindings/lua/graph.h"
 #include "bindings/lua/optimizer.h"
 
@@ -16,15 +17,15 @@ typedef struct job_handle {
     bool trains;
 } job_handle;
 
-static job_handle *check_job_at(lua_State *L, int index) {
+static job_handle *check_job(lua_State *L, int index) {
     job_handle *handle = luaL_checkudata(L, index, JOB);
     if (!handle->job)
         ms_lua_error(L, "this job has been freed");
     return handle;
 }
 
-static job_handle *check_job(lua_State *L) {
-    return check_job_at(L, 1);
+ms_job *ms_lua_check_job(lua_State *L, int index) {
+    return check_job(L, index)->job;
 }
 
 static int l_close_job(lua_State *L) {
@@ -119,7 +120,7 @@ static size_t arena_bytes(const ms_arena *arena) {
 static void read_rule(lua_State *L, int hyper, ms_run *run, ms_run *rule_run) {
     if (lua_getfield(L, hyper, "rule") == LUA_TNIL)
         return;
-    run->rule = check_job_at(L, -1)->job;
+    run->rule = ms_lua_check_job(L, -1);
     lua_getfield(L, hyper, "rule_scope");
     *rule_run = (ms_run){.scope = ms_lua_check_scope(L, -1), .arena = run->arena, .step = run->step};
     lua_getfield(L, hyper, "rule_feeds");
@@ -131,7 +132,7 @@ static void read_rule(lua_State *L, int hyper, ms_run *run, ms_run *rule_run) {
 /* job:run(scope, arena, feeds, own_rows, step, optimizer, hyper): the fetched tensors, and a training step's result. */
 static int l_run(lua_State *L) {
     lua_settop(L, 8);
-    const job_handle *handle = check_job(L);
+    const job_handle *handle = check_job(L, 1);
     ms_text origin = ms_lua_origin(L);
     ms_hyper hyper;
     ms_run rule_run;
@@ -175,54 +176,6 @@ static int l_run(lua_State *L) {
     return 2;
 }
 
-/* job:summary(): { microbatches, arena_bytes, sum_over_tp, warnings } */
-static int l_summary(lua_State *L) {
-    const ms_job *job = check_job(L)->job;
-    const ms_lowered *lowered = ms_job_lowered(job);
-    lua_newtable(L);
-    ms_lua_set_integer(L, "microbatches", lowered->microbatches);
-    ms_lua_set_integer(L, "arena_bytes", (int64_t)ms_job_arena_bytes(job));
-    ms_lua_set_boolean(L, "sum_over_tp", lowered->sum_over_tp);
-    lua_createtable(L, lowered->n_warnings, 0);
-    for (int i = 0; i < lowered->n_warnings; i++) {
-        lua_pushstring(L, lowered->warnings[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_setfield(L, -2, "warnings");
-    return 1;
-}
-
-/* job:program(): the ops that this rank runs, and their listing. */
-static int l_program(lua_State *L) {
-    const ms_program *program = ms_job_lowered(check_job(L)->job)->program;
-    lua_createtable(L, program->n_ops, 0);
-    for (int i = 0; i < program->n_ops; i++) {
-        ms_lua_push_op(L, program->ops[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
-    ms_lua_push_listing(L, program);
-    return 2;
-}
-
-/* job:costs(): for each op that this rank runs, { type, origin, scope, backward, flops, bytes }. */
-static int l_costs(lua_State *L) {
-    const ms_program *program = ms_job_lowered(check_job(L)->job)->program;
-    lua_createtable(L, program->n_ops, 0);
-    for (int i = 0; i < program->n_ops; i++) {
-        const ms_op *op = program->ops[i];
-        ms_cost cost = ms_op_cost(op);
-        lua_newtable(L);
-        ms_lua_set_string(L, "type", op->def->name);
-        ms_lua_set_string(L, "origin", op->source.origin);
-        ms_lua_set_string(L, "scope", op->source.scope);
-        ms_lua_set_boolean(L, "backward", op->source.role & MS_BACKWARD);
-        ms_lua_set_integer(L, "flops", (int64_t)cost.flops);
-        ms_lua_set_integer(L, "bytes", (int64_t)cost.bytes);
-        lua_rawseti(L, -2, i + 1);
-    }
-    return 1;
-}
-
 /* set_profiler(f): after each run, f gets the job and its ms_laps as a string. nil ends that. */
 static int l_set_profiler(lua_State *L) {
     lua_settop(L, 1);
@@ -243,8 +196,12 @@ static int l_close_arena(lua_State *L) {
 }
 
 void ms_lua_open_job(lua_State *L) {
-    static const luaL_Reg job[] = {{"run", l_run},     {"summary", l_summary}, {"program", l_program},
-                                   {"costs", l_costs}, {"close", l_close_job}, {NULL, NULL}};
+    static const luaL_Reg job[] = {{"run", l_run},
+                                   {"summary", ms_lua_job_summary},
+                                   {"program", ms_lua_job_program},
+                                   {"costs", ms_lua_job_costs},
+                                   {"close", l_close_job},
+                                   {NULL, NULL}};
     static const luaL_Reg arena[] = {{"close", l_close_arena}, {NULL, NULL}};
     static const luaL_Reg functions[] = {
         {"compile", l_compile}, {"new_arena", l_new_arena}, {"set_profiler", l_set_profiler}, {NULL, NULL}};

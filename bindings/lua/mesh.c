@@ -113,6 +113,22 @@ static int l_free_memory(lua_State *L) {
     return 1;
 }
 
+/* usage(): the bytes of the device's tensors, and a list of each ring's { ring_id, calls, bytes }. */
+static int l_usage(lua_State *L) {
+    const ms_context *ctx = ms_lua_context(L);
+    lua_pushinteger(L, (lua_Integer)__atomic_load_n(&ctx->device->ledger.tensor_bytes, __ATOMIC_RELAXED));
+    lua_newtable(L);
+    for (const ms_group *group = ctx->groups; group; group = group->next)
+        if (group->size > 1) {
+            lua_newtable(L);
+            ms_lua_set_integer(L, "ring_id", group->id);
+            ms_lua_set_integer(L, "calls", group->device->calls);
+            ms_lua_set_integer(L, "bytes", group->device->bytes);
+            lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+        }
+    return 2;
+}
+
 /* hash(...), of strings and tensors. */
 static int l_hash(lua_State *L) {
     uint64_t hash = 0;
@@ -186,6 +202,7 @@ void ms_lua_open_mesh(lua_State *L) {
                                          {"use_device", l_use_device},
                                          {"device", l_device},
                                          {"free_memory", l_free_memory},
+                                         {"usage", l_usage},
                                          {"hash", l_hash},
                                          {"handshake", l_handshake},
                                          {"gather_strings", l_gather_strings},

@@ -138,6 +138,56 @@ static int l_new(lua_State *L) {
     return 1;
 }
 
+static void push_buckets(lua_State *L, const ms_flat_layout *l) {
+    lua_createtable(L, l->n_buckets, 0);
+    for (int i = 0; i < l->n_buckets; i++) {
+        const ms_bucket *b = &l->buckets[i];
+        lua_createtable(L, 0, 5);
+        ms_lua_set_integer(L, "count", b->count);
+        ms_lua_set_integer(L, "piece", b->piece);
+        ms_lua_set_string(L, "dtype", ms_dtype_name(b->dtype));
+        ms_lua_set_boolean(L, "split", b->split);
+        ms_lua_set_integer(L, "holders", (int64_t)b->holders);
+        lua_rawseti(L, -2, i + 1);
+    }
+}
+
+/* outline_optimizer(tensors, settings, shards): how the first shard would lay out such ms_flat_tensors. */
+static int l_outline(lua_State *L) {
+    ms_optimizer_config config = {0};
+    read_settings(L, 2, &config);
+    ms_flat_layout l = {.n_tensors = (int)luaL_len(L, 1),
+                        .shards = ms_lua_check_int(L, 3, "shards"),
+                        .moments = ms_moment_count(&config.rule),
+                        .alignment = config.alignment,
+                        .bucket_size = config.bucket_size};
+    l.tensors = ms_lua_scratch(L, (size_t)l.n_tensors + 1, sizeof *l.tensors);
+    for (int i = 0; i < l.n_tensors; i++) {
+        lua_geti(L, 1, i + 1);
+        int table = lua_gettop(L);
+        lua_getfield(L, table, "dtype");
+        l.tensors[i] = (ms_flat_tensor){.count = ms_lua_get_integer(L, table, "count", 0),
+                                        .mean_count = ms_lua_get_integer(L, table, "mean_count", 0),
+                                        .dtype = ms_lua_check_dtype(L, table + 1, "dtype"),
+                                        .split = ms_lua_get_boolean(L, table, "split"),
+                                        .decayed = ms_lua_get_boolean(L, table, "decayed"),
+                                        .holders = (uint64_t)ms_lua_get_integer(L, table, "holders", 0)};
+        lua_pop(L, 2);
+    }
+    l.buckets = ms_lua_scratch(L, (size_t)l.n_tensors + 1, sizeof *l.buckets);
+    ms_lay_out(&l);
+    lua_newtable(L);
+    ms_lua_set_integer(L, "moments", l.moments);
+    ms_lua_set_integer(L, "gradients", l.gradient_count);
+    ms_lua_set_integer(L, "state_bytes", ms_state_bytes(&l));
+    ms_lua_set_integer(L, "flat_bytes", l.parameter_bytes);
+    int64_t chunk = ms_lua_context(L)->host->kernels->update->chunk;
+    ms_lua_set_integer(L, "table_bytes", ms_table_bytes(&l, 0, chunk, config.rule.clip_each_rank));
+    push_buckets(L, &l);
+    lua_setfield(L, -2, "buckets");
+    return 1;
+}
+
 /* fused_lamb(scope, state) */
 static int l_fused_lamb(lua_State *L) {
     luaL_checkstring(L, 2);
@@ -295,6 +345,7 @@ void ms_lua_open_optimizer(lua_State *L) {
     };
     static const luaL_Reg functions[] = {
         {"new_optimizer", l_new},
+        {"outline_optimizer", l_outline},
         {"fused_lamb", l_fused_lamb},
         {"fused_lamb_accumulated", l_fused_lamb_accumulated},
         {NULL, NULL},

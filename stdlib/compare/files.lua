@@ -1,7 +1,8 @@
 -- Keeps a script from changing files. What it writes goes to nameless ones, so it runs on unaware.
 local core = require "moonshard.core"
 
-return function()
+---@param command string for its notices
+return function(command)
   local own, told = {}, {} -- the script's temporary files are left to it
 
   ---@param path any
@@ -11,7 +12,7 @@ return function()
       return false
     elseif not told[path] then
       told[path] = true
-      core.notice(("check: leaving '%s' as it is"):format(path))
+      core.notice(("%s: leaving '%s' as it is"):format(command, path))
     end
     return true
   end

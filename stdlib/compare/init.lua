@@ -118,7 +118,7 @@ end
 ---@param steps integer for each Trainer
 function compare.start(steps)
   wanted_steps = steps
-  spare_files()
+  spare_files "check"
   draws.record()
   local new = ms.Trainer
   local function new_watched(options)

@@ -1,6 +1,5 @@
 -- Paddle's DistributedFusedLamb: it appends its ops to hand-built programs, or serves as a Trainer's optimizer.
 local Buffers = require "moonshard.optim.buffers"
-local State = require "moonshard.optim.state"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"
@@ -81,10 +80,9 @@ local function refuse(refused, option, advice)
   end
 end
 
----Makes the state for a Trainer's parameters. The Trainer calls it.
----@param binding ms.Binding
----@return ms.OptimizerState
-function Lamb:bind(binding)
+---What a Trainer makes its state from.
+---@return ms.OptimizerSettings
+function Lamb:settings()
   local o, only = self.options, "is for hand-built programs; a Trainer "
   refuse(not o.is_grad_scaled_by_nranks, "is_grad_scaled_by_nranks = false", only .. "averages over the batch itself")
   refuse(o.gradient_accumulation_steps > 1, "gradient_accumulation_steps", only .. "has micro_batch_size")
@@ -92,10 +90,10 @@ function Lamb:bind(binding)
   refuse(o.parameters, "parameters", only .. "has trainable")
   refuse(check.is_variable(o.learning_rate), "a variable as learning_rate", only .. "takes a number or a function")
   local rings, dp = block_rings(o), ms.mesh().dp
-  for _, ring in ipairs(rings) do
-    ms.new_group(ring.ring_id, ring.ranks)
-  end
-  local settings = setmetatable({
+  return setmetatable({
+    what = WHAT,
+    rings = rings,
+    shards = #(rings[1] or dp).ranks,
     method = "lamb",
     lr = o.learning_rate,
     weight_decay = o.lamb_weight_decay,
@@ -110,7 +108,6 @@ function Lamb:bind(binding)
       return is_excluded(o, param)
     end,
   }, { __index = o })
-  return State.new(WHAT, settings, binding)
 end
 
 local STARTUP = { startup_program = { "table" } }

@@ -1,5 +1,4 @@
 -- ms.optim: descriptions of optimizers. One holds no state, so several Trainers may be given the same one.
-local State = require "moonshard.optim.state"
 local check = require "moonshard.check"
 local ms = require "moonshard"
 local options = require "moonshard.optim.options"
@@ -16,21 +15,23 @@ local optim = {
 local Optimizer = {}
 Optimizer.__index = Optimizer
 
----Makes the state for a Trainer's parameters. The Trainer calls it.
+---What the Trainer makes its state from.
 ---@param binding ms.Binding
----@return ms.OptimizerState
-function Optimizer:bind(binding)
+---@return ms.OptimizerSettings
+function Optimizer:settings(binding)
   if self.options.update and binding.shard then
     local message = "%s: its rule takes whole tensors, so its state cannot be sharded; leave out shard_optimizer "
       .. "(--use-distributed-optimizer)"
     check.fail(message, self.method)
   end
-  local settings = setmetatable({
+  return setmetatable({
+    what = self.method,
     method = self.options.update and "custom" or self.method,
     beta1 = self.options.momentum,
     shard_ring = binding.shard and ms.mesh().dp.ring_id or nil,
+    shards = binding.shard and ms.mesh().dp.size or 1,
+    rings = {},
   }, { __index = self.options })
-  return State.new(self.method, settings, binding)
 end
 
 ---@class ms.OptimizerOptions

@@ -20,7 +20,7 @@ local OWN = {
 
 ---Tables of embeddings and heads are not linear maps between hidden layers.
 ---@param name string
-local function is_hidden(name)
+local function is_hidden(name, _)
   return name:find "%a%d+%.%a" ~= nil
 end
 

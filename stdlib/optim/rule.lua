@@ -23,126 +23,152 @@ local programs = require "moonshard.program"
 ---@class ms.CompiledRule
 ---@field job any
 ---@field scope ms.Scope a child of the Trainer's, with views of the optimizer's buffers
----@field private what string
----@field private program ms.Program
----@field private feeds table<string|integer, ms.Variable>
----@field private handle any
 local Rule = {}
 Rule.__index = Rule
 
 local FEEDS, MULTIPLIER = { "lr", "weight_decay", "step" }, "@multiplier"
 
----@private
+---@param program ms.Program
 ---@param name string
 ---@param like { shape: integer[], split: integer?, parts: integer? }
 ---@param dtype string
 ---@return ms.Variable
-function Rule:declare(name, like, dtype)
-  local variable = self.program.block:create_var { name = name, shape = like.shape, dtype = dtype, persistable = true }
+local function declare(program, name, like, dtype)
+  local variable = program.block:create_var { name = name, shape = like.shape, dtype = dtype, persistable = true }
   if like.split then
     core.split_variable(variable, like.split, like.parts)
   end
   return variable
 end
 
----Calls the rule for one parameter.
----@private
----@param settings { update: ms.UpdateRule, moments: integer }
----@param param { name: string, lr_mult: number, decay_mult: number }
----@param writes boolean
----@param held boolean by this rank
-function Rule:add(settings, param, writes, held)
-  local name, entry = param.name, core.scope_entry(self.scope, param.name)
-  local function buffer(quantity)
-    if held and writes then
-      self.handle:lend(self.scope, name .. "@" .. quantity, quantity, name)
+---The optimizer's buffers that a rule writes: the master if there is one, and the moments.
+---@param settings ms.OptimizerSettings
+---@param spec ms.ParamSpec
+---@return string[] quantities
+local function written(settings, spec)
+  return { spec.dtype ~= "float32" and "weight" or "", table.unpack({ "moment1", "moment2" }, 1, settings.moments) }
+end
+
+---@param settings ms.OptimizerSettings
+---@param spec ms.ParamSpec
+---@param results table
+local function check_results(settings, spec, results)
+  local what, shape = settings.what, check.shape_text(spec.shape)
+  for i = 1, math.max(results.n, 1) do
+    local role, result = i == 1 and "weight" or "moment" .. i - 1, results[i]
+    if result ~= nil and i > 1 + settings.moments then
+      check.fail("%s: the rule gives a %s, but moments = %d; raise that, up to 2", what, role, settings.moments)
+    elseif (i == 1 or result ~= nil) and not check.is_value(result) then
+      check.fail("%s: the rule must return the new %s of '%s', not %s", what, role, spec.name, check.describe(result))
+    elseif result and check.shape_text(result.shape) ~= shape then
+      local message = "%s: the rule gives %s as the %s of '%s'; it must be %s"
+      check.fail(message, what, check.shape_text(result.shape), role, spec.name, shape)
     end
-    return self:declare(name .. "@" .. quantity, entry, "float32")
   end
-  local stored = self:declare(name, entry, entry.dtype)
-  local targets = { entry.dtype == "float32" and stored or buffer "weight" }
-  for which = 1, settings.moments do
-    targets[1 + which] = buffer("moment" .. which)
+end
+
+---Calls the rule for one parameter.
+---@param program ms.Program
+---@param settings ms.OptimizerSettings
+---@param param ms.TrainedParam
+---@param stores boolean
+local function add(program, settings, param, stores)
+  local name, spec, block = param.name, param.spec, program.block
+  local stored, targets = declare(program, name, spec, spec.dtype), {}
+  for i, quantity in ipairs(written(settings, spec)) do
+    targets[i] = quantity == "" and stored or declare(program, name .. "@" .. quantity, spec, "float32")
   end
   local _ <close> = building.name_scope(name)
   local results = table.pack(settings.update {
     name = name,
-    shape = entry.shape,
+    shape = { table.unpack(spec.shape) },
     weight = targets[1],
-    grad = buffer "gradient" * self.program.block:var(MULTIPLIER),
+    grad = declare(program, name .. "@gradient", spec, "float32") * block:var(MULTIPLIER),
     moment1 = targets[2],
     moment2 = targets[3],
-    lr = self.feeds.lr * param.lr_mult,
-    weight_decay = self.feeds.weight_decay * param.decay_mult,
-    step = self.feeds.step,
+    lr = block:var "@lr" * param.lr_mult,
+    weight_decay = block:var "@weight_decay" * param.decay_mult,
+    step = block:var "@step",
   })
-  for i = 1, math.max(#targets, results.n) do
-    local role, result = i == 1 and "weight" or "moment" .. i - 1, results[i]
-    if result ~= nil and not targets[i] then
-      check.fail("%s: the rule gives a %s, but moments = %d; raise that, up to 2", self.what, role, settings.moments)
-    elseif (i == 1 or result ~= nil) and not (check.is_variable(result) or check.is_tensor(result)) then
-      check.fail("%s: the rule must return the new %s of '%s', not %s", self.what, role, name, check.describe(result))
-    elseif result and check.shape_text(result.shape) ~= check.shape_text(entry.shape) then
-      local message = "%s: the rule gives %s as the %s of '%s'; it must be %s"
-      check.fail(message, self.what, check.shape_text(result.shape), role, name, check.shape_text(entry.shape))
-    end
-    results[i] = result and ops.apply("cast", { result }, { dtype = "float32" }) -- a copy, before any target changes
+  check_results(settings, spec, results)
+  for i = 1, results.n do -- copies, since a result may be a target that is about to change
+    results[i] = results[i] and ops.apply("cast", { results[i] }, { dtype = "float32" })
   end
   local function store(target, value)
-    local attrs = { dtype = target.dtype }
-    self.program.block:append_op { type = "cast", inputs = { x = value }, outputs = { out = target }, attrs = attrs }
-  end
-  for i, target in ipairs(writes and held and targets or {}) do
-    if results[i] then
-      store(target, results[i])
+    if stores and value then
+      local attrs = { dtype = target.dtype }
+      block:append_op { type = "cast", inputs = { x = value }, outputs = { out = target }, attrs = attrs }
     end
   end
-  if writes and held and stored ~= targets[1] then
-    store(stored, targets[1])
+  for i, target in ipairs(targets) do
+    store(target, results[i])
   end
+  store(stored, stored ~= targets[1] and targets[1])
 end
 
----@private
----@param settings table
----@param params table[]
----@param writes boolean
-function Rule:build(settings, params, writes)
-  self.program, self.feeds = programs.new(), {}
-  self.program.logical = true
-  local frame = { program = self.program, startup = false, model = false, scope = false, in_layer = false }
+---@param spec ms.ParamSpec
+---@param stage? integer a pipeline rank
+---@return boolean
+local function is_on(spec, stage)
+  return stage ~= nil and (not spec.holders or spec.holders >> stage & 1 == 1)
+end
+
+---@param settings ms.OptimizerSettings
+---@param params ms.TrainedParam[]
+---@param stage? integer the pipeline rank whose parameters it updates; without one, it has them all and writes none
+---@return any handle
+---@return ms.Variable[] feeds
+local function build(settings, params, stage)
+  local program, feeds = programs.new(), {}
+  program.logical = true
+  local frame = { program = program, startup = false, model = false, scope = false, in_layer = false }
   frame.names = { prefix = "", counts = {} }
   local _ <close> = building.enter("the optimizer's rule", frame)
   for i, name in ipairs(FEEDS) do
-    self.feeds[i] = self.program.handle:create_var("@" .. name, {}, "float32")
-    self.feeds[name] = self.feeds[i]
+    feeds[i] = program.handle:create_var("@" .. name, {}, "float32")
   end
-  self:declare(MULTIPLIER, { shape = {} }, "float32")
+  declare(program, MULTIPLIER, { shape = {} }, "float32")
   for _, param in ipairs(params) do
-    local holders = core.scope_entry(self.scope, param.name).holders
-    self:add(settings, param, writes, not holders or holders >> ms.mesh().pp.rank & 1 == 1)
+    if not stage or is_on(param.spec, stage) then
+      add(program, settings, param, stage ~= nil)
+    end
   end
+  return program.handle, feeds
+end
+
+---The job of one rank.
+---@param settings ms.OptimizerSettings
+---@param params ms.TrainedParam[]
+---@param tp ms.Group
+---@param stage integer
+---@return any job
+function Rule.compile(settings, params, tp, stage)
+  local program <close>, feeds = build(settings, params, stage)
+  return core.compile(program, { feeds = feeds, layout = { tp_size = tp.size, tp_rank = tp.rank } })
 end
 
 ---Every rank calls it.
----@param what string
----@param settings { update: ms.UpdateRule, moments: integer }
----@param params { name: string, lr_mult: number, decay_mult: number }[]
----@param scope ms.Scope
+---@param settings ms.OptimizerSettings
+---@param params ms.TrainedParam[]
+---@param parent ms.Scope
 ---@param handle any the native optimizer
 ---@return ms.CompiledRule
-function Rule.new(what, settings, params, scope, handle)
-  local self, tp = setmetatable({ what = what, scope = core.new_scope(scope), handle = handle }, Rule), ms.mesh().tp
-  if ms.world_size() > 1 then -- stages write different parameters, so the ranks compare a program that writes none
-    self:build(settings, params, false)
+function Rule.new(settings, params, parent, handle)
+  local mesh, scope = ms.mesh(), core.new_scope(parent)
+  if mesh.world.size > 1 then -- stages write different parameters, so the ranks compare a program that writes none
+    local program <close> = build(settings, params)
     local hint = "every rank must have the same rule; let nothing in it depend on the rank or the clock"
-    core.handshake(0, self.program.handle:hash(), ("building the rule of %s"):format(what), hint)
+    core.handshake(0, program:hash(), ("building the rule of %s"):format(settings.what), hint)
   end
-  self:build(settings, params, true)
-  handle:lend(self.scope, MULTIPLIER)
-  local request = { feeds = { table.unpack(self.feeds) }, layout = { tp_size = tp.size, tp_rank = tp.rank } }
-  self.job = core.compile(self.program.handle, request)
-  self.program.handle:close()
-  return self
+  handle:lend(scope, MULTIPLIER)
+  for _, param in ipairs(params) do
+    for _, quantity in ipairs { "gradient", table.unpack(written(settings, param.spec)) } do
+      if quantity ~= "" and is_on(param.spec, mesh.pp.rank) then
+        handle:lend(scope, param.name .. "@" .. quantity, quantity, param.name)
+      end
+    end
+  end
+  return setmetatable({ scope = scope, job = Rule.compile(settings, params, mesh.tp, mesh.pp.rank) }, Rule)
 end
 
 ---Adds itself to the settings of a step.

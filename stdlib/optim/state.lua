@@ -10,10 +10,19 @@ local BUCKET_SIZE = 1 << 23
 
 ---@class ms.Binding what a Trainer tells its optimizer
 ---@field scope any
----@field params ms.ParamInfo[]
+---@field params ms.ParamSpec[]
 ---@field dtype? string
 ---@field shard? boolean
 ---@field loss_scale? false|number|"dynamic"|ms.LossScale
+
+---An optimizer's checked options, and `method` and the rings' ids as the native one names them.
+---@class ms.OptimizerSettings
+---@field what string its name
+---@field rings { ring_id: integer, ranks: integer[] }[] to make
+---@field shards integer ranks that share one copy of the state
+---@field [string] any
+
+---@alias ms.TrainedParam { name: string, spec: ms.ParamSpec, lr_mult: number, decay_mult: number }
 
 ---@class ms.OptimizerState: ms.OptimizerBuffers
 ---@field scales_loss boolean
@@ -38,38 +47,56 @@ end
 ---@param binding ms.Binding
 local function has_float16(binding)
   for _, param in ipairs(binding.params) do
-    if core.scope_entry(binding.scope, param.name).dtype == "float16" then
+    if param.dtype == "float16" then
       return true
     end
   end
   return binding.dtype == "float16"
 end
 
----@param what string
----@param settings table the checked options, and `method` and the rings, as the native optimizer names them
+---What follows from an optimizer and its parameters, before anything is made.
+---@param optimizer ms.Optimizer
 ---@param binding ms.Binding
----@return ms.OptimizerState
-function State.new(what, settings, binding)
+---@return ms.OptimizerSettings settings
+---@return ms.TrainedParam[] parameters
+---@return ms.LossScale? scaler
+function State.describe(optimizer, binding)
+  local settings, parameters = optimizer:settings(binding), {}
   local undecayed, scaled = settings.no_wd_decay_cond or is_bias_or_norm, settings.scale_lr_cond
-  local parameters, names = {}, {}
-  for i, param in ipairs(binding.params) do
-    names[param.name] = true
+  for i, spec in ipairs(binding.params) do
+    local info = { name = spec.name, shape = { table.unpack(spec.shape) } }
     parameters[i] = {
-      name = param.name,
-      decay_mult = undecayed(param.name, param) and 0 or 1,
-      lr_mult = scaled and scaled(param.name, param) and settings.lr_mult or 1,
+      name = spec.name,
+      spec = spec,
+      decay_mult = undecayed(spec.name, info) and 0 or 1,
+      lr_mult = scaled and scaled(spec.name, info) and settings.lr_mult or 1,
     }
   end
   local loss_scale = binding.loss_scale
   if loss_scale == nil and has_float16(binding) then
     loss_scale = "dynamic"
   end
-  local scaler = options.scaler("Trainer", loss_scale)
   settings.bucket_size = settings.bucket_size or BUCKET_SIZE
+  return settings, parameters, options.scaler("Trainer", loss_scale)
+end
+
+---Every rank calls it.
+---@param optimizer ms.Optimizer
+---@param binding ms.Binding
+---@return ms.OptimizerState
+function State.new(optimizer, binding)
+  local settings, parameters, scaler = State.describe(optimizer, binding)
+  local what, names = settings.what, {}
+  for _, parameter in ipairs(parameters) do
+    names[parameter.name] = true
+  end
+  for _, ring in ipairs(settings.rings) do
+    ms.new_group(ring.ring_id, ring.ranks)
+  end
   local handle = core.new_optimizer(binding.scope, parameters, settings, scaler or {})
   return setmetatable({
     handle = handle,
-    rule = settings.update and require("moonshard.optim.rule").new(what, settings, parameters, binding.scope, handle),
+    rule = settings.update and require("moonshard.optim.rule").new(settings, parameters, binding.scope, handle),
     scales_loss = scaler ~= nil,
     what = what,
     method = settings.update and what or settings.method,

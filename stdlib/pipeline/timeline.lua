@@ -46,31 +46,20 @@ end
 ---@param simulation ms.Simulation
 ---@param rank integer
 ---@return { task: ms.Task, transfer: boolean }[] events a transfer's task is its reader
----@return table<ms.Task, ms.Task> readers
 local function order(simulation, rank)
-  local midway, events, readers, stages = {}, {}, {}, #simulation.owners
-  for r, tasks in ipairs(simulation.tasks) do
-    midway[r] = {}
-    for _, task in ipairs(tasks) do
-      midway[r][task.start + 1] = task.finish > task.start + 1
+  local events, stages = {}, #simulation.owners
+  local function add_transfer(reader)
+    if reader and reader.source and reader.source.rank ~= reader.rank then
+      -- Even cuts go first, so that transfers at one moment pair off rather than ripple down the pipeline.
+      local cut = math.min(reader.stage, reader.source.stage)
+      local turn = 2 * (cut % 2 * stages + cut) + (reader.kind == "forward" and 0 or 1)
+      events[#events + 1] = { task = reader, transfer = true, time = moment(reader, simulation.midway), turn = turn }
     end
   end
-  for _, tasks in ipairs(simulation.tasks) do
-    for _, task in ipairs(tasks) do
-      local source = task.source
-      if source then
-        readers[source] = task
-      end
-      if task.rank == rank then
-        events[#events + 1] = { task = task, time = task.start, turn = math.huge }
-      end
-      if source and source.rank ~= task.rank and (task.rank == rank or source.rank == rank) then
-        -- Even cuts go first, so that transfers at one moment pair off rather than ripple down the pipeline.
-        local cut = math.min(task.stage, source.stage)
-        local turn = 2 * (cut % 2 * stages + cut) + (task.kind == "forward" and 0 or 1)
-        events[#events + 1] = { task = task, transfer = true, time = moment(task, midway), turn = turn }
-      end
-    end
+  for _, task in ipairs(simulation.tasks[rank + 1]) do
+    events[#events + 1] = { task = task, time = task.start, turn = math.huge }
+    add_transfer(task)
+    add_transfer(task.reader)
   end
   table.sort(events, function(a, b)
     if a.time ~= b.time then
@@ -78,7 +67,7 @@ local function order(simulation, rank)
     end
     return a.turn < b.turn or a.turn == b.turn and a.task.microbatch < b.task.microbatch
   end)
-  return events, readers
+  return events
 end
 
 ---@param simulation ms.Simulation
@@ -86,7 +75,7 @@ end
 ---@param forward_only? boolean
 ---@return ms.Move[]
 return function(simulation, rank, forward_only)
-  local events, readers = order(simulation, rank)
+  local events = order(simulation, rank)
   local moves, boxes, box_for, frames, frame_of = {}, new_slots(), {}, {}, {}
   for i, event in ipairs(events) do
     local task = event.task
@@ -100,7 +89,7 @@ return function(simulation, rank, forward_only)
       move.kind, move.stage, move.outbox = "send_" .. direction, task.source.stage, box_for[task]
       boxes.give(move.outbox)
     else
-      local key, reader = task.stage .. " " .. task.microbatch, readers[task]
+      local key, reader = task.stage .. " " .. task.microbatch, task.reader
       frames[task.stage] = frames[task.stage] or new_slots()
       frame_of[key] = frame_of[key] or frames[task.stage].take()
       move.frame = frame_of[key]

@@ -64,8 +64,8 @@ end
 ---@param rows integer this rank's
 ---@return integer[] first_row
 local function exchange_rows(what, mesh, rows)
-  if mesh.world.size == 1 then
-    return { 0, rows }
+  if mesh.world.size == 1 or mesh.pretended then
+    return feeds.share_rows(rows * mesh.dp.size, mesh.dp.size)
   end
   local doing = ("calling %s on ms.from_rows feeds"):format(what)
   core.handshake(0, core.hash(doing), doing, "every rank must make the same call with such feeds, even with no rows")
@@ -87,7 +87,7 @@ end
 ---@param rows integer
 ---@param ranks integer
 ---@return integer[] first_row
-local function share_rows(rows, ranks)
+function feeds.share_rows(rows, ranks)
   local first_row = {}
   for rank = 0, ranks do
     first_row[rank + 1] = rows // ranks * rank + math.min(rank, rows % ranks)
@@ -127,7 +127,7 @@ function feeds.read(what, given, mesh, may_run_alone)
   if first.own then
     first_row = alone and { 0, shapes[first.own][1] } or exchange_rows(what, mesh, shapes[first.own][1])
   elseif first.global then
-    first_row = share_rows(shapes[first.global][1], mesh.dp.size)
+    first_row = feeds.share_rows(shapes[first.global][1], mesh.dp.size)
   end
   local rows = first_row and first_row[#first_row]
   if first.global and shapes[first.global][1] ~= rows then

@@ -59,6 +59,7 @@ local check_open, plan_for = guards.open, planning.plan_for
 ---@field package caches table<ms.History, boolean>
 ---@field has_gradients boolean
 ---@field settings table what `set` has been given
+---@field bytes_before integer that tensors held when it was made
 ---@field closed boolean
 ---@field lasting? boolean a prompt has it in a top-level local, and <close> must not cost the model
 local Trainer = { __name = "ms.Trainer" }
@@ -110,9 +111,10 @@ function Trainer:step(batch, options)
   local hyper =
     optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = read.rows, update = update }
   self.last_batch, self.has_gradients = batch, false
+  local _ <close> = not plan.has_run and planning.advising(self, read, "step")
   local fetched, result =
     plan.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps, optimizer.handle, hyper)
-  self.has_gradients = true
+  self.has_gradients, plan.has_run = true, true
   add_scalars(result, plan, fetched)
   if update then
     self.steps, self.samples, self.updates = self.steps + 1, self.samples + (read.rows or 0), result.updates
@@ -278,6 +280,7 @@ local function new(options)
     caches = setmetatable({}, { __mode = "k" }),
     warned = {},
     settings = {},
+    bytes_before = core.usage(),
     has_gradients = false,
     closed = false,
   }, Trainer)
@@ -381,7 +384,7 @@ local OPTIONS = {
 ---@return ms.Trainer
 return function(given)
   local options = check.options("Trainer", given, OPTIONS)
-  if options.optimizer and not options.optimizer.bind then
+  if options.optimizer and not options.optimizer.settings then
     check.fail "Trainer: the optimizer must come from ms.optim, as in ms.optim.adamw { lr = 1e-3 }"
   end
   for name, path in sorted.pairs(options.files) do

@@ -9,6 +9,7 @@ local sorted = require "moonshard.sorted"
 ---@class ms.Plan
 ---@field job any
 ---@field graph ms.Graph
+---@field has_run? boolean
 ---@field names string[] of the fetches
 local Plan = {}
 Plan.__index = Plan

@@ -11,45 +11,73 @@ local guards = require "moonshard.trainer.guards"
 
 local planning = {}
 
----Binds the optimizer to the trainable parameters that reach the loss, or checks a later graph against them.
----@param self ms.Trainer
+---The trainable parameters that reach the loss.
 ---@param graph ms.Graph
-local function bind_optimizer(self, graph)
-  local handle, specs, variables = graph.program.handle, {}, {}
+---@return ms.ParamSpec[]
+local function reaching(graph)
+  local handle, specs, variables, trained = graph.program.handle, {}, {}, {}
   for _, spec in ipairs(graph.params) do
     if spec.trainable then
       specs[#specs + 1], variables[#variables + 1] = spec, handle:find_var(spec.name)
     end
   end
-  local trained, params = {}, {}
   for i, reaches in ipairs(handle:reaches(Plan.loss_of("step", graph), variables)) do
-    local spec = specs[i]
-    if reaches and self.optimizer and not self.optimizer:has(spec.name) then
-      local message = "step: this batch trains '%s', which the first one did not; the first step fixes the optimizer's "
-        .. "parameters, so prepare with a batch that reaches them all, or use a second Trainer with scope = this.scope"
-      check.fail(message, spec.name)
-    elseif reaches then
-      trained[#trained + 1] = spec
-      params[#params + 1] = { name = spec.name, shape = { table.unpack(spec.shape) } }
-    end
+    trained[#trained + 1] = reaches and specs[i] or nil
   end
-  if self.optimizer then
-    return
-  elseif #trained == 0 then
+  return trained
+end
+
+---What the first training graph gives the optimizer.
+---@param options ms.TrainerOptions
+---@param graph ms.Graph
+---@param scope? ms.Scope
+---@return ms.Binding
+function planning.binding(options, graph, scope)
+  local params = reaching(graph)
+  if #params == 0 then
     local message = "step: none of the model's %d parameters is trainable and reaches the loss; "
       .. "look at `trainable` and ms.detach, or use evaluate"
     check.fail(message, #graph.params)
   end
-  local options = self.options
-  self.optimizer = options.optimizer:bind {
-    scope = self.scope,
-    params = params,
-    dtype = options.dtype,
-    shard = options.shard_optimizer,
-    loss_scale = options.loss_scale,
-  }
-  self.trained = trained
-  self.optimizer:set(self.settings)
+  local binding = { scope = scope, params = params, dtype = options.dtype }
+  binding.shard, binding.loss_scale = options.shard_optimizer, options.loss_scale
+  return binding
+end
+
+---Binds the optimizer to the first graph's parameters, or checks a later graph against them.
+---@param self ms.Trainer
+---@param graph ms.Graph
+local function bind_optimizer(self, graph)
+  if not self.optimizer then
+    local binding = planning.binding(self.options, graph, self.scope)
+    self.optimizer = require("moonshard.optim.state").new(self.options.optimizer, binding)
+    self.trained = binding.params
+    self.optimizer:set(self.settings)
+    return
+  end
+  for _, spec in ipairs(reaching(graph)) do
+    if not self.optimizer:has(spec.name) then
+      local message = "step: this batch trains '%s', which the first one did not; the first step fixes the optimizer's "
+        .. "parameters, so prepare with a batch that reaches them all, or use a second Trainer with scope = this.scope"
+      check.fail(message, spec.name)
+    end
+  end
+end
+
+---Until it is closed, an error that says that this batch does not fit gains a layout that would.
+---@param self ms.Trainer
+---@param batch ms.Batch
+---@param use ms.Use
+---@return table guard
+function planning.advising(self, batch, use)
+  return setmetatable({}, {
+    __close = function(_, failure)
+      if type(failure) == "string" and failure:find " needs? %d.* free for " then
+        local done, advice = pcall(require("moonshard.plan.advice"), self, batch, use)
+        core.fail(done and advice and failure .. "\n" .. advice or failure)
+      end
+    end,
+  })
 end
 
 ---Gives a graph's parameters their values: the first ones, or those of a load that was waiting for them.
@@ -76,6 +104,7 @@ end
 ---@param outputs? string[]
 ---@return ms.Plan
 local function compile(self, graph, batch, use, outputs)
+  local _ <close> = planning.advising(self, batch, use)
   local _ <close> = building.eager()
   local pipeline = initialise(self, graph, batch)
   if use == "step" then

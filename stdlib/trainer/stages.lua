@@ -143,6 +143,7 @@ end
 ---@param batch ms.Batch
 ---@param training boolean
 ---@return ms.PipelineRequest
+---@return ms.Simulation
 function Stages:request(graph, batch, training)
   local simulation = self:simulate(batch, training)
   local request = {
@@ -154,7 +155,7 @@ function Stages:request(graph, batch, training)
     hash = fingerprint(simulation),
   }
   request.holders = core.holders(graph.program.handle, request)
-  return request
+  return request, simulation
 end
 
 return Stages

@@ -34,11 +34,9 @@ function Store:stored(name)
   return entry and entry.shape and entry
 end
 
----Takes a parameter from a model. Gives the program that fills it, or nil if the scope has it already.
+---Checks a parameter against the mesh, and settles whether it is trained.
 ---@param spec ms.ParamSpec
----@param init ms.Init
----@return ms.Program?
-function Store:admit(spec, init)
+function Store:review(spec)
   if spec.split and spec.parts < self.tp.size then
     local message = "param '%s': axis %d of %s has too few units for tp = %d; use tp = %d or less"
     check.fail(message, spec.name, spec.split, check.shape_text(spec.shape), self.tp.size, spec.parts)
@@ -46,6 +44,14 @@ function Store:admit(spec, init)
   if self.trainable and not self.trainable(spec.name) then
     spec.trainable = false
   end
+end
+
+---Takes a parameter from a model. Gives the program that fills it, or nil if the scope has it already.
+---@param spec ms.ParamSpec
+---@param init ms.Init
+---@return ms.Program?
+function Store:admit(spec, init)
+  self:review(spec)
   local entry = self:stored(spec.name)
   if not entry then
     local startup = programs.new()
@@ -89,7 +95,6 @@ end
 
 ---Sets each parameter's holders: those that this graph needs, or those that have it already. One that nothing reads
 ---yet goes to the stage that made it.
----@private
 ---@param graph ms.Graph
 ---@param pipeline ms.PipelineRequest
 function Store:distribute(graph, pipeline)

@@ -37,6 +37,7 @@ typedef struct planner {
     buffer *buffers;     /* by value id */
     buffer **ending;     /* by time */
     heap arena, *frames; /* by stage */
+    size_t in_use;
     bool failed;
 } planner;
 
@@ -51,6 +52,7 @@ static const ms_value *addend_of(const ms_op *op, int i) {
 /* The smallest hole that fits, or else the end of the arena. */
 static size_t take(planner *m, heap *in, size_t bytes) {
     hole **best = NULL, **last = NULL;
+    m->in_use += bytes;
     for (hole **h = &in->holes; *h; last = h, h = &(*h)->next)
         if ((*h)->bytes >= bytes && (!best || (*h)->bytes < (*best)->bytes))
             best = h;
@@ -73,6 +75,7 @@ static size_t take(planner *m, heap *in, size_t bytes) {
 static void give_back(planner *m, heap *in, size_t offset, size_t bytes) {
     if (bytes == 0)
         return;
+    m->in_use -= bytes;
     hole **next = &in->holes, *h = NULL;
     for (; *next && (*next)->offset < offset; next = &(*next)->next)
         h = *next;
@@ -243,7 +246,7 @@ static buffer *find_donor(const planner *m, const ms_op *op, int at, int index) 
     return NULL;
 }
 
-static void fill_arena(planner *m, size_t *workspaces) {
+static void fill_arena(planner *m, size_t *workspaces, size_t *in_use) {
     const ms_program *p = m->p;
     for (int i = 0; i < m->lowered->n_ports; i++)
         if (m->lowered->ports[i].kind == MS_PORT_FEED)
@@ -258,6 +261,7 @@ static void fill_arena(planner *m, size_t *workspaces) {
                 place_in_arena(m, buffer_of(m, op->out[i]), find_donor(m, op, at, i));
         size_t workspace = op->def->workspace ? ms_aligned(op->def->workspace(op)) : 0;
         workspaces[at] = workspace ? take(m, &m->arena, workspace) : 0;
+        in_use[at] = m->in_use;
         give_back(m, &m->arena, workspaces[at], workspace);
         for (const buffer *b = m->ending[at]; b; b = b->next_ending)
             if (!b->given_away)
@@ -295,17 +299,18 @@ ms_status ms_plan_memory(const ms_lowered *lowered, ms_memory_plan *out, ms_erro
     int stages = lowered->pipeline ? lowered->pipeline->n_stages : 0;
     ms_memory_plan plan = {.values = MS_NEW(&p->pool, ms_location, p->n_values),
                            .workspaces = MS_NEW(&p->pool, size_t, p->n_ops),
+                           .in_use = MS_NEW(&p->pool, size_t, p->n_ops),
                            .frames = MS_NEW(&p->pool, ms_slots, stages)};
     m.frames = MS_NEW(&m.pool, heap, stages);
     m.buffers = MS_NEW(&m.pool, buffer, p->n_values);
     m.ending = MS_NEW(&m.pool, buffer *, p->n_ops + 1);
-    m.failed = !plan.frames || !m.frames || !plan.values || !plan.workspaces || !m.buffers || !m.ending;
+    m.failed = !plan.frames || !m.frames || !plan.values || !plan.workspaces || !plan.in_use || !m.buffers || !m.ending;
     if (!m.failed) {
         find_lifetimes(&m);
         for (int i = 0; i < p->n_values; i++)
             find_size(&m.buffers[i]);
         place_ports(&m);
-        fill_arena(&m, plan.workspaces);
+        fill_arena(&m, plan.workspaces, plan.in_use);
         for (int i = 0; i < p->n_values; i++)
             plan.values[i] = m.buffers[i].root->at;
         if (lowered->pipeline)

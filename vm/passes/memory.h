@@ -30,6 +30,7 @@ typedef struct ms_slots {
 typedef struct ms_memory_plan {
     ms_location *values; /* by id */
     size_t *workspaces;  /* by op: an offset in the arena */
+    size_t *in_use;      /* by op: the bytes of the arena and of one frame that hold something while it runs */
     size_t bytes;        /* of the arena, whose first MS_ALIGNMENT are left to the executor */
     ms_slots *frames;    /* by stage */
     ms_slots boxes;

@@ -52,6 +52,7 @@ typedef struct ms_ledger {
     size_t used, limit; /* bytes; a limit of 0 is none */
     size_t spare;       /* the part of the limit that is held back; at most what is free */
     int64_t tensors;
+    size_t tensor_bytes;         /* that tensors own, with or without a limit */
     void (*reclaim)(void *user); /* frees garbage when the limit is near; may be NULL */
     void *user;
 } ms_ledger;

@@ -81,8 +81,8 @@ const ms_lowered *ms_job_lowered(const ms_job *job) {
     return &job->lowered;
 }
 
-size_t ms_job_arena_bytes(const ms_job *job) {
-    return job->memory.bytes;
+const ms_memory_plan *ms_job_memory(const ms_job *job) {
+    return &job->memory;
 }
 
 void ms_arena_free(ms_arena *arena) {

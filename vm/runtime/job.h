@@ -2,7 +2,7 @@
 #ifndef MS_JOB_H
 #define MS_JOB_H
 
-#include "vm/passes/lower.h"
+#include "vm/passes/memory.h"
 #include "vm/runtime/scope.h"
 
 typedef struct ms_job ms_job;
@@ -15,7 +15,7 @@ ms_status ms_job_new(ms_context *ctx, ms_program *p, const ms_request *request, 
 void ms_job_free(ms_job *job); /* accepts NULL */
 
 const ms_lowered *ms_job_lowered(const ms_job *job); /* to list the per-rank program, or count its collectives */
-size_t ms_job_arena_bytes(const ms_job *job);
+const ms_memory_plan *ms_job_memory(const ms_job *job);
 
 /* Jobs that never run at the same time can share one of these, so that a new batch size costs no more memory. Zeroed,
  * it is empty. It grows when a run needs more. */

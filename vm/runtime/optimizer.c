@@ -78,14 +78,16 @@ static ms_status lay_out(ms_optimizer *o, const ms_optimizer_config *config, ms_
         .moments = ms_moment_count(&config->rule),
         .alignment = config->alignment,
         .bucket_size = config->bucket_size,
+        .buckets = MS_NEW(&o->pool, ms_bucket, config->count + 1),
     };
     o->parameters = MS_NEW(&o->pool, ms_held_parameter, config->count + 1);
     o->progress = MS_NEW(&o->pool, ms_bucket_progress, config->count + 1);
-    if (!o->layout.tensors || !o->parameters || !o->progress)
+    if (!o->layout.tensors || !o->layout.buckets || !o->parameters || !o->progress)
         return ms_no_memory(err);
     for (int i = 0; i < config->count; i++)
         MS_TRY(find_parameter(o, i, &config->parameters[i], err));
-    return ms_lay_out(&o->layout, &o->pool, err);
+    ms_lay_out(&o->layout);
+    return MS_OK;
 }
 
 /* Copies of a parameter on several pipeline ranks sum their gradients over a ring of their own. */

@@ -52,10 +52,7 @@ static int64_t take(int64_t *total, int64_t count, int64_t unit) {
     return offset;
 }
 
-ms_status ms_lay_out(ms_flat_layout *l, ms_pool *pool, ms_error *err) {
-    l->buckets = MS_NEW(pool, ms_bucket, l->n_tensors + 1);
-    if (!l->buckets)
-        return ms_no_memory(err);
+void ms_lay_out(ms_flat_layout *l) {
     l->n_buckets = 0;
     l->gradient_count = l->moment_count = l->master_count = l->parameter_bytes = 0;
     fill_buckets(l);
@@ -71,13 +68,22 @@ ms_status ms_lay_out(ms_flat_layout *l, ms_pool *pool, ms_error *err) {
         if (l->shards > 1)
             b->parameter_byte = take(&l->parameter_bytes, b->count * (int64_t)ms_dtype_size(b->dtype), MS_ALIGNMENT);
     }
-    return MS_OK;
 }
 
 int64_t ms_first_owned(const ms_flat_layout *l, int i, int shard) {
     const ms_flat_tensor *t = &l->tensors[i];
     int64_t first = shard * l->buckets[t->bucket].piece - t->offset;
     return first < 0 ? 0 : first > t->count ? t->count : first;
+}
+
+int64_t ms_table_bytes(const ms_flat_layout *l, int shard, int64_t chunk, bool gathers) {
+    int64_t n = l->n_tensors, chunks = 0;
+    for (int i = 0; i < n; i++) {
+        chunks += round_up(ms_first_owned(l, i, shard + 1) - ms_first_owned(l, i, shard), chunk) / chunk;
+        chunks += gathers ? round_up(l->tensors[i].count, chunk) / chunk : 0;
+    }
+    return (4 * n + 1) * (int64_t)sizeof(float) + (int64_t)sizeof(ms_update_state) +
+           (1 + gathers) * n * (int64_t)sizeof(ms_segment) + chunks * (int64_t)(2 * sizeof(float) + sizeof(int32_t));
 }
 
 int ms_moment_count(const ms_update_rule *rule) {

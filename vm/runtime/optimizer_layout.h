@@ -43,21 +43,24 @@ typedef struct ms_flat_layout {
     int shards;
     int moments; /* 0, 1 or 2 */
     int64_t alignment, bucket_size;
+    ms_bucket *buckets; /* room for one for each tensor */
 
     /* Found. */
-    ms_bucket *buckets;
     int n_buckets;
     int64_t gradient_count, moment_count, master_count; /* each is fp32; moment_count is of one moment */
     int64_t parameter_bytes;
 } ms_flat_layout;
 
-/* Fills in what is found; the buckets are allocated in `pool`. */
-ms_status ms_lay_out(ms_flat_layout *layout, ms_pool *pool, ms_error *err);
+void ms_lay_out(ms_flat_layout *layout); /* fills in what is found */
 
 /* The first of tensor i's elements that `shard` owns. It ends where the next shard's begin. */
 int64_t ms_first_owned(const ms_flat_layout *layout, int i, int shard);
 
 int ms_moment_count(const ms_update_rule *rule);
+
+/* What the kernels need beside the tensors: norms, the state, and tables for chunks of the given size. `gathers` is for
+ * a second table, of whole slices. */
+int64_t ms_table_bytes(const ms_flat_layout *layout, int shard, int64_t chunk, bool gathers);
 
 /* Moments and masters. */
 static inline int64_t ms_state_bytes(const ms_flat_layout *layout) {

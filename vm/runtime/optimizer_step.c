@@ -103,7 +103,7 @@ ms_status ms_optimizer_gather(ms_optimizer *o, const ms_gradient *gradients, boo
 /* ---- Reduction ---- */
 
 static ms_status sum_floats(const ms_group *group, float *data, int64_t count, ms_error *err) {
-    if (!group || group->size == 1)
+    if (!group || group->size == 1 || count == 0)
         return MS_OK;
     ms_collective call = {.kind = MS_ALL_REDUCE, .dtype = MS_F32, .in = data, .out = data, .count = count};
     return ms_comm_run(group->device, &call, err);
@@ -129,6 +129,8 @@ static void *on_wire(const ms_optimizer *o, int64_t offset) {
 static ms_status reduce_bucket(ms_optimizer *o, int index, bool overlap, ms_error *err) {
     const ms_bucket *b = &o->layout.buckets[index];
     o->progress[index].reduced = true;
+    if (b->count == 0) /* it is on other stages */
+        return MS_OK;
     void *data = on_wire(o, b->gradient_offset);
     if (o->wire)
         MS_TRY(ms_convert_floats(o->device, data, o->reduce_dtype, o->gradients + b->gradient_offset, MS_F32, b->count,
@@ -141,7 +143,7 @@ static ms_status reduce_bucket(ms_optimizer *o, int index, bool overlap, ms_erro
     }
     ms_comm *comm = reducer(o);
     o->started |= overlap;
-    return overlap ? comm->ops->start(comm, &call, err) : ms_comm_run(comm, &call, err);
+    return overlap ? ms_comm_start(comm, &call, err) : ms_comm_run(comm, &call, err);
 }
 
 static ms_status finish_started(ms_optimizer *o, ms_error *err) {
@@ -162,7 +164,7 @@ static ms_status finish_reduction(ms_optimizer *o, ms_error *err) {
         int64_t offset = piece_offset(o, b);
         void *piece = on_wire(o, offset);
         ms_collective call = {MS_ALL_REDUCE, o->reduce_dtype, .in = piece, .out = piece, .count = b->piece};
-        if (o->across)
+        if (o->across && b->count > 0)
             MS_TRY(ms_comm_run(o->across->device, &call, err));
         if (o->wire)
             MS_TRY(ms_convert_floats(o->device, o->gradients + offset, MS_F32, piece, call.dtype, b->piece, 1, err));
@@ -232,7 +234,8 @@ static ms_status publish_parameters(ms_optimizer *o, ms_error *err) {
         char *data = (char *)o->flat->data + b->parameter_byte;
         const char *piece = data + (size_t)(o->shard->rank * b->piece) * ms_dtype_size(b->dtype);
         ms_collective call = {MS_ALL_GATHER, b->dtype, .in = piece, .out = data, .count = b->piece};
-        MS_TRY(ms_comm_run(o->shard->device, &call, err));
+        if (b->count > 0)
+            MS_TRY(ms_comm_run(o->shard->device, &call, err));
     }
     for (ms_held_parameter *p = o->parameters; p < o->parameters + o->layout.n_tensors; p++) {
         if (p->home && p->home != p->entry->tensor)

@@ -9,9 +9,4 @@ ms_status ms_solo_comm(ms_device *device, ms_comm **out, ms_error *err); /* the 
 /* What any transport checks first: the peer, the reduction and the counts. */
 ms_status ms_collective_check(const ms_comm *c, const ms_collective *call, ms_error *err);
 
-/* The size of a member's piece, given one of the call's lists. */
-static inline int64_t ms_piece(const ms_collective *call, const int64_t *counts, int member) {
-    return counts ? counts[member] : call->count;
-}
-
 #endif

@@ -50,6 +50,7 @@ static ms_status allocate(ms_device *device, size_t bytes, void **out, ms_error 
     MS_TRY(ms_check_cap(device, bytes, err));
     MS_TRY(device->ops->alloc(device, bytes, out, err));
     ms_ledger_charge(&device->ledger, bytes);
+    __atomic_add_fetch(&device->ledger.tensor_bytes, bytes, __ATOMIC_RELAXED);
     return MS_OK;
 }
 
@@ -127,6 +128,7 @@ void ms_tensor_release(ms_tensor *t) {
     if (!t->base && t->tenure == MS_OWNED) {
         t->device->ops->free(t->device, t->data);
         ms_ledger_refund(&t->device->ledger, ms_desc_bytes(&t->desc));
+        __atomic_sub_fetch(&t->device->ledger.tensor_bytes, ms_desc_bytes(&t->desc), __ATOMIC_RELAXED);
     }
     if (t->base)
         ms_tensor_release(t->base);

@@ -51,10 +51,30 @@ typedef struct ms_comm_ops {
 struct ms_comm {
     const ms_comm_ops *ops;
     int rank, size;
+    int64_t calls, bytes; /* so far. A call counts its whole tensor: what is reduced, gathered, exchanged or sent */
 };
 
+/* The size of a member's piece, given one of the call's lists. */
+static inline int64_t ms_piece(const ms_collective *call, const int64_t *counts, int member) {
+    return counts ? counts[member] : call->count;
+}
+
+static inline void ms_comm_count(ms_comm *c, const ms_collective *call) {
+    bool in_pieces = call->kind == MS_REDUCE_SCATTER || call->kind == MS_ALL_GATHER || call->kind == MS_ALL_TO_ALL;
+    for (int member = 0; member < (in_pieces ? c->size : 1); member++)
+        c->bytes += ms_piece(call, call->kind == MS_ALL_GATHER ? call->out_counts : call->in_counts, member) *
+                    (int64_t)ms_dtype_size(call->dtype);
+    c->calls++;
+}
+
 static inline ms_status ms_comm_run(ms_comm *c, const ms_collective *call, ms_error *err) {
+    ms_comm_count(c, call);
     return c->ops->run(c, call, err);
+}
+
+static inline ms_status ms_comm_start(ms_comm *c, const ms_collective *call, ms_error *err) {
+    ms_comm_count(c, call);
+    return c->ops->start(c, call, err);
 }
 
 #ifdef __cplusplus

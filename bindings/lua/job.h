@@ -1,0 +1,17 @@
+/* Compiled programs, between job.c, which runs them, and job_facts.c, which describes them. */
+#ifndef MS_LUA_JOB_H
+#define MS_LUA_JOB_H
+
+#include "vm/runtime/job.h"
+
+#include <lua.h>
+
+/* Borrowed while the value at `index` lives. Raises unless it is an open job. */
+ms_job *ms_lua_check_job(lua_State *L, int index);
+
+/* Its methods. */
+int ms_lua_job_summary(lua_State *L);
+int ms_lua_job_program(lua_State *L);
+int ms_lua_job_costs(lua_State *L);
+
+#endif

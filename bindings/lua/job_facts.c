@@ -1,0 +1,123 @@
+/* What a compiled program says of itself: for listings, profiles and plans. */
+#include "bindings/lua/graph.h"
+#include "bindings/lua/job.h"
+#include "vm/graph/edit.h"
+
+static void append_integer(lua_State *L, size_t value) {
+    lua_pushinteger(L, (lua_Integer)value);
+    lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+}
+
+static void set_pipeline_sizes(lua_State *L, const ms_lowered *lowered, const ms_memory_plan *memory) {
+    int stages = lowered->pipeline ? lowered->pipeline->n_stages : 0;
+    lua_createtable(L, stages, 0);
+    for (int stage = 0; stage < stages; stage++)
+        append_integer(L, memory->frames[stage].bytes);
+    lua_setfield(L, -2, "frame_bytes");
+    lua_createtable(L, ms_crossing(stages, false), 0);
+    for (int i = 0; i < ms_crossing(stages, false); i++)
+        append_integer(L, lowered->box_bytes[i]);
+    lua_setfield(L, -2, "box_bytes");
+}
+
+static void set_extra_sizes(lua_State *L, const ms_program *p) {
+    size_t workspace = 0, constants = 0;
+    for (int at = 0; at < p->n_ops; at++) {
+        size_t own = p->ops[at]->def->workspace ? ms_aligned(p->ops[at]->def->workspace(p->ops[at])) : 0;
+        workspace = own > workspace ? own : workspace;
+    }
+    for (int i = 0; i < p->n_constants; i++) {
+        int first = 0;
+        while (p->constants[first] != p->constants[i])
+            first++;
+        constants += first == i ? ms_desc_bytes(&p->constants[i]->desc) : 0;
+    }
+    ms_lua_set_integer(L, "workspace_bytes", (int64_t)workspace);
+    ms_lua_set_integer(L, "constant_bytes", (int64_t)constants);
+}
+
+/* job:summary(): ms.JobSummary */
+int ms_lua_job_summary(lua_State *L) {
+    const ms_job *job = ms_lua_check_job(L, 1);
+    const ms_lowered *lowered = ms_job_lowered(job);
+    lua_newtable(L);
+    ms_lua_set_integer(L, "microbatches", lowered->microbatches);
+    ms_lua_set_integer(L, "rows", lowered->rows);
+    ms_lua_set_integer(L, "micro_rows", lowered->micro_rows);
+    ms_lua_set_integer(L, "arena_bytes", (int64_t)ms_job_memory(job)->bytes);
+    ms_lua_set_boolean(L, "sum_over_tp", lowered->sum_over_tp);
+    set_pipeline_sizes(L, lowered, ms_job_memory(job));
+    set_extra_sizes(L, lowered->program);
+    lua_createtable(L, lowered->n_warnings, 0);
+    for (int i = 0; i < lowered->n_warnings; i++) {
+        lua_pushstring(L, lowered->warnings[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_setfield(L, -2, "warnings");
+    return 1;
+}
+
+/* job:program(): the ops that this rank runs, and their listing. */
+int ms_lua_job_program(lua_State *L) {
+    const ms_program *program = ms_job_lowered(ms_lua_check_job(L, 1))->program;
+    lua_createtable(L, program->n_ops, 0);
+    for (int i = 0; i < program->n_ops; i++) {
+        ms_lua_push_op(L, program->ops[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    ms_lua_push_listing(L, program);
+    return 2;
+}
+
+/* The bytes of those that grow with the microbatch. */
+static int64_t batched_bytes(ms_value *const *values, int count) {
+    size_t bytes = 0;
+    for (int i = 0; i < count; i++)
+        bytes += values[i] && values[i]->batch_dim >= 0 ? ms_desc_bytes(&values[i]->desc) : 0;
+    return (int64_t)bytes;
+}
+
+static bool has_extras(const ms_op *op) {
+    const ms_attr *dropout = ms_op_attr(op, "dropout");
+    bool any = dropout && dropout->f > 0;
+    for (int i = 0; i < op->n_in && i < MS_MAX_SLOTS; i++)
+        any |= op->def->inputs[i].optional && op->in[i];
+    return any;
+}
+
+static void set_traffic(lua_State *L, const ms_op *op) {
+    const ms_value *whole = ms_op_is(op, "all_gather") || !op->n_in ? (op->n_out ? op->out[0] : NULL) : op->in[0];
+    ms_lua_set_integer(L, "ring_id", ms_op_attr(op, "ring_id")->i);
+    ms_lua_set_integer(L, "payload", whole ? (int64_t)ms_desc_bytes(&whole->desc) : 0);
+}
+
+/* job:costs(): an ms.OpCost for each op that this rank runs. */
+int ms_lua_job_costs(lua_State *L) {
+    const ms_job *job = ms_lua_check_job(L, 1);
+    const ms_program *program = ms_job_lowered(job)->program;
+    lua_createtable(L, program->n_ops, 0);
+    for (int i = 0; i < program->n_ops; i++) {
+        const ms_op *op = program->ops[i];
+        ms_cost cost = ms_op_cost(op);
+        lua_createtable(L, 0, 16);
+        ms_lua_set_string(L, "type", op->def->name);
+        ms_lua_set_string(L, "origin", op->source.origin);
+        ms_lua_set_string(L, "scope", op->source.scope);
+        ms_lua_set_boolean(L, "backward", op->source.role & MS_BACKWARD);
+        ms_lua_set_integer(L, "layer", op->source.layer);
+        ms_lua_set_integer(L, "part", op->phase == MS_BEFORE ? -1 : op->phase == MS_AFTER ? -2 : op->segment);
+        lua_pushnumber(L, cost.flops);
+        lua_setfield(L, -2, "flops");
+        ms_lua_set_integer(L, "bytes", (int64_t)cost.bytes);
+        ms_lua_set_integer(L, "batched_bytes", batched_bytes(op->in, op->n_in) + batched_bytes(op->out, op->n_out));
+        ms_lua_set_integer(L, "in_use", (int64_t)ms_job_memory(job)->in_use[i]);
+        if (op->def->flops && op->n_in) {
+            ms_lua_set_string(L, "dtype", ms_dtype_name(op->in[op->n_in > 1 && op->in[1]]->desc.dtype));
+            ms_lua_set_boolean(L, "has_extras", has_extras(op));
+        }
+        if (op->def->flags & MS_OP_COMMUNICATES)
+            set_traffic(L, op);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 1;
+}

@@ -1,0 +1,108 @@
+-- The seconds that one op or one collective takes on some hardware.
+local mesh = require "moonshard.mesh"
+
+---@class ms.plan.Costs
+---@field private hardware ms.plan.Hardware
+---@field private rings table<string, { size: integer, stride: integer }>
+local Costs = {}
+Costs.__index = Costs
+
+---@param hardware ms.plan.Hardware
+---@param layout ms.plan.Layout
+---@return ms.plan.Costs
+function Costs.new(hardware, layout)
+  local tp, pp, ranks = layout.tp, layout.pp, layout.ranks
+  local rings = { tp = { size = tp, stride = 1 }, pp = { size = pp, stride = ranks // pp } }
+  rings.dp = { size = ranks // (tp * pp), stride = tp }
+  return setmetatable({ hardware = hardware, rings = rings }, Costs)
+end
+
+-- How many times a ring's algorithm moves the whole tensor over each link, less the member's own share.
+local PASSES = { all_reduce = 2 }
+
+---A group of evenly spaced ranks. Those in one node pool their ports to the others.
+---@param kind string
+---@param size integer
+---@param stride integer
+---@param bytes number
+---@return number seconds
+function Costs:collective(kind, size, stride, bytes)
+  local h, passes = self.hardware, PASSES[kind] or 1
+  local together = math.min(math.max(h.ranks_per_node // stride, 1), size)
+  local bandwidth, latency = h.link_bandwidth, h.link_latency
+  if together < size then
+    bandwidth, latency = math.min(bandwidth, together * h.network_bandwidth), h.network_latency
+  end
+  local share = kind == "broadcast" and 1 or (size - 1) / size
+  return size > 1 and passes * (latency * math.log(size, 2) + share * bytes / (bandwidth * h.link_efficiency)) or 0
+end
+
+---From one pipeline rank to another.
+---@param from integer
+---@param to integer
+---@param bytes number
+---@return number seconds
+function Costs:transfer(from, to, bytes)
+  local h, stride = self.hardware, self.rings.pp.stride
+  if from * stride // h.ranks_per_node == to * stride // h.ranks_per_node then
+    return h.link_latency + bytes / (h.link_bandwidth * h.link_efficiency)
+  end
+  return h.network_latency + bytes / (h.network_bandwidth * h.link_efficiency)
+end
+
+---@param bytes number
+---@return number seconds
+function Costs:memory(bytes)
+  return bytes / (self.hardware.bandwidth * self.hardware.memory_efficiency)
+end
+
+---Whether a GPU would run it without the vendor's fused kernel.
+---@param op ms.OpCost
+---@return boolean
+function Costs.is_plain_attention(op)
+  local refused = op.dtype == "float32" or op.has_extras == true and mesh.attention ~= "fused"
+  return op.type:find "^attention" ~= nil and (refused or mesh.attention == "plain")
+end
+
+---The slower of its arithmetic and its memory traffic.
+---@param op ms.OpCost
+---@param scale number its rows, as a share of those that it was compiled for
+---@return number seconds
+function Costs:op(op, scale)
+  local h, growth = self.hardware, op.batched_bytes > 0 and scale or 1
+  if op.ring_id then
+    local ring = self.rings[mesh.ring_name(op.ring_id)]
+    return h.launch + self:collective(op.type, ring.size, ring.stride, op.payload * growth)
+  elseif op.bytes == 0 or growth == 0 then
+    return 0
+  end
+  local seconds = self:memory(op.bytes + (scale - 1) * op.batched_bytes)
+  if op.dtype then
+    local efficiency = Costs.is_plain_attention(op) and h.plain_attention_efficiency
+      or op.type:find "^attention" and h.attention_efficiency
+      or h.product_efficiency
+    local most = op.dtype == "float32" and h.fp32_flops * h.product_efficiency or math.huge
+    seconds = math.max(seconds, op.flops * growth / math.min(h.flops * efficiency, most))
+  end
+  return h.launch + seconds
+end
+
+---@param update ms.plan.Update
+---@param backward number seconds of the last microbatch's, which may hide some of the sums
+---@return number seconds
+function Costs:update(update, backward)
+  local seconds, hidden, last = self:memory(update.moved), 0, 0
+  for _, call in ipairs(update.calls) do
+    local own = self:collective(call.kind, #call.ranks, call.ranks[2] - call.ranks[1], call.bytes)
+    seconds = seconds + own
+    if call.overlaps and self.hardware.overlap then
+      hidden, last = hidden + last, own -- the last bucket has nothing left to overlap with
+    end
+  end
+  for _, op in ipairs(update.ops) do
+    seconds = seconds + self:op(op, 1)
+  end
+  return seconds - math.min(hidden, backward)
+end
+
+return Costs

@@ -1,0 +1,111 @@
+-- What a plan knows of a machine. Sizes are bytes, rates are per second, and both are one rank's.
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local measure = require "moonshard.plan.measure"
+
+local hardware = {}
+
+---@class ms.plan.Hardware
+---@field name string
+---@field ranks_per_node integer
+---@field memory number
+---@field reserved number of that, for the driver, the libraries and the kernels' scratch memory
+---@field flops number the peak of 16-bit products
+---@field fp32_flops number
+---@field bandwidth number of the memory
+---@field link_bandwidth number each way, between ranks of a node
+---@field link_latency number
+---@field network_bandwidth number each way, between nodes
+---@field network_latency number
+---@field launch number seconds for each op, besides its work
+---@field product_efficiency number the share of the peak that products reach
+---@field attention_efficiency number
+---@field plain_attention_efficiency number where the fused path cannot run
+---@field memory_efficiency number
+---@field link_efficiency number
+---@field overlap boolean gradients are summed over dp while backward goes on
+
+local GIB = 2.0 ^ 30
+
+-- The efficiencies of products, attention and memory are those of our kernels on an H200. The links' is assumed.
+local GPU = {
+  ranks_per_node = 8,
+  memory = 80 * GIB,
+  reserved = 4 * GIB,
+  link_latency = 3e-6,
+  network_latency = 8e-6,
+  launch = 4e-6,
+  product_efficiency = 0.66,
+  attention_efficiency = 0.27,
+  plain_attention_efficiency = 0.043,
+  memory_efficiency = 0.77,
+  link_efficiency = 0.8,
+  overlap = true,
+}
+
+-- NVIDIA's figures for the SXM parts with 80 GB, without sparsity, in nodes with an InfiniBand port for each GPU.
+local PRESETS = {
+  a100 = { flops = 312e12, fp32_flops = 19.5e12, bandwidth = 2039e9, link_bandwidth = 300e9, network_bandwidth = 25e9 },
+  h100 = { flops = 989e12, fp32_flops = 67e12, bandwidth = 3350e9, link_bandwidth = 450e9, network_bandwidth = 50e9 },
+}
+
+local AMOUNT, TIME = { "number", min = 1, below = math.huge }, { "number", min = 0, below = math.huge }
+local SHARE = { "number", min = 1e-6, max = 1 }
+local FIELDS = {
+  base = { "string", "h100", choices = { "a100", "h100", "here" } },
+  name = { "string" },
+  ranks_per_node = { "integer", min = 1 },
+  reserved = TIME,
+  overlap = { "boolean" },
+}
+for names, rule in pairs {
+  ["memory flops fp32_flops bandwidth link_bandwidth network_bandwidth"] = AMOUNT,
+  ["link_latency network_latency launch"] = TIME,
+  ["product_efficiency attention_efficiency plain_attention_efficiency memory_efficiency link_efficiency"] = SHARE,
+} do
+  for name in names:gmatch "%S+" do
+    FIELDS[name] = rule
+  end
+end
+
+local MOST_BYTES = 1 << 16
+
+---@param path string
+---@return table fields
+local function read(path)
+  if not core.stat(path) then
+    local hint = check.nearest(path:lower(), FIELDS.base.choices, "; use a100, h100, here or a Lua file")
+    check.fail("--hardware: there is no preset or file '%s'%s", path, hint)
+  end
+  local text = core.read_file(path, MOST_BYTES):gsub("^\u{FEFF}", "")
+  if text:find "\0" then
+    check.fail("--hardware: '%s' has zero bytes, as UTF-16 does; save it as UTF-8", path)
+  end
+  local chunk, problem = load(text, "@" .. path, "t", { math = math })
+  local given = (chunk or error(problem, 0))()
+  if type(given) ~= "table" then
+    check.fail("--hardware: '%s' must return a table, such as return { base = 'a100', memory = 40 * 2^30 }", path)
+  end
+  local fields = check.options(("'%s'"):format(path), given, FIELDS)
+  fields.name = fields.name or path
+  return fields
+end
+
+---Checks the choice at once, and leaves any measuring until the job is known.
+---@param choice string a preset, "here" or a path
+---@return fun(ranks: integer, dtype: string): ms.plan.Hardware
+function hardware.choose(choice)
+  local fields = (PRESETS[choice] or choice == "here") and { base = choice } or read(choice)
+  return function(ranks, dtype)
+    local preset, machine = PRESETS[fields.base], { name = fields.base }
+    for _, part in ipairs { preset and GPU or {}, preset or measure.machine(ranks, dtype), fields } do
+      for key, value in pairs(part) do
+        machine[key] = value
+      end
+    end
+    machine.base = nil
+    return machine
+  end
+end
+
+return hardware

@@ -1,0 +1,155 @@
+-- `moonshard plan`: runs a script as rank 0 of a job that does not exist, up to its Trainer's first call. The report
+-- ends the process through os.exit, which no pcall of the script's can catch.
+local Search = require "moonshard.plan.search"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local feeds = require "moonshard.trainer.feeds"
+local guards = require "moonshard.trainer.guards"
+local hardware = require "moonshard.plan.hardware"
+local json = require "moonshard.json"
+local mesh = require "moonshard.mesh"
+local ms = require "moonshard"
+local outlines = require "moonshard.plan.outline"
+local page = require "moonshard.plan.page"
+local predict = require "moonshard.plan.predict"
+local reader = require "moonshard.training.flags.reader"
+local rules = require "moonshard.training.flags.rules"
+local spare_files = require "moonshard.compare.files"
+local text = require "moonshard.plan.text"
+
+local plan = {}
+
+---@class ms.plan.Result: ms.plan.Prediction
+---@field script string
+---@field hardware ms.plan.Hardware
+---@field search? { layouts: ms.plan.Prediction[], estimated: integer, planned: integer, problem: string? }
+
+local LAYOUTS = 10
+local FLAGS = {
+  "Flags, which come before SCRIPT",
+  { "-n", { "integer", 1, min = 1, max = 1 << 20 }, "Ranks" },
+  { "--hardware", { "string", "here" }, "a100, h100, here for this machine, or a Lua file" },
+  { "--search", rules.SWITCH, "Also rank the layouts that fit" },
+  { "--json", rules.SWITCH, "Print the plan for programs" },
+  { "--html", rules.TEXT, "Write it to this file too, with pictures" },
+  { "--help -h", rules.SWITCH, "Show this text" },
+}
+local COMMAND = {
+  usage = "moonshard plan -n RANKS [FLAGS...] SCRIPT [ARGS...]",
+  description = "Gives a script's memory, traffic and step time on any number of ranks, without running a step.",
+  groups = { FLAGS },
+  ignored = "",
+}
+local TAKES_A_VALUE = { ["-n"] = true, ["--hardware"] = true, ["--html"] = true }
+
+local exit, write = os.exit, core.write
+
+---@param name string
+---@return ms.data.Corpus zeros that never run out
+local function blank_corpus(name)
+  local function read(_, count)
+    return ("\0"):rep(count)
+  end
+  return { name = name, size = 1 << 40, read = read, blank = true }
+end
+
+---What the script prints goes to standard error, it changes no file, and it needs neither its data nor other ranks.
+local function set_the_scene()
+  spare_files "plan"
+  io.output(io.stderr)
+  rawset(core, "write", function(words)
+    io.stderr:write(words)
+  end)
+  rawset(_G, "print", ms.print)
+  rawset(ms.data, "open", blank_corpus)
+  rawset(ms.data, "builtin", function()
+    return blank_corpus "the built-in text"
+  end)
+  for name, collective in pairs((require "moonshard.collectives")) do
+    rawset(ms, name, function(...)
+      ms.notice(("plan: %s runs as on one rank"):format(name))
+      rawset(ms, name, check.entry(collective))
+      return collective(...)
+    end)
+  end
+end
+
+---@param path string
+local function check_page(path)
+  local old = core.stat(path)
+  if old and (old.kind ~= "file" or old.size > 0 and core.read_file(path):sub(1, #page.START) ~= page.START) then
+    check.fail("--html: '%s' exists and is not a plan; name another file", path)
+  end
+end
+
+---@param args table
+---@param trainer ms.Trainer
+---@param call string
+---@param given table
+local function report(args, trainer, call, given)
+  guards.open(trainer, call)
+  local use = call == "predict" and "predict" or trainer.options.optimizer and "step" or "evaluate"
+  local work = { options = trainer.options, batch = feeds.read(call, given, trainer.mesh, false), use = use }
+  local layout, machine = outlines.layout_of(trainer), args.machine(args.n, trainer.options.dtype)
+  local result, tracks = predict(work, layout, machine)
+  ---@cast result ms.plan.Result
+  result.script, result.hardware = ms.data.printable(args.script), machine
+  machine.name = ms.data.printable(machine.name)
+  if args.search then
+    local search = Search.new(work, machine)
+    local layouts, estimated, planned = search:run(args.n, LAYOUTS)
+    result.search = { layouts = json.array(layouts), estimated = estimated, planned = planned }
+    result.search.problem = not layouts[1] and search.problem and ms.data.printable(search.problem) or nil
+  end
+  write(args.json and json.encode(result, { indent = 2 }) .. "\n" or text.report(result))
+  if args.html then
+    core.write_file(args.html, page.render(result, tracks))
+  end
+end
+
+---Call it before the script runs.
+---@param ... string the command's words
+---@return integer count of those before the script's name
+function plan.start(...)
+  local words, count = { ... }, 0
+  while (words[count + 1] or ""):find "^%-" do
+    count = count + (TAKES_A_VALUE[words[count + 1]] and 2 or 1)
+  end
+  local args = reader(table.move(words, 1, math.min(count, #words), 1, {}), COMMAND) or exit(0)
+  args.script = words[count + 1] or check.fail "plan needs a script, as in 'moonshard plan -n 8 pretrain_gpt --tp 2'"
+  args.machine = hardware.choose(args.hardware)
+  if args.html then
+    check_page(args.html)
+  end
+  set_the_scene()
+  mesh.pretend(args.n)
+  local new = ms.Trainer
+  local function new_watched(options)
+    local trainer = new(options)
+    for _, call in ipairs { "prepare", "step", "evaluate", "predict" } do
+      trainer[call] = check.entry(function(self, given)
+        local done, problem = pcall(report, args, self, call, given)
+        if not done then
+          core.notice(tostring(problem))
+        end
+        exit(done)
+      end)
+    end
+    trainer.load = function(_, from)
+      return nil, from
+    end
+    return trainer
+  end
+  rawset(ms, "Trainer", check.entry(new_watched))
+  rawset(os, "exit", function(code)
+    return (code == nil or code == true or code == 0) and plan.finish() or exit(code)
+  end)
+  return count
+end
+
+---Call it if the script ends.
+function plan.finish()
+  check.fail "plan: the script ended without a call of trainer:prepare or trainer:step"
+end
+
+return plan

@@ -1,0 +1,215 @@
+-- What each pipeline rank of a layout would hold and do. It comes from the Trainer's own graph and passes, and nothing
+-- is allocated or run. The first tp and dp rank stands for the others, since none has more.
+local Carried = require "moonshard.trainer.carried"
+local Graph = require "moonshard.trainer.graph"
+local Plan = require "moonshard.trainer.plan"
+local Stages = require "moonshard.trainer.stages"
+local State = require "moonshard.optim.state"
+local Store = require "moonshard.trainer.store"
+local building = require "moonshard.building"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local feeds = require "moonshard.trainer.feeds"
+local mesh = require "moonshard.mesh"
+local outline_update = require "moonshard.plan.update"
+local planning = require "moonshard.trainer.planning"
+local timeline = require "moonshard.pipeline.timeline"
+
+---@class ms.plan.Work what is to be done, on whatever layout
+---@field options ms.TrainerOptions
+---@field batch ms.Batch
+---@field use ms.Use
+
+---@class ms.plan.Layout
+---@field ranks integer
+---@field tp integer
+---@field pp integer
+---@field micro_batch_size? integer
+---@field schedule? string|function
+---@field chunks? integer
+---@field sequence_parallel boolean
+---@field recompute? "selective"|"full"
+---@field recompute_layers? integer
+---@field shard_optimizer boolean
+
+---@class ms.JobSummary
+---@field microbatches integer
+---@field rows integer this rank's
+---@field micro_rows integer those of a full microbatch
+---@field arena_bytes integer
+---@field workspace_bytes integer the most that one op takes of the arena for itself
+---@field constant_bytes integer
+---@field frame_bytes integer[] by stage + 1: what a microbatch keeps from forward to backward
+---@field box_bytes integer[] what crosses the cut after each stage, forward and then back
+---@field sum_over_tp boolean
+---@field warnings string[]
+
+---@class ms.OpCost for a full microbatch
+---@field type string
+---@field backward boolean
+---@field layer integer
+---@field part integer -1 before the microbatches, -2 after them, or else 3 * stage + the part of its pass
+---@field flops number
+---@field bytes integer read and written
+---@field batched_bytes integer those that grow with the microbatch
+---@field in_use integer bytes of the arena
+---@field dtype? string only products and attention have one
+---@field has_extras? boolean dropout, or an optional input
+---@field ring_id? integer of a collective
+---@field payload? integer its bytes
+
+---@class ms.plan.Rank
+---@field summary ms.JobSummary
+---@field ops ms.OpCost[]
+---@field moves? ms.Move[] in a pipeline
+---@field update ms.plan.Update
+---@field memory table<"parameters"|"gradients"|"optimizer"|"activations"|"workspace", integer>
+---@field bytes integer their sum
+
+---@class ms.plan.Outline
+---@field layout ms.plan.Layout
+---@field dp integer
+---@field rows integer of the global batch
+---@field parameters integer
+---@field marks ms.LayerMark[]
+---@field layer_flops number[] forward, of the whole batch: before the first mark, then of each layer
+---@field layer_elements integer[] likewise: the parameters that this tp rank holds
+---@field cuts integer[] likewise: the stage
+---@field owners integer[] by stage + 1
+---@field ranks ms.plan.Rank[] by pp rank + 1
+
+local outline = {}
+
+local OF_A_LAYOUT = "micro_batch_size schedule chunks sequence_parallel recompute recompute_layers shard_optimizer"
+
+---@param trainer ms.Trainer
+---@return ms.plan.Layout
+function outline.layout_of(trainer)
+  local layout = { ranks = trainer.mesh.world.size, tp = trainer.mesh.tp.size, pp = trainer.mesh.pp.size }
+  for key in OF_A_LAYOUT:gmatch "%S+" do
+    layout[key] = trainer.options[key]
+  end
+  return layout
+end
+
+---Enough of a Trainer to build and compile with. Its parameters get no values, and no programs to make them.
+---@param work ms.plan.Work
+---@param layout ms.plan.Layout
+---@return any
+local function stand_in(work, layout)
+  local options, groups = {}, mesh.current()
+  for key, value in pairs(work.options) do
+    options[key] = value
+  end
+  for key in OF_A_LAYOUT:gmatch "%S+" do
+    options[key] = layout[key]
+  end
+  local store = Store.new(core.new_scope(), groups, options.trainable)
+  store.admit = store.review
+  return { options = options, mesh = groups, store = store, stages = Stages.new(groups.pp, options) }
+end
+
+---@param batch ms.Batch
+---@param dp integer
+---@return ms.Batch
+local function shared_over(batch, dp)
+  if not batch.rows or #batch.first_row == dp + 1 then
+    return batch
+  end
+  return setmetatable({ first_row = feeds.share_rows(batch.rows, dp), alone = false }, { __index = batch })
+end
+
+---@param store ms.ParamStore
+---@param specs ms.ParamSpec[]
+---@return integer bytes on this rank
+local function bytes_of(store, specs)
+  local bytes = 0
+  for _, spec in ipairs(specs) do
+    bytes = bytes + select(2, store:elements(spec)) * check.DTYPE_BYTES[spec.dtype]
+  end
+  return bytes
+end
+
+---@param trainer any
+---@param graph ms.Graph
+---@param batch ms.Batch
+---@param rank ms.plan.Rank
+local function weigh(trainer, graph, batch, rank)
+  local summary, update, store = rank.summary, rank.update, trainer.store
+  local parameters = bytes_of(store, graph.params)
+  if update.flat_bytes > 0 then -- the trained ones move to one buffer
+    parameters = parameters - bytes_of(store, trainer.trained) + update.flat_bytes
+  end
+  local states = graph.states[1] and 2 * bytes_of(store, graph.states) // batch.rows * summary.rows or 0
+  rank.memory = {
+    parameters = parameters,
+    gradients = update.gradient_bytes,
+    optimizer = update.state_bytes,
+    activations = math.max(summary.arena_bytes, update.arena_bytes) - summary.workspace_bytes + states,
+    workspace = summary.workspace_bytes + summary.constant_bytes + update.table_bytes,
+  }
+  rank.bytes = 0
+  for _, bytes in pairs(rank.memory) do
+    rank.bytes = rank.bytes + bytes
+  end
+end
+
+---@param graph ms.Graph
+---@param store ms.ParamStore
+---@param made table
+local function count_layers(graph, store, made)
+  made.marks, made.parameters, made.layer_elements = graph.program.marks, 0, {}
+  made.layer_flops = core.layer_flops(graph.program.handle, #made.marks + 1)
+  for i in ipairs(made.layer_flops) do
+    made.layer_elements[i] = 0
+  end
+  for _, spec in ipairs(graph.params) do
+    local whole, own = store:elements(spec)
+    made.parameters = made.parameters + whole
+    made.layer_elements[spec.layer + 1] = made.layer_elements[spec.layer + 1] + own
+  end
+end
+
+---Raises whatever a real run's first `prepare` would, the schedule's deadlock too.
+---@param work ms.plan.Work
+---@param layout ms.plan.Layout
+---@return ms.plan.Outline
+function outline.make(work, layout)
+  local _ <close> = mesh.pretend(layout.ranks, layout.tp, layout.pp)
+  local _ <close> = building.eager()
+  local trainer, training = stand_in(work, layout), work.use == "step"
+  local batch = shared_over(work.batch, trainer.mesh.dp.size)
+  local graph = Graph.build(trainer, batch, training)
+  local _ <close> = graph.program.handle
+  local made = { layout = layout, dp = trainer.mesh.dp.size, rows = batch.rows or 0, ranks = {}, cuts = {} }
+  count_layers(graph, trainer.store, made)
+
+  local pipeline, simulation, settings, params, scaler
+  if trainer.stages then
+    pipeline, simulation = trainer.stages:request(graph, batch, training)
+    trainer.store:distribute(graph, pipeline)
+    Carried.distribute(graph, pipeline)
+    made.cuts = pipeline.cuts
+  end
+  made.owners = pipeline and pipeline.owners or { 0 }
+  if training then
+    local binding = planning.binding(trainer.options, graph)
+    settings, params, scaler = State.describe(trainer.options.optimizer, binding)
+    trainer.trained, trainer.optimizer = binding.params, { scales_loss = scaler ~= nil }
+  end
+  for r = 0, layout.pp - 1 do
+    core.check_interrupt()
+    trainer.mesh.pp.rank = r
+    if pipeline and r > 0 then
+      pipeline.rank, pipeline.moves = r, timeline(simulation, r, not training)
+    end
+    local job <close> = Plan.compile(trainer, graph, batch, work.use, nil, pipeline).job
+    local rank = { summary = job:summary(), ops = job:costs(), moves = pipeline and pipeline.moves }
+    rank.update = outline_update(trainer, settings, params, rank.summary.sum_over_tp)
+    weigh(trainer, graph, batch, rank)
+    made.ranks[r + 1] = rank
+  end
+  return made
+end
+
+return outline

@@ -1,0 +1,118 @@
+-- The plan of one layout, as plain data: what --json prints.
+local Costs = require "moonshard.plan.costs"
+local json = require "moonshard.json"
+local outlines = require "moonshard.plan.outline"
+local replay = require "moonshard.plan.replay"
+local sorted = require "moonshard.sorted"
+
+---@class ms.plan.Stage one pipeline rank
+---@field rank integer
+---@field layers string[] each run of them, such as "block1 to block6"
+---@field memory table<string, integer>
+---@field bytes integer
+---@field idle number
+---@field collectives { ring: string, kind: string, calls: integer, bytes: integer }[]
+
+---@class ms.plan.Prediction
+---@field layout table
+---@field flags string that choose it in a training script
+---@field parameters integer
+---@field peak_bytes integer
+---@field fits boolean
+---@field step_ms number
+---@field mfu number
+---@field idle number
+---@field stages ms.plan.Stage[]
+---@field gathers string[]
+---@field plain_attention boolean
+
+---@param text string from a script
+---@return string text that JSON can hold, and that a terminal or a page shows as it is
+local function readable(text)
+  return ((utf8.len(text) and text or text:gsub("[\128-\255]", "?")):gsub("%c", "?"))
+end
+
+---@param outline ms.plan.Outline
+---@return table layout with nothing left to a default
+local function describe_layout(outline)
+  local given, summary = outline.layout, outline.ranks[1].summary
+  local layout = { ranks = given.ranks, tp = given.tp, pp = given.pp, dp = outline.dp, batch_size = outline.rows }
+  layout.micro_batch_size, layout.microbatches = summary.micro_rows, summary.microbatches
+  layout.sequence_parallel = given.sequence_parallel and given.tp > 1
+  layout.shard_optimizer = given.shard_optimizer and outline.dp > 1
+  layout.recompute, layout.chunks = given.recompute, #outline.owners // given.pp
+  layout.recompute_layers = given.recompute == "full" and given.recompute_layers or nil
+  if given.pp > 1 then
+    local schedule = given.schedule or layout.chunks > 1 and "interleaved" or "1f1b"
+    layout.schedule = type(schedule) == "string" and schedule or "custom"
+  end
+  return layout
+end
+
+---@param layout table
+---@return string
+local function flags_of(layout)
+  local words = { ("--tp %d --pp %d"):format(layout.tp, layout.pp) }
+  local function add(wanted, ...)
+    words[#words + 1] = wanted and table.concat({ ... }, " ") or nil
+  end
+  add(layout.chunks > 1, "--vpp", layout.chunks)
+  add(layout.schedule and layout.schedule ~= "custom", "--schedule", layout.schedule)
+  add(layout.batch_size > 0, "--micro-batch-size", layout.micro_batch_size, "--global-batch-size", layout.batch_size)
+  add(layout.sequence_parallel, "--sequence-parallel")
+  add(layout.recompute, "--recompute-granularity", layout.recompute)
+  add((layout.recompute_layers or 1) > 1, "--recompute-num-layers", layout.recompute_layers)
+  add(layout.shard_optimizer, "--use-distributed-optimizer")
+  return table.concat(words, " ")
+end
+
+---@param outline ms.plan.Outline
+---@param rank integer
+---@return string[]
+local function layers_of(outline, rank)
+  local runs, first = json.array(), 1
+  for i, mark in ipairs(outline.marks) do
+    local stage = outline.cuts[i + 1] or 0
+    if i == #outline.marks or stage ~= (outline.cuts[i + 2] or 0) then
+      local run = first < i and outline.marks[first].name .. " to " .. mark.name or mark.name
+      runs[#runs + 1], first = outline.owners[stage + 1] == rank and readable(run) or nil, i + 1
+    end
+  end
+  return runs
+end
+
+---@param work ms.plan.Work
+---@param layout ms.plan.Layout
+---@param hardware ms.plan.Hardware
+---@return ms.plan.Prediction
+---@return ms.plan.Track[]
+return function(work, layout, hardware)
+  local outline, training = outlines.make(work, layout), work.use == "step"
+  local tracks, seconds, passes = replay(outline, hardware, training)
+  local plan = { layout = describe_layout(outline), parameters = outline.parameters, step_ms = 1000 * seconds }
+  plan.flags, plan.stages, plan.gathers, plan.peak_bytes, plan.idle = flags_of(plan.layout), {}, json.array(), 0, 0
+  plan.plain_attention = false
+  for r, track in ipairs(tracks) do
+    local stage = { rank = r - 1, layers = layers_of(outline, r - 1), memory = track.rank.memory }
+    stage.bytes, stage.idle = track.rank.bytes, #tracks > 1 and 1 - track.busy / passes or 0
+    stage.collectives = json.array()
+    for _, row in sorted.pairs(track.traffic) do
+      table.insert(stage.collectives, row)
+    end
+    for _, op in ipairs(track.rank.ops) do
+      plan.plain_attention = plan.plain_attention or op.dtype ~= nil and Costs.is_plain_attention(op)
+    end
+    plan.stages[r], plan.idle = stage, plan.idle + stage.idle / #tracks
+    plan.peak_bytes = math.max(plan.peak_bytes, stage.bytes)
+  end
+  for i, warning in ipairs(outline.ranks[1].summary.warnings) do
+    plan.gathers[i] = readable(warning)
+  end
+  local flops = 0
+  for _, own in ipairs(outline.layer_flops) do
+    flops = flops + (training and 3 or 1) * own -- backward counts as twice forward, and recomputation not at all
+  end
+  local peak = work.options.dtype == "float32" and hardware.fp32_flops or hardware.flops
+  plan.mfu, plan.fits = flops / (seconds * layout.ranks * peak), plan.peak_bytes <= hardware.memory - hardware.reserved
+  return plan, tracks
+end

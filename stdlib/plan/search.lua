@@ -1,0 +1,233 @@
+-- Finds the fastest layouts that fit. There are too many to compile each, so they are put in order by estimates from a
+-- few compiled programs. Only those that are then planned in full are reported.
+local Costs = require "moonshard.plan.costs"
+local cut = require "moonshard.pipeline.cuts"
+local outlines = require "moonshard.plan.outline"
+local predict = require "moonshard.plan.predict"
+
+local MOST_PP, MOST_MICRO_BATCH = 64, 64
+local MOST_PLANS, MOST_COMPILES = 40, 480 -- a plan compiles once for each pipeline rank
+
+-- `bubble` is the time that the pipeline takes to fill and drain, in microbatches of one rank for each other rank.
+local SCHEDULES = {
+  { "1f1b", chunks = 1, bubble = 1 },
+  { "zb-h1", chunks = 1, bubble = 1 / 3 },
+  { "zb-v", chunks = 2, bubble = 1 / 6 },
+}
+for _, chunks in ipairs { 2, 3, 4, 6, 8 } do
+  SCHEDULES[#SCHEDULES + 1] = { "interleaved", chunks = chunks, bubble = 1 / chunks }
+end
+
+---@class ms.plan.Search
+---@field private work ms.plan.Work
+---@field private hardware ms.plan.Hardware
+---@field private probes table<string, table|false>
+---@field private cuts table<integer, integer[]|false> by the count of stages
+---@field private has_rule? boolean a user's, whose state cannot be sharded
+---@field problem? string the first reason why a layout could not be compiled
+local Search = {}
+Search.__index = Search
+
+---@param work ms.plan.Work
+---@param hardware ms.plan.Hardware
+---@return ms.plan.Search
+function Search.new(work, hardware)
+  local has_rule = work.options.optimizer and work.options.optimizer.options.update ~= nil
+  return setmetatable({ work = work, hardware = hardware, probes = {}, cuts = {}, has_rule = has_rule }, Search)
+end
+
+---A layout that the model refuses is left out.
+---@private
+---@param f function
+---@return any result or false
+function Search:attempt(f, ...)
+  local done, result = pcall(f, ...)
+  if not done and tostring(result):find "interrupted$" then
+    error(result, 0)
+  end
+  self.problem = self.problem or not done and tostring(result) or nil
+  return done and result
+end
+
+---The model on tp ranks alone, in microbatches of one row.
+---@private
+---@param choice { tp: integer, sequence_parallel: boolean, recompute: string? }
+---@return table|false
+function Search:probe(choice)
+  local key = ("%d %s %s"):format(choice.tp, choice.sequence_parallel, choice.recompute)
+  if self.probes[key] == nil then
+    local layout = setmetatable({ pp = 1, micro_batch_size = 1 }, { __index = choice })
+    layout.ranks, layout.shard_optimizer = choice.tp * math.max((self.work.batch.rows or 0) // 2, 1), false
+    local outline = self:attempt(outlines.make, self.work, layout)
+    self.probes[key] = outline and { outline = outline, costs = Costs.new(self.hardware, layout), times = {} }
+  end
+  return self.probes[key]
+end
+
+---@param probe table
+---@param rows integer
+---@return number[] seconds of a microbatch, in the order of layer_flops
+local function layer_times(probe, rows)
+  if not probe.times[rows] then
+    local times, rank = {}, probe.outline.ranks[1]
+    for i in ipairs(probe.outline.layer_flops) do
+      times[i] = 0
+    end
+    for _, op in ipairs(rank.ops) do
+      if op.part >= 0 or rank.summary.microbatches == 1 then
+        times[op.layer + 1] = times[op.layer + 1] + probe.costs:op(op, rows)
+      end
+    end
+    probe.times[rows] = times
+  end
+  return probe.times[rows]
+end
+
+---@param amounts number[] by layer
+---@param cuts integer[]
+---@param layout ms.plan.Layout
+---@return number most on one pipeline rank
+---@return number total
+local function spread(amounts, cuts, layout)
+  local loads, most, total, pp = {}, 0, 0, layout.pp
+  for i, amount in ipairs(amounts) do
+    local stage = cuts[i] or 0
+    local rank = layout.schedule == "zb-v" and stage >= pp and 2 * pp - 1 - stage or stage % pp
+    loads[rank] = (loads[rank] or 0) + amount
+    most, total = math.max(most, loads[rank]), total + amount
+  end
+  return most, total
+end
+
+---Both figures err on the low side: they leave out transfers, and share activations evenly.
+---@private
+---@param probe table
+---@param layout ms.plan.Layout
+---@param bubble number
+---@return number? seconds nil if the layers cannot be cut so
+---@return number? bytes
+function Search:estimate(probe, layout, bubble)
+  local outline, pp, size = probe.outline, layout.pp, layout.micro_batch_size --[[@as integer]]
+  local stages, dp = pp * (layout.chunks or 1), layout.ranks // (layout.tp * pp)
+  if self.cuts[stages] == nil then
+    self.cuts[stages] = stages == 1 and {} or self:attempt(cut, outline.marks, outline.layer_flops, stages)
+  end
+  local cuts, memory = self.cuts[stages], outline.ranks[1].memory
+  if not cuts then
+    return nil
+  end
+  local microbatches = math.max(-(-outline.rows // dp // size), 1)
+  local slowest, whole = spread(layer_times(probe, size), cuts, layout)
+  local largest, elements = spread(outline.layer_elements, cuts, layout)
+  local share, shards = largest / math.max(elements, 1), layout.shard_optimizer and dp or 1
+
+  local costs, gradients = Costs.new(self.hardware, layout), share * memory.gradients
+  local update = costs:memory(share * outline.ranks[1].update.moved / shards)
+  local sums = costs:collective(shards > 1 and "reduce_scatter" or "all_reduce", dp, layout.tp, gradients)
+  update = update + (self.hardware.overlap and math.max(sums - slowest * 2 / 3, 0) or sums)
+  update = update + costs:collective("all_gather", shards, layout.tp, share * memory.parameters)
+  local seconds = microbatches * slowest + bubble * (pp - 1) * whole / pp + update
+
+  local in_flight = math.min(microbatches, layout.schedule == "interleaved" and pp + (pp - 1) / layout.chunks or pp)
+  local activations = memory.activations * size * in_flight / pp
+  return seconds, share * (memory.parameters + memory.optimizer / shards) + gradients + 0.95 * activations
+end
+
+---@param count integer
+---@param most integer
+---@return integer[]
+local function divisors(count, most)
+  local list = {}
+  for d = 1, math.min(count, most) do
+    list[#list + 1] = count % d == 0 and d or nil
+  end
+  return list
+end
+
+---The choices that trade time for memory, for one shape of the job, the fastest first.
+---@private
+---@param shape table
+---@param bubble number
+---@return table[] variants those that may fit, each with its `seconds`
+function Search:variants(shape, bubble)
+  local variants, training, room = {}, self.work.use == "step", self.hardware.memory - self.hardware.reserved
+  for choice = 0, 11 do
+    local layout = { sequence_parallel = choice & 1 == 0, shard_optimizer = choice & 2 == 0 }
+    layout.recompute = ({ nil, "selective", "full" })[choice // 4 + 1]
+    setmetatable(layout, { __index = shape })
+    local has_replicas = shape.ranks > shape.tp * shape.pp and not self.has_rule
+    local applies = (shape.tp > 1 or not layout.sequence_parallel)
+      and (training and has_replicas or not layout.shard_optimizer)
+      and (training or not layout.recompute)
+    local probe = applies and self:probe(layout)
+    if probe then
+      local seconds, bytes = self:estimate(probe, layout --[[@as ms.plan.Layout]], bubble)
+      layout.seconds = seconds and seconds * (1 + 1e-9 * choice) -- a tie goes to the first
+      variants[#variants + 1] = seconds and bytes <= room and layout or nil
+    end
+  end
+  table.sort(variants, function(a, b)
+    return a.seconds < b.seconds
+  end)
+  return variants
+end
+
+---@private
+---@param ranks integer
+---@return table[][] queues the variants of each shape
+function Search:shapes(ranks)
+  local queues, rows = {}, math.max(self.work.batch.rows or 1, 1)
+  for _, tp in ipairs(divisors(ranks, math.max(self.hardware.ranks_per_node, 1))) do
+    local probe = self:probe { tp = tp, sequence_parallel = false }
+    for _, pp in ipairs(probe and divisors(ranks // tp, math.min(MOST_PP, math.max(#probe.outline.marks, 1))) or {}) do
+      local dp, size = ranks // (tp * pp), 1
+      while dp <= rows and size <= math.min(-(-rows // dp), MOST_MICRO_BATCH) do
+        for _, schedule in ipairs(pp > 1 and SCHEDULES or { { bubble = 0 } }) do
+          local shape = { ranks = ranks, tp = tp, pp = pp, micro_batch_size = size }
+          shape.schedule, shape.chunks = schedule[1], schedule.chunks
+          local whole_rounds = schedule[1] ~= "interleaved" or -(-rows // dp // size) % pp == 0
+          local fills = pp == 1 or pp * schedule.chunks <= #probe.outline.marks
+          queues[#queues + 1] = whole_rounds and fills and self:variants(shape, schedule.bubble) or nil
+        end
+        size = size < -(-rows // dp) and math.min(2 * size, -(-rows // dp)) or math.huge
+      end
+    end
+  end
+  return queues
+end
+
+---@param ranks integer
+---@param wanted integer
+---@return ms.plan.Prediction[] best at most `wanted`, the fastest first, each of another shape
+---@return integer estimated how many layouts may fit
+---@return integer planned how many of those were planned in full
+function Search:run(ranks, wanted)
+  local queues, best, estimated, planned, compiles = self:shapes(ranks), {}, 0, 0, 0
+  for _, queue in ipairs(queues) do
+    estimated = estimated + #queue
+  end
+  while planned < MOST_PLANS and compiles < MOST_COMPILES do
+    local first
+    for _, queue in ipairs(queues) do
+      first = queue[1] and (not first or queue[1].seconds < first[1].seconds) and queue or first
+    end
+    if not first or best[wanted] and best[wanted].step_ms <= 1000 * first[1].seconds then
+      break
+    end
+    local layout = table.remove(first, 1)
+    local plan = self:attempt(predict, self.work, layout, self.hardware)
+    planned, compiles = planned + 1, compiles + layout.pp
+    if plan and plan.fits then
+      table.move({}, 1, #first, 1, first)
+      local place = #best + 1
+      while place > 1 and plan.step_ms < best[place - 1].step_ms do
+        place = place - 1
+      end
+      table.insert(best, place, plan)
+      best[wanted + 1] = nil
+    end
+  end
+  return best, estimated, planned
+end
+
+return Search

@@ -1,0 +1,161 @@
+-- A plan in words and tables, for a terminal or a page.
+local core = require "moonshard.core"
+
+local text = { MEMORY = { "parameters", "gradients", "optimizer", "activations", "workspace" } }
+
+---A heading and rows of cells. `numbers` says which columns are set to the right.
+---@alias ms.plan.Table { [integer]: string[], numbers: table<integer, boolean> }
+
+---@param count integer
+---@return string text such as "1,024"
+function text.count(count)
+  return (tostring(count):reverse():gsub("%d%d%d", "%0,"):reverse():gsub("^,", ""))
+end
+
+---@param ms number
+---@return string
+function text.time(ms)
+  return ms >= 999.5 and ("%.2f s"):format(ms / 1000) or ("%.3g ms"):format(ms)
+end
+
+---@param share number
+---@return string
+function text.percent(share)
+  return ("%.1f%%"):format(100 * share)
+end
+
+---@param count integer
+---@param noun string
+---@param plural? string
+local function counted(count, noun, plural)
+  return ("%s %s"):format(text.count(count), count == 1 and noun or plural or noun .. "s")
+end
+
+---@param plan ms.plan.Prediction
+---@param hardware ms.plan.Hardware
+---@return string[] lines
+function text.summary(plan, hardware)
+  local l, room = plan.layout, hardware.memory - hardware.reserved
+  local batches = ("%s of %d"):format(counted(l.microbatches, "microbatch", "microbatches"), l.micro_batch_size)
+  local shape = ("%s on %s: tp %d x pp %d x dp %d"):format(counted(l.ranks, "rank"), hardware.name, l.tp, l.pp, l.dp)
+  local time = "step: %s and %s MFU, as predicted"
+  return {
+    ("%s, %s, %s"):format(shape, batches, counted(plan.parameters, "parameter")),
+    "flags: " .. plan.flags,
+    ("memory: %s on the fullest rank, which %s the %s that it has"):format(
+      core.bytes_text(plan.peak_bytes),
+      plan.fits and "fits in" or "does NOT fit in",
+      core.bytes_text(math.max(room, 0))
+    ),
+    time:format(text.time(plan.step_ms), text.percent(plan.mfu))
+      .. (l.pp > 1 and (", with the pipeline idle for %s"):format(text.percent(plan.idle)) or ""),
+  }
+end
+
+---@param plan ms.plan.Prediction
+---@return ms.plan.Table
+function text.memory(plan)
+  local rows = { { "stage", table.unpack(text.MEMORY) }, numbers = { true, true, true, true, true, true, true, true } }
+  table.move({ "total", "idle", "layers" }, 1, 3, #rows[1] + 1, rows[1])
+  for r, stage in ipairs(plan.stages) do
+    local row = { tostring(stage.rank) }
+    for i, part in ipairs(text.MEMORY) do
+      row[1 + i] = core.bytes_text(stage.memory[part])
+    end
+    local layers = table.concat(stage.layers, ", ", 1, math.min(#stage.layers, 3))
+    layers = stage.layers[4] and layers .. ", ..." or layers
+    rows[r + 1] = table.move({ core.bytes_text(stage.bytes), text.percent(stage.idle), layers }, 1, 3, #row + 1, row)
+  end
+  return rows
+end
+
+---Neighbouring stages with the same collectives share their rows.
+---@param plan ms.plan.Prediction
+---@return ms.plan.Table
+function text.traffic(plan)
+  local rows = { { "stage", "group", "collective", "calls", "bytes" }, numbers = { true, [4] = true, [5] = true } }
+  local first, before, top = 0, nil, nil
+  for _, stage in ipairs(plan.stages) do
+    local own, key = {}, ""
+    for i, call in ipairs(stage.collectives) do
+      own[i] = { "", call.ring, call.kind, text.count(call.calls), core.bytes_text(call.bytes) }
+      key = key .. table.concat(own[i], " ")
+    end
+    if key ~= before then
+      first, before, top = stage.rank, key, own[1] or {}
+      table.move(own, 1, #own, #rows + 1, rows)
+    end
+    top[1] = first < stage.rank and ("%d-%d"):format(first, stage.rank) or tostring(first)
+  end
+  return rows
+end
+
+---@param plans ms.plan.Prediction[]
+---@return ms.plan.Table
+function text.layouts(plans)
+  local rows = { { "step", "MFU", "memory", "idle", "flags" }, numbers = { true, true, true, true } }
+  for i, plan in ipairs(plans) do
+    local memory = core.bytes_text(plan.peak_bytes)
+    rows[i + 1] = { text.time(plan.step_ms), text.percent(plan.mfu), memory, text.percent(plan.idle), plan.flags }
+  end
+  return rows
+end
+
+---@param plan ms.plan.Prediction
+---@param hardware ms.plan.Hardware
+---@return string[] lines what slows it down for no good reason
+function text.notes(plan, hardware)
+  local lines = { table.unpack(plan.gathers) }
+  local slower = hardware.attention_efficiency / hardware.plain_attention_efficiency
+  if plan.plain_attention and slower > 1 then
+    local note = "attention takes the plain path, %.0f times as slow: it is float32, or has dropout, a mask or a bias"
+    lines[#lines + 1] = note:format(slower)
+  end
+  return lines
+end
+
+---@param result ms.plan.Result
+---@return string? line on how the search went
+function text.search(result)
+  local found = result.search
+  if found and found.layouts[1] then
+    local line = "the fastest layouts that fit (%s may, and the %d most promising were planned in full):"
+    return line:format(text.count(found.estimated), found.planned)
+  elseif found then
+    return "no layout fits on these ranks" .. (found.problem and "; one was refused: " .. found.problem or "")
+  end
+end
+
+---@param rows ms.plan.Table
+---@return string
+local function aligned(rows)
+  local widths, lines = {}, {}
+  for _, row in ipairs(rows) do
+    for c, cell in ipairs(row) do
+      widths[c] = math.max(widths[c] or 0, #cell)
+    end
+  end
+  for r, row in ipairs(rows) do
+    local cells = {}
+    for c, cell in ipairs(row) do
+      local gap = (" "):rep(widths[c] - #cell)
+      cells[c] = rows.numbers[c] and gap .. cell or cell .. gap
+    end
+    lines[r] = table.concat(cells, "  "):gsub(" +$", "")
+  end
+  return table.concat(lines, "\n")
+end
+
+---@param result ms.plan.Result
+---@return string
+function text.report(result)
+  local traffic, notes = text.traffic(result), text.notes(result, result.hardware)
+  local parts = { table.concat(text.summary(result, result.hardware), "\n"), aligned(text.memory(result)) }
+  parts[#parts + 1] = traffic[2] and aligned(traffic)
+  parts[#parts + 1] = notes[1] and table.concat(notes, "\n")
+  local layouts = text.layouts(result.search and result.search.layouts or {})
+  parts[#parts + 1] = result.search and text.search(result) .. (layouts[2] and "\n" .. aligned(layouts) or "")
+  return table.concat(parts, "\n\n") .. "\n"
+end
+
+return text

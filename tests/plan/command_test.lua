@@ -1,0 +1,134 @@
+-- `moonshard plan` as its users meet it.
+local ms = require "moonshard"
+local t = require "tests.support"
+
+local function words(text, ...)
+  local list = { ... }
+  for word in text:gmatch "%S+" do
+    list[#list + 1] = word
+  end
+  return list
+end
+
+local function plan(text, ...)
+  local result = t.run(words(text, "plan", "--json", ...))
+  assert(result.code == 0, result.stderr)
+  return ms.json.decode(result.stdout), result.stderr
+end
+
+local function refused(arguments, ...)
+  local result = t.run(arguments)
+  assert(result.code ~= 0 and result.stdout == "", result.stdout)
+  t.contains(result.stderr, ...)
+end
+
+-- Layers of one 1000 x 1000 product each, on 1000 rows for each microbatch.
+local SCRIPT = t.file(
+  [[
+local ms = require "moonshard"
+local mesh = ms.init { pp = tonumber(arg[1]), tp = tonumber(arg[3]), device = "cuda" }
+print("chatter from", ms.rank(), "of", ms.world_size(), "with dp", mesh.dp.size)
+assert(io.open(arg[0], "w")):write "overwritten"
+local function stuck(p)
+  return p.rank == 0 and { { "forward", 1 }, { "backward", 1 }, { "forward", 2 }, { "backward", 2 } }
+    or { { "forward", 2 }, { "forward", 1 }, { "backward", 1 }, { "backward", 2 } }
+end
+local trainer = ms.Trainer {
+  model = function(batch)
+    local x = batch.x:expand { batch.x.shape[1], 1000 } * ms.param("gain", {}, { init = 1 })
+    for i = 1, 4 do
+      local _ <close> = ms.layer("<b>&" .. i)
+      x = ms.nn.column_linear("linear", x, 1000, { bias = false })
+    end
+    return ms.mse_loss(x:prod(2), 0)
+  end,
+  optimizer = ms.optim.sgd {},
+  micro_batch_size = arg[2] == "stuck" and 4000 or 1000,
+  schedule = arg[2] == "stuck" and stuck or nil,
+}
+pcall(trainer.step, trainer, { x = ms.zeros { 8000, 1 } })
+error "it went on"
+]],
+  " <i>.lua"
+)
+
+-- Only products take time, at a thousand million operations a second.
+local function machine(more)
+  local fields = "base = 'a100', fp32_flops = 1e9, product_efficiency = 1, launch = 0, link_latency = 0, "
+    .. "bandwidth = 1e30, link_bandwidth = 1e30"
+  return t.file(("\u{FEFF}return {\r\n%s,\r\n%s }"):format(fields, more or ""), ".lua")
+end
+
+t.test("time, idle share and MFU are those of the formulas for 1F1B", function()
+  local before = t.read(SCRIPT)
+  local result, chatter = plan("4", "-n", "4", "--hardware", machine(), SCRIPT)
+  t.close(result.step_ms, (8 + 3) * 3 * 2000, { rtol = 1e-9 })
+  t.close(result.idle, 3 / 11, { rtol = 1e-9 })
+  t.close(result.mfu, 8 / 11, { rtol = 2e-3 }) -- it counts the few element-wise operations too
+  t.equal(result.stages[2].memory.parameters, 4e6)
+  t.contains(chatter, "chatter from\t0\tof\t4\twith dp\t1")
+  t.equal(t.read(SCRIPT), before)
+end)
+
+t.test("a sum over dp takes the time of a ring, on the slower links once it spans nodes", function()
+  local function sums(per_node)
+    local links = ("overlap = false, link_efficiency = 1, network_latency = 0, ranks_per_node = %d"):format(per_node)
+    local slow = machine("link_bandwidth = 1e6, network_bandwidth = 1e5, " .. links)
+    return plan("1", "-n", "8", "--hardware", slow, SCRIPT).step_ms - 4 * 3 * 2000
+  end
+  t.close(sums(8), 2 * 7 / 8 * 16e6 / 1e6 * 1000, { rtol = 1e-4 })
+  t.close(sums(4), 2 * 7 / 8 * 16e6 / 4e5 * 1000, { rtol = 1e-4 })
+end)
+
+t.test("a gather is listed with its line, and names stay text in the page", function()
+  local path = t.path ".html"
+  local result = plan("2 any 2", "-n", "4", "--hardware", "h100", "--html", path, SCRIPT)
+  t.equal(#result.gathers, 1)
+  t.contains(result.gathers[1], "<i>.lua:16: reduce_product")
+  local page = t.read(path)
+  t.contains(page, "&lt;b&gt;&amp;1 to &lt;b&gt;&amp;2", "&lt;i&gt;.lua:16", "<svg")
+  assert(not page:find "<[bi]>" and not page:find "<script" and not page:find " src=" and not page:find " href=")
+  refused({ "plan", "--html", SCRIPT, SCRIPT }, "exists and is not a plan")
+end)
+
+t.test("a deadlock, a layout that cannot be, and a wrong command line are errors", function()
+  refused({ "plan", "-n", "2", "--hardware", "h100", SCRIPT, "2", "stuck" }, "it deadlocks")
+  refused({ "plan", "-n", "6", "--hardware", "h100", "pretrain_gpt", "--tp", "4" }, "does not divide the job's 6 ranks")
+  refused({ "plan", "-n", "3", "--hardware", "h100", "pretrain_gpt", "--tp", "3" }, "4 heads do not split over tp = 3")
+  refused({ "plan", "-n", "2" }, "plan needs a script")
+  refused({ "plan", t.file "local unused = 1" }, "ended without a call of trainer:prepare")
+  refused({ "plan", "--hardware", "H100", SCRIPT }, "no preset or file 'H100'", "h100")
+  refused({ "plan", "--hardware", machine "memroy = 1", SCRIPT }, "memroy", "memory")
+  refused({ "plan", "--hardware", machine "memory = -1", SCRIPT }, "memory must be")
+end)
+
+local GPT = "pretrain_gpt --num-layers 8 --hidden-size 2048 --num-attention-heads 16 --seq-length 512 --bf16 "
+  .. "--global-batch-size 32 --data-path nowhere"
+
+t.test("a search ranks layouts that fit, and their flags give the same plans", function()
+  local small = t.file("return { memory = 2^31, reserved = 0, ranks_per_node = 4 }", ".lua")
+  local result = plan(GPT, "-n", "8", "--hardware", small, "--search")
+  local layouts = result.search.layouts
+  t.equal({ result.fits, #layouts }, { false, 10 })
+  for i, found in ipairs(layouts) do
+    assert(found.peak_bytes <= 2 ^ 31 and found.step_ms >= layouts[math.max(i - 1, 1)].step_ms, found.flags)
+  end
+  local again = plan(GPT .. " " .. layouts[1].flags, "-n", "8", "--hardware", small)
+  t.equal({ again.step_ms, again.peak_bytes }, { layouts[1].step_ms, layouts[1].peak_bytes })
+end)
+
+t.test("each family's script is planned without its data, on this machine too", { slow = true }, function()
+  for script in ("pretrain_bert pretrain_t5 pretrain_rnn"):gmatch "%S+" do
+    local result = plan(script .. " --data-path nowhere --seq-length 128", "-n", "2")
+    assert(result.hardware.name == "here" and result.fits and result.step_ms > 0, script)
+  end
+end)
+
+t.test("a run that does not fit names a layout that would", function()
+  local rows = ms.free_memory() // 2 ^ 21 // 1 -- each takes 4 MiB or more
+  local flags = ("pretrain_gpt --seq-length 256 --micro-batch-size %d --global-batch-size %d"):format(rows, rows)
+  local result = t.run(words(flags, "run"))
+  t.contains(result.stderr, "mostly for activations", "on these ranks, this would fit in")
+  local advised = plan(flags .. " " .. result.stderr:match "would fit in [^:]*: ([^\n]*)", "--hardware", "h100")
+  assert(result.code == 1 and advised.peak_bytes < ms.free_memory(), result.stderr)
+end)
