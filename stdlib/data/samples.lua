@@ -33,7 +33,7 @@ local OPTIONS = {
 ---@field reset_positions? boolean adds the feed `positions`, which starts at 0 in each document
 ---@field mask_eod? boolean leaves the token after an eod unscored
 ---@field streams? integer for a model that carries state: the batch size. Each row then reads on from batch to batch
----@field restart? "pass"|"sample"|"never" where such a row's feed `reset` is true; with reset_attention, after an eod too
+---@field restart? "pass"|"sample"|"never" where such a row's feed `reset` is true; reset_attention adds documents
 
 ---@param corpus ms.data.Corpus
 ---@param ids ms.Tensor

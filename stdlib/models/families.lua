@@ -112,7 +112,7 @@ local function settle_sizes(o)
     local message = "%s: a width of %d does not divide into %d heads; change either, or give a head size"
     check.fail(message, o.family, o.width, o.heads)
   end
-  o.head_size, o.hidden = o.head_size or o.width // o.heads, o.hidden or 4 * o.width
+  o.head_size, o.hidden = o.head_size or o.width // o.heads, o.hidden or (4 * o.width)
 end
 
 ---@param o ms.models.Config

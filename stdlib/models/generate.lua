@@ -157,6 +157,7 @@ return function(trainer, prompt, given)
   elseif not context then
     check.fail "generate: give context, the most positions that your model takes"
   end
+  ---@cast context integer
   local stop = options.stop == true and tokenizer.eod or options.stop
   local cached = options.cache or options.cache == nil and config ~= nil and family ~= "xl"
   local cache <close> = cached and trainer:cache(rounded_up(#ids + options.length, context)) or nil

@@ -8,7 +8,7 @@ local feeds = require "moonshard.trainer.feeds"
 
 local models = { generate = require "moonshard.models.generate" }
 
-local ONE_RANK = { dp = { size = 1 } } --[[@as ms.Mesh]]
+local ONE_RANK = { dp = { size = 1 } } ---@type any
 
 ---@type table<function, ms.models.Config>
 local configs = setmetatable({}, { __mode = "k" })

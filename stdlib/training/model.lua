@@ -1,6 +1,7 @@
 -- From parsed flags to the model that they describe.
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
+local core = require "moonshard.core"
 local kinds = require "moonshard.training.flags.model"
 local models = require "moonshard.models"
 local sorted = require "moonshard.sorted"
@@ -145,6 +146,11 @@ function model.settle(args, strict)
     settle_loaded(args, strict)
   else
     settle_new(args)
+  end
+  if args.model == "xl" and (args.mem_length or 0) > args.max_position_embeddings then
+    local message = "a token sees at most %d keys, the model's --max-position-embeddings, so some of --mem-length %d "
+      .. "is never read"
+    core.notice(message:format(args.max_position_embeddings, args.mem_length))
   end
   if args.pipeline_model_parallel_split_rank and args.model ~= "t5" then
     check.fail("--pipeline-model-parallel-split-rank says where an encoder ends, and a %s has none", args.model)

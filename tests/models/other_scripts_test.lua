@@ -143,6 +143,12 @@ t.test("the speed counts every token that is read, scored or not", function()
   end
 end)
 
+t.test("a memory that reaches beyond the window gets a notice", function()
+  local _, _, notices = support.run_all(1, commands({ ALL[8] }, "--train-iters 1", "--train-iters 1 --mem-length 14"))
+  t.equal(support.occurrences(notices, "is never read"), 1)
+  t.contains(notices, "at most 13 keys", "--mem-length 14")
+end)
+
 local function prepare(model, flags)
   local args = ms.training.parse(support.words(flags), { model = model })
   return args, ms.training.datasets(args)
