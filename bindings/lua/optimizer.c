@@ -152,7 +152,7 @@ static void push_buckets(lua_State *L, const ms_flat_layout *l) {
     }
 }
 
-/* outline_optimizer(tensors, settings, shards): how the first shard would lay out such ms_flat_tensors. */
+/* outline_optimizer(tensors, settings, shards): how a rank would lay out such ms_flat_tensors. */
 static int l_outline(lua_State *L) {
     ms_optimizer_config config = {0};
     read_settings(L, 2, &config);
@@ -182,7 +182,7 @@ static int l_outline(lua_State *L) {
     ms_lua_set_integer(L, "state_bytes", ms_state_bytes(&l));
     ms_lua_set_integer(L, "flat_bytes", l.parameter_bytes);
     int64_t chunk = ms_lua_context(L)->host->kernels->update->chunk;
-    ms_lua_set_integer(L, "table_bytes", ms_table_bytes(&l, 0, chunk, config.rule.clip_each_rank));
+    ms_lua_set_integer(L, "table_bytes", ms_table_bytes(&l, chunk, config.rule.clip_each_rank));
     push_buckets(L, &l);
     lua_setfield(L, -2, "buckets");
     return 1;

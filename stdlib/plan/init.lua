@@ -88,6 +88,7 @@ end
 ---@param given table
 local function report(args, trainer, call, given)
   guards.open(trainer, call)
+  collectgarbage("incremental", 300) -- a schedule is many small tables, which all stay
   local use = call == "predict" and "predict" or trainer.options.optimizer and "step" or "evaluate"
   local work = { options = trainer.options, batch = feeds.read(call, given, trainer.mesh, false), use = use }
   local layout, machine = outlines.layout_of(trainer), args.machine(args.n, trainer.options.dtype)

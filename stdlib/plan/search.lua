@@ -6,7 +6,7 @@ local outlines = require "moonshard.plan.outline"
 local predict = require "moonshard.plan.predict"
 
 local MOST_PP, MOST_MICRO_BATCH = 64, 64
-local MOST_PLANS, MOST_COMPILES = 40, 480 -- a plan compiles once for each pipeline rank
+local MOST_PLANS, MOST_COMPILES = 40, 360 -- a plan compiles once for each pipeline rank
 
 -- `bubble` is the time that the pipeline takes to fill and drain, in microbatches of one rank for each other rank.
 local SCHEDULES = {
@@ -22,6 +22,7 @@ end
 ---@field private work ms.plan.Work
 ---@field private hardware ms.plan.Hardware
 ---@field private probes table<string, table|false>
+---@field private boxes table<string, integer>
 ---@field private cuts table<integer, integer[]|false> by the count of stages
 ---@field private has_rule? boolean a user's, whose state cannot be sharded
 ---@field problem? string the first reason why a layout could not be compiled
@@ -33,7 +34,8 @@ Search.__index = Search
 ---@return ms.plan.Search
 function Search.new(work, hardware)
   local has_rule = work.options.optimizer and work.options.optimizer.options.update ~= nil
-  return setmetatable({ work = work, hardware = hardware, probes = {}, cuts = {}, has_rule = has_rule }, Search)
+  local self = { work = work, hardware = hardware, probes = {}, boxes = {}, cuts = {}, has_rule = has_rule }
+  return setmetatable(self, Search)
 end
 
 ---A layout that the model refuses is left out.
@@ -62,6 +64,21 @@ function Search:probe(choice)
     self.probes[key] = outline and { outline = outline, costs = Costs.new(self.hardware, layout), times = {} }
   end
   return self.probes[key]
+end
+
+---What crosses a cut for one row.
+---@private
+---@param choice { tp: integer, sequence_parallel: boolean }
+---@return integer bytes
+function Search:box(choice)
+  local key = ("%d %s"):format(choice.tp, choice.sequence_parallel)
+  if not self.boxes[key] then
+    local layout = { tp = choice.tp, pp = 2, micro_batch_size = 1, sequence_parallel = choice.sequence_parallel }
+    layout.ranks = 2 * choice.tp * math.max(self.work.batch.rows or 0, 1)
+    local outline = self:attempt(outlines.make, self.work, layout)
+    self.boxes[key] = outline and outline.ranks[1].summary.box_bytes[1] or 0
+  end
+  return self.boxes[key]
 end
 
 ---@param probe table
@@ -99,7 +116,7 @@ local function spread(amounts, cuts, layout)
   return most, total
 end
 
----Both figures err on the low side: they leave out transfers, and share activations evenly.
+---Both figures err on the low side: no rank waits for a transfer's other end, and activations are shared evenly.
 ---@private
 ---@param probe table
 ---@param layout ms.plan.Layout
@@ -126,6 +143,9 @@ function Search:estimate(probe, layout, bubble)
   local sums = costs:collective(shards > 1 and "reduce_scatter" or "all_reduce", dp, layout.tp, gradients)
   update = update + (self.hardware.overlap and math.max(sums - slowest * 2 / 3, 0) or sums)
   update = update + costs:collective("all_gather", shards, layout.tp, share * memory.parameters)
+  if pp > 1 then -- a stage sends and receives in both directions, but those at the ends only in one
+    slowest = slowest + 4 * (stages - 1) / pp * costs:transfer(0, 1, size * self:box(layout))
+  end
   local seconds = microbatches * slowest + bubble * (pp - 1) * whole / pp + update
 
   local in_flight = math.min(microbatches, layout.schedule == "interleaved" and pp + (pp - 1) / layout.chunks or pp)

@@ -216,8 +216,9 @@ static ms_status index_chunks(ms_optimizer *o, ms_segment_table *table, ms_error
         for (int32_t c = 0; c < table->host[i].chunks; c++)
             index[table->host[i].first_chunk + c] = i;
     MS_TRY(allocate(o, (void *)&device->segments, device->n_segments, sizeof(ms_segment), err));
-    MS_TRY(allocate(o, (void *)&device->partials, device->n_chunks, 2 * sizeof(float), err));
-    MS_TRY(allocate(o, (void *)&device_index, device->n_chunks, sizeof(int32_t), err));
+    int64_t room = ms_most_chunks(&o->layout, o->kernels->chunk, table == &o->whole);
+    MS_TRY(allocate(o, (void *)&device->partials, room, 2 * sizeof(float), err));
+    MS_TRY(allocate(o, (void *)&device_index, room, sizeof(int32_t), err));
     device->chunk_segment = device_index;
     MS_TRY(o->device->ops->upload(o->device, device_index, index, (size_t)device->n_chunks * sizeof *index, err));
     return ms_upload_table(o, table, err);

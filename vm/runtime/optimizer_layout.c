@@ -76,12 +76,12 @@ int64_t ms_first_owned(const ms_flat_layout *l, int i, int shard) {
     return first < 0 ? 0 : first > t->count ? t->count : first;
 }
 
-int64_t ms_table_bytes(const ms_flat_layout *l, int shard, int64_t chunk, bool gathers) {
-    int64_t n = l->n_tensors, chunks = 0;
-    for (int i = 0; i < n; i++) {
-        chunks += round_up(ms_first_owned(l, i, shard + 1) - ms_first_owned(l, i, shard), chunk) / chunk;
-        chunks += gathers ? round_up(l->tensors[i].count, chunk) / chunk : 0;
-    }
+int64_t ms_most_chunks(const ms_flat_layout *l, int64_t chunk, bool whole) {
+    return (whole ? l->gradient_count : l->moment_count) / chunk + l->n_tensors;
+}
+
+int64_t ms_table_bytes(const ms_flat_layout *l, int64_t chunk, bool gathers) {
+    int64_t n = l->n_tensors, chunks = ms_most_chunks(l, chunk, false) + (gathers ? ms_most_chunks(l, chunk, true) : 0);
     return (4 * n + 1) * (int64_t)sizeof(float) + (int64_t)sizeof(ms_update_state) +
            (1 + gathers) * n * (int64_t)sizeof(ms_segment) + chunks * (int64_t)(2 * sizeof(float) + sizeof(int32_t));
 }

@@ -58,9 +58,12 @@ int64_t ms_first_owned(const ms_flat_layout *layout, int i, int shard);
 
 int ms_moment_count(const ms_update_rule *rule);
 
+/* Room for the chunks of a shard's pieces, which is the same for all shards, or for those of the whole slices. */
+int64_t ms_most_chunks(const ms_flat_layout *layout, int64_t chunk, bool whole);
+
 /* What the kernels need beside the tensors: norms, the state, and tables for chunks of the given size. `gathers` is for
  * a second table, of whole slices. */
-int64_t ms_table_bytes(const ms_flat_layout *layout, int shard, int64_t chunk, bool gathers);
+int64_t ms_table_bytes(const ms_flat_layout *layout, int64_t chunk, bool gathers);
 
 /* Moments and masters. */
 static inline int64_t ms_state_bytes(const ms_flat_layout *layout) {
