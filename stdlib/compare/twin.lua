@@ -76,6 +76,7 @@ function Twin:repeat_step(start, loss_scale)
       optimizer = ms.optim.sgd {},
       dtype = options.dtype,
       trainable = options.trainable,
+      lora = options.lora,
       sequence_parallel = options.sequence_parallel,
       loss_scale = loss_scale,
     }

@@ -16,11 +16,12 @@ local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 
 ---@field finish integer
 ---@field source? ms.Task the neighbouring stage's task whose result it reads
 ---@field reader? ms.Task the one that reads its own
+---@field received? integer when its source's result comes, once transfers have to wait for both ends
+---@field begun? integer when it then starts
 
 ---@class ms.Simulation
 ---@field tasks ms.Task[][] by rank + 1
 ---@field owners integer[] by stage + 1
----@field midway table<integer, boolean>[] by rank + 1: the moments at which it is in the middle of a task
 ---@field span integer the time that a step takes
 ---@field idle number the share of it that ranks wait
 ---@field peaks integer[] by rank + 1: the most microbatches held at once, summed over the chunks
@@ -233,12 +234,5 @@ return function(schedule, shape)
   end
   link(lists, shape.microbatches)
   local span, busy = play(lists, shape.chunks, fail)
-  local idle, midway = 1 - busy / (span * shape.size), {}
-  for r, tasks in ipairs(lists) do
-    midway[r] = {}
-    for _, task in ipairs(tasks) do
-      midway[r][task.start + 1] = task.finish > task.start + 1
-    end
-  end
-  return { tasks = lists, owners = owners, span = span, idle = idle, peaks = peaks, midway = midway }
+  return { tasks = lists, owners = owners, span = span, idle = 1 - busy / (span * shape.size), peaks = peaks }
 end

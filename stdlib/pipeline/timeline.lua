@@ -28,18 +28,34 @@ local function new_slots()
   }
 end
 
----The first moment at which neither end is in the middle of a task, if there is one before the reader starts.
----@param reader ms.Task
----@param midway table<integer, boolean>[] by rank + 1
----@return integer
-local function moment(reader, midway)
-  local source = reader.source --[[@as ms.Task]]
-  for time = source.finish, reader.start do
-    if not midway[source.rank + 1][time] and not midway[reader.rank + 1][time] then
-      return time
-    end
+---Plays the schedule again, now with transfers, each of which waits for a moment at which neither end is in the middle
+---of a task. Ranks that wait for one fall into step, where an order from the free-running times would make them wait
+---again in every round.
+---@param lists ms.Task[][]
+local function set_moments(lists)
+  local done, free_at, unsent, now = {}, {}, {}, 0
+  for r = 1, #lists do
+    done[r], free_at[r], unsent[r] = 0, 0, {}
   end
-  return source.finish
+  repeat
+    for r, readers in ipairs(unsent) do
+      for i = free_at[r] <= now and #readers or 0, 1, -1 do
+        if free_at[readers[i].rank + 1] <= now then
+          table.remove(readers, i).received = now
+        end
+      end
+    end
+    local left = false
+    for r, tasks in ipairs(lists) do
+      local task = tasks[done[r] + 1]
+      if task and free_at[r] <= now and (task.received or not task.source) then
+        task.begun, done[r], free_at[r] = now, done[r] + 1, now + task.finish - task.start
+        unsent[r][#unsent[r] + 1] = task.reader
+      end
+      left = left or task ~= nil
+    end
+    now = now + 1
+  until not left
 end
 
 ---This rank's tasks and transfers, in the pipeline's order.
@@ -53,11 +69,11 @@ local function order(simulation, rank)
       -- Even cuts go first, so that transfers at one moment pair off rather than ripple down the pipeline.
       local cut = math.min(reader.stage, reader.source.stage)
       local turn = 2 * (cut % 2 * stages + cut) + (reader.kind == "forward" and 0 or 1)
-      events[#events + 1] = { task = reader, transfer = true, time = moment(reader, simulation.midway), turn = turn }
+      events[#events + 1] = { task = reader, transfer = true, time = reader.received, turn = turn }
     end
   end
   for _, task in ipairs(simulation.tasks[rank + 1]) do
-    events[#events + 1] = { task = task, time = task.start, turn = math.huge }
+    events[#events + 1] = { task = task, time = task.begun, turn = math.huge }
     add_transfer(task)
     add_transfer(task.reader)
   end
@@ -75,6 +91,9 @@ end
 ---@param forward_only? boolean
 ---@return ms.Move[]
 return function(simulation, rank, forward_only)
+  if not simulation.tasks[1][1].begun then
+    set_moments(simulation.tasks)
+  end
   local events = order(simulation, rank)
   local moves, boxes, box_for, frames, frame_of = {}, new_slots(), {}, {}, {}
   for i, event in ipairs(events) do

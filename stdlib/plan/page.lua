@@ -17,7 +17,7 @@ svg { width: 100%; } div { overflow-x: auto; }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: 2px 10px; text-align: left; vertical-align: top; border-bottom: 1px solid #e4e4e4; }
 th, .number { white-space: nowrap; } .number { text-align: right; }
-meter { width: 140px; }
+meter { width: 140px; } span { white-space: nowrap; }
 </style>
 ]]
 
@@ -30,6 +30,7 @@ local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&qu
 ---@return string
 local function element(tag, words, class)
   local escaped = (utf8.len(words) and words or words:gsub("[\128-\255]", "?")):gsub('[&<>"]', ENTITIES)
+  escaped = escaped:gsub("%-%-%l[%l%-]*", "<span>%0</span>") -- a flag is not broken at its hyphens
   return ("<%s%s>%s</%s>"):format(tag, class and (' class="%s"'):format(class) or "", escaped, tag)
 end
 
@@ -80,7 +81,7 @@ end
 ---@return string
 function page.render(result, tracks)
   local title, traffic = "Plan for " .. result.script, text.traffic(result)
-  local parts = { page.START .. HEAD .. element("title", title), element("h1", title) }
+  local parts = { page.START .. HEAD .. element("title", title):gsub("</?span>", ""), element("h1", title) }
   local function add(...)
     table.move({ ... }, 1, select("#", ...), #parts + 1, parts)
   end

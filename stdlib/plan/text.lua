@@ -40,7 +40,7 @@ function text.summary(plan, hardware)
   local shape = ("%s on %s: tp %d x pp %d x dp %d"):format(counted(l.ranks, "rank"), hardware.name, l.tp, l.pp, l.dp)
   local time = "step: %s and %s MFU, as predicted"
   return {
-    ("%s, %s, %s"):format(shape, batches, counted(plan.parameters, "parameter")),
+    ("%s, %s, %s"):format(counted(plan.parameters, "parameter"), shape, batches),
     "flags: " .. plan.flags,
     ("memory: %s on the fullest rank, which %s the %s that it has"):format(
       core.bytes_text(plan.peak_bytes),

@@ -54,11 +54,11 @@ local function list_calls(trainer, settings, buckets, tensors, sum_over_tp)
   local scatters = shard and (across or settings.shards == groups.dp.size)
   local clips_early = settings.clip_each_rank and settings.clip > 0
   for _, bucket in ipairs(buckets) do
-    local tied = { ring_id = math.mininteger, ranks = {} }
-    for i, rank in ipairs(bucket.holders ~= 0 and trainer.store:ranks(bucket.holders) or {}) do
-      tied.ranks[i] = groups.pp.ranks[rank + 1]
-    end
     if bucket.count > 0 then
+      local tied = { ring_id = math.mininteger, ranks = {} }
+      for i, rank in ipairs(bucket.holders ~= 0 and trainer.store:ranks(bucket.holders) or {}) do
+        tied.ranks[i] = groups.pp.ranks[rank + 1]
+      end
       if sum_over_tp and not bucket.split then
         add("all_reduce", groups.tp, 4 * bucket.count)
       end
