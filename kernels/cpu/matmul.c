@@ -36,6 +36,15 @@ typedef struct slab {
     bool paired;
 } slab;
 
+/* Intel's cores read their caches more slowly than AMD's, and gain about 5% from taller tiles and wider slabs. */
+static bool reuses_more(void) {
+#if MS_LANES == 16 && defined(__x86_64__)
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
+}
+
 static int64_t offset_of(const ms_matrix *x, int64_t batch, int64_t row, int64_t column) {
     return batch * x->batch_stride + (x->transposed ? column * x->pitch + row : row * x->pitch + column);
 }
@@ -98,7 +107,9 @@ static void read_strip(const ms_matmul_args *a, int64_t offset, ms_product *p, f
 
 /* What the strip at `first` should fetch as it multiplies: what processors do not foresee and seldom hold. */
 static bool look_ahead(const ms_matmul_args *a, const slab *s, int64_t first, int64_t rows, ms_lookahead *out) {
-    int64_t tiles = ms_divide_up(rows, MS_TILE_ROWS) * ms_divide_up(s->columns, MS_PANEL), next = first + rows;
+    int64_t tiles =
+        ms_divide_up(rows, reuses_more() ? MS_TALL_ROWS : MS_TILE_ROWS) * ms_divide_up(s->columns, MS_PANEL);
+    int64_t next = first + rows;
     if (a->gelu_input && s->k + s->depth == a->k)
         *out = ms_look_at(a->gelu_input, a->dtype, s->offset + first * a->out_pitch, a->out_pitch, rows, s->columns,
                           tiles);
@@ -120,6 +131,7 @@ static void multiply_here(const ms_matmul_args *a, const slab *s, float *scratch
                     .right_panel = depth * MS_PANEL,
                     .pitch = s->pitch,
                     .bias = s->bias,
+                    .tall = reuses_more(),
                     .paired = s->paired};
     float *strip = scratch + ms_round_up(s->columns, MS_PANEL) * depth;
     for (int64_t first = 0; first < s->rows; first += MS_STRIP) {
@@ -245,7 +257,8 @@ static plan make_plan(const ms_device *d, const ms_matmul_args *a, int threads) 
     enum { EDGE = 12 };
     bool paired = a->dtype == MS_BF16 && ms_cpu_has_pairs(d);
     /* Deep slabs pass over the result less often. Wide ones repay copying a transposed left factor. */
-    int64_t deepest = USES_BLAS ? 512 : a->a.transposed ? 192 : 384, widest = SLAB_FLOATS / deepest;
+    int64_t deepest = USES_BLAS ? 512 : a->a.transposed ? 192 : 384;
+    int64_t widest = SLAB_FLOATS / deepest * (reuses_more() ? 2 : 1);
     deepest *= paired ? 2 : 1;
     int64_t fewest_rows = ms_divide_up(a->m, BLOCK_ROWS), fewest_columns = ms_divide_up(a->n, widest);
     plan best = {.args = a};

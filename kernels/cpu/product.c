@@ -1,13 +1,13 @@
 #include "kernels/cpu/product.h"
 
 typedef struct tile {
-    ms_vector low[MS_TILE_ROWS], high[MS_TILE_ROWS];
+    ms_vector low[MS_TALL_ROWS], high[MS_TALL_ROWS];
 } tile;
 
 /* `rows` is a constant here and below, so the loops over it unroll and a tile is registers. */
 MS_FORMULA void add_step(tile *t, int rows, const float *left, int64_t left_row, const float *right) {
     ms_vector low = ms_load(right), high = ms_load(right + MS_LANES);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
     for (int i = 0; i < rows; i++) {
         t->low[i] += left[i * left_row] * low;
         t->high[i] += left[i * left_row] * high;
@@ -18,7 +18,7 @@ MS_FORMULA void add_step(tile *t, int rows, const float *left, int64_t left_row,
 MS_FORMULA void add_paired_step(tile *t, int rows, const float *left, int64_t left_row, const float *right) {
 #if MS_LANES == 16 && defined(__AVX512F__)
     ms_vector low = ms_load(right), high = ms_load(right + MS_LANES);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
     for (int i = 0; i < rows; i++) {
         ms_vector pair = _mm512_set1_ps(left[i * left_row]), low_sum = t->low[i], high_sum = t->high[i];
         __asm__("vdpbf16ps %2, %1, %0" : "+v"(low_sum) : "v"(pair), "v"(low));
@@ -101,8 +101,8 @@ static void store_ragged(const ms_product *p, int64_t row, int64_t column, int r
 
 MS_FORMULA void store_tile(const ms_product *p, int64_t row, int64_t column, int rows, tile *t) {
     if (column + MS_PANEL > p->columns) {
-        float sums[MS_TILE_ROWS][MS_PANEL];
-#pragma GCC unroll 8
+        float sums[MS_TALL_ROWS][MS_PANEL];
+#pragma GCC unroll 12
         for (int i = 0; i < rows; i++) {
             ms_store(sums[i], t->low[i]);
             ms_store(sums[i] + MS_LANES, t->high[i]);
@@ -113,7 +113,7 @@ MS_FORMULA void store_tile(const ms_product *p, int64_t row, int64_t column, int
     int64_t pitch = p->pitch, at = row * pitch + column;
     if (p->bias) {
         ms_vector low = ms_load(p->bias + column), high = ms_load(p->bias + column + MS_LANES);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
         for (int i = 0; i < rows; i++) {
             t->low[i] += low;
             t->high[i] += high;
@@ -121,14 +121,14 @@ MS_FORMULA void store_tile(const ms_product *p, int64_t row, int64_t column, int
     }
     if (p->addend) {
         const float *addend = p->addend + at;
-#pragma GCC unroll 8
+#pragma GCC unroll 12
         for (int i = 0; i < rows; i++) {
             t->low[i] += ms_load(addend + i * pitch);
             t->high[i] += ms_load(addend + i * pitch + MS_LANES);
         }
     }
     float *out = p->out + at;
-#pragma GCC unroll 8
+#pragma GCC unroll 12
     for (int i = 0; i < rows; i++) {
         ms_store(out + i * pitch, t->low[i]);
         ms_store(out + i * pitch + MS_LANES, t->high[i]);
@@ -178,6 +178,8 @@ MS_FORMULA void multiply_rows(const ms_product *p, int64_t row, int rows) {
 
 void ms_cpu_multiply(const ms_product *p) {
     int64_t row = 0;
+    for (; MS_LANES == 16 && p->tall && row + MS_TALL_ROWS <= p->rows; row += MS_TALL_ROWS)
+        multiply_rows(p, row, MS_TALL_ROWS);
     /* Two tiles of four rows keep the multipliers busy, where one of six and one of two would not. */
     for (; row + MS_TILE_ROWS <= p->rows && p->rows - row != MS_TILE_ROWS + 2; row += MS_TILE_ROWS)
         multiply_rows(p, row, MS_TILE_ROWS);

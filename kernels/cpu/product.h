@@ -10,6 +10,7 @@
 
 enum {
     MS_TILE_ROWS = MS_LANES == 16 ? 8 : 6,
+    MS_TALL_ROWS = MS_LANES == 16 ? 12 : MS_TILE_ROWS,
     MS_PANEL = 2 * MS_LANES,
     MS_STRIP = 24, /* rows of the left factor that are copied at a time, where they cannot be read in place */
 };
@@ -53,6 +54,7 @@ typedef struct ms_product {
     ms_lookahead *ahead; /* NULL, or advanced by the product */
     const char *coming;  /* NULL, or dense memory that one row of tiles fetches evenly, as it goes down the depth */
     int64_t coming_step; /* its bytes for each step of each panel */
+    bool tall;           /* tiles have MS_TALL_ROWS where they can */
     bool paired;         /* each element of the factors is two bfloat16 steps. Only where ms_cpu_has_pairs */
 } ms_product;
 

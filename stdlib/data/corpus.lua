@@ -13,6 +13,7 @@ local core = require "moonshard.core"
 ---@field row? integer[] a row's shape, in an array of several dimensions
 ---@field documents? integer
 ---@field document? fun(number: integer, checked?: boolean): integer, integer, integer start, end, a completion's start
+---@field blank? boolean it stands for the data in `moonshard plan`
 ---@field pairs? boolean each document is a prompt and its completion
 
 local corpus = {}

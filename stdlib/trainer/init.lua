@@ -111,7 +111,7 @@ function Trainer:step(batch, options)
   local hyper =
     optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = read.rows, update = update }
   self.last_batch, self.has_gradients = batch, false
-  local _ <close> = not plan.has_run and planning.advising(self, read, "step")
+  local _ <close> = not plan.has_run and planning.advising(self, read, "step") or nil
   local fetched, result =
     plan.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps, optimizer.handle, hyper)
   self.has_gradients, plan.has_run = true, true

@@ -15,6 +15,9 @@ local function builtin(args)
     return ms.data.builtin { vocabulary = args.vocab_size }
   end
   local text = ms.data.builtin()
+  if text.blank then
+    return text
+  end
   local ids = ms.tensor(data.tokenizer(args):encode(text.read(0, text.size)), "int32")
   local function read(offset, count)
     return ids:rows(offset + 1, offset + count):bytes()

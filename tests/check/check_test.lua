@@ -56,6 +56,15 @@ t.test("every kind of parallelism at once agrees", { slow = true }, function()
   agrees(gpt(8, flags .. " --use-distributed-optimizer --global-batch-size 16"), 3)
 end)
 
+t.test("LoRA's adapters are compared too", { slow = true }, function()
+  local adapted = script [[
+    ms.init { tp = 2 }
+    local function model(batch) return ms.mse_loss(nn.mlp("mlp", batch.x, 8), batch.x) end
+    local trainer = ms.Trainer { model = model, optimizer = ms.optim.sgd { lr = 0.1 }, lora = { rank = 2 } }
+    for _ = 1, 3 do trainer:step { x = ms.randn({ 4, 6 }, { seed = 1 }) } end]]
+  agrees(check(2, adapted), 3)
+end)
+
 t.test("each of two Trainers over one scope is compared --steps times", function()
   local result = check(2, "--steps", 2, "gan")
   agrees(result, 4)

@@ -72,11 +72,11 @@ t.test("idle shares and peaks of live microbatches are the published ones", func
   end
 end)
 
--- Plays all ranks' moves, with sends that wait for their receivers. Gives false if they get stuck.
+-- Plays all ranks' moves, with sends that wait for their receivers. Gives the time, or false if they get stuck.
 local function ends_unbuffered(simulation)
-  local moves, at = {}, {}
+  local moves, at, clock = {}, {}, {}
   for r = 1, #simulation.tasks do
-    moves[r], at[r] = timeline(simulation, r - 1), 1
+    moves[r], at[r], clock[r] = timeline(simulation, r - 1), 1, 0
   end
   local moved, left
   repeat
@@ -90,15 +90,26 @@ local function ends_unbuffered(simulation)
         local other = moves[peer][at[peer]] or {}
         if other.kind == "recv_" .. direction and other.stage == stage and other.microbatch == move.microbatch then
           at[r], at[peer], moved = at[r] + 1, at[peer] + 1, true
+          clock[r] = math.max(clock[r], clock[peer])
+          clock[peer] = clock[r]
         end
       elseif move and not move.kind:find "^recv_" then
-        at[r], moved = at[r] + 1, true
+        at[r], moved, clock[r] = at[r] + 1, true, clock[r] + (move.kind == "backward" and 2 or 1)
       end
       left = left or move ~= nil
     end
   until not moved
-  return not left
+  return not left and math.max(table.unpack(clock))
 end
+
+t.test("waiting for a transfer's other end makes no built-in schedule longer", function()
+  for _, name in ipairs { "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v" } do
+    for size = 2, 8 do
+      local simulation = simulate(name, size, 4 * size)
+      t.equal(ends_unbuffered(simulation), simulation.span, ("%s on %d"):format(name, size))
+    end
+  end
+end)
 
 t.test("every schedule takes any count of microbatches, and needs no buffer for its sends", function()
   for name in pairs(CHUNKS) do
