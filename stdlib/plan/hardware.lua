@@ -97,7 +97,8 @@ end
 function hardware.choose(choice)
   local fields = (PRESETS[choice] or choice == "here") and { base = choice } or read(choice)
   return function(ranks, dtype)
-    local preset, machine = PRESETS[fields.base], { name = fields.base }
+    local preset = PRESETS[fields.base]
+    local machine = { name = fields.base } ---@type table
     for _, part in ipairs { preset and GPU or {}, preset or measure.machine(ranks, dtype), fields } do
       for key, value in pairs(part) do
         machine[key] = value

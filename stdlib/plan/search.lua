@@ -179,7 +179,7 @@ function Search:variants(shape, bubble)
     local applies = (shape.tp > 1 or not layout.sequence_parallel)
       and (training and has_replicas or not layout.shard_optimizer)
       and (training or not layout.recompute)
-    local probe = applies and self:probe(layout)
+    local probe = applies and self:probe(layout) or nil
     if probe then
       local seconds, bytes = self:estimate(probe, layout --[[@as ms.plan.Layout]], bubble)
       layout.seconds = seconds and seconds * (1 + 1e-9 * choice) -- a tie goes to the first

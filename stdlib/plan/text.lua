@@ -74,7 +74,7 @@ end
 ---@return ms.plan.Table
 function text.traffic(plan)
   local rows = { { "stage", "group", "collective", "calls", "bytes" }, numbers = { true, [4] = true, [5] = true } }
-  local first, before, top = 0, nil, nil
+  local first, before, top = 0, nil, 0
   for _, stage in ipairs(plan.stages) do
     local own, key = {}, ""
     for i, call in ipairs(stage.collectives) do
@@ -82,10 +82,12 @@ function text.traffic(plan)
       key = key .. table.concat(own[i], " ")
     end
     if key ~= before then
-      first, before, top = stage.rank, key, own[1] or {}
+      first, before, top = stage.rank, key, #rows + 1
       table.move(own, 1, #own, #rows + 1, rows)
     end
-    top[1] = first < stage.rank and ("%d-%d"):format(first, stage.rank) or tostring(first)
+    if own[1] then
+      rows[top][1] = first < stage.rank and ("%d-%d"):format(first, stage.rank) or tostring(first)
+    end
   end
   return rows
 end

@@ -233,7 +233,7 @@ static const char *traffic_of(int shard, int across) {
     make_parameters(&r, 1, 4, 128);
     ms_group *own = r.ctx->groups;
     for (recorder *ring = rings; ring < rings + MS_COUNT(rings); ring++) {
-        ring->comm = (ms_comm){&ops, 0, ring->group.size};
+        ring->comm = (ms_comm){.ops = &ops, .size = ring->group.size};
         ring->group.ranks = ring->ranks;
         ring->group.device = &ring->comm;
         ring->group.next = r.ctx->groups;
