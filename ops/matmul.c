@@ -115,7 +115,8 @@ static ms_status launch(const ms_launch *c, ms_error *err) {
                                  .out = ms_sink_of(out),
                                  .out_pitch = out->pitch,
                                  .activated = c->n_out > 1 ? c->out[1].data : NULL,
-                                 .gelu_input = c->n_in > GELU_INPUT ? c->in[GELU_INPUT].data : NULL};
+                                 .gelu_input = c->n_in > GELU_INPUT ? c->in[GELU_INPUT].data : NULL,
+                                 .of_gradient = c->op->source.role & MS_BACKWARD};
     return c->kernels->matmul(c->device, &args, err);
 }
 
@@ -196,7 +197,8 @@ static ms_status launch_weight_grad(const ms_launch *c, ms_error *err) {
                                  .a = matrix_of(x, true, false),
                                  .b = matrix_of(y, false, false),
                                  .out = ms_sink_of(out),
-                                 .out_pitch = out->pitch};
+                                 .out_pitch = out->pitch,
+                                 .of_gradient = true};
     return c->kernels->matmul(c->device, &args, err);
 }
 

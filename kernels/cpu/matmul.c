@@ -1,6 +1,7 @@
 /* Matrix products. The result is cut into blocks, and one thread makes all of a block, so threads never wait for each
  * other. It takes the depth in slabs: the right factor's slab is packed to stay in the second-level cache, and the left
  * factor's rows pass by it once. With 256-bit vectors or wider the slabs are multiplied here, otherwise by CBLAS. */
+#include "kernels/cpu/live_rows.h"
 #include "kernels/cpu/product.h"
 #include "kernels/cpu/table.h"
 #include "kernels/formulas/elementary.h"
@@ -22,17 +23,22 @@ typedef struct plan {
     int64_t rows, columns, depth; /* of a full block and slab */
     int64_t row_blocks, column_blocks;
     bool paired;
+    enum { ALL_ROWS, LIVE_M, LIVE_K } takes; /* slabs may gather some stored rows: a's along m, or both's along k */
+    const int64_t *live;                     /* those rows, which args counts */
 } plan;
 
 /* One slab of one block: out = addend + bias + a . b */
 typedef struct slab {
     int64_t batch, row, column, k; /* where it starts */
     int64_t rows, columns, depth;
+    ms_matrix a, b; /* from there */
+    bool in_place;
     float *out;
     const float *addend, *bias;
     int64_t pitch;
-    int64_t offset; /* of the block in the result */
-    float *spare;   /* a row */
+    int64_t offset;      /* of the block in the result */
+    const int64_t *live; /* NULL, or the rows of the result that it makes; `offset` is then in row 0 */
+    float *spare;        /* a row */
     bool paired;
 } slab;
 
@@ -50,19 +56,22 @@ static int64_t offset_of(const ms_matrix *x, int64_t batch, int64_t row, int64_t
 }
 
 /* Otherwise a block adds up in scratch memory, and is rounded once. */
-static bool sums_in_place(const ms_matmul_args *a) {
-    return a->out.dtype == MS_F32 && a->out_pitch >= a->n && a->out_pitch <= INT_MAX;
+static bool sums_in_place(const plan *p) {
+    const ms_matmul_args *a = p->args;
+    return a->out.dtype == MS_F32 && a->out_pitch >= a->n && a->out_pitch <= INT_MAX && p->takes != LIVE_M;
 }
 
-/* Finishes a row of a block while it is in cache. `spare` has room for it. */
-static void finish_row(const ms_matmul_args *a, int64_t offset, int64_t count, float *sums, float *spare) {
+/* Finishes a row of a block while it is in cache. */
+static void finish_row(const ms_matmul_args *a, const slab *s, int64_t row) {
+    int64_t offset = s->offset + (s->live ? s->live[row] : row) * a->out_pitch, count = s->columns;
+    float *sums = s->out + row * s->pitch, *spare = s->spare;
     if (a->gelu_input) {
         const float *x = ms_cpu_read(a->gelu_input, a->dtype, offset, count, spare);
 #pragma omp simd
         for (int64_t j = 0; j < count; j++)
             sums[j] *= ms_gelu_slope(x[j]);
     }
-    if (!sums_in_place(a))
+    if (!s->in_place)
         ms_cpu_emit(&a->out, offset, count, sums);
     if (a->activated) {
         const float *x = ms_cpu_read(a->out.data, a->dtype, offset, count, spare);
@@ -75,33 +84,33 @@ static void finish_row(const ms_matmul_args *a, int64_t offset, int64_t count, f
 }
 
 static void finish_rows(const ms_matmul_args *a, const slab *s, int64_t first, int64_t count) {
-    if (s->k + s->depth < a->k || (sums_in_place(a) && !a->gelu_input && !a->activated))
+    if (s->k + s->depth < a->k || (s->in_place && !a->gelu_input && !a->activated))
         return;
     for (int64_t i = first; i < first + count; i++)
-        finish_row(a, s->offset + i * a->out_pitch, s->columns, s->out + i * s->pitch, s->spare);
+        finish_row(a, s, i);
 }
 
 /* Points `p` at the rows of the left factor that start at `offset`. A transposed strip is copied because its steps, a
  * pitch apart, would compete for a few cache sets. */
-static void read_strip(const ms_matmul_args *a, int64_t offset, ms_product *p, float *buffer) {
-    int64_t pitch = a->a.pitch, depth = p->depth;
+static void read_strip(const ms_matrix *a, ms_dtype dtype, int64_t offset, ms_product *p, float *buffer) {
+    int64_t pitch = a->pitch, depth = p->depth;
     p->left = buffer;
-    p->left_row = a->a.transposed ? 1 : depth;
-    p->left_step = a->a.transposed ? MS_STRIP : 1;
-    if (a->dtype == MS_F32 && !a->a.transposed) {
-        p->left = (const float *)a->a.data + offset;
+    p->left_row = a->transposed ? 1 : depth;
+    p->left_step = a->transposed ? MS_STRIP : 1;
+    if (dtype == MS_F32 && !a->transposed) {
+        p->left = (const float *)a->data + offset;
         p->left_row = pitch;
-    } else if (a->dtype == MS_F32 && p->rows == MS_STRIP) {
-        const float *from = (const float *)a->a.data + offset;
+    } else if (dtype == MS_F32 && p->rows == MS_STRIP) {
+        const float *from = (const float *)a->data + offset;
         for (int64_t k = 0; k < depth; k++)
             for (int i = 0; i < MS_STRIP; i += 8)
                 memcpy(buffer + k * MS_STRIP + i, from + k * pitch + i, 8 * sizeof(float));
-    } else if (a->a.transposed) {
+    } else if (a->transposed) {
         for (int64_t k = 0; k < depth; k++)
-            ms_cpu_widen(a->a.data, a->dtype, offset + k * pitch, p->rows, buffer + k * MS_STRIP);
+            ms_cpu_widen(a->data, dtype, offset + k * pitch, p->rows, buffer + k * MS_STRIP);
     } else {
         for (int64_t i = 0; i < p->rows; i++)
-            ms_cpu_widen(a->a.data, a->dtype, offset + i * pitch, depth, buffer + i * depth);
+            ms_cpu_widen(a->data, dtype, offset + i * pitch, depth, buffer + i * depth);
     }
 }
 
@@ -110,21 +119,19 @@ static bool look_ahead(const ms_matmul_args *a, const slab *s, int64_t first, in
     int64_t tiles =
         ms_divide_up(rows, reuses_more() ? MS_TALL_ROWS : MS_TILE_ROWS) * ms_divide_up(s->columns, MS_PANEL);
     int64_t next = first + rows;
-    if (a->gelu_input && s->k + s->depth == a->k)
+    if (a->gelu_input && s->k + s->depth == a->k && !s->live)
         *out = ms_look_at(a->gelu_input, a->dtype, s->offset + first * a->out_pitch, a->out_pitch, rows, s->columns,
                           tiles);
-    else if (a->a.transposed && a->a.pitch >= FAR && next < s->rows)
-        *out = ms_look_at(a->a.data, a->dtype, offset_of(&a->a, s->batch, s->row + next, s->k), a->a.pitch, s->depth,
-                          ms_lesser(MS_STRIP, s->rows - next), tiles);
+    else if (s->a.transposed && s->a.pitch >= FAR && next < s->rows)
+        *out = ms_look_at(s->a.data, a->dtype, next, s->a.pitch, s->depth, ms_lesser(MS_STRIP, s->rows - next), tiles);
     else
         return false;
     return true;
 }
 
 static void multiply_here(const ms_matmul_args *a, const slab *s, float *scratch) {
-    int64_t right = offset_of(&a->b, s->batch, s->k, s->column);
     int64_t depth = s->paired ? ms_divide_up(s->depth, 2) : s->depth;
-    ms_cpu_pack(&a->b, a->dtype, s->paired, right, s->depth, s->columns, scratch);
+    ms_cpu_pack(&s->b, a->dtype, s->paired, 0, s->depth, s->columns, scratch);
     ms_product p = {.columns = s->columns,
                     .depth = depth,
                     .right = scratch,
@@ -138,11 +145,11 @@ static void multiply_here(const ms_matmul_args *a, const slab *s, float *scratch
         p.rows = ms_lesser(MS_STRIP, s->rows - first);
         p.out = s->out + first * s->pitch;
         p.addend = s->addend ? s->addend + first * s->pitch : NULL;
-        int64_t left = offset_of(&a->a, s->batch, s->row + first, s->k);
+        int64_t left = offset_of(&s->a, 0, first, 0);
         if (s->paired)
-            ms_cpu_pair_strip(&a->a, left, s->depth, &p, strip);
+            ms_cpu_pair_strip(&s->a, left, s->depth, &p, strip);
         else
-            read_strip(a, left, &p, strip);
+            read_strip(&s->a, a->dtype, left, &p, strip);
         ms_lookahead ahead;
         p.ahead = look_ahead(a, s, first, p.rows, &ahead) ? &ahead : NULL;
         ms_cpu_multiply(&p);
@@ -151,15 +158,15 @@ static void multiply_here(const ms_matmul_args *a, const slab *s, float *scratch
 }
 
 /* A block as CBLAS takes it: fp32, at a pitch that fits an int. */
-static const float *blas_block(const ms_matrix *x, ms_dtype dtype, int64_t offset, int64_t rows, int64_t columns,
-                               float *buffer, int *pitch) {
+static const float *blas_block(const ms_matrix *x, ms_dtype dtype, int64_t rows, int64_t columns, float *buffer,
+                               int *pitch) {
     int64_t count = x->transposed ? columns : rows, length = x->transposed ? rows : columns;
     if (dtype == MS_F32 && x->pitch >= length && x->pitch <= INT_MAX) {
         *pitch = (int)x->pitch;
-        return (const float *)x->data + offset;
+        return x->data;
     }
     for (int64_t i = 0; i < count; i++)
-        ms_cpu_widen(x->data, dtype, offset + i * x->pitch, length, buffer + i * length);
+        ms_cpu_widen(x->data, dtype, i * x->pitch, length, buffer + i * length);
     *pitch = (int)length;
     return buffer;
 }
@@ -178,10 +185,8 @@ static void start_sums(const slab *s) {
 
 static void multiply_by_blas(const ms_matmul_args *a, const slab *s, float *scratch) {
     int left_pitch, right_pitch;
-    const float *left =
-        blas_block(&a->a, a->dtype, offset_of(&a->a, s->batch, s->row, s->k), s->rows, s->depth, scratch, &left_pitch);
-    const float *right = blas_block(&a->b, a->dtype, offset_of(&a->b, s->batch, s->k, s->column), s->depth, s->columns,
-                                    scratch + s->rows * s->depth, &right_pitch);
+    const float *left = blas_block(&s->a, a->dtype, s->rows, s->depth, scratch, &left_pitch);
+    const float *right = blas_block(&s->b, a->dtype, s->depth, s->columns, scratch + s->rows * s->depth, &right_pitch);
     start_sums(s);
     /* An OpenMP BLAS would start its own team outside ours. The setting is this thread's alone, and is put back. */
     int threads = omp_get_max_threads();
@@ -201,21 +206,51 @@ static bool is_thin(const ms_matmul_args *a) {
 static void multiply_by_dots(const ms_matmul_args *a, const slab *s, float *scratch) {
     const float *rows[THIN_ROWS];
     for (int64_t i = 0; i < s->rows; i++, scratch += s->depth)
-        rows[i] = ms_cpu_read(a->a.data, a->dtype, offset_of(&a->a, s->batch, s->row + i, s->k), s->depth, scratch);
+        rows[i] = ms_cpu_read(s->a.data, a->dtype, i * s->a.pitch, s->depth, scratch);
     start_sums(s);
     for (int64_t j = 0; j < s->columns; j++) {
-        int64_t offset = offset_of(&a->b, s->batch, s->k, s->column + j);
-        const float *column = ms_cpu_read(a->b.data, a->dtype, offset, s->depth, scratch);
+        const float *column = ms_cpu_read(s->b.data, a->dtype, j * s->b.pitch, s->depth, scratch);
         for (int64_t i = 0; i < s->rows; i++)
             s->out[i * s->pitch + j] += ms_dot(rows[i], column, s->depth);
     }
     finish_rows(a, s, 0, s->rows);
 }
 
-/* A part's scratch holds the bias and a spare row, then the block's sums unless they are in place, then copies of the
- * factors. */
+/* A part's scratch holds the bias and a spare row, then the block's sums unless they are in place, then what is
+ * gathered, then copies of the factors. */
 static int64_t sums_size(const plan *p) {
-    return sums_in_place(p->args) ? 0 : p->rows * p->columns;
+    return sums_in_place(p) ? 0 : p->rows * p->columns;
+}
+
+static int64_t gathered_size(const plan *p) {
+    int64_t width = p->takes == LIVE_K ? p->rows + p->columns : p->takes == LIVE_M ? p->rows : 0;
+    return ms_round_up(width * p->depth, MS_PANEL);
+}
+
+static ms_matrix from(ms_matrix x, ms_dtype dtype, int64_t offset) {
+    x.data = (const char *)x.data + offset * (int64_t)ms_dtype_size(dtype);
+    return x;
+}
+
+/* `length` elements from each of `count` stored rows. */
+static ms_matrix gather(ms_matrix x, ms_dtype dtype, const int64_t *rows, int64_t count, int64_t length, void *buffer) {
+    size_t bytes = (size_t)length * ms_dtype_size(dtype);
+    for (int64_t i = 0; i < count; i++)
+        memcpy((char *)buffer + (size_t)i * bytes, from(x, dtype, rows[i] * x.pitch).data, bytes);
+    return (ms_matrix){buffer, x.transposed, length, 0};
+}
+
+static void find_factors(const plan *p, slab *s, float *buffer) {
+    const ms_matmul_args *a = p->args;
+    int64_t row = p->takes == LIVE_M ? 0 : s->row, k = p->takes == LIVE_K ? 0 : s->k;
+    s->a = from(a->a, a->dtype, offset_of(&a->a, s->batch, row, k));
+    s->b = from(a->b, a->dtype, offset_of(&a->b, s->batch, k, s->column));
+    if (p->takes == LIVE_M)
+        s->a = gather(s->a, a->dtype, s->live, s->rows, s->depth, buffer);
+    if (p->takes == LIVE_K) {
+        s->a = gather(s->a, a->dtype, p->live + s->k, s->depth, s->rows, buffer);
+        s->b = gather(s->b, a->dtype, p->live + s->k, s->depth, s->columns, buffer + s->depth * s->rows);
+    }
 }
 
 static void multiply_block(const void *context, ms_cpu_part part) {
@@ -224,6 +259,7 @@ static void multiply_block(const void *context, ms_cpu_part part) {
     slab s = {.batch = part.begin / p->row_blocks / p->column_blocks,
               .row = part.begin / p->column_blocks % p->row_blocks * p->rows,
               .column = part.begin % p->column_blocks * p->columns,
+              .in_place = sums_in_place(p),
               .spare = part.scratch + p->columns,
               .out = part.scratch + 2 * p->columns,
               .pitch = p->columns,
@@ -231,8 +267,9 @@ static void multiply_block(const void *context, ms_cpu_part part) {
     s.rows = ms_lesser(p->rows, a->m - s.row);
     s.columns = ms_lesser(p->columns, a->n - s.column);
     s.bias = a->bias ? ms_cpu_read(a->bias, a->dtype, s.column, s.columns, part.scratch) : NULL;
-    s.offset = (s.batch * a->m + s.row) * a->out_pitch + s.column;
-    if (sums_in_place(a)) {
+    s.live = p->takes == LIVE_M ? p->live + s.row : NULL;
+    s.offset = (s.live ? 0 : s.batch * a->m + s.row) * a->out_pitch + s.column;
+    if (s.in_place) {
         s.out = (float *)a->out.data + s.offset;
         s.addend = a->out.addend ? (const float *)a->out.addend + s.offset : NULL;
         s.pitch = a->out_pitch;
@@ -244,9 +281,11 @@ static void multiply_block(const void *context, ms_cpu_part part) {
         start_sums(&s);
         finish_rows(a, &s, 0, s.rows);
     }
+    float *gathered = part.scratch + 2 * p->columns + sums_size(p);
     for (; s.k < a->k; s.k += s.depth, s.addend = s.out, s.bias = NULL) {
         s.depth = ms_lesser(p->depth, a->k - s.k);
-        multiply(a, &s, part.scratch + 2 * p->columns + sums_size(p));
+        find_factors(p, &s, gathered);
+        multiply(a, &s, gathered + gathered_size(p));
     }
 }
 
@@ -291,7 +330,7 @@ static int64_t cost_of(const ms_matmul_args *a) {
 
 static int64_t scratch_floats(const plan *p) {
     int64_t copies = (is_thin(p->args) ? THIN_ROWS + 1 : p->columns + (USES_BLAS ? p->rows : MS_STRIP)) * p->depth;
-    return 2 * p->columns + sums_size(p) + copies;
+    return 2 * p->columns + sums_size(p) + gathered_size(p) + copies;
 }
 
 static void multiply_blocks(ms_device *d, const plan *p) {
@@ -343,13 +382,67 @@ static ms_status multiply_by_terms(ms_device *d, const ms_matmul_args *a, int th
     return MS_OK;
 }
 
+/* Along m only where the result keeps every bit of the full product's, as a recomputed one must. */
+static bool may_skip_rows(const ms_matmul_args *a) {
+    enum { LEAST_WORK = 1 << 22 };
+    return a->of_gradient && a->batch == 1 && !a->b.transposed && !a->bias && !a->activated &&
+           (a->a.transposed || !(a->out.addend || USES_BLAS)) && (double)(a->m * a->n) * (double)a->k >= LEAST_WORK;
+}
+
+static void clear_rows(const void *context, ms_cpu_part part) {
+    const ms_matmul_args *a = context;
+    size_t size = ms_dtype_size(a->out.dtype);
+    for (int64_t row = part.begin; row < part.end; row++)
+        memset((char *)a->out.data + (size_t)(row * a->out_pitch) * size, 0, (size_t)a->n * size);
+}
+
+/* Multiplies the live rows alone, if they are few. No block is larger than one of `p`, so the memory that this needs
+ * does not depend on the data. */
+static ms_status multiply_live_rows(ms_device *d, plan p, int threads, bool *done, ms_error *err) {
+    enum { MOST_ROWS = 384 };
+    const ms_matmul_args *a = p.args;
+    bool of_weight = a->a.transposed;
+    int64_t stored = of_weight ? a->k : a->m;
+    p.takes = of_weight ? LIVE_K : LIVE_M;
+    p.rows = of_weight ? p.rows : ms_lesser(p.rows, MOST_ROWS);
+    MS_TRY(ms_cpu_reserve(d, (size_t)stored * sizeof(int64_t), scratch_floats(&p), err));
+    int64_t *live = ms_cpu_shared(d);
+    int64_t count = ms_cpu_live_rows(d, &a->a, a->dtype, stored, of_weight ? a->m : a->k, live);
+    if (count < 0 && of_weight)
+        count = ms_cpu_live_rows(d, &a->b, a->dtype, stored, a->n, live);
+    *done = count >= 0;
+    if (!*done)
+        return MS_OK;
+    ms_matmul_args fewer = *a;
+    p.live = live;
+    p.args = &fewer;
+    if (of_weight) {
+        fewer.k = count;
+    } else {
+        ms_cpu_for(d, a->m, a->n / MS_LANES + 1, clear_rows, a);
+        if (count == 0)
+            return MS_OK;
+        int64_t blocks = ms_round_up(ms_divide_up(count, p.rows) * p.column_blocks, threads);
+        fewer.m = count;
+        p.rows = ms_divide_up(count, ms_divide_up(blocks, p.column_blocks));
+        p.row_blocks = ms_divide_up(count, p.rows);
+    }
+    multiply_blocks(d, &p);
+    return MS_OK;
+}
+
 ms_status MS_CPU_KERNEL(matmul)(ms_device *d, const ms_matmul_args *a, ms_error *err) {
     if (a->batch == 0 || a->m == 0 || a->n == 0)
         return MS_OK;
     int threads = ms_cpu_parts(d, a->batch * a->m * a->n, cost_of(a));
+    plan p = make_plan(d, a, threads);
+    bool done = false;
+    if (may_skip_rows(a))
+        MS_TRY(multiply_live_rows(d, p, threads, &done, err));
+    if (done)
+        return MS_OK;
     if (splits_depth(a, threads))
         return multiply_by_terms(d, a, threads, err);
-    plan p = make_plan(d, a, threads);
     MS_TRY(ms_cpu_reserve(d, 0, scratch_floats(&p), err));
     multiply_blocks(d, &p);
     return MS_OK;

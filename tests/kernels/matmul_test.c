@@ -88,6 +88,66 @@ Test(matmul, a_product_over_nothing_is_its_addend_and_bias) {
         }
 }
 
+/* Zeroes all but every `period`th stored row, half of them with -0. One live row has only its last element. */
+static void thin_out(ms_matrix *x, ms_dtype dtype, int64_t rows, int64_t length, int64_t period) {
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t j = 0; j < length; j++)
+            if (row % period != period - 1 || (row == period - 1 && j < length - 1))
+                ms_store_double((void *)x->data, dtype, row * x->pitch + j, row % 2 ? -0.0 : 0.0);
+}
+
+Test(matmul, the_gradient_of_an_input_keeps_its_bits_when_rows_of_zeros_are_skipped) {
+    static const int64_t cases[][4] = {{97, 53, 851, 7}, {1700, 35, 75, 2}, {40, 811, 131, 3}, {90, 70, 700, 100}};
+    for (rig r = {0}; next_rig(&r);)
+        for (int c = 0; c < MS_COUNT(cases); c++) {
+            int64_t m = cases[c][0], n = cases[c][1], k = cases[c][2], count = m * (n + 3);
+            double *unused;
+            ms_matmul_args a = {1, m, n, k, r.dtype, .out_pitch = n + 3};
+            a.a = make_matrix(&r, 1, m, k, false, 5, &unused);
+            a.b = make_matrix(&r, 1, k, n, false, 0, &unused);
+            a.gelu_input = (c + r.round) % 2 ? noise(&r, r.dtype, count, 3) : NULL;
+            thin_out(&a.a, r.dtype, m, k, cases[c][3]);
+            void *full = poison(&r, r.dtype, count), *skipped = poison(&r, r.dtype, count);
+            a.out = (ms_sink){full, NULL, r.dtype};
+            RUN(&r, matmul, &a);
+            a.out.data = skipped;
+            a.of_gradient = true;
+            RUN(&r, matmul, &a);
+            for (int64_t i = 0; i < count; i++) {
+                double got = at(skipped, r.dtype, i), want = at(full, r.dtype, i);
+                if (i % a.out_pitch < n ? got != want : !isnan(got))
+                    cr_assert_fail("case %d, round %d: [%ld] is %.9g, not %.9g", c, r.round, (long)i, got, want);
+            }
+            ms_store_double((void *)a.b.data, r.dtype, 0, INFINITY);
+            RUN(&r, matmul, &a);
+            bool by_blas = r.round <= 3;
+            cr_assert(by_blas || at(skipped, r.dtype, 0) == 0, "the first row was multiplied");
+        }
+}
+
+Test(matmul, the_gradient_of_a_weight_skips_rows_of_zeros_in_either_factor) {
+    static const int64_t cases[][4] = {{53, 67, 1301, 3}, {1601, 35, 77, 7}, {31, 811, 170, 2}, {70, 90, 700, 1000}};
+    for (rig r = {0}; next_rig(&r);)
+        for (int c = 0; c < MS_COUNT(cases); c++) {
+            int64_t m = cases[c][0], n = cases[c][1], k = cases[c][2], period = cases[c][3];
+            bool left = (c + r.round / 4) % 2;
+            double *unused, *want;
+            ms_matmul_args a = {1, m, n, k, r.dtype, .out_pitch = n, .of_gradient = true};
+            a.a = make_matrix(&r, 1, m, k, true, 5, &unused);
+            a.b = make_matrix(&r, 1, k, n, false, 2, &unused);
+            a.out = make_sink(&r, (c + r.round) % 4, r.dtype, m * n, &want);
+            thin_out(left ? &a.a : &a.b, r.dtype, k, left ? m : n, period);
+            ms_store_double((void *)(left ? a.b.data : a.a.data), r.dtype, 0, NAN); /* in a row that is skipped */
+            RUN(&r, matmul, &a);
+            for (int64_t i = 0; i < m * n; i++) {
+                for (int64_t row = period - 1; row < k; row += period)
+                    want[i] +=
+                        at(a.a.data, r.dtype, row * a.a.pitch + i / n) * at(a.b.data, r.dtype, row * a.b.pitch + i % n);
+                EXPECT(&r, a.out.data, a.out.dtype, i, want[i], 2 + 2 * sqrt((double)k));
+            }
+        }
+}
+
 static double gelu(double x) {
     return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
 }

@@ -125,6 +125,7 @@ typedef struct ms_matmul_args {
     /* At most one of these, laid out like `out`, which then has the inputs' dtype and no addend. GELU's tanh form. */
     void *activated;        /* also gets gelu(out) */
     const void *gelu_input; /* out is multiplied by gelu'(gelu_input) */
+    bool of_gradient;       /* a stored row of zeros may be skipped, even where it would meet infinity or NaN */
 } ms_matmul_args;
 
 typedef enum ms_distribution {
