@@ -1,10 +1,14 @@
 /* An LSTM. Its weights are packed once for all steps. In a step, threads share out panels of units, so that each keeps
- * reading the same weights, and a panel's cells are finished while its product is in cache. */
+ * reading the same weights. Cells are finished a row of several panels at a time: a step's rows lie a whole sequence
+ * apart, and one panel of many rows would compete for a few cache sets. */
 #include "kernels/formulas/lstm.h"
 #include "kernels/cpu/product.h"
 #include "kernels/cpu/table.h"
 
-enum { GATES = 4, SUM_PITCH = GATES * MS_PANEL };
+enum { GATES = 4 };
+
+/* The sums that a thread makes before it finishes them. */
+enum { BLOCK_ROWS = 48, BLOCK_PANELS = 256 / MS_PANEL, SUM_PITCH = (BLOCK_PANELS * GATES + 1) * MS_PANEL };
 
 /* A matrix as the right factor: for each panel of units, `blocks` panels of the given depth. */
 typedef struct packed {
@@ -43,10 +47,16 @@ static float *in_rows(rows r, units u) {
     return r.data + u.row * r.pitch + u.first;
 }
 
-/* A whole panel of fp32 is copied without a call. The rest of a short one is zeros. */
+/* In whole vectors, since a load cannot take its bytes from two stores that are still on their way. */
+MS_FORMULA void copy_panel(float *to, const float *from) {
+    ms_store(to, ms_load(from));
+    ms_store(to + MS_LANES, ms_load(from + MS_LANES));
+}
+
+/* The rest of a short panel is zeros. */
 MS_FORMULA void get(const void *data, ms_dtype dtype, int64_t at, units u, float *to) {
     if (dtype == MS_F32 && u.count == MS_PANEL) {
-        memcpy(to, (const float *)data + at, MS_PANEL * sizeof *to);
+        copy_panel(to, (const float *)data + at);
         return;
     }
     ms_cpu_widen(data, dtype, at, u.count, to);
@@ -55,7 +65,7 @@ MS_FORMULA void get(const void *data, ms_dtype dtype, int64_t at, units u, float
 
 MS_FORMULA void put(void *data, ms_dtype dtype, int64_t at, units u, const float *from) {
     if (dtype == MS_F32 && u.count == MS_PANEL)
-        memcpy((float *)data + at, from, MS_PANEL * sizeof *from);
+        copy_panel((float *)data + at, from);
     else
         ms_cpu_narrow(data, dtype, at, u.count, from);
 }
@@ -202,58 +212,82 @@ static int64_t panel_floats(const packed *p) {
     return p->blocks * p->depth * MS_PANEL;
 }
 
-static units units_of(const ms_lstm_args *a, int64_t panel) {
-    return (units){0, panel * MS_PANEL, ms_lesser(MS_PANEL, a->width - panel * MS_PANEL)};
+static units units_of(const ms_lstm_args *a, int64_t row, int64_t panel) {
+    return (units){row, panel * MS_PANEL, ms_lesser(MS_PANEL, a->width - panel * MS_PANEL)};
 }
 
-/* A step's rows lie a whole sequence apart, which processors do not foresee. */
-static void fetch_cell(const sequence *s, units u) {
+/* Rows [first, end) of the panels [begin, stop). */
+typedef struct block {
+    int64_t first, end, begin, stop;
+} block;
+
+/* Asks for one gate's share of what a cell reads and writes, since processors do not foresee the next row. */
+static void fetch_gate(const sequence *s, units u, int64_t k) {
     const ms_lstm_args *a = s->args;
     int64_t step = s->gradient ? ms_greater(s->step - 1, 0) : s->step, at = at_step(s, u, step, 1);
-    for (int64_t k = 0; k < GATES; k++) {
-        int64_t gate = at_step(s, u, step, GATES) + k * a->width;
-        ms_fetch_run(a->activations, MS_F32, gate, u.count);
-        ms_fetch_run(s->gradient ? a->dgates : a->gates, a->dtype, gate, u.count);
-    }
-    ms_fetch_run(s->gradient ? a->dy : a->y, a->dtype, at, u.count);
-    ms_fetch_run(a->cells, MS_F32, s->gradient && step > 0 ? at - a->width : at, u.count);
+    int64_t gate = at_step(s, u, step, GATES) + k * a->width;
+    ms_fetch_run(a->activations, MS_F32, gate, u.count);
+    ms_fetch_run(s->gradient ? a->dgates : a->gates, a->dtype, gate, u.count);
+    if (k == 0)
+        ms_fetch_run(s->gradient ? a->dy : a->y, a->dtype, at, u.count);
+    if (k == 1)
+        ms_fetch_run(a->cells, MS_F32, s->gradient && step > 0 ? at - a->width : at, u.count);
+    if (k == 2 && !s->gradient && step + 1 < a->length)
+        ms_fetch_run(a->previous, a->dtype, at + a->width, u.count);
 }
 
-/* One tile of rows times a panel's weights. Each such tile fetches its share of the `next` panel's. */
-static void multiply(const pass *p, int64_t panel, int64_t next, int64_t first, float *sums) {
+/* A block's rows times the weights of its `turn`th panel, a gate at a time. Meanwhile its share of the block's cells
+ * arrives, in the order of their rows, and so do the next panel's weights. */
+static void multiply(const pass *p, block b, int64_t turn, bool downward, float *sums) {
+    const sequence *s = p->sequence;
     const packed *right = p->right;
-    int64_t batch = p->sequence->args->batch;
-    int64_t step = (int64_t)sizeof(float) * MS_PANEL / ms_divide_up(batch, MS_TILE_ROWS);
-    const char *coming = (const char *)(right->panels + next * panel_floats(right));
-    ms_cpu_multiply(&(ms_product){.rows = ms_lesser(MS_TILE_ROWS, batch - first),
-                                  .columns = right->blocks * MS_PANEL,
-                                  .depth = right->depth,
-                                  .left = p->left.data + first * p->left.pitch,
-                                  .left_row = p->left.pitch,
-                                  .left_step = 1,
-                                  .right = right->panels + panel * panel_floats(right),
-                                  .right_panel = right->depth * MS_PANEL,
-                                  .out = sums,
-                                  .pitch = SUM_PITCH,
-                                  .coming = coming + first / MS_TILE_ROWS * right->blocks * right->depth * step,
-                                  .coming_step = step});
+    int64_t width = s->args->width, count = b.end - b.first, panels = b.stop - b.begin;
+    int64_t place = downward ? panels - 1 - turn : turn, pieces = right->blocks * right->depth / width;
+    int64_t step = (int64_t)sizeof(float) * MS_PANEL / ms_divide_up(count, MS_TILE_ROWS);
+    const float *weights = right->panels + (b.begin + place) * panel_floats(right);
+    const char *coming = (const char *)(weights + (turn + 1 == panels ? 0 : downward ? -1 : 1) * panel_floats(right));
+    for (int64_t row = 0, rows; row < count; row += rows) {
+        rows = count - row == MS_TILE_ROWS + 2 ? 4 : ms_lesser(MS_TILE_ROWS, count - row); /* two rows run slowly */
+        for (int64_t k = 0; k < pieces; k++, coming += width * step) {
+            for (int64_t cell = turn * count + row; cell < turn * count + row + rows; cell++)
+                fetch_gate(s, units_of(s->args, b.first + cell / panels, b.begin + cell % panels), k);
+            float *out = sums + row * SUM_PITCH + (place * GATES + (s->gradient ? 0 : k)) * MS_PANEL;
+            const float *left = p->left.data + (b.first + row) * p->left.pitch + (s->gradient ? k * width : 0);
+            ms_cpu_multiply(&(ms_product){.rows = rows,
+                                          .columns = MS_PANEL,
+                                          .depth = width,
+                                          .left = left,
+                                          .left_row = p->left.pitch,
+                                          .left_step = 1,
+                                          .right = weights + k * width * MS_PANEL,
+                                          .out = out,
+                                          .addend = s->gradient && k > 0 ? out : NULL,
+                                          .pitch = SUM_PITCH,
+                                          .coming = coming,
+                                          .coming_step = step});
+        }
+    }
+}
+
+static void run_block(const pass *p, block b, bool downward, float *sums) {
+    const sequence *s = p->sequence;
+    for (int64_t turn = 0; p->right && turn < b.stop - b.begin; turn++)
+        multiply(p, b, turn, downward, sums);
+    for (int64_t row = b.first; row < b.end; row++, sums += SUM_PITCH)
+        for (int64_t panel = b.begin; panel < b.stop; panel++)
+            p->finish(s, units_of(s->args, row, panel), sums + (panel - b.begin) * GATES * MS_PANEL);
 }
 
 static void run_panels(const void *context, ms_cpu_part part) {
     const pass *p = context;
-    const ms_lstm_args *a = p->sequence->args;
-    int64_t direction = p->sequence->step % 2 ? -1 : 1; /* so that a step starts with the weights still in cache */
-    for (int64_t left = part.end - part.begin; left > 0; left--) {
-        int64_t panel = direction > 0 ? part.end - left : part.begin + left - 1;
-        units u = units_of(a, panel);
-        for (int64_t first = 0; first < a->batch; first += MS_TILE_ROWS) {
-            int64_t end = ms_lesser(first + MS_TILE_ROWS, a->batch);
-            for (u.row = first; u.row < end; u.row++)
-                fetch_cell(p->sequence, u);
-            if (p->right)
-                multiply(p, panel, left > 1 ? panel + direction : panel, first, part.scratch);
-            for (u.row = first; u.row < end; u.row++)
-                p->finish(p->sequence, u, part.scratch + (u.row - first) * SUM_PITCH);
+    int64_t batch = p->sequence->args->batch, blocks = ms_divide_up(part.end - part.begin, BLOCK_PANELS);
+    bool downward = p->sequence->step % 2; /* so that a step starts with the weights still in cache */
+    for (int64_t i = 0; i < blocks; i++) {
+        block b = {.begin = part.begin + (downward ? blocks - 1 - i : i) * BLOCK_PANELS};
+        b.stop = ms_lesser(b.begin + BLOCK_PANELS, part.end);
+        for (; b.first < batch; b.first = b.end) {
+            b.end = ms_lesser(b.first + BLOCK_ROWS, batch);
+            run_block(p, b, downward, part.scratch);
         }
     }
 }
@@ -271,7 +305,7 @@ static void pack_panels(const void *context, ms_cpu_part part) {
         for (int which = 0; which < (a->factors ? 2 : 1); which++) {
             const packed *p = which ? &s->projection : &s->weight;
             ms_matrix x = {.data = which ? a->projection : a->weight, .transposed = !s->gradient, .pitch = a->width};
-            units u = units_of(a, panel);
+            units u = units_of(a, 0, panel);
             for (int64_t k = 0; k < p->blocks; k++)
                 ms_cpu_pack(&x, a->dtype, false, s->gradient ? u.first : (k * a->width + u.first) * a->width, p->depth,
                             u.count, p->panels + panel * panel_floats(p) + k * p->depth * MS_PANEL);
@@ -285,7 +319,7 @@ static ms_status prepare(ms_device *d, const ms_lstm_args *a, bool gradient, seq
                     .weight = {NULL, depth, gradient ? 1 : GATES}, .projection = {NULL, a->width, a->factors ? 1 : 0}};
     int64_t weights = s->panels * panel_floats(&s->weight), projections = s->panels * panel_floats(&s->projection);
     size_t bytes = (size_t)(weights + projections + 3 * a->batch * pitch) * sizeof(float);
-    MS_TRY(ms_cpu_reserve(d, bytes, (int64_t)MS_TILE_ROWS * SUM_PITCH, err));
+    MS_TRY(ms_cpu_reserve(d, bytes, ms_lesser(a->batch, BLOCK_ROWS) * SUM_PITCH, err));
     s->weight.panels = ms_cpu_shared(d);
     s->projection.panels = s->weight.panels + weights;
     s->from = (rows){s->projection.panels + projections, pitch};

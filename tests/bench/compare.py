@@ -136,7 +136,8 @@ def operations(settings):
     if settings["model"] == "lstm":
         return 6 * (layers * 8 * width**2 + head) * tokens
     if settings["model"] == "bert":
-        return 6 * (layers * width * (4 * width + 2 * settings["hidden"] + 2 * context) + width**2 + head) * tokens
+        body, head = layers * width * (4 * width + 2 * settings["hidden"] + 2 * context), width**2 + head
+        return (6 * body + 2 * head + 4 * head / 7) * tokens  # the head's backward skips unscored tokens
     kv_width = width // settings["heads"] * settings["kv_heads"]
     mlp = (3 if settings["model"] == "llama" else 2) * settings["hidden"]
     layer = width * (2 * width + 2 * kv_width + mlp + context + 1)
