@@ -23,7 +23,8 @@ GPU = {"device": "cuda", "dtype": "bfloat16", "sides": "moonshard,compiled", "ro
 
 
 def shape(machine, steps, *sizes, model="gpt", parallel="none"):
-    return {**machine, "steps": steps, "model": model, "parallel": parallel, **dict(zip(SIZES, sizes, strict=True))}
+    named = dict(zip(SIZES, sizes, strict=True))
+    return {**machine, "steps": steps, "model": model, "parallel": parallel, "scored": 7, **named}
 
 
 def family(model, settings):
@@ -81,7 +82,8 @@ class Worker:
 
 
 def start(side, settings, args):
-    flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in (*SIZES, *FAMILY, "device", "dtype", "parallel")]
+    keys = (*SIZES, *FAMILY, "scored", "device", "dtype", "parallel")
+    flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in keys]
     ranks = 1 if settings["parallel"] == "none" else 2
     threads = args.threads // ranks
     if side != "moonshard":
@@ -137,7 +139,7 @@ def operations(settings):
         return 6 * (layers * 8 * width**2 + head) * tokens
     if settings["model"] == "bert":
         body, head = layers * width * (4 * width + 2 * settings["hidden"] + 2 * context), width**2 + head
-        return (6 * body + 2 * head + 4 * head / 7) * tokens  # the head's backward skips unscored tokens
+        return (6 * body + 2 * head + 4 * head / settings["scored"]) * tokens  # backward skips the others
     kv_width = width // settings["heads"] * settings["kv_heads"]
     mlp = (3 if settings["model"] == "llama" else 2) * settings["hidden"]
     layer = width * (2 * width + 2 * kv_width + mlp + context + 1)
@@ -178,6 +180,7 @@ def main():
     overrides.add_argument("--model", choices=("gpt", "llama"))
     overrides.add_argument("--device", choices=("cpu", "cuda"))
     overrides.add_argument("--dtype", choices=("float32", "bfloat16"))
+    overrides.add_argument("--scored", type=int, metavar="N", help="bert scores one token in N; 7 by default")
     for key in ("rounds", "steps", *SIZES):
         overrides.add_argument(f"--{key.replace('_', '-')}", type=int)
     args = parser.parse_args()

@@ -85,7 +85,7 @@ class BertBlock(GptBlock):
 
 
 class Bert(nn.Module):
-    """Its other feeds are those of step.lua: two halves, a last row that is half padding, every 7th token scored."""
+    """Its other feeds are those of step.lua: two halves, a last row that is half padding, some tokens scored."""
 
     def __init__(self, args, vocabulary):
         super().__init__()
@@ -101,7 +101,7 @@ class Bert(nn.Module):
                 nn.init.normal_(parameter, std=0.02)
         self.second = nn.Buffer((place >= args.context // 2).long().repeat(args.batch, 1))
         self.mask = nn.Buffer((self.second == 0) | (torch.arange(args.batch)[:, None] < args.batch - 1))
-        self.scored = nn.Buffer(place % 7 == 1)
+        self.scored = nn.Buffer((place - 1) % args.scored == 0)
 
     def forward(self, tokens, labels):
         x = self.norm(self.tokens(tokens) + self.types(self.second) + self.positions.weight)

@@ -8,6 +8,7 @@ for _, name in ipairs { "layers", "heads", "width", "context", "batch", "micro-b
 end
 parser:option("--kv-heads"):convert(math.tointeger)
 parser:option("--hidden"):convert(math.tointeger)
+parser:option("--scored", "a BERT scores one token in so many"):default("7"):convert(math.tointeger)
 parser:option("--model"):default "gpt"
 parser:option("--device"):default "cpu"
 parser:option("--dtype"):default "float32"
@@ -46,7 +47,7 @@ for _, batch in ipairs(args.model == "bert" and batches or {}) do
   batch.types = place:ge(args.context // 2):cast("int64"):expand(batch.tokens.shape)
   batch.mask = batch.types:eq(0) | row:lt(args.batch - 1)
   batch.next_labels = batch.labels:slice(2, 1, 1):reshape { args.batch } % 2
-  batch.labels = ms.where((place % 7):eq(1), batch.labels, -100)
+  batch.labels = ms.where(((place - 1) % args.scored):eq(0), batch.labels, -100)
 end
 trainer:prepare(batches[1])
 

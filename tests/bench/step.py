@@ -74,7 +74,7 @@ def serve_in_pair(args, rank, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = ("layers", "heads", "kv-heads", "hidden", "width", "context", "batch", "micro-batch", "vocabulary")
-    for name in (*sizes, "threads"):
+    for name in (*sizes, "scored", "threads"):
         parser.add_argument(f"--{name}", type=int, required=True)
     for name in ("model", "device", "dtype", "parallel"):
         parser.add_argument(f"--{name}", required=True)
