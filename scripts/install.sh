@@ -85,7 +85,7 @@ fi
 put_all "$INCLUDEDIR" bindings/embed/moonshard*.h
 pkg_config_file | put 644 /dev/stdin "$LIBDIR/pkgconfig/moonshard.pc"
 put_all "$DATADIR/man/man1" docs/moonshard.1
-put_all "$DATADIR/doc/moonshard" docs/*.md
+put_all "$DATADIR/doc/moonshard" docs/*.md docs/*.svg
 put_all "$data/scripts" scripts/*.lua scripts/*.sbatch
 put_all "$data/examples" scripts/examples/*
 put 644 "$BUILD/definitions/moonshard.lua" "$data/definitions/moonshard.lua"
