@@ -82,7 +82,7 @@ local function read(path)
     check.fail("--hardware: '%s' has zero bytes, as UTF-16 does; save it as UTF-8", path)
   end
   local chunk, problem = load(text, "@" .. path, "t", { math = math })
-  local given = (chunk or error(problem, 0))()
+  local given = (chunk or check.fail("--hardware: '%s' is not Lua text: %s", path, problem))()
   if type(given) ~= "table" then
     check.fail("--hardware: '%s' must return a table, such as return { base = 'a100', memory = 40 * 2^30 }", path)
   end
@@ -98,13 +98,13 @@ function hardware.choose(choice)
   local fields = (PRESETS[choice] or choice == "here") and { base = choice } or read(choice)
   return function(ranks, dtype)
     local preset = PRESETS[fields.base]
-    local machine = { name = fields.base } ---@type table
+    local machine = {} ---@type table<string, any>
     for _, part in ipairs { preset and GPU or {}, preset or measure.machine(ranks, dtype), fields } do
       for key, value in pairs(part) do
         machine[key] = value
       end
     end
-    machine.base = nil
+    machine.name, machine.base = fields.name or fields.base, nil
     return machine
   end
 end

@@ -199,14 +199,15 @@ function Search:shapes(ranks)
   local queues, rows = {}, math.max(self.work.batch.rows or 1, 1)
   for _, tp in ipairs(divisors(ranks, math.max(self.hardware.ranks_per_node, 1))) do
     local probe = self:probe { tp = tp, sequence_parallel = false }
-    for _, pp in ipairs(probe and divisors(ranks // tp, math.min(MOST_PP, math.max(#probe.outline.marks, 1))) or {}) do
+    local marks = probe and #probe.outline.marks or 0
+    for _, pp in ipairs(probe and divisors(ranks // tp, math.min(MOST_PP, math.max(marks, 1))) or {}) do
       local dp, size = ranks // (tp * pp), 1
       while dp <= rows and size <= math.min(-(-rows // dp), MOST_MICRO_BATCH) do
         for _, schedule in ipairs(pp > 1 and SCHEDULES or { { bubble = 0 } }) do
           local shape = { ranks = ranks, tp = tp, pp = pp, micro_batch_size = size }
           shape.schedule, shape.chunks = schedule[1], schedule.chunks
           local whole_rounds = schedule[1] ~= "interleaved" or -(-rows // dp // size) % pp == 0
-          local fills = pp == 1 or pp * schedule.chunks <= #probe.outline.marks
+          local fills = pp == 1 or pp * schedule.chunks <= marks
           queues[#queues + 1] = whole_rounds and fills and self:variants(shape, schedule.bubble) or nil
         end
         size = size < -(-rows // dp) and math.min(2 * size, -(-rows // dp)) or math.huge
