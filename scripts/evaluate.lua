@@ -17,7 +17,7 @@ elseif not (args.loaded and args.data_path) then
 end
 args.finetune = true -- take only the weights of a save
 
-ms.init { tp = args.tp, pp = args.pp, device = args.device }
+training.init(args)
 
 local dataset = training.dataset(args)
 local trainer = training.trainer(args, training.model(args))

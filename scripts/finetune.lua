@@ -37,7 +37,7 @@ for _, path in pairs(args.export and { args.save, args.metrics, args.tensorboard
 end
 args.lr = args.given.lr and args.lr or lora.rank and 5e-4 or 5e-5
 
-ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
+training.init(args)
 
 local model = training.model(args)
 if args.export then

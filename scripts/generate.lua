@@ -23,7 +23,7 @@ elseif not args.loaded then
   error "generate needs a model; give --load FOLDER"
 end
 
-ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
+training.init(args)
 
 local trainer = ms.Trainer {
   model = training.model(args),

@@ -14,7 +14,7 @@ if not args then
   return -- --help
 end
 
-ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
+training.init(args)
 
 local datasets = training.datasets(args)
 local trainer = training.trainer(args, training.model(args))

@@ -69,14 +69,21 @@ end
 
 -- Element-wise ---------------------------------------------------------------------------------------------------
 
-local UNARY = "abs sign floor exp log sqrt rsqrt sin cos tanh sigmoid erf relu silu softplus logical_not detach"
+local UNARY = "abs sign floor exp log sqrt rsqrt sin cos tanh sigmoid erf relu silu softplus logical_not"
 for name in UNARY:gmatch "%S+" do
-  ---The element-wise function of that name. `detach` gives x itself, but passes no gradient back.
+  ---The element-wise function of that name.
   ---@param x ms.Value
   ---@return ms.Value
   functions[name] = function(x)
     return apply(name, { x })
   end
+end
+
+---Gives x itself, but passes no gradient back.
+---@param x ms.Value
+---@return ms.Value
+function functions.detach(x)
+  return apply("detach", { x })
 end
 
 for name in ("div pow floor_div mod maximum minimum eq ne lt le gt ge logical_and logical_or"):gmatch "%S+" do

@@ -183,6 +183,13 @@ local INIT = {
   deadline = { "number", process.deadline, above = 0 },
 }
 
+---@param asker string for an error
+---@return string? device that of MOONSHARD_DEVICE
+function mesh.preferred_device(asker)
+  local variable = os and os.getenv "MOONSHARD_DEVICE"
+  return variable and variable ~= "" and check.argument(asker, "MOONSHARD_DEVICE", variable, DEVICE) or nil
+end
+
 ---@class ms.InitOptions
 ---@field tp? integer
 ---@field pp? integer
@@ -206,10 +213,7 @@ function mesh.init(given)
     local message = "ms.init: tp = %d x pp = %d x dp = %d is not the job's %d ranks; leave dp out, or change -n"
     check.fail(message, tp, pp, dp, process.size)
   end
-  local device, variable = options.device, os and os.getenv "MOONSHARD_DEVICE"
-  if not device then
-    device = variable and variable ~= "" and check.argument("ms.init", "MOONSHARD_DEVICE", variable, DEVICE) or "cpu"
-  end
+  local device = options.device or mesh.preferred_device "ms.init" or "cpu"
   local what = ("calling ms.init { tp = %d, pp = %d, seed = %d, device = '%s' }"):format(tp, pp, seed, device)
   local hash = core.hash(what, tostring(options.tf32), options.attention)
   core.handshake(RINGS.world, hash, what, "every rank must call ms.init at the same point, with the same options")
@@ -228,9 +232,9 @@ function mesh.teardown()
   replace(1, 1, now.seed, now.deadline)
 end
 
----What this rank holds and has moved so far.
----@return { tensor_bytes: integer, traffic: table<string, { calls: integer, bytes: integer }> } usage `traffic` is by
----the mesh's groups, "tied" for parameters on several stages, and "ring N". It starts again at each ms.init
+---What this rank holds, and has moved since ms.init. `traffic` is by the mesh's groups, "tied" for parameters on
+---several stages, and "ring N".
+---@return { tensor_bytes: integer, traffic: table<string, { calls: integer, bytes: integer }> }
 function mesh.usage()
   local tensor_bytes, rings = core.usage()
   local traffic = {}

@@ -87,7 +87,10 @@ end
 local function add_line(note, line)
   local tag, rest = line:match "^@(%a+) *(.*)"
   local word, tail = (rest or ""):match "^(%S*) *(.*)"
-  if not tag then
+  local continued = note.returns[#note.returns] or note.params[#note.params]
+  if not tag and continued then
+    continued.about = continued.about .. " " .. line
+  elseif not tag then
     table.insert(note.text, line)
   elseif tag == "param" then
     local options = tail:find "^{" or tail:find "^%S*Options" -- called `given` until they are checked

@@ -8,6 +8,7 @@ local setup = require "moonshard.training.setup"
 
 return check.entries {
   parse = flags.parse,
+  init = setup.init,
   tokenizer = data.tokenizer,
   dataset = data.dataset,
   datasets = data.datasets,

@@ -1,8 +1,19 @@
--- From parsed flags to the things that they describe. Call these after ms.init, since batch sizes depend on dp.
+-- From parsed flags to the things that they describe. Call `init` first, since batch sizes depend on dp.
 local ms = require "moonshard"
 local schedule = require "moonshard.training.schedule"
 
 local setup = {}
+
+---Calls ms.init with the flags' layout, seed and device.
+---@param args table
+---@return ms.Mesh
+function setup.init(args)
+  local options = {}
+  for key in ("tp pp seed device attention tf32"):gmatch "%S+" do
+    options[key] = args[key]
+  end
+  return ms.init(options)
+end
 
 ---Samples in a step.
 ---@param args table

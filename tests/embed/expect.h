@@ -7,15 +7,15 @@
 
 static ms_error err;
 
-static inline void expect(bool holds, const char *file, int line) {
+static inline void expect(bool holds, const char *claim, const char *file, int line) {
     if (holds)
         return;
     fflush(stdout);
-    fprintf(stderr, "%s:%d: failed; the last error was '%s'\n", file, line, err.message);
+    fprintf(stderr, "%s:%d: %s failed; the last error was '%s'\n", file, line, claim, err.message);
     _Exit(1);
 }
 
-#define EXPECT(claim) expect(claim, __FILE__, __LINE__)
+#define EXPECT(claim) expect(claim, #claim, __FILE__, __LINE__)
 #define EXPECT_OK(call) EXPECT((call) == MS_OK)
 
 #endif

@@ -102,3 +102,17 @@ t.test("MOONSHARD_DEVICE is the default device, and the option overrides it", fu
   t.equal({ result.code ~= 0, result.stdout }, { true, "cpu\t{2, {3}}\n" })
   t.contains(result.stderr, ":4: ms.init: MOONSHARD_DEVICE", "'tpu'")
 end)
+
+t.test("MOONSHARD_DEVICE is the default of --device too", function()
+  local env = { MOONSHARD_DEVICE = "cuda", MOONSHARD_CUDA_OBJECT = t.path ".so" }
+  local words = { "run", "pretrain_gpt", "--train-iters", "1", "--eval-iters", "0", "--sample-length", "0" }
+  t.contains(t.run(words, { env = env }).stderr, "device 'cuda' is not available")
+  words[#words + 1] = "--device=cpu"
+  t.equal(t.run(words, { env = env }).code, 0)
+end)
+
+t.test("two ranks that both send first are told what a send waits for", { ranks = 2 }, function()
+  t.fails(function()
+    ms.send(ms.ones { 1 }, 1 - ms.rank())
+  end, "a send waits for its peer's recv")
+end)

@@ -49,7 +49,9 @@ static ms_status meet(eager *e, ms_error *err) {
         return MS_OK;
     char what[256];
     snprintf(what, sizeof what, "calling %s", ms_describe_collective(e->op).text);
-    return ms_handshake(ctx, e->peers, e->n_peers, what, "the members of a group must make the same calls", err);
+    const char *hint = ms_op_attr(e->op, "peer") ? "a send waits for its peer's recv of the same shape and dtype"
+                                                 : "the members of a group must make the same calls";
+    return ms_handshake(ctx, e->peers, e->n_peers, what, hint, err);
 }
 
 static ms_status run(eager *e, ms_tensor *const *in, int n_in, uint64_t step, ms_tensor **out, ms_error *err) {

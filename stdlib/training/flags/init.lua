@@ -1,6 +1,7 @@
 -- Megatron's command line, with its meanings and defaults. Flags that it requires default to a small model.
 local check = require "moonshard.check"
 local kinds = require "moonshard.training.flags.model"
+local mesh = require "moonshard.mesh"
 local model = require "moonshard.training.model"
 local reader = require "moonshard.training.flags.reader"
 local rules = require "moonshard.training.flags.rules"
@@ -60,6 +61,7 @@ local GROUPS = {
     "Precision",
     { "--bf16", SWITCH, "Train in bfloat16, with float32 master weights" },
     { "--fp16", SWITCH, "Train in float16, with float32 master weights and a loss scale" },
+    { "--tf32", SWITCH, "Let a GPU's float32 products round their factors to TF32" },
     { "--loss-scale", positive(), "A fixed loss scale (dynamic with --fp16)" },
     { "--initial-loss-scale", positive(1 << 32), "Where the dynamic scale starts" },
     { "--min-loss-scale", positive(1), "Its floor" },
@@ -77,7 +79,8 @@ local GROUPS = {
     { "--pipeline-model-parallel-split-rank", count(), "The decoder's first stage, in an encoder-decoder model" },
     { "--sequence-parallel", SWITCH, "Split the activations around attention and the MLP by position over tp" },
     { "--use-distributed-optimizer", SWITCH, "Shard the optimizer's state over dp" },
-    { "--device", choice("auto", "cpu", "cuda"), "Where to train" },
+    { "--device", choice("auto", "cpu", "cuda"), "Where to train; MOONSHARD_DEVICE changes the default" },
+    { "--attention", choice("auto", "plain", "fused"), "On a GPU; fused keeps its speed with dropout" },
   },
   {
     "Recomputation",
@@ -303,7 +306,7 @@ function flags.parse(words, given)
       end
     end
   end
-  args.kind = kind
+  args.kind, args.device = kind, not args.given.device and mesh.preferred_device "command line" or args.device
   saving.settle(args) -- first, since what is loaded gives the model's shape
   model.settle(args, about.model ~= nil)
   for _, group in ipairs(GROUPS) do
