@@ -105,6 +105,10 @@ function hardware.choose(choice)
       end
     end
     machine.name, machine.base = fields.name or fields.base, nil
+    if machine.memory <= machine.reserved then
+      local message = "--hardware: memory (%s) must be more than reserved (%s); both are in bytes, as in 40 * 2^30"
+      check.fail(message, core.bytes_text(machine.memory), core.bytes_text(machine.reserved))
+    end
     return machine
   end
 end

@@ -1,5 +1,6 @@
 -- `moonshard plan`: runs a script as rank 0 of a job that does not exist, up to its Trainer's first call. The report
 -- ends the process through os.exit, which no pcall of the script's can catch.
+local History = require "moonshard.trainer.history"
 local Search = require "moonshard.plan.search"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
@@ -39,10 +40,14 @@ local COMMAND = {
   description = "Gives a script's memory, traffic and step time on any number of ranks, without running a step.",
   groups = { FLAGS },
   ignored = "",
+  elsewhere = function(flag)
+    return ("if %s is the script's, give it after the script's name"):format(flag)
+  end,
 }
 local TAKES_A_VALUE = { ["-n"] = true, ["--hardware"] = true, ["--html"] = true }
 
 local exit, write = os.exit, core.write
+local wants_help = false -- of the script
 
 ---@param name string
 ---@return ms.data.Corpus zeros that never run out
@@ -57,6 +62,7 @@ end
 local function set_the_scene()
   spare_files "plan"
   io.output(io.stderr)
+  rawset(io, "stdout", io.stderr)
   rawset(core, "write", function(words)
     io.stderr:write(words)
   end)
@@ -76,8 +82,10 @@ end
 
 ---@param path string
 local function check_page(path)
-  local old = core.stat(path)
-  if old and (old.kind ~= "file" or old.size > 0 and core.read_file(path):sub(1, #page.START) ~= page.START) then
+  local old, folder = core.stat(path), path:match "^(.+)/"
+  if folder and not core.stat(folder) then
+    check.fail("--html: there is no folder '%s'", folder)
+  elseif old and (old.kind ~= "file" or old.size > 0 and core.read_file(path):sub(1, #page.START) ~= page.START) then
     check.fail("--html: '%s' exists and is not a plan; name another file", path)
   end
 end
@@ -86,11 +94,21 @@ end
 ---@param trainer ms.Trainer
 ---@param call string
 ---@param given table
-local function report(args, trainer, call, given)
+---@param options? table
+local function report(args, trainer, call, given, options)
   guards.open(trainer, call)
   collectgarbage("incremental", 300) -- a schedule is many small tables, which all stay
-  local use = call == "predict" and "predict" or trainer.options.optimizer and "step" or "evaluate"
+  local use = call ~= "prepare" and call or trainer.options.optimizer and "step" or "evaluate"
+  if use == "step" and not trainer.options.optimizer then
+    check.fail "step: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}"
+  end
   local work = { options = trainer.options, batch = feeds.read(call, given, trainer.mesh, false), use = use }
+  if use == "predict" and type(options) == "table" then
+    work.outputs = options.outputs
+    if options.cache then
+      History.attach(options.cache, trainer, work.batch)
+    end
+  end
   local layout, machine = outlines.layout_of(trainer), args.machine(args.n, trainer.options.dtype)
   local result, tracks = predict(work, layout, machine)
   ---@cast result ms.plan.Result
@@ -118,6 +136,7 @@ function plan.start(...)
   end
   local args = reader(table.move(words, 1, math.min(count, #words), 1, {}), COMMAND) or exit(0)
   args.script = words[count + 1] or check.fail "plan needs a script, as in 'moonshard plan -n 8 pretrain_gpt --tp 2'"
+  wants_help = words[#words] == "--help" or words[#words] == "-h"
   args.machine = hardware.choose(args.hardware)
   if args.html then
     check_page(args.html)
@@ -128,8 +147,8 @@ function plan.start(...)
   local function new_watched(options)
     local trainer = new(options)
     for _, call in ipairs { "prepare", "step", "evaluate", "predict" } do
-      trainer[call] = check.entry(function(self, given)
-        local done, problem = pcall(report, args, self, call, given)
+      trainer[call] = check.entry(function(self, given, settings)
+        local done, problem = pcall(report, args, self, call, given, settings)
         if not done then
           core.notice(tostring(problem))
         end
@@ -150,6 +169,9 @@ end
 
 ---Call it if the script ends.
 function plan.finish()
+  if wants_help then
+    exit(true)
+  end
   check.fail "plan: the script ended without a call of trainer:prepare or trainer:step"
 end
 

@@ -19,6 +19,7 @@ local timeline = require "moonshard.pipeline.timeline"
 ---@field options ms.TrainerOptions
 ---@field batch ms.Batch
 ---@field use ms.Use
+---@field outputs? string[] of a prediction
 
 ---@class ms.plan.Layout
 ---@field ranks integer
@@ -71,6 +72,7 @@ local timeline = require "moonshard.pipeline.timeline"
 ---@field dp integer
 ---@field rows integer of the global batch
 ---@field parameters integer
+---@field has_frozen? boolean some of them are not trained
 ---@field marks ms.LayerMark[]
 ---@field layer_flops number[] forward, of the whole batch: before the first mark, then of each layer
 ---@field layer_elements integer[] likewise: the parameters that this tp rank holds
@@ -140,12 +142,13 @@ local function weigh(trainer, graph, batch, rank)
   if update.flat_bytes > 0 then -- the trained ones move to one buffer
     parameters = parameters - bytes_of(store, trainer.trained) + update.flat_bytes
   end
-  local states = graph.states[1] and 2 * bytes_of(store, graph.states) // batch.rows * summary.rows or 0
+  local kept = 2 * bytes_of(store, graph.states) + bytes_of(store, graph.cached)
+  kept = kept > 0 and kept // batch.rows * summary.rows or 0
   rank.memory = {
     parameters = parameters,
     gradients = update.gradient_bytes,
     optimizer = update.state_bytes,
-    activations = math.max(summary.arena_bytes, update.arena_bytes) - summary.workspace_bytes + states,
+    activations = math.max(summary.arena_bytes, update.arena_bytes) - summary.workspace_bytes + kept,
     workspace = summary.workspace_bytes + summary.constant_bytes + update.table_bytes,
   }
   rank.bytes = 0
@@ -189,12 +192,16 @@ function outline.make(work, layout)
     pipeline, simulation = trainer.stages:request(graph, batch, training)
     trainer.store:distribute(graph, pipeline)
     Carried.distribute(graph, pipeline)
+    for _, spec in ipairs(graph.cached) do
+      spec.holders = 1 << pipeline.owners[pipeline.cuts[spec.layer + 1] + 1]
+    end
     made.cuts = pipeline.cuts
   end
   made.owners = pipeline and pipeline.owners or { 0 }
   if training then
     local binding = planning.binding(trainer.options, graph)
     settings, params, scaler = State.describe(trainer.options.optimizer, binding)
+    made.has_frozen = #binding.params < #graph.params
     trainer.trained, trainer.optimizer = binding.params, { scales_loss = scaler ~= nil }
   end
   for r = 0, layout.pp - 1 do
@@ -203,7 +210,7 @@ function outline.make(work, layout)
     if pipeline and r > 0 then
       pipeline.rank, pipeline.moves = r, timeline(simulation, r, not training)
     end
-    local job <close> = Plan.compile(trainer, graph, batch, work.use, nil, pipeline).job
+    local job <close> = Plan.compile(trainer, graph, batch, work.use, work.outputs, pipeline).job
     local rank = { summary = job:summary(), ops = job:costs(), moves = pipeline and pipeline.moves }
     rank.update = outline_update(trainer, settings, params, rank.summary.sum_over_tp)
     weigh(trainer, graph, batch, rank)

@@ -14,6 +14,7 @@ local sorted = require "moonshard.sorted"
 ---@field collectives { ring: string, kind: string, calls: integer, bytes: integer }[]
 
 ---@class ms.plan.Prediction
+---@field use ms.Use
 ---@field layout table
 ---@field flags string that choose it in a training script
 ---@field parameters integer
@@ -49,16 +50,19 @@ local function describe_layout(outline)
   return layout
 end
 
+---Leaves out those that make no difference to this use, since a script for it may not take them.
 ---@param layout table
+---@param use ms.Use
 ---@return string
-local function flags_of(layout)
+local function flags_of(layout, use)
   local words = { ("--tp %d --pp %d"):format(layout.tp, layout.pp) }
   local function add(wanted, ...)
     words[#words + 1] = wanted and table.concat({ ... }, " ") or nil
   end
   add(layout.chunks > 1, "--vpp", layout.chunks)
-  add(layout.schedule and layout.schedule ~= "custom", "--schedule", layout.schedule)
-  add(layout.batch_size > 0, "--micro-batch-size", layout.micro_batch_size, "--global-batch-size", layout.batch_size)
+  add(use == "step" and layout.schedule and layout.schedule ~= "custom", "--schedule", layout.schedule)
+  local sized = layout.batch_size > 0 and (use ~= "predict" or layout.microbatches > 1)
+  add(sized, "--micro-batch-size", layout.micro_batch_size, "--global-batch-size", layout.batch_size)
   add(layout.sequence_parallel, "--sequence-parallel")
   add(layout.recompute, "--recompute-granularity", layout.recompute)
   add((layout.recompute_layers or 1) > 1, "--recompute-num-layers", layout.recompute_layers)
@@ -81,6 +85,23 @@ local function layers_of(outline, rank)
   return runs
 end
 
+local ALONE = { ranks = 1, tp = 1, pp = 1, sequence_parallel = false, shard_optimizer = false }
+
+---Backward's arithmetic over forward's, where frozen weights make that less than 2.
+---@param work ms.plan.Work
+---@return number
+local function backward_share(work)
+  local forward, backward = 0, 0
+  for _, op in ipairs(outlines.make(work, ALONE).ranks[1].ops) do
+    if op.dtype and op.backward then
+      backward = backward + op.flops * (op.type:find "^attention" and 0.8 or 1) -- less the scores that it makes again
+    elseif op.dtype then
+      forward = forward + op.flops
+    end
+  end
+  return math.min(backward / math.max(forward, 1), 2)
+end
+
 ---@param work ms.plan.Work
 ---@param layout ms.plan.Layout
 ---@param hardware ms.plan.Hardware
@@ -90,8 +111,8 @@ return function(work, layout, hardware)
   local outline, training = outlines.make(work, layout), work.use == "step"
   local tracks, seconds, passes = replay(outline, hardware, training)
   local plan = { layout = describe_layout(outline), parameters = outline.parameters, step_ms = 1000 * seconds }
-  plan.flags, plan.stages, plan.gathers, plan.peak_bytes, plan.idle = flags_of(plan.layout), {}, json.array(), 0, 0
-  plan.plain_attention = false
+  plan.use, plan.flags, plan.plain_attention = work.use, flags_of(plan.layout, work.use), false
+  plan.stages, plan.gathers, plan.peak_bytes, plan.idle = {}, json.array(), 0, 0
   for r, track in ipairs(tracks) do
     local stage = { rank = r - 1, layers = layers_of(outline, r - 1), memory = track.rank.memory }
     stage.bytes, stage.idle = track.rank.bytes, #tracks > 1 and 1 - track.busy / passes or 0
@@ -108,9 +129,9 @@ return function(work, layout, hardware)
   for i, warning in ipairs(outline.ranks[1].summary.warnings) do
     plan.gathers[i] = readable(warning)
   end
-  local flops = 0
+  local flops, backward = 0, outline.has_frozen and backward_share(work) or training and 2 or 0
   for _, own in ipairs(outline.layer_flops) do
-    flops = flops + (training and 3 or 1) * own -- backward counts as twice forward, and recomputation not at all
+    flops = flops + (1 + backward) * own -- recomputation earns nothing
   end
   local peak = work.options.dtype == "float32" and hardware.fp32_flops or hardware.flops
   plan.mfu, plan.fits = flops / (seconds * layout.ranks * peak), plan.peak_bytes <= hardware.memory - hardware.reserved

@@ -176,7 +176,7 @@ function Search:variants(shape, bubble)
     layout.recompute = ({ nil, "selective", "full" })[choice // 4 + 1]
     setmetatable(layout, { __index = shape })
     local has_replicas = shape.ranks > shape.tp * shape.pp and not self.has_rule
-    local applies = (shape.tp > 1 or not layout.sequence_parallel)
+    local applies = (shape.tp > 1 and not self.work.batch.capacity or not layout.sequence_parallel)
       and (training and has_replicas or not layout.shard_optimizer)
       and (training or not layout.recompute)
     local probe = applies and self:probe(layout) or nil
@@ -197,13 +197,14 @@ end
 ---@return table[][] queues the variants of each shape
 function Search:shapes(ranks)
   local queues, rows = {}, math.max(self.work.batch.rows or 1, 1)
+  local schedules = self.work.use == "step" and SCHEDULES or { SCHEDULES[1] } -- forward alone has one order
   for _, tp in ipairs(divisors(ranks, math.max(self.hardware.ranks_per_node, 1))) do
     local probe = self:probe { tp = tp, sequence_parallel = false }
     local marks = probe and #probe.outline.marks or 0
     for _, pp in ipairs(probe and divisors(ranks // tp, math.min(MOST_PP, math.max(marks, 1))) or {}) do
       local dp, size = ranks // (tp * pp), 1
       while dp <= rows and size <= math.min(-(-rows // dp), MOST_MICRO_BATCH) do
-        for _, schedule in ipairs(pp > 1 and SCHEDULES or { { bubble = 0 } }) do
+        for _, schedule in ipairs(pp > 1 and schedules or { { bubble = 0 } }) do
           local shape = { ranks = ranks, tp = tp, pp = pp, micro_batch_size = size }
           shape.schedule, shape.chunks = schedule[1], schedule.chunks
           local whole_rounds = schedule[1] ~= "interleaved" or -(-rows // dp // size) % pp == 0

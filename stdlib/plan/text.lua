@@ -38,7 +38,7 @@ function text.summary(plan, hardware)
   local l, room = plan.layout, hardware.memory - hardware.reserved
   local batches = ("%s of %d"):format(counted(l.microbatches, "microbatch", "microbatches"), l.micro_batch_size)
   local shape = ("%s on %s: tp %d x pp %d x dp %d"):format(counted(l.ranks, "rank"), hardware.name, l.tp, l.pp, l.dp)
-  local time = "step: %s and %s MFU, as predicted"
+  local time = plan.use .. ": %s and %s MFU, as predicted"
   return {
     ("%s, %s, %s"):format(counted(plan.parameters, "parameter"), shape, batches),
     "flags: " .. plan.flags,

@@ -28,6 +28,7 @@ local PLANS_PER_GRAPH = 16 -- one for each use, and for each way that the ranks 
 ---@field capacity? integer of the key-value cache
 ---@field rows? integer of the batch
 ---@field states table<string|integer, ms.StateSpec> by name, and in order
+---@field cached ms.ParamSpec[] what `remember` keeps
 ---@field stored table<string, boolean> the variables of those, and of the cache
 ---@field plans ms.Cache
 ---@field private items ms.Variable[] of each loss
@@ -174,6 +175,7 @@ local function empty(trainer, training)
     items = {},
     counts = {},
     states = {},
+    cached = {},
     stored = {},
     plans = Cache.new(PLANS_PER_GRAPH),
   }, Graph)

@@ -73,9 +73,12 @@ function History.remember(name, x, positions, given)
   local block, capacity = graph.program.block, graph.capacity
   local all = block:create_var { name = name, shape = { rows, capacity, width }, dtype = x.dtype, persistable = true }
   all.batched, all.stop_gradient, graph.stored[name] = true, true, true
+  local spec = { name = name, shape = all.shape, dtype = x.dtype, layer = #graph.program.marks }
   if unit then
-    core.split_variable(all, 3, width // unit)
+    spec.split, spec.parts = 3, width // unit
+    core.split_variable(all, spec.split, spec.parts)
   end
+  table.insert(graph.cached, spec)
 
   -- Looked up rather than compared, so that a position beyond the capacity is an error. It gives 0, and hits no slot.
   local slots = creation.arange(capacity, { start = 1, dtype = "float32" }):reshape { capacity, 1 }

@@ -170,7 +170,8 @@ function loop.run(trainer, datasets, given)
   if plan.save then
     ms.checkpoint.check_writable(plan.save)
   end
-  trainer:prepare(next_batch())
+  -- `moonshard plan` ends here, and must see the batch that a ramp-up ends with.
+  trainer:prepare(ms.mesh().pretended and data.train:batch(0, plan.batch_size) or next_batch())
   local metrics <close> = report.metrics(plan.metrics, trainer.steps, plan.tensorboard)
   report.heading(trainer)
   local progress, first = report.progress(steps, plan.timing), trainer.steps + 1

@@ -1,4 +1,5 @@
 -- A plan against the run that it describes: the bytes that tensors hold, and those that the transport counts.
+local History = require "moonshard.trainer.history"
 local feeds = require "moonshard.trainer.feeds"
 local hardware = require "moonshard.plan.hardware"
 local ms = require "moonshard"
@@ -80,6 +81,31 @@ t.test("on two ranks, it has the run's bytes and traffic", { ranks = 2 }, functi
   agrees { tp = 2, optimizer = ms.optim.muon {} }
   agrees { tp = 1, pp = 2, micro_batch_size = 2 }
   agrees { tp = 1, pp = 2, family = "t5", micro_batch_size = 1, schedule = "zb-v" }
+end)
+
+-- An evaluation, and a prediction with a key-value cache.
+local function agrees_forward(layout, family)
+  for _, use in ipairs { "evaluate", "predict" } do
+    local mesh, ids = ms.init(layout), ms.randint({ 3, LENGTH }, { high = VOCABULARY })
+    local trainer <close> = ms.Trainer { model = model_of(family), optimizer = ms.optim.adamw {} }
+    local batch, cache = { tokens = ids, labels = ids }, use == "predict" and trainer:cache(LENGTH) or nil
+    batch.positions = cache and ms.arange(LENGTH):expand(ids.shape)
+    local work = { options = trainer.options, batch = feeds.read(use, batch, mesh, false), use = use }
+    if cache then
+      History.attach(cache, trainer, work.batch)
+    end
+    local plan, empty = predict(work, outlines.layout_of(trainer), H100), usage()
+    trainer[use](trainer, batch, cache and { cache = cache })
+    local held = ms.tensor(usage().tensor_bytes - empty.tensor_bytes, "int64")
+    t.equal(ms.all_reduce(held, { op = "max" }):item(), plan.peak_bytes, family .. " " .. use)
+  end
+end
+
+t.test("without training, it has the run's bytes too", { ranks = 2 }, function()
+  agrees_forward({ tp = 1 }, "gpt")
+  agrees_forward({ tp = 2 }, "yuan")
+  agrees_forward({ pp = 2 }, "llama")
+  agrees_forward({ tp = 1 }, "rnn")
 end)
 
 t.test("on all three axes, it has the run's bytes and traffic", { ranks = 8, slow = true }, function()

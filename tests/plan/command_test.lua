@@ -100,6 +100,36 @@ t.test("a deadlock, a layout that cannot be, and a wrong command line are errors
   refused({ "plan", "--hardware", "H100", SCRIPT }, "no preset or file 'H100'", "h100")
   refused({ "plan", "--hardware", machine "memroy = 1", SCRIPT }, "memroy", "memory")
   refused({ "plan", "--hardware", machine "memory = -1", SCRIPT }, "memory must be")
+  refused({ "plan", "--hardware", machine "memory = 40", SCRIPT, "1" }, "must be more than reserved (4.0 GiB)")
+  refused({ "plan", "--html", t.path() .. "/plan.html", SCRIPT }, "there is no folder")
+  refused({ "plan", "pretrain_gpt", "-n", "4" }, "-n goes before the script's name")
+  refused({ "plan", "--tp", "2", "pretrain_gpt" }, "give it after the script's name")
+  t.equal(t.run({ "plan", "pretrain_gpt", "--help" }).code, 0)
+end)
+
+t.test("a ramp-up is planned at its largest batch", function()
+  local flags = "--hardware h100 pretrain_gpt --micro-batch-size 32 --global-batch-size 64 --train-samples 9000"
+  t.equal(plan(flags .. " --rampup-batch-size 8 8 1000").peak_bytes, plan(flags).peak_bytes)
+end)
+
+t.test("the first call is what is planned, and frozen weights earn no MFU", function()
+  local script = t.file [[
+    local ms = require "moonshard"
+    io.stdout:write "chatter"
+    local trainer = ms.Trainer {
+      model = function(batch)
+        return ms.mse_loss(ms.nn.linear("second", ms.nn.linear("first", batch.x, 1000), 1000), 0)
+      end,
+      optimizer = ms.optim.sgd {},
+      trainable = function(name) return name:find "first" ~= nil end,
+    }
+    trainer[arg[1] ](trainer, { x = ms.zeros { 1000, 1000 } })
+  ]]
+  local step = plan("step", "--hardware", machine(), script)
+  local evaluation = plan("evaluate", "--hardware", machine(), script)
+  t.equal({ step.use, evaluation.use, evaluation.stages[1].memory.gradients }, { "step", "evaluate", 0 })
+  t.close({ step.step_ms, evaluation.step_ms }, { 4 * 2000, 2 * 2000 }, { rtol = 1e-9 })
+  t.close({ step.mfu, evaluation.mfu }, { 1, 1 }, { rtol = 5e-3 })
 end)
 
 local GPT = "pretrain_gpt --num-layers 8 --hidden-size 2048 --num-attention-heads 16 --seq-length 512 --bf16 "

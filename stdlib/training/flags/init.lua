@@ -94,6 +94,7 @@ local GROUPS = {
   (require "moonshard.training.flags.reports"),
 }
 
+local OF_THE_PROGRAM = " -n --threads --deadline --listen --profile --steps --hardware --search --json --html "
 local MEANINGLESS = [[--data-impl --distributed-backend --DDP-impl --num-workers --make-vocab-size-divisible-by
   --use-flash-attn --accumulate-allreduce-grads-in-fp32 --no-masked-softmax-fusion --no-bias-gelu-fusion
   --no-bias-dropout-fusion --no-gradient-accumulation-fusion]]
@@ -293,8 +294,15 @@ function flags.parse(words, given)
   local all = groups_of(kind, about.defaults)
   local groups = about.only and narrowed(all, about.only) or { table.unpack(all) }
   groups[#groups + 1] = { "This script", { "--help -h", SWITCH, "Show this text" }, table.unpack(about.flags) }
-  local usage = ("moonshard run [-n RANKS] %s [FLAGS...]"):format(about.name)
-  local args = reader(words, { usage = usage, description = about.description, groups = groups, ignored = MEANINGLESS })
+  local args = reader(words, {
+    usage = ("moonshard run [-n RANKS] %s [FLAGS...]"):format(about.name),
+    description = about.description,
+    groups = groups,
+    ignored = MEANINGLESS,
+    elsewhere = function(flag)
+      return OF_THE_PROGRAM:find(" " .. flag .. " ", 1, true) and flag .. " goes before the script's name"
+    end,
+  })
   if not args then
     return nil
   end

@@ -8,6 +8,7 @@ local check = require "moonshard.check"
 ---@field groups table[] each is a title and its flags; a flag is its names, a rule of moonshard.check, and its help
 ---@field operands? string[] names of the words that belong to no flag; each is required, and left in `args.strays`
 ---@field ignored string flags that are accepted with a notice
+---@field elsewhere? fun(flag: string): string? says where an unknown flag may belong
 
 ---@param flag string such as "--train-iters"
 ---@return string key
@@ -118,7 +119,9 @@ return function(words, command)
   local parser = make_parser(command)
   local ok, args = parser:pparse(join_negatives(words))
   if not ok then
-    check.fail("%s (--help lists the flags)", (args:gsub("\n", ". ")))
+    local unknown = args:match "^unknown option '(.-)'"
+    local hint = unknown and command.elsewhere and command.elsewhere(unknown)
+    check.fail("%s (--help lists the flags)%s", args:gsub("\n", ". "), hint and "; " .. hint or "")
   elseif args.help then
     ms.print(parser:get_help())
     return nil
