@@ -153,7 +153,8 @@ function model.settle(args, strict)
     core.notice(message:format(args.max_position_embeddings, args.mem_length))
   end
   if args.pipeline_model_parallel_split_rank and args.model ~= "t5" then
-    check.fail("--pipeline-model-parallel-split-rank says where an encoder ends, and a %s has none", args.model)
+    local message = "--pipeline-model-parallel-split-rank says where a decoder follows an encoder, as in t5 but not %s"
+    check.fail(message, args.model)
   end
 end
 
