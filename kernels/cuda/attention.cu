@@ -117,29 +117,35 @@ __global__ void __launch_bounds__(THREADS)
     if (index >= t.rows * t.queries)
         return;
     Line line(a, t, index);
-    /* The softmax's gradient needs the sum of weights * dweights, which is y . dy. */
-    int64_t y = ((line.row * a.q_length + line.query) * a.heads + t.head) * a.head_size;
-    float level = 0, lse = line.lse(a, t) == -INFINITY ? 0 : line.lse(a, t);
-    for (int64_t i = y + lane; i < y + a.head_size; i += WARP)
-        level += load_float(a.y, a.dtype, i) * load_float(a.dy, a.dtype, i);
-    level = warp_sum(level);
+    /* The softmax's gradient subtracts the sum of weights * dweights. That is y . dy, but a 16-bit y was made from
+     * rounded weights, and the subtraction would magnify its error. */
+    float level = 0, lse = line.lse(a, t) == -INFINITY ? 0 : line.lse(a, t), x[WIDE], dx[WIDE], factors[WIDE];
     for (int64_t key = lane * WIDE; key < t.keys; key += WARP * WIDE) {
-        float x[WIDE], dx[WIDE], factors[WIDE];
         load_scores(a, t, line, key, x);
         load(t.dweights + line.start + key, dx);
         dropout_factors(a, t, line, key, factors);
 #pragma unroll
         for (int j = 0; j < WIDE; j++) {
-            float weight = fast_exp(x[j] - lse);
-            dx[j] = line.sees(key + j) ? weight * (dx[j] * factors[j] - level) : 0;
-            x[j] = weight * factors[j];
+            x[j] = fast_exp(x[j] - lse) * factors[j];
+            level += line.sees(key + j) ? x[j] * dx[j] : 0;
+            dx[j] *= factors[j];
         }
+        store(t.weights, a.dtype, line.start + key, x);
+        if (a.dropout > 0)
+            store(t.dweights + line.start + key, dx);
+    }
+    level = warp_sum(level);
+    for (int64_t key = lane * WIDE; key < t.keys; key += WARP * WIDE) {
+        load_scores(a, t, line, key, x);
+        load(t.dweights + line.start + key, dx);
+#pragma unroll
+        for (int j = 0; j < WIDE; j++)
+            dx[j] = line.sees(key + j) ? fast_exp(x[j] - lse) * (dx[j] - level) : 0;
         if (a.bias.gradient)
             store(t.dweights + line.start + key, dx);
 #pragma unroll
         for (int j = 0; j < WIDE; j++)
             dx[j] *= a.scale;
-        store(t.weights, a.dtype, line.start + key, x);
         store(t.dscores, a.dtype, line.start + key, dx);
     }
 }

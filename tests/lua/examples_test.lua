@@ -30,7 +30,8 @@ end)
 -- Runs commands in a new folder, with the program on the path.
 local function in_folder(folder, commands)
   local start = ("set -e; PATH=$(cd '%s' && pwd):$PATH; mkdir '%s'; cat docs/*.md > '%s/input.txt'; cd '%s'\n")
-  local result = t.run({ "-c", start:format(t.build, folder, folder, folder) .. commands }, { program = "sh" })
+  local script = start:format(t.build, folder, folder, folder) .. commands
+  local result = t.run({ "-c", script }, { program = "sh", timeout = 500 })
   t.equal(result.code, 0, result.stderr)
   return result.stdout
 end
