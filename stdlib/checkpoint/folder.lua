@@ -21,6 +21,14 @@ function folder.join(dir, name)
   return dir:sub(-1) == "/" and dir .. name or dir .. "/" .. name
 end
 
+---Whether a save may carry a file under this name, which may have a subfolder but cannot lead out of the save.
+---@param name string
+---@return boolean
+function folder.is_file_name(name)
+  local is_own = name == folder.MANIFEST or name:find "^rank%-%d+%.safetensors$"
+  return not is_own and not ("/" .. name .. "/"):find "/%.?%.?/"
+end
+
 ---@param dir string
 ---@param suffix string
 ---@return { path: string, number: integer }[] saves the newest first

@@ -118,7 +118,7 @@ function checkpoint.write(source, dir)
     for i, name in ipairs(source.names) do
       params[i] = { name = name, value = writer:add_from(("%s/value/%s"):format(ONLY, name), source, name) }
     end
-    writer.manifest.trainers[ONLY] = { model = source.model, params = params }
+    writer.manifest.trainers[ONLY] = { model = source.model, end_tokens = source.end_tokens, params = params }
   end)
 end
 

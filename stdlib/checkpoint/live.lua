@@ -20,6 +20,7 @@ end
 ---@return ms.LiveSource
 function Live.new(trainer)
   local self = { kind = "trainer", model = config_of(trainer), names = {}, files = trainer.files, trainer = trainer }
+  self.end_tokens = trainer.end_tokens
   for i, spec in ipairs(trainer.store.specs) do
     self.names[i] = spec.name
   end
@@ -93,7 +94,7 @@ Live.__close = Live.close
 ---@return table state
 function Live.state(trainer)
   local state = { steps = trainer.steps, samples = trainer.samples, seed = core.process().seed, rates = {} }
-  state.model, state.params = config_of(trainer), json.array()
+  state.model, state.end_tokens, state.params = config_of(trainer), trainer.end_tokens, json.array()
   state.carried = trainer.carried.step.specs[1] and json.array()
   state.optimizer = trainer.optimizer and trainer.optimizer:counters()
   state.schedule = trainer.options.optimizer and trainer.options.optimizer.schedule

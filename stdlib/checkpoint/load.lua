@@ -220,6 +220,7 @@ function Load:start(with_rates)
   trainer.has_gradients = false
   if not next(trainer.options.files) and next(self.source.files or {}) then
     trainer.files = self.source.files
+    trainer.end_tokens = trainer.options.end_tokens or self.source.end_tokens
   end
   trainer.loads:add(self)
 end

@@ -12,6 +12,7 @@ local Writer = require "moonshard.checkpoint.writer"
 ---@field model? ms.models.Config
 ---@field names string[] of its parameters
 ---@field files table<string, string> the paths of its tokenizer's files, by base name
+---@field end_tokens? integer[] those that it was trained with, which hold over what its files say
 ---@field precise? boolean masters stand for their parameters
 ---A parameter's shape and dtype.
 ---@field describe fun(self: ms.Source, name: string): { shape: integer[], dtype: string }?
@@ -60,6 +61,7 @@ function Saved.open(path, name)
     kind = "moonshard",
     path = path,
     model = state.model,
+    end_tokens = state.end_tokens,
     names = {},
     files = {},
     manifest = manifest,
@@ -75,7 +77,7 @@ function Saved.open(path, name)
   end
   for base, checksum in sorted.pairs(manifest.files) do
     local file = folder.join(path, base)
-    local about = not base:find "/" and core.stat(file)
+    local about = folder.is_file_name(base) and core.stat(file)
     if not about or Writer.checksum(core.read_file(file)) ~= checksum then
       self:close()
       return nil, ("'%s' %s"):format(file, about and "is damaged: it does not match its checksum" or "is missing")

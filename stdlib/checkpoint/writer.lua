@@ -186,12 +186,14 @@ end
 function Writer:copy_files(draft, files)
   self.manifest.files = {}
   for name, path in sorted.pairs(files) do
-    if name:find "/" or name == folder.MANIFEST or name:find "^rank%-%d+%.safetensors$" then
+    if not folder.is_file_name(name) then
       check.fail("save: a file cannot be saved under the name '%s'; give it another", name)
     end
     local found, text = pcall(core.read_file, path)
     if found then
-      core.write_file(folder.join(draft, name), text)
+      local copy = folder.join(draft, name)
+      core.make_folders(copy:match "^(.*)/")
+      core.write_file(copy, text)
       self.manifest.files[name] = Writer.checksum(text)
     else
       core.notice(("%s; saving without it"):format(text))

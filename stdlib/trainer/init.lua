@@ -35,6 +35,7 @@ local check_open, plan_for = guards.open, planning.plan_for
 ---@field sequence_parallel? boolean split activations by sequence over tp, outside the column- and row-parallel pairs
 ---@field lora? ms.LoraOptions train low-rank adapters, and freeze the rest
 ---@field files? table<string, string> paths by base name, such as a tokenizer's, that saves and exports carry along
+---@field end_tokens? integer[] the ids that end a text, the one that training writes first; saves and exports keep them
 
 ---@class ms.Trainer
 ---@field steps integer those that were to update, skipped ones too
@@ -43,6 +44,7 @@ local check_open, plan_for = guards.open, planning.plan_for
 ---@field last_batch? table that of the latest call of `step`
 ---@field losses table<integer, number> by step, for the latest 1000
 ---@field files table<string, string> the option, or else those of what was loaded
+---@field end_tokens? integer[] likewise
 ---@field scope ms.Scope
 ---@field optimizer? ms.OptimizerState once the first step is prepared
 ---@field options ms.TrainerOptions
@@ -265,6 +267,7 @@ local function new(options)
     samples = 0,
     losses = {},
     files = options.files,
+    end_tokens = options.end_tokens,
     scope = scope,
     options = options,
     mesh = current,
@@ -377,6 +380,7 @@ local OPTIONS = {
   sequence_parallel = { "boolean", false },
   lora = { "table" },
   files = { "table", {} },
+  end_tokens = { "table" },
 }
 
 ---Makes a Trainer, which runs a model on the mesh of ms.init and owns its parameters.
@@ -390,6 +394,9 @@ return function(given)
   for name, path in sorted.pairs(options.files) do
     check.argument("Trainer", "each name in files", name, "string")
     check.argument("Trainer", ("the path of '%s'"):format(name), path, "string")
+  end
+  for i = 1, options.end_tokens and math.max(#options.end_tokens, 1) or 0 do
+    check.argument("Trainer", "each of end_tokens", options.end_tokens[i], { "integer", min = 0 })
   end
   options.lora = options.lora and require("moonshard.lora").options(options.lora)
   return new(options)

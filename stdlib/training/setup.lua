@@ -99,6 +99,7 @@ function setup.trainer(args, model, more)
     recompute = args.recompute_granularity,
     recompute_layers = args.recompute_num_layers,
     files = args.tokenizer_files,
+    end_tokens = args.end_tokens,
   }
   for name, value in pairs(more or {}) do
     options[name] = value

@@ -189,7 +189,7 @@ local function write(source, folder, options, on_first)
   local _ <close> = setmetatable({}, { __close = clean_up })
   on_first(function()
     check_free(folder)
-    objects["tokenizer_config.json"] = tokens.describe(settings, source.files, family)
+    objects["tokenizer_config.json"] = tokens.describe(settings, source, family)
     staging = make_staging(folder)
   end)
   for _, shard in ipairs(shards) do

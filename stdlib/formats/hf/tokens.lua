@@ -15,10 +15,11 @@ end
 
 ---Adds the special tokens' ids. Each is written, if only as null, or transformers would assume the original model's.
 ---@param settings table of config.json
----@param files table<string, string>
+---@param source ms.Source
 ---@param family ms.formats.HfFamily
 ---@return table? tokenizer_config for a lone vocab.txt, whose text transformers would always put in lower case
-function tokens.describe(settings, files, family)
+function tokens.describe(settings, source, family)
+  local files = source.files
   local generation = files["generation_config.json"]
   local tokenizer, ids = (family.token_ids or not generation) and load(files) or nil, {}
   if generation then

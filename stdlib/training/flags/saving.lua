@@ -115,6 +115,7 @@ function group.settle(args)
   if args.load then
     local source <close> = checkpoint.open(args.load, { quiet = true }) --[[@as ms.SavedSource]]
     args.loaded = { kind = source.kind, path = source.path, model = source.model, files = source.files }
+    args.loaded.end_tokens = source.end_tokens
     args.loaded.schedule = source.kind == "moonshard" and source.state.schedule or nil
   end
   if args.save then
