@@ -62,6 +62,7 @@ end
 local function adapt(source, args)
   local adapted, shapes = Source.new(source.kind, source.path), {}
   adapted.model, adapted.files = source.model, tokenizer_files(source, args)
+  adapted.end_tokens = adapted.files == source.files and source.end_tokens or nil -- ids of the tokenizer that it had
   if args.vocab_size then
     local model = source.model or check.fail "--vocab-size needs a model of ms.models"
     if args.vocab_size > model.vocabulary then

@@ -189,7 +189,9 @@ local function write(source, folder, options, on_first)
   local _ <close> = setmetatable({}, { __close = clean_up })
   on_first(function()
     check_free(folder)
-    objects["tokenizer_config.json"] = tokens.describe(settings, source, family)
+    for name, value in pairs(tokens.describe(settings, source, family) or {}) do
+      objects[name] = value
+    end
     staging = make_staging(folder)
   end)
   for _, shard in ipairs(shards) do
@@ -213,7 +215,10 @@ local function write(source, folder, options, on_first)
   end
   on_first(function()
     for name, path in ms.sorted_pairs(source.files) do
-      core.copy_file(path, staging .. "/" .. name)
+      if not objects[name] then
+        core.make_folders((staging .. "/" .. name):match "^(.*)/")
+        core.copy_file(path, staging .. "/" .. name)
+      end
     end
     for name, value in pairs(objects) do
       core.write_file(staging .. "/" .. name, ms.json.encode(value, { indent = 2 }) .. "\n")
