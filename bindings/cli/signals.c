@@ -6,18 +6,23 @@
 #include <signal.h>
 
 static ms_interp *_Atomic target;
-static atomic_bool stopping; /* for a SIGTERM; it often comes twice, and the second must not cut the save short */
+static atomic_bool stopping; /* SIGTERM and SIGHUP often come twice; the second must not cut the save short */
 
 static void on_signal(int number) {
     ms_interp *interp = target;
     if (!interp)
         return;
-    bool terminates = number == SIGTERM || number == CLI_RELAYED_TERM;
+    bool terminates = number == SIGTERM || number == CLI_RELAYED_TERM || number == SIGHUP;
     if (number == SIGUSR1 || atomic_load(&interp->ctx->stoppable)) {
         atomic_store(&interp->ctx->stop, true);
         atomic_store(&stopping, stopping || terminates);
+        if (terminates) /* whatever reads the output may be ending too */
+            signal(SIGPIPE, SIG_IGN);
     } else if (!terminates) {
         ms_interrupt(interp); /* NOLINT(bugprone-signal-handler): it only sets flags */
+    } else if (!stopping && number == SIGHUP) {
+        signal(SIGHUP, SIG_DFL);
+        raise(SIGHUP);
     } else if (!stopping) {
         cli_die_of_sigterm();
     }
@@ -31,6 +36,9 @@ void cli_direct_signals(ms_interp *interp) {
     sigaction(CLI_RELAYED_INT, &once, NULL);
     sigaction(SIGUSR1, &always, NULL);
     sigaction(SIGTERM, &always, NULL);
+    struct sigaction hangup;
+    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN) /* as it is under nohup */
+        sigaction(SIGHUP, &always, NULL);
     if (cli_started_by_us())
         sigaction(CLI_RELAYED_TERM, &always, NULL);
 }

@@ -81,17 +81,52 @@ static int l_fill_part(lua_State *L) {
     return 0;
 }
 
-static ms_status write_block(ms_safetensors *s, ms_stored_tensor *t, const ms_holding *part, size_t at, char *staged,
-                             char *digits, ms_error *err) {
-    size_t left = ms_region_bytes(&part->region) - at, bytes = left < MS_BLOCK_BYTES ? left : MS_BLOCK_BYTES;
-    const char *block = (const char *)part->data + at;
+/* Room for a block of a part that is not on the host. */
+static char *staging_for(lua_State *L, const ms_holding *part) {
+    size_t bytes = ms_region_bytes(&part->region);
+    return part->device->is_host ? NULL : ms_lua_scratch(L, bytes < MS_BLOCK_BYTES ? bytes : MS_BLOCK_BYTES, 1);
+}
+
+typedef struct host_block {
+    const char *data;
+    size_t bytes;
+} host_block;
+
+static host_block fetch_block(lua_State *L, const ms_holding *part, size_t at, char *staged) {
+    size_t left = ms_region_bytes(&part->region) - at;
+    host_block block = {(const char *)part->data + at, left < MS_BLOCK_BYTES ? left : MS_BLOCK_BYTES};
     if (staged) {
-        MS_TRY(part->device->ops->download(part->device, staged, block, bytes, err));
-        MS_TRY(part->device->ops->sync(part->device, err));
-        block = staged;
+        ms_error err;
+        ms_lua_try(L, part->device->ops->download(part->device, staged, block.data, block.bytes, &err), &err);
+        ms_lua_try(L, part->device->ops->sync(part->device, &err), &err);
+        block.data = staged;
     }
-    ms_checksum(block, bytes, digits);
-    return ms_safetensors_append(s, t, block, bytes, err);
+    return block;
+}
+
+/* In every float type, an exponent of all ones is an infinity or a NaN. */
+static bool is_finite(host_block block, ms_dtype dtype) {
+    bool found = false;
+    if (dtype == MS_F32) {
+        for (size_t i = 0; i < block.bytes / 4; i++)
+            found |= (((const uint32_t *)block.data)[i] & 0x7F800000) == 0x7F800000;
+    } else if (dtype == MS_BF16 || dtype == MS_F16) {
+        int exponent = dtype == MS_BF16 ? 0x7F80 : 0x7C00;
+        for (size_t i = 0; i < block.bytes / 2; i++)
+            found |= (((const uint16_t *)block.data)[i] & exponent) == exponent;
+    }
+    return !found;
+}
+
+/* part_is_finite(part) */
+static int l_part_is_finite(lua_State *L) {
+    ms_holding part = check_part(L, 1, false);
+    char *staged = staging_for(L, &part);
+    bool finite = true;
+    for (size_t at = 0; finite && at < ms_region_bytes(&part.region); at += MS_BLOCK_BYTES)
+        finite = is_finite(fetch_block(L, &part, at, staged), part.whole.dtype);
+    lua_pushboolean(L, finite);
+    return 1;
 }
 
 /* write_part(writer, key, part): gives the checksums of its blocks. */
@@ -103,10 +138,12 @@ static int l_write_part(lua_State *L) {
     ms_holding part = check_part(L, 3, false);
     size_t bytes = ms_region_bytes(&part.region), blocks = (bytes + MS_BLOCK_BYTES - 1) / MS_BLOCK_BYTES;
     char *digits = ms_lua_scratch(L, blocks + 1, MS_CHECKSUM_DIGITS);
-    char *staged = part.device->is_host ? NULL : ms_lua_scratch(L, blocks > 1 ? MS_BLOCK_BYTES : bytes, 1);
-    for (size_t i = 0; i < blocks; i++)
-        ms_lua_try(L, write_block(s, t, &part, i * MS_BLOCK_BYTES, staged, digits + i * MS_CHECKSUM_DIGITS, &err),
-                   &err);
+    char *staged = staging_for(L, &part);
+    for (size_t i = 0; i < blocks; i++) {
+        host_block block = fetch_block(L, &part, i * MS_BLOCK_BYTES, staged);
+        ms_checksum(block.data, block.bytes, digits + i * MS_CHECKSUM_DIGITS);
+        ms_lua_try(L, ms_safetensors_append(s, t, block.data, block.bytes, &err), &err);
+    }
     lua_pushstring(L, digits);
     return 1;
 }
@@ -239,11 +276,8 @@ void ms_lua_open_checkpoint(lua_State *L) {
     static const luaL_Reg methods[] = {{"describe", l_describe}, {"read", l_read},   {"load", l_load},
                                        {"verify", l_verify},     {"close", l_close}, {NULL, NULL}};
     static const luaL_Reg functions[] = {
-        {"open_checkpoint", l_open},
-        {"describe_part", l_describe_part},
-        {"fill_part", l_fill_part},
-        {"write_part", l_write_part},
-        {NULL, NULL},
+        {"open_checkpoint", l_open},          {"describe_part", l_describe_part}, {"fill_part", l_fill_part},
+        {"part_is_finite", l_part_is_finite}, {"write_part", l_write_part},       {NULL, NULL},
     };
     ms_lua_define(L, CHECKPOINT, methods, l_close);
     luaL_setfuncs(L, functions, 0);

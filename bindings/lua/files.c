@@ -107,6 +107,18 @@ static int l_read_file(lua_State *L) {
     return 1;
 }
 
+/* lock_file(path): a handle, which holds any lock until `close`, and "taken", "busy" or "unsupported". */
+static int l_lock_file(lua_State *L) {
+    static const char *const names[] = {
+        [MS_LOCK_TAKEN] = "taken", [MS_LOCK_BUSY] = "busy", [MS_LOCK_UNSUPPORTED] = "unsupported"};
+    const char *path = ms_lua_check_path(L, 1, "lock_file");
+    ms_lock_result result = MS_LOCK_BUSY;
+    ms_error err;
+    ms_lua_try(L, ms_file_lock(path, ms_lua_new(L, FILE_HANDLE, sizeof(ms_file)), &result, &err), &err);
+    lua_pushstring(L, names[result]);
+    return 2;
+}
+
 /* write_file(path, text) */
 static int l_write_file(lua_State *L) {
     size_t length;
@@ -146,6 +158,7 @@ void ms_lua_open_files(lua_State *L) {
         {"list_folder", l_list_folder},
         {"real_path", l_real_path},
         {"read_file", l_read_file},
+        {"lock_file", l_lock_file},
         {"write_file", l_write_file},
         {"copy_file", l_copy_file},
         {"rename", l_rename},
@@ -153,8 +166,9 @@ void ms_lua_open_files(lua_State *L) {
         {"remove", l_remove},
         {NULL, NULL},
     };
+    static const luaL_Reg methods[] = {{"close", l_close_file}, {NULL, NULL}};
     ms_lua_define(L, FOLDER, NULL, l_close_folder);
-    ms_lua_define(L, FILE_HANDLE, NULL, l_close_file);
+    ms_lua_define(L, FILE_HANDLE, methods, l_close_file);
     luaL_setfuncs(L, functions, 0);
     ms_lua_open_checkpoint(L);
     ms_lua_open_json(L);

@@ -9,10 +9,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { COPY_BYTES = 1 << 20, OPEN_FOLDERS = 16 };
+enum { COPY_BYTES = 1 << 20, OPEN_FOLDERS = 16, LFS_POINTER_BYTES = 1024 /* by its specification, one is shorter */ };
 
 ms_status ms_path_format(ms_path *out, ms_error *err, const char *format, ...) {
     va_list arguments;
@@ -29,6 +30,13 @@ ms_status ms_file_error(ms_error *err, const char *verb, const char *path) {
     return ms_fail(err, code, "cannot %s '%s': %m", verb, path);
 }
 
+ms_status ms_refuse_lfs_pointer(const char *path, const void *start, size_t bytes, ms_error *err) {
+    static const char POINTER[] = "version https://git-lfs.github.com/spec/";
+    if (bytes < sizeof POINTER - 1 || memcmp(start, POINTER, sizeof POINTER - 1) != 0)
+        return MS_OK;
+    return ms_fail(err, MS_EDATA, "'%s' is a Git LFS pointer; fetch the real file with git lfs pull", path);
+}
+
 static ms_status measure(ms_file *file, ms_error *err) {
     struct stat about;
     if (file->descriptor < 0 || fstat(file->descriptor, &about) != 0)
@@ -37,7 +45,9 @@ static ms_status measure(ms_file *file, ms_error *err) {
         return ms_fail(err, MS_EIO, "cannot read '%s': it is %s", file->path,
                        S_ISDIR(about.st_mode) ? "a folder" : "not a regular file");
     file->size = about.st_size;
-    return MS_OK;
+    char start[64];
+    ssize_t count = file->size < LFS_POINTER_BYTES ? pread(file->descriptor, start, sizeof start, 0) : 0;
+    return ms_refuse_lfs_pointer(file->path, start, count > 0 ? (size_t)count : 0, err);
 }
 
 ms_status ms_file_open(const char *path, ms_file *out, ms_error *err) {
@@ -53,6 +63,10 @@ ms_status ms_file_open(const char *path, ms_file *out, ms_error *err) {
 
 ms_status ms_file_create(const char *path, ms_file *out, ms_error *err) {
     *out = (ms_file){0};
+    struct stat old;
+    if (stat(path, &old) == 0 && !S_ISREG(old.st_mode)) /* the rename would replace even /dev/null */
+        return ms_fail(err, MS_EIO, "cannot write '%s': it is %s", path,
+                       S_ISDIR(old.st_mode) ? "a folder" : "not a regular file");
     ms_path draft;
     int descriptor, number = (int)getpid(); /* which a process on another host, or in a container, may have too */
     do {
@@ -79,6 +93,20 @@ ms_status ms_file_commit(ms_file *file, ms_error *err) {
     MS_TRY(ms_rename(file->draft, file->path, err));
     free(file->draft);
     file->draft = NULL;
+    return MS_OK;
+}
+
+ms_status ms_file_lock(const char *path, ms_file *out, ms_lock_result *result, ms_error *err) {
+    *out = (ms_file){.path = strdup(path)};
+    if (!out->path)
+        return ms_no_memory(err);
+    out->descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666); /* NFS locks only what is open for writing */
+    if (out->descriptor < 0)
+        return ms_file_error(err, "write", path);
+    if (flock(out->descriptor, LOCK_EX | LOCK_NB) == 0)
+        *result = MS_LOCK_TAKEN;
+    else
+        *result = errno == EWOULDBLOCK ? MS_LOCK_BUSY : MS_LOCK_UNSUPPORTED;
     return MS_OK;
 }
 

@@ -23,7 +23,10 @@ typedef struct ms_file {
     int64_t size; /* when it was opened */
 } ms_file;
 
-/* Opens a regular file, or a link to one, for reading. */
+/* Fails if a file that starts with these bytes only stands for the real one. */
+ms_status ms_refuse_lfs_pointer(const char *path, const void *start, size_t bytes, ms_error *err);
+
+/* Opens a regular file, or a link to one, for reading. A Git LFS pointer is an error. */
 ms_status ms_file_open(const char *path, ms_file *out, ms_error *err);
 ms_status ms_file_check_size(const ms_file *file, int64_t limit, ms_error *err);
 
@@ -31,6 +34,12 @@ ms_status ms_file_check_size(const ms_file *file, int64_t limit, ms_error *err);
 ms_status ms_file_create(const char *path, ms_file *out, ms_error *err);
 ms_status ms_file_commit(ms_file *file, ms_error *err); /* fsync, rename, and fsync of the folder. Close it after */
 void ms_file_close(ms_file *file);
+
+typedef enum ms_lock_result { MS_LOCK_TAKEN, MS_LOCK_BUSY, MS_LOCK_UNSUPPORTED } ms_lock_result;
+
+/* Makes the file if need be, and locks it until it is closed or the process ends. It does not wait for another holder.
+ * Close `out` whatever the result. */
+ms_status ms_file_lock(const char *path, ms_file *out, ms_lock_result *result, ms_error *err);
 
 /* All of `bytes`, or an error. */
 ms_status ms_file_read(const ms_file *file, int64_t offset, void *data, size_t bytes, ms_error *err);
