@@ -2,8 +2,10 @@
 -- All three are parameters named after W, so they are split, saved and loaded like any others, and whatever holds them
 -- can be merged without knowing the model.
 local ms = require "moonshard"
+local Source = require "moonshard.formats.source"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
+local parts = require "moonshard.formats.parts"
 local sorted = require "moonshard.sorted"
 
 local lora = {}
@@ -186,6 +188,7 @@ local function check_adapter(source, weight)
 end
 
 ---A view of a stored or live model in which each adapter is added into its weight; without adapters, the model itself.
+---Such a weight is float32, and comes from the masters, so that whoever reads it rounds it only once.
 ---@param source ms.Source it stays the caller's to close
 ---@return ms.Source
 function lora.merged(source)
@@ -202,26 +205,19 @@ function lora.merged(source)
   if not next(adapted) then
     return source
   end
-  local view = { names = names }
-  function view.describe(_, name)
-    return not lora.weight_of(name) and source:describe(name) or nil
-  end
-  function view.read(_, name, axis, first, last)
-    local weight = source:read(name, axis, first, last)
-    if not adapted[name] then
-      return weight
+  return Source.view(parts.precise(source), { names = names }, function(masters, name)
+    if lora.weight_of(name) then
+      return nil
+    elseif not adapted[name] then
+      return parts.of(masters, name)
     end
-    local _ <close> = building.eager()
-    local function part(suffix, cut)
-      return ms.cast(cut and source:read(name .. suffix, axis, first, last) or source:read(name .. suffix), "float32")
+    local function part(suffix)
+      return assert(parts.of(masters, name .. suffix))
     end
-    local change = ms.matmul(part(".lora_b", axis == 1) * part ".lora_scale", part(".lora_a", axis == 2))
-    return ms.cast(ms.cast(weight, "float32") + change, weight.dtype)
-  end
-  function view.close()
-    source:close()
-  end
-  return setmetatable(view, { __index = source, __close = view.close })
+    return parts.adapted(part "", part ".lora_b", part ".lora_a", function()
+      return masters:read(name .. ".lora_scale"):item()
+    end)
+  end)
 end
 
 return check.entries(lora)

@@ -138,6 +138,32 @@ function parts.stacked(list)
   return { shape = parts.joined_shape(list, 1), dtype = list[1].dtype, read = read }
 end
 
+---A matrix with a low-rank adapter added. It is float32, since the change is often below a 16-bit weight's last digit.
+---@param weight ms.formats.Part [rows, columns]
+---@param left ms.formats.Part [rows, rank]
+---@param right ms.formats.Part [rank, columns]
+---@param scale fun(): number
+---@return ms.formats.Part sum weight + scale * left right
+function parts.adapted(weight, left, right, scale)
+  local function read(axis, first, last)
+    local function wide(part, along)
+      local values = axis == along and part.read(axis, first, last) or part.read(1, 1, part.shape[1])
+      return ms.cast(values, "float32")
+    end
+    return wide(weight, axis) + ms.matmul(wide(left, 1) * scale(), wide(right, 2))
+  end
+  return { shape = weight.shape, dtype = "float32", read = read }
+end
+
+---@param values ms.Tensor
+---@return number size of the largest, or NaN if any is
+local function largest(values)
+  return math.max(values:max():item(), -values:min():item())
+end
+
+-- The least values that round to infinity.
+local OVERFLOWS = { float16 = 65520, bfloat16 = 0x1.ffp127 }
+
 ---@param part ms.formats.Part
 ---@param dtype? string nil keeps its own
 ---@param name string for the message, if a value does not fit
@@ -145,13 +171,40 @@ end
 function parts.cast(part, dtype, name)
   local function read(...)
     local wide = part.read(...)
-    local largest = dtype == "float16" and math.max(wide:max():item(), -wide:min():item()) or 0
-    if largest >= 65520 and largest < math.huge then
-      check.fail("'%s' holds a value of size %g, which float16 cannot; use bfloat16 or float32", name, largest)
+    local size = OVERFLOWS[dtype] and largest(wide)
+    if size and size >= OVERFLOWS[dtype] and size < math.huge then
+      check.fail("'%s' holds a value of size %g, which %s cannot; use float32", name, size, dtype)
     end
     return ms.tensor(wide, dtype)
   end
   return (dtype or part.dtype) == part.dtype and part or { shape = part.shape, dtype = dtype, read = read }
+end
+
+---@param part ms.formats.Part
+---@param message string the error, if a value that is read is NaN or infinite
+---@return ms.formats.Part
+function parts.finite(part, message)
+  local function read(...)
+    local values = part.read(...)
+    return largest(values) < math.huge and values or check.fail("%s", message)
+  end
+  return { shape = part.shape, dtype = part.dtype, read = read }
+end
+
+---@param a ms.formats.Part
+---@param b ms.formats.Part
+---@return boolean same after b is rounded to a's dtype
+function parts.same(a, b)
+  if check.shape_text(a.shape) ~= check.shape_text(b.shape) then
+    return false
+  end
+  local _ <close> = ms.eager()
+  for first, last in parts.blocks(a) do
+    if a.read(1, first, last):bytes() ~= ms.tensor(b.read(1, first, last), a.dtype):bytes() then
+      return false
+    end
+  end
+  return true
 end
 
 ---Ranges of rows that cover a part, each a small share of it, so that a few copies of one take less than the whole.

@@ -1,4 +1,4 @@
--- A model in another program's files, seen in our names and layouts.
+-- A source made of parts: a model in another program's files, seen in our names and layouts, or a view of any source.
 local ms = require "moonshard"
 local check = require "moonshard.check"
 local parts = require "moonshard.formats.parts"
@@ -25,11 +25,18 @@ function Source:add(name, part)
   self.names[#self.names + 1], self.parts[name] = name, part
 end
 
+---@package
+---@param name string
+---@return ms.formats.Part?
+function Source:part(name)
+  return self.parts[name]
+end
+
 ---A parameter's shape and dtype, or nil if there is none of that name.
 ---@param name string
 ---@return { shape: integer[], dtype: string }?
 function Source:describe(name)
-  local part = self.parts[name]
+  local part = self:part(name)
   return part and { shape = { table.unpack(part.shape) }, dtype = part.dtype }
 end
 
@@ -40,9 +47,9 @@ end
 ---@param last? integer inclusive
 ---@return ms.Tensor
 function Source:read(name, axis, first, last)
-  local part = self.parts[check.argument("read", "the name", name, "string")]
+  local part = self:part(check.argument("read", "the name", name, "string"))
   if not part then
-    check.fail("read: '%s' has no parameter '%s'%s", self.path, name, check.suggest(name, self.names))
+    check.fail("read: '%s' has no parameter '%s'%s", self.path or self.kind, name, check.suggest(name, self.names))
   elseif axis == nil and #part.shape == 0 then
     return part.read()
   elseif axis == nil then
@@ -77,5 +84,25 @@ function Source:close()
 end
 
 Source.__close = Source.close
+
+---A source whose parameters are made from another's. What `view` does not set is the other's, and closing it closes
+---the other.
+---@param source ms.Source
+---@param view table
+---@param make fun(source: ms.Source, name: string): ms.formats.Part? gets the masters if the view is made `precise`
+---@return ms.Source view
+function Source.view(source, view, make)
+  local stored, precise = {}, {}
+  function view:part(name)
+    local made = self.precise and precise or stored
+    made[name] = made[name] or make(self.precise and parts.precise(source) or source, name)
+    return made[name]
+  end
+  function view.close()
+    source:close()
+  end
+  view.describe, view.read = Source.describe, Source.read
+  return setmetatable(view, { __index = source, __close = view.close })
+end
 
 return Source

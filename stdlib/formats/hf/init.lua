@@ -23,19 +23,6 @@ function hf.find(path)
   return found and path or nil
 end
 
----@param a ms.formats.Part
----@param b ms.formats.Part of the same shape
----@return boolean
-local function same_values(a, b)
-  local _ <close> = ms.eager()
-  for first, last in parts.blocks(a) do
-    if a.read(1, first, last):bytes() ~= ms.tensor(b.read(1, first, last), a.dtype):bytes() then
-      return false
-    end
-  end
-  return true
-end
-
 ---@param name string
 ---@param patterns string[]
 ---@return boolean
@@ -78,7 +65,7 @@ local function take(unread, family, stored, tied)
     unread[key] = nil
     if part and not problem then
       problem = layout.compare(name, part, shape)
-      if first and not problem and not same_values(first, part) then
+      if first and not problem and not parts.same(first, part) then
         problem = ("%s differs from %s, but config.json ties them"):format(name, first_name)
       end
       first, first_name = first or part, first_name or name
