@@ -47,7 +47,7 @@ ms.models.generate(trainer, prompt, {
   top_k = args.top_k,
   top_p = args.top_p,
   seed = args.seed,
-  stop = not args.ignore_eod and (args.eod_id or tokenizer.eod) or false,
+  stop = not args.ignore_eod and (args.eod_id or true),
   stream = show,
 })
 show "\n"

@@ -1,7 +1,7 @@
 /* Tokenizers. Reading their files is left to stdlib/tokenizer. */
 #include "bindings/lua/tokenizer.h"
 
-#include "bindings/lua/binding.h"
+#include "bindings/lua/files.h"
 
 #include <stdlib.h>
 
@@ -13,6 +13,7 @@ typedef struct handle {
     ms_encoder *encoder; /* made when first needed */
     ms_ids ids;
     ms_chars text;
+    json_t *tree, *merges; /* while it is loaded */
 } handle;
 
 static handle *check_handle(lua_State *L, int index) {
@@ -26,8 +27,15 @@ const ms_tokenizer *ms_lua_check_tokenizer(lua_State *L, int index) {
     return check_handle(L, index)->tokenizer;
 }
 
+static void drop_tree(handle *h) {
+    json_decref(h->tree);
+    json_decref(h->merges);
+    h->tree = h->merges = NULL;
+}
+
 static int l_release(lua_State *L) {
     handle *h = luaL_checkudata(L, 1, TYPE);
+    drop_tree(h);
     ms_encoder_free(h->encoder);
     ms_tokenizer_free(h->tokenizer);
     free(h->ids.data);
@@ -40,18 +48,54 @@ static void try_named(lua_State *L, ms_status status, const char *what, ms_error
     ms_lua_try(L, status == MS_OK ? MS_OK : ms_wrap(err, "%s", what), err);
 }
 
-/* (json, name), or nothing for bytes -> tokenizer, size */
+/* Has the function at `amend` change the file's tree. Copying the vocabulary and the merges there and back would double
+ * the time that loading takes, so it does not see the merges, and what it does to the vocabulary is lost. */
+static void amend_tree(lua_State *L, handle *h, int amend) {
+    json_t *model = json_object_get(h->tree, "model");
+    h->merges = json_incref(json_object_get(model, "merges"));
+    json_object_del(model, "merges");
+    lua_pushvalue(L, amend);
+    ms_lua_push_json(L, h->tree);
+    lua_call(L, 1, 1);
+    json_t *amended = ms_lua_check_json(L, -1), *vocab = json_object_get(model, "vocab");
+    model = json_object_get(amended, "model");
+    if ((vocab && json_object_set(model, "vocab", vocab) != 0) ||
+        (h->merges && json_object_set(model, "merges", h->merges) != 0))
+        ms_lua_error(L, "out of memory");
+    json_decref(h->tree);
+    h->tree = json_incref(amended);
+}
+
+/* (json, name, amend), or nothing for bytes -> tokenizer, size, hash */
 static int l_new_tokenizer(lua_State *L) {
     size_t length;
     const char *json = luaL_optlstring(L, 1, NULL, &length), *name = luaL_optstring(L, 2, "bytes");
+    lua_settop(L, 3);
     handle *h = ms_lua_new(L, TYPE, sizeof *h);
     ms_error err;
-    ms_lua_try(
-        L, json ? ms_tokenizer_parse(json, length, name, &h->tokenizer, &err) : ms_tokenizer_bytes(&h->tokenizer, &err),
-        &err);
+    if (json) {
+        ms_lua_try(L, ms_json_parse(json, length, JSON_ALLOW_NUL, name, &h->tree, &err), &err);
+        if (json_is_object(json_object_get(h->tree, "model")))
+            amend_tree(L, h, 3);
+        ms_lua_try(L, ms_tokenizer_load(h->tree, name, &h->tokenizer, &err), &err);
+        json_object_clear(h->tree); /* the collector owns a reference too */
+        drop_tree(h);
+    } else {
+        ms_lua_try(L, ms_tokenizer_bytes(&h->tokenizer, &err), &err);
+    }
+    lua_settop(L, 4);
     ms_lua_count_bytes(L, 8 * length);
     lua_pushinteger(L, ms_tokenizer_size(h->tokenizer));
-    return 2;
+    lua_pushinteger(L, (lua_Integer)ms_tokenizer_hash(h->tokenizer));
+    return 3;
+}
+
+static void push_ids(lua_State *L, const ms_ids *ids) {
+    lua_createtable(L, ids->count < INT32_MAX ? (int)ids->count : 0, 0);
+    for (size_t i = 0; i < ids->count; i++) {
+        lua_pushinteger(L, ids->data[i]);
+        lua_rawseti(L, -2, (lua_Integer)i + 1);
+    }
 }
 
 /* (text, add_special, special_as_text) -> ids */
@@ -65,11 +109,7 @@ static int l_encode(lua_State *L) {
         ms_lua_try(L, ms_encoder_new(h->tokenizer, &h->encoder, &err), &err);
     h->ids.count = 0;
     try_named(L, ms_encode(h->encoder, text, length, options, &h->ids, &err), "encode", &err);
-    lua_createtable(L, h->ids.count < INT32_MAX ? (int)h->ids.count : 0, 0);
-    for (size_t i = 0; i < h->ids.count; i++) {
-        lua_pushinteger(L, h->ids.data[i]);
-        lua_rawseti(L, -2, (lua_Integer)i + 1);
-    }
+    push_ids(L, &h->ids);
     return 1;
 }
 
@@ -113,9 +153,15 @@ static int l_token(lua_State *L) {
     return 1;
 }
 
+/* () -> what the template puts before a text */
+static int l_before(lua_State *L) {
+    push_ids(L, ms_tokenizer_before(ms_lua_check_tokenizer(L, 1)));
+    return 1;
+}
+
 void ms_lua_open_tokenizer(lua_State *L) {
-    static const luaL_Reg METHODS[] = {
-        {"encode", l_encode}, {"decode", l_decode}, {"id", l_id}, {"token", l_token}, {NULL, NULL}};
+    static const luaL_Reg METHODS[] = {{"encode", l_encode}, {"decode", l_decode}, {"id", l_id},
+                                       {"token", l_token},   {"before", l_before}, {NULL, NULL}};
     ms_lua_define(L, TYPE, METHODS, l_release);
     lua_pushcfunction(L, l_new_tokenizer);
     lua_setfield(L, -2, "new_tokenizer");

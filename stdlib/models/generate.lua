@@ -11,7 +11,7 @@ local sample = require "moonshard.models.sampling"
 ---@field top_k? integer choose among this many tokens
 ---@field top_p? number and among the fewest whose probabilities come to this
 ---@field seed? integer
----@field stop? integer|boolean the id that ends the text; the tokenizer's end of document by default
+---@field stop? integer|integer[]|boolean the ids that end the text; the Trainer's and the tokenizer's by default
 ---@field context? integer the most positions that the model takes; a built-in model knows its own
 ---@field cache? boolean keep keys, values and state; by default for the built-in models that can
 ---@field stream? fun(text: string) gets each new piece of the text
@@ -23,7 +23,7 @@ local OPTIONS = {
   top_k = { "integer", min = 1 },
   top_p = { "number", 1, above = 0, max = 1 },
   seed = { "integer", 0 },
-  stop = { "integer|boolean", true },
+  stop = { "integer|table|boolean", true },
   context = { "integer", min = 1 },
   cache = { "boolean" },
   stream = { "function" },
@@ -93,16 +93,35 @@ local function cached_reader(trainer, cache)
   end
 end
 
----A template may end a text as well as begin it, but a prompt is to go on.
+---A prompt gets the start of the template, unless it has it. It is to go on, so it does not get the end.
 ---@param tokenizer ms.Tokenizer
 ---@param prompt string
 ---@return integer[]
 local function encode_prompt(tokenizer, prompt)
-  local ids, own = tokenizer:encode(prompt, { add_special = true }), tokenizer:encode(prompt)
-  if ids[#ids] == tokenizer.eod and own[#own] ~= tokenizer.eod then
-    table.remove(ids)
+  local ids, before = tokenizer:encode(prompt), tokenizer.before
+  for i, id in ipairs(before) do
+    if ids[i] ~= id then
+      return table.move(ids, 1, #ids, #before + 1, table.move(before, 1, #before, 1, {}))
+    end
   end
   return ids
+end
+
+---@param stop integer|integer[]|boolean
+---@param trainer ms.Trainer
+---@param tokenizer ms.Tokenizer
+---@return table<integer, boolean>
+local function stop_set(stop, trainer, tokenizer)
+  local lists, set = { type(stop) == "table" and stop or { stop or nil } }, {}
+  if stop == true then
+    lists = { tokenizer.end_tokens, trainer.end_tokens }
+  end
+  for _, list in ipairs(lists) do
+    for _, id in ipairs(list) do
+      set[check.argument("generate", "each id of stop", id, { "integer", min = 0 })] = true
+    end
+  end
+  return set
 end
 
 ---@param text string
@@ -158,7 +177,7 @@ return function(trainer, prompt, given)
     check.fail "generate: give context, the most positions that your model takes"
   end
   ---@cast context integer
-  local stop = options.stop == true and tokenizer.eod or options.stop
+  local stops = stop_set(options.stop, trainer, tokenizer)
   local cached = options.cache or options.cache == nil and config ~= nil and family ~= "xl"
   local cache <close> = cached and trainer:cache(rounded_up(#ids + options.length, context)) or nil
   local read = cache and cached_reader(trainer, cache) or rereader(trainer, context)
@@ -175,7 +194,7 @@ return function(trainer, prompt, given)
     local logits = read(ids, first)
     logits = logits:rows(1, math.min(tokenizer.size, logits:numel())) -- a padded vocabulary has ids without a text
     local id = sample(logits, options, random.uniform(options.seed, i))
-    if id == stop then
+    if stops[id] then
       break
     end
     ids[#ids + 1] = id

@@ -8,68 +8,109 @@ local files = {}
 ---@alias ms.TokenizerFiles table<string, string> paths, by the names that a Hugging Face folder gives them
 
 local VOCABULARIES = { "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model" }
-local COMPANIONS =
-  { "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja" }
+local COMPANIONS = {
+  "merges.txt",
+  "tokenizer_config.json",
+  "special_tokens_map.json",
+  "added_tokens.json",
+  "generation_config.json",
+  "chat_template.jinja",
+  "chat_template.json",
+  "sentencepiece.bpe.model",
+  "tekken.json",
+}
+local TEMPLATES = "additional_chat_templates"
 
----@param folder string
+---@param folder string ends in a slash
 ---@param names string[]
 ---@param found ms.TokenizerFiles
 ---@return ms.TokenizerFiles found
 local function gather(folder, names, found)
   for _, name in ipairs(names) do
-    local path = folder:gsub("/*$", "/", 1) .. name
-    found[name] = found[name] or (core.stat(path) or {}).kind == "file" and path or nil
+    if not found[name] and (core.stat(folder .. name) or {}).kind == "file" then
+      found[name] = folder .. name
+    end
   end
   return found
+end
+
+---@param folder string ends in a slash
+---@param found ms.TokenizerFiles
+---@return ms.TokenizerFiles found
+local function gather_companions(folder, found)
+  if (core.stat(folder .. TEMPLATES) or {}).kind == "folder" then
+    for _, name in ipairs(core.list_folder(folder .. TEMPLATES)) do
+      gather(folder, { name:find "%.jinja$" and TEMPLATES .. "/" .. name or nil }, found)
+    end
+  end
+  return gather(folder, COMPANIONS, found)
 end
 
 ---@param folder string
 ---@return ms.TokenizerFiles?
 function files.in_folder(folder)
+  folder = folder:gsub("/*$", "/", 1)
   local found = gather(folder, VOCABULARIES, {})
-  return next(found) and gather(folder, COMPANIONS, found) or nil
+  return next(found) and gather_companions(folder, found) or nil
 end
 
----A file under its usual name brings its companions along. Under another, they may be some other tokenizer's.
+---The name of the file that the tokens come from.
 ---@param found ms.TokenizerFiles
----@param name string
----@return ms.TokenizerFiles found
-function files.with_companions(found, name)
-  local folder, base = found[name]:match "^(.-)([^/]*)$"
-  return base == name and gather(folder == "" and "." or folder, COMPANIONS, found) or found
+---@return string?
+function files.vocabulary(found)
+  for _, name in ipairs(VOCABULARIES) do
+    if found[name] then
+      return name
+    end
+  end
 end
 
----A JSON object, with its nulls left out. It is empty if there is no such file.
+---The folder that a vocabulary under its usual name lies in. Under another, what lies beside it may be another's.
+---@param found ms.TokenizerFiles
+---@return string? folder ends in a slash
+function files.folder(found)
+  local name = files.vocabulary(found)
+  local folder, base = (found[name] or ""):match "^(.-)([^/]*)$"
+  if base == name then
+    return folder == "" and "./" or folder
+  end
+end
+
+---@param found ms.TokenizerFiles
+---@return ms.TokenizerFiles found
+function files.with_companions(found)
+  local folder = files.folder(found)
+  return folder and gather_companions(folder, found) or found
+end
+
+---A JSON object. It is empty if there is no such file.
 ---@param path? string
 ---@return table
 function files.object(path)
-  local object = path and json.read(path) or {}
+  if not path then
+    return {}
+  end
+  local object = json.read(path)
   if type(object) ~= "table" or #object > 0 then
     check.fail("'%s' must hold a JSON object", path)
   end
-  for key, value in pairs(object) do
-    if value == json.null then
-      object[key] = nil
-    end
-  end
-  return object
+  return setmetatable(object, nil)
 end
 
----The settings of tokenizer_config.json and special_tokens_map.json, with each NAME_token as a string.
----@param found ms.TokenizerFiles
----@return table
-function files.settings(found)
-  local settings = files.object(found["special_tokens_map.json"])
-  for key, value in pairs(files.object(found["tokenizer_config.json"])) do
-    settings[key] = value
+---Keeps settings that no file of the user's holds where a save can copy them from.
+---@param object table
+---@return string path
+function files.stored(object)
+  local text, base = json.encode(object, { indent = 2 }) .. "\n", os.getenv "XDG_CACHE_HOME" or ""
+  if base == "" then
+    base = (os.getenv "HOME" or check.fail "tokenizer.load: lowercase needs a cache; set XDG_CACHE_HOME") .. "/.cache"
   end
-  for key, value in pairs(settings) do
-    if key:find "_token$" then
-      value = type(value) == "table" and value.content or value
-      settings[key] = type(value) == "string" and value or nil
-    end
+  local path = ("%s/moonshard/tokenizers/%016x.json"):format(base, core.hash(text))
+  if not core.stat(path) then
+    core.make_folders(path:match "^(.*)/")
+    core.write_file(path, text)
   end
-  return settings
+  return path
 end
 
 ---@param path string

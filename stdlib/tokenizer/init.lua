@@ -1,17 +1,24 @@
 -- ms.tokenizer: text to ids and back, from the files that Hugging Face and Megatron use.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local ends = require "moonshard.tokenizer.ends"
 local files = require "moonshard.tokenizer.files"
-local json = require "moonshard.json"
-local plain = require "moonshard.tokenizer.plain"
+local read = require "moonshard.tokenizer.read"
 
 local tokenizer = {}
 
 ---@class ms.Tokenizer
 ---@field size integer the largest id, plus 1
----@field eod? integer the id that ends a document
----@field bos? integer the id that begins one
+---@field eod? integer the id that training writes at the end of a document
+---@field end_tokens integer[] all that stop generation, that one first
+---@field bad_eod? string why there is no eod, if its files name one that it lacks
+---@field bos? integer the id that begins a document
+---@field before integer[] what its template puts before a text
+---@field hash string equal for tokenizers that give the same ids
 ---@field files ms.TokenizerFiles for a save or an export to carry along
+---@field eos? ms.tokenizer.Named what its own settings call the end
+---@field model_type? string BPE, WordPiece or Unigram
+---@field lowercase? boolean for BERT's kind
 ---@field native any for the readers of corpora
 local Tokenizer = { __name = "ms.Tokenizer" }
 Tokenizer.__index = Tokenizer
@@ -69,43 +76,12 @@ end
 
 check.entries(Tokenizer)
 
--- For a tokenizer whose settings do not name its own.
-local ENDS = { "<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>", "[SEP]" }
-local BEGINNINGS = { "<|begin_of_text|>", "<bos>", "<s>", "[CLS]", "<|endoftext|>" }
-
----@param native any
----@param named? string
----@param usual string[]
----@return integer?
-local function marker(native, named, usual)
-  local id = named and native:id(named)
-  for _, token in ipairs(usual) do
-    local found = native:id(token)
-    id = id or found and native:decode({ found }, true) == "" and found or nil -- only a special token counts
-  end
-  return id
-end
-
----@param found ms.TokenizerFiles
----@param lowercase? boolean
+---@param fields table
 ---@return ms.Tokenizer
-local function from_files(found, lowercase)
-  local settings = files.settings(found)
-  if lowercase ~= nil then
-    settings.do_lower_case = lowercase
-  end
-  local path, text = found["tokenizer.json"] or found["vocab.json"] or found["vocab.txt"], nil
-  if found["tokenizer.json"] then
-    text = core.read_file(path)
-  elseif path then
-    text = json.encode((found["vocab.json"] and plain.bpe or plain.wordpiece)(found, settings))
-  else
-    local message = "'%s' is a SentencePiece model, which is not supported; use the model's tokenizer.json"
-    check.fail(message, found["tokenizer.model"] or found["spiece.model"])
-  end
-  local native, size = core.new_tokenizer(text, ("'%s'"):format(path))
-  local eod, bos = marker(native, settings.eos_token, ENDS), marker(native, settings.bos_token, BEGINNINGS)
-  return setmetatable({ native = native, size = size, eod = eod, bos = bos, files = found }, Tokenizer)
+local function new(fields)
+  setmetatable(fields, Tokenizer)
+  ends.settle(fields, ends.of_tokenizer(fields))
+  return fields
 end
 
 ---The tokenizer's files in a folder, by name, or nil if it has no tokenizer.
@@ -125,25 +101,25 @@ function tokenizer.load(source)
     local named = check.options("tokenizer.load", source --[[@as table]], NAMED)
     local name = (named.merges or named.vocab:find "%.json$") and "vocab.json" or "vocab.txt"
     local found = { [name] = named.vocab, ["merges.txt"] = named.merges }
-    return from_files(files.with_companions(found, name), named.lowercase)
+    return new(read.with_case(files.with_companions(found), named.lowercase))
   end
   ---@cast source string
   if (core.stat(source) or {}).kind == "folder" then
     local message = "'%s' holds no tokenizer: no tokenizer.json, vocab.json with merges.txt, or vocab.txt"
-    return from_files(files.in_folder(source) or check.fail(message, source) --[[@as table]])
+    return new(read.files(files.in_folder(source) or check.fail(message, source) --[[@as table]]))
   end
   local name = source:find "vocab%.json$" and "vocab.json"
     or source:find "%.txt$" and "vocab.txt"
     or source:find "%.model$" and "tokenizer.model"
     or "tokenizer.json"
-  return from_files(files.with_companions({ [name] = source }, name))
+  return new(read.files(files.with_companions { [name] = source }))
 end
 
 ---The tokenizer whose 256 ids are the bytes. It takes any bytes as text, and has no special tokens.
 ---@return ms.Tokenizer
 function tokenizer.bytes()
-  local native, size = core.new_tokenizer()
-  return setmetatable({ native = native, size = size, files = {} }, Tokenizer)
+  local native, size, hash = core.new_tokenizer()
+  return new { native = native, size = size, before = {}, files = {}, hash = ("%016x"):format(hash) }
 end
 
 return check.entries(tokenizer)

@@ -1,44 +1,134 @@
--- What an export says of its tokenizer, besides carrying its files.
+-- What an export says of its tokenizer and its end tokens, besides carrying its files.
+local classes = require "moonshard.tokenizer.classes"
+local ends = require "moonshard.tokenizer.ends"
+local files = require "moonshard.tokenizer.files"
+local json = require "moonshard.json"
 local ms = require "moonshard"
-local check = require "moonshard.check"
+local read = require "moonshard.tokenizer.read"
+local settings = require "moonshard.tokenizer.settings"
 
 local tokens = {}
 
----@param files table<string, string>
+local TOKENIZER, SPECIAL, GENERATION = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
+local AS_IT_STANDS = "PreTrainedTokenizerFast"
+
+-- What transformers reads a tokenizer as when its files name no class, by the model's type.
+local ASSUMED = { gpt2 = "GPT2Tokenizer", bert = "BertTokenizer", t5 = "T5Tokenizer" }
+
+-- Families whose samples have end tokens of their own, whatever ends a document.
+local MARKS_ITS_OWN = { bert = true, t5 = true }
+
+---@param found ms.TokenizerFiles
 ---@return ms.Tokenizer? nil also for one that we cannot run, which is still carried along
-local function load(files)
-  local vocab = files["vocab.json"] or files["vocab.txt"]
-  local given = files["tokenizer.json"] or vocab and { vocab = vocab, merges = files["merges.txt"] }
-  local known, tokenizer = pcall(ms.tokenizer.load, given)
-  return known and tokenizer or nil
+local function load(found)
+  local known, fields = pcall(read.files, found)
+  return known and setmetatable(fields, getmetatable(ms.tokenizer.bytes())) or nil
 end
 
----Adds the special tokens' ids. Each is written, if only as null, or transformers would assume the original model's.
----@param settings table of config.json
+---@param tokenizer ms.Tokenizer
+---@param changes table settings
+---@return boolean
+local function gives_same_ids(tokenizer, changes)
+  local known, changed = pcall(read.files, tokenizer.files, changes)
+  return known and changed.hash == tokenizer.hash
+end
+
+---The settings that make transformers read a tokenizer as we did, if its files name no class.
+---@param tokenizer ms.Tokenizer
+---@param model_type string
+---@return table changes
+local function name_class(tokenizer, model_type)
+  local given, name = settings.read(tokenizer.files), files.vocabulary(tokenizer.files)
+  if type(given.tokenizer_class) == "string" then
+    return {}
+  end
+  local assumed = ASSUMED[model_type]
+  local model = tokenizer.model_type
+  if assumed and classes[assumed].model == model and gives_same_ids(tokenizer, { tokenizer_class = assumed }) then
+    return {}
+  elseif name == "tokenizer.json" and gives_same_ids(tokenizer, { tokenizer_class = AS_IT_STANDS }) then
+    return assumed and { tokenizer_class = AS_IT_STANDS } or {}
+  end
+  local changes = { tokenizer_class = model == "BPE" and "GPT2Tokenizer" or "BertTokenizer" }
+  for key, value in pairs(classes[changes.tokenizer_class].defaults) do
+    if given[key] == nil and type(value) == "string" and not tokenizer:id(value) then
+      changes[key] = json.null -- or it would be added
+    end
+  end
+  if model == "WordPiece" then
+    changes.do_lower_case = tokenizer.lowercase
+  end
+  return changes
+end
+
+---@param path? string
+---@param changes table
+---@return table
+local function changed(path, changes)
+  local object = files.object(path)
+  for key, value in pairs(changes) do
+    object[key] = value
+  end
+  return object
+end
+
+---Makes the token that training wrote the tokenizer's own end, so that further training writes it too.
+---@param tokenizer ms.Tokenizer
+---@param changes table of tokenizer_config.json
+---@param objects table<string, table>
+local function name_end(tokenizer, changes, objects)
+  local id, eos = tokenizer.eod, tokenizer.eos
+  if not id or eos and eos.id == id or not eos and not tokenizer.end_tokens[2] then
+    return
+  end
+  local tried = changed(nil, changes)
+  tried.eos_token = tokenizer:token(id)
+  if gives_same_ids(tokenizer, tried) then
+    changes.eos_token = tried.eos_token
+    objects[SPECIAL] = tokenizer.files[SPECIAL] and changed(tokenizer.files[SPECIAL], { eos_token = tried.eos_token })
+  end
+end
+
+---Adds the special tokens' ids to config.json. Each is written, if only as null, or transformers would assume the
+---original model's.
+---@param config table of config.json
 ---@param source ms.Source
 ---@param family ms.formats.HfFamily
----@return table? tokenizer_config for a lone vocab.txt, whose text transformers would always put in lower case
-function tokens.describe(settings, source, family)
-  local files = source.files
-  local generation = files["generation_config.json"]
-  local tokenizer, ids = (family.token_ids or not generation) and load(files) or nil, {}
-  if generation then
-    ids = check.argument("export", "generation_config.json", ms.json.read(generation), "table")
-  elseif tokenizer then
-    ids = { bos_token_id = tokenizer.bos or tokenizer.eod, eos_token_id = tokenizer.eod }
+---@return table<string, table> objects by name, to write in place of the source's files
+function tokens.describe(config, source, family)
+  local found, objects = source.files, {}
+  local tokenizer, ids = load(found), {}
+  for key, value in pairs(files.object(found[GENERATION])) do
+    ids[key] = value ~= json.null and value or nil
   end
-  for key, value in pairs(ids) do
-    ids[key] = value ~= ms.json.null and value or nil
-  end
+  local settled, continues = tokenizer or ms.tokenizer.bytes(), not MARKS_ITS_OWN[source.model.family]
+  ends.settle(settled, ends.of_source(source))
+  local list = settled.end_tokens
+  local own = { bos_token_id = settled.bos or not found[GENERATION] and settled.eod or nil, eos_token_id = list[1] }
   for _, key in ipairs { "bos_token_id", "eos_token_id", "pad_token_id" } do
-    settings[key] = ids[key] or ms.json.null
+    config[key] = config[key] or ids[key] or own[key] or json.null
+  end
+  if continues and list[1] then
+    config.eos_token_id = list[1]
   end
   if family.token_ids then
-    family.token_ids(settings, ids, tokenizer)
+    family.token_ids(config, ids, tokenizer)
   end
-  if tokenizer and files["vocab.txt"] and not (files["tokenizer.json"] or files["tokenizer_config.json"]) then
-    return { tokenizer_class = "BertTokenizer", do_lower_case = tokenizer:encode("A")[1] == tokenizer:encode("a")[1] }
+
+  local changes = tokenizer and name_class(tokenizer, family.model_type) or {}
+  if continues and list[1] then
+    config.eos_token_id = list[2] and list or list[1]
+    if found[GENERATION] and json.encode(ids.eos_token_id) ~= json.encode(config.eos_token_id) then
+      objects[GENERATION] = changed(found[GENERATION], { eos_token_id = config.eos_token_id })
+    end
   end
+  if continues and tokenizer then
+    name_end(tokenizer, changes, objects)
+  end
+  if next(changes) then
+    objects[TOKENIZER] = changed(found[TOKENIZER], changes)
+  end
+  return objects
 end
 
 return tokens

@@ -1,6 +1,8 @@
 -- The flags that choose a tokenizer, for training and for `moonshard tokenize`.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local ends = require "moonshard.tokenizer.ends"
+local files = require "moonshard.tokenizer.files"
 local rules = require "moonshard.training.flags.rules"
 
 local group = {
@@ -8,8 +10,8 @@ local group = {
   { "--tokenizer --tokenizer-model", rules.TEXT, "A model's folder, tokenizer.json or vocab.txt (a token is a byte)" },
   { "--vocab-file", rules.TEXT, "In place of that: GPT-2's vocab.json, or BERT's vocab.txt" },
   { "--merge-file", rules.TEXT, "GPT-2's merges.txt" },
-  { "--tokenizer-type", rules.TEXT, "Megatron's name for it; only BertWordPieceCase changes anything" },
-  { "--eod-id", rules.count(nil, 0), "The id that ends a document (the tokenizer's)" },
+  { "--tokenizer-type", rules.TEXT, "Megatron's name for it; BERT's two say whether to lower-case" },
+  { "--eod-id", rules.count(nil, 0), "The id that ends a document (the model's or the tokenizer's)" },
 }
 
 -- Which of the files each type needs.
@@ -19,6 +21,8 @@ local TYPES = {
   BertWordPieceCase = "--vocab-file",
   HuggingFaceTokenizer = "--tokenizer",
 }
+
+local LOWERCASE = { BertWordPieceLowerCase = true, BertWordPieceCase = false }
 
 ---@param args table
 local function check_flags(args)
@@ -39,24 +43,45 @@ local function check_flags(args)
 end
 
 ---@param args table
+---@return ms.Tokenizer?
+local function typed(args)
+  if args.tokenizer then
+    return ms.tokenizer.load(args.tokenizer)
+  elseif args.vocab_file then
+    local lowercase = LOWERCASE[args.tokenizer_type]
+    return ms.tokenizer.load { vocab = args.vocab_file, merges = args.merge_file, lowercase = lowercase }
+  end
+end
+
+---@param args table
 ---@return ms.Tokenizer
 local function load(args)
   check_flags(args)
-  local _, loaded = next(args.loaded and args.loaded.files or {})
-  local folder = loaded and (loaded:match "^(.*)/" or ".")
-  if args.tokenizer then
-    return ms.tokenizer.load(args.tokenizer)
-  elseif args.merge_file then
-    return ms.tokenizer.load { vocab = args.vocab_file, merges = args.merge_file }
-  elseif args.vocab_file then
-    return ms.tokenizer.load { vocab = args.vocab_file, lowercase = args.tokenizer_type ~= "BertWordPieceCase" }
+  local loaded, tokenizer = args.loaded or { files = {} }, typed(args)
+  local folder = files.folder(loaded.files)
+  local claims
+  if tokenizer then
+    claims = ends.of_replacement(tokenizer, loaded)
+  else
+    tokenizer = folder and ms.tokenizer.load(folder) or ms.tokenizer.bytes()
+    claims = ends.of_source(loaded)
   end
-  return folder and ms.tokenizer.find(folder) and ms.tokenizer.load(folder) or ms.tokenizer.bytes()
+  claims.typed = args.eod_id
+  if args.eod_id and next(tokenizer.files) and not tokenizer:token(args.eod_id) then
+    local message = "--eod-id %d is no id of the tokenizer, whose ids are 0 to %d; give one of them"
+    check.fail(message, args.eod_id, tokenizer.size - 1)
+  end
+  ends.settle(tokenizer, claims)
+  if tokenizer.end_tokens[1] and not tokenizer.bad_eod then
+    args.end_tokens = tokenizer.end_tokens
+  end
+  return tokenizer
 end
 
 local chosen = setmetatable({}, { __mode = "k" })
 
----The tokenizer of the flags, or else that of the loaded model, or else one whose tokens are bytes.
+---The tokenizer of the flags, or else that of the loaded model, or else one whose tokens are bytes. Its end tokens
+---follow the model and --eod-id too, and are left in `args.end_tokens`.
 ---@param args table
 ---@return ms.Tokenizer
 function group.tokenizer(args)
@@ -68,8 +93,12 @@ end
 ---@param flag string that needs it
 ---@return integer
 function group.eod(args, flag)
+  local tokenizer = group.tokenizer(args)
+  if tokenizer.bad_eod then
+    check.fail("%s needs the id that ends a document, but %s; mend that, or give --eod-id", flag, tokenizer.bad_eod)
+  end
   local message = "%s needs the id that ends a document; give a --tokenizer that has one, or --eod-id"
-  return args.eod_id or group.tokenizer(args).eod or error(check.fail(message, flag))
+  return tokenizer.end_tokens[1] or error(check.fail(message, flag))
 end
 
 ---Megatron's own tokenizers put nothing around a document, and Hugging Face's put their template. BERT's and T5's

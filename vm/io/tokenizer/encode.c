@@ -209,6 +209,7 @@ static ms_status encode(ms_encoder *e, ms_slice text, ms_error *err) {
 ms_status ms_encode(ms_encoder *encoder, const char *text, size_t length, ms_encode_options options, ms_ids *out,
                     ms_error *err) {
     size_t count = out->count;
+    options.special_as_text |= encoder->tokenizer->split_special;
     encoder->options = options, encoder->out = out;
     ms_status status = encode(encoder, (ms_slice){length ? text : "", length}, err);
     if (status != MS_OK)

@@ -94,6 +94,7 @@ static ms_status load_added_token(ms_tokenizer *t, ms_encoder *encoder, json_t *
     MS_TRY(ms_add_token(t, &t->added, text, id, err));
     ms_token *token = &t->tokens[id];
     token->special = special, token->single_word = single_word, token->lstrip = lstrip, token->rstrip = rstrip;
+    token->added = true, token->normalized = normalized;
     if (normalized)
         MS_TRY(ms_normalize(encoder, &text, &(bool){false}, err));
     return ms_trie_add(normalized ? &t->normalized : &t->as_written, text.data, text.length, (int32_t)id, err);
@@ -121,6 +122,7 @@ static ms_status load(ms_tokenizer *t, json_t *root, ms_error *err) {
     json_t *model;
     if (ms_unpack(root, err, "{so}", "model", &model) != MS_OK)
         return ms_fail(err, MS_EDATA, "it has no \"model\", so it is no tokenizer.json");
+    t->split_special = json_is_true(json_object_get(root, "split_special_tokens"));
     if (load_model(t, model, err) != MS_OK)
         return ms_wrap(err, "model");
     MS_TRY(load_part(t, root, "normalizer", ms_normalizers, &t->normalizer, err));
@@ -141,13 +143,18 @@ static ms_status hand_over(ms_tokenizer *t, ms_status status, ms_tokenizer **out
     return status;
 }
 
+ms_status ms_tokenizer_load(json_t *root, const char *name, ms_tokenizer **out, ms_error *err) {
+    ms_tokenizer *t = calloc(1, sizeof *t);
+    ms_status status = t ? load(t, root, err) : ms_no_memory(err);
+    return hand_over(t, status == MS_OK ? MS_OK : ms_wrap(err, "%s", name), out);
+}
+
 ms_status ms_tokenizer_parse(const char *json, size_t length, const char *name, ms_tokenizer **out, ms_error *err) {
     json_t *root;
     MS_TRY(ms_json_parse(json, length, JSON_ALLOW_NUL, name, &root, err));
-    ms_tokenizer *t = calloc(1, sizeof *t);
-    ms_status status = t ? load(t, root, err) : ms_no_memory(err);
+    ms_status status = ms_tokenizer_load(root, name, out, err);
     json_decref(root);
-    return hand_over(t, status == MS_OK ? MS_OK : ms_wrap(err, "%s", name), out);
+    return status;
 }
 
 ms_status ms_tokenizer_bytes(ms_tokenizer **out, ms_error *err) {
@@ -190,4 +197,8 @@ const char *ms_tokenizer_token(const ms_tokenizer *tokenizer, int64_t id, size_t
     const ms_token *token = ms_token_of(tokenizer, id);
     *length = token ? token->text.length : 0;
     return token ? token->text.data : NULL;
+}
+
+const ms_ids *ms_tokenizer_before(const ms_tokenizer *tokenizer) {
+    return &tokenizer->before;
 }

@@ -11,9 +11,9 @@
 enum { MS_MAX_TOKENS = 1 << 24 };
 
 typedef struct ms_token {
-    ms_slice text;                             /* data is NULL for an id that is not in use */
-    double score;                              /* Unigram's log probability */
-    bool special, single_word, lstrip, rstrip; /* of an added token */
+    ms_slice text;                                                /* data is NULL for an id that is not in use */
+    double score;                                                 /* Unigram's log probability */
+    bool added, special, single_word, lstrip, rstrip, normalized; /* all false unless it is an added token */
 } ms_token;
 
 /* Appends the ids of one word, which is not empty. */
@@ -28,6 +28,7 @@ struct ms_tokenizer {
     ms_table added, as_written, normalized; /* tries of all added tokens, and of those matched at either point */
     ms_steps normalizer, pre_tokenizer, decoder;
     ms_ids before, after; /* the template */
+    bool split_special;   /* special tokens are never looked for in a text */
 
     ms_model *model;         /* NULL: an id is a byte */
     int32_t unknown;         /* -1 if there is none */

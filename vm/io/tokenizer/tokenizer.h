@@ -9,6 +9,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+struct json_t;
+
 typedef struct ms_tokenizer ms_tokenizer;
 typedef struct ms_encoder ms_encoder; /* scratch memory and a bounded cache of words; borrows its tokenizer */
 
@@ -17,12 +19,18 @@ typedef struct ms_encoder ms_encoder; /* scratch memory and a bounded cache of w
 
 /* From the text of a tokenizer.json, which errors call `name`. The caller owns *out, which is untouched on failure. */
 ms_status ms_tokenizer_parse(const char *json, size_t length, const char *name, ms_tokenizer **out, ms_error *err);
+/* The same from its parsed form, which this may change. With "split_special_tokens", special_as_text always holds. */
+ms_status ms_tokenizer_load(struct json_t *root, const char *name, ms_tokenizer **out, ms_error *err);
 ms_status ms_tokenizer_bytes(ms_tokenizer **out, ms_error *err); /* an id is a byte, and any bytes are text */
 void ms_tokenizer_free(ms_tokenizer *tokenizer);                 /* accepts NULL */
 
 int32_t ms_tokenizer_size(const ms_tokenizer *tokenizer);                                  /* the largest id, plus 1 */
 int32_t ms_tokenizer_id(const ms_tokenizer *tokenizer, const char *token, size_t length);  /* -1 if it has none */
 const char *ms_tokenizer_token(const ms_tokenizer *tokenizer, int64_t id, size_t *length); /* borrowed; NULL if none */
+
+/* Of the model, the added tokens and the template: all that decides the ids, but the normalizer and pre-tokenizer.
+ * Saves record it, so it is equal in every release. */
+uint64_t ms_tokenizer_hash(const ms_tokenizer *tokenizer);
 
 /* Zeroed, these are empty. Calls append to them; set `count` to 0 to reuse one. The caller frees `data`, even after a
  * failure. */
@@ -35,6 +43,8 @@ typedef struct ms_chars {
     char *data;
     size_t count, capacity;
 } ms_chars;
+
+const ms_ids *ms_tokenizer_before(const ms_tokenizer *tokenizer); /* the start of its template; borrowed */
 
 typedef struct ms_encode_options {
     bool add_special; /* add what the tokenizer's template puts around a text, such as [CLS] and [SEP] */

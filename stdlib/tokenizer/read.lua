@@ -1,0 +1,218 @@
+-- Makes of a tokenizer's files what transformers' AutoTokenizer makes of them.
+local Added = require "moonshard.tokenizer.added"
+local check = require "moonshard.check"
+local classes = require "moonshard.tokenizer.classes"
+local components = require "moonshard.tokenizer.components"
+local core = require "moonshard.core"
+local files = require "moonshard.tokenizer.files"
+local json = require "moonshard.json"
+local plain = require "moonshard.tokenizer.plain"
+local settings = require "moonshard.tokenizer.settings"
+
+local read = {}
+
+---@alias ms.tokenizer.Named { token: string, id: integer? } without an id if the files list no such token
+
+---@param file table
+---@return any
+local function model_type(file)
+  local model = file.model
+  if model.type then
+    return model.type
+  elseif model.max_input_chars_per_word then -- older files do not say
+    return "WordPiece"
+  end
+  return type(model.vocab) == "table" and model.vocab[1] and "Unigram" or "BPE"
+end
+
+---@param file table
+---@return boolean
+local function is_byte_level(file)
+  for _, step in ipairs(components.flat(file.decoder, components.flat(file.pre_tokenizer))) do
+    if step.type == "ByteLevel" then
+      return true
+    end
+  end
+  return false
+end
+
+---The class that a folder names, if we know it and it can take the file.
+---@param name any
+---@param file table
+---@return ms.tokenizer.Class?
+local function named_class(name, file)
+  local class = type(name) == "string" and classes[name:gsub("Fast$", "")] or nil
+  if class and class.model == model_type(file) and not (class == classes.LlamaTokenizer and is_byte_level(file)) then
+    return class
+  end
+end
+
+---With no class named, transformers takes the model's. Those differ from the file only in these settings.
+---@param file table
+---@param values table
+local function apply_settings(file, values)
+  local function set(component, kind, key, value)
+    if value ~= nil and type(component) == "table" and component.type == kind then
+      component[key] = value
+    end
+  end
+  set(file.normalizer, "BertNormalizer", "lowercase", values.do_lower_case)
+  set(file.normalizer, "BertNormalizer", "strip_accents", values.strip_accents)
+  set(file.normalizer, "BertNormalizer", "handle_chinese_chars", values.tokenize_chinese_chars)
+  set(file.pre_tokenizer, "ByteLevel", "add_prefix_space", values.add_prefix_space)
+end
+
+---@param before? integer
+---@param after? integer
+---@return table post_processor
+local function template(before, after)
+  local single = { { SpecialToken = { id = "before" } }, { Sequence = {} }, { SpecialToken = { id = "after" } } }
+  local markers = { before = { ids = json.array { before } }, after = { ids = json.array { after } } }
+  return { type = "TemplateProcessing", single = single, special_tokens = markers }
+end
+
+---A vocabulary that names no class gets those of its usual class's special tokens that it has.
+---@param class ms.tokenizer.Class
+---@param found ms.TokenizerFiles
+---@param added ms.tokenizer.Added
+---@return table defaults
+local function present_defaults(class, found, added)
+  local defaults, more = {}, files.object(found["added_tokens.json"])
+  for key, value in pairs(class.defaults) do
+    if type(value) ~= "string" or added:id(value) or more[value] or value == "[UNK]" then
+      defaults[key] = value
+    end
+  end
+  return defaults
+end
+
+---@param file table a tokenizer.json, without its merges
+---@param found ms.TokenizerFiles
+---@param given table the settings
+---@param usual? ms.tokenizer.Class that of a bare vocabulary
+---@return table amended without its vocabulary
+---@return { eos: ms.tokenizer.Named?, bos: integer? } markers
+local function amend(file, found, given, usual)
+  for key, value in pairs(file) do
+    file[key] = value ~= json.null and value or nil
+  end
+  local added, class = Added.new(file.model.vocab), named_class(given.tokenizer_class, file)
+  local defaults = class and class.defaults or usual and present_defaults(usual, found, added) or {}
+  class = class or usual
+  local where = found["tokenizer_config.json"] or found["special_tokens_map.json"]
+  local all = settings.complete(given, defaults, class, where)
+  local values = all.values
+  added:put_listed(found, all, file.added_tokens, not class)
+  local eos = { token = values.eos_token, id = added:id(values.eos_token) }
+  for _, token in ipairs(all.tokens) do
+    added:put_special(token)
+  end
+
+  local amended = class and class.build(values, file) or file
+  amended.post_processor = file.post_processor
+  if class then
+    amended.model.type = class.model
+  elseif type(given.tokenizer_class) ~= "string" then
+    apply_settings(file, values)
+  end
+  if class and class.template then
+    local before, after = class.template(values)
+    amended.post_processor = template(added:id(before), added:id(after))
+  elseif values.add_bos_token or values.add_eos_token then
+    local before, after = values.add_bos_token and values.bos_token, values.add_eos_token and values.eos_token
+    amended.post_processor = template(added:id(before), added:id(after))
+  end
+  amended.model.type = amended.model.type or model_type(file)
+  amended.model.vocab, amended.added_tokens = nil, added.list
+  amended.split_special_tokens = values.split_special_tokens
+  local is_named = eos.id or eos.token and given.eos_token -- a class's default that is lacking names nothing
+  return amended, { eos = is_named and eos or nil, bos = added:id(values.bos_token) }
+end
+
+---@param found ms.TokenizerFiles
+---@param given table the settings, to which a vocab.txt may add its case
+---@return string text of a tokenizer.json
+---@return ms.tokenizer.Class? usual
+local function vocabulary_text(found, given)
+  local name = files.vocabulary(found)
+  if name == "tokenizer.json" then
+    return core.read_file(found[name])
+  elseif name == "vocab.json" then
+    return json.encode { model = plain.bpe(found) }, classes.GPT2Tokenizer
+  elseif name ~= "vocab.txt" then
+    check.fail("'%s' is a SentencePiece model, which is not supported; use the model's tokenizer.json", found[name])
+  end
+  local model, cased = plain.wordpiece(found)
+  if given.do_lower_case == nil and not given.tokenizer_class then
+    given.do_lower_case = not cased
+  end
+  return json.encode { model = model }, classes.BertTokenizer
+end
+
+-- For a tokenizer whose settings do not name its own.
+local BEGINNINGS = { "<|begin_of_text|>", "<bos>", "<s>", "[CLS]", "<|endoftext|>" }
+
+---@param native any
+---@param id integer
+---@return boolean
+function read.is_special(native, id)
+  return native:token(id) ~= nil and native:decode({ id }, true) == "" and native:decode({ id }, false) ~= ""
+end
+
+---@param native any
+---@param tokens string[]
+---@return integer? id of the first that is a special token
+function read.first_special(native, tokens)
+  for _, token in ipairs(tokens) do
+    local id = native:id(token)
+    if id and read.is_special(native, id) then
+      return id
+    end
+  end
+end
+
+---@param found ms.TokenizerFiles
+---@param changes? table settings that hold over the files'
+---@return table fields of an ms.Tokenizer, but for its end tokens
+function read.files(found, changes)
+  local given = settings.read(found)
+  for key, value in pairs(changes or {}) do
+    given[key] = value
+  end
+  local text, usual = vocabulary_text(found, given)
+  local amended, markers
+  local native, size, hash = core.new_tokenizer(text, ("'%s'"):format(found[files.vocabulary(found)]), function(file)
+    amended, markers = amend(file, found, given, usual)
+    return amended
+  end)
+  local normalizer, pre_tokenizer = amended.normalizer, amended.pre_tokenizer
+  hash = core.hash(tostring(hash), components.canonical(normalizer), components.canonical(pre_tokenizer))
+  return {
+    native = native,
+    size = size,
+    files = found,
+    hash = ("%016x"):format(hash),
+    before = native:before(),
+    bos = markers.bos or read.first_special(native, BEGINNINGS),
+    eos = markers.eos,
+    model_type = model_type(amended),
+    lowercase = normalizer and normalizer.lowercase,
+  }
+end
+
+---A case that differs from what the files say becomes one of them, so that saves and exports have it too.
+---@param found ms.TokenizerFiles
+---@param lowercase? boolean
+---@return table fields
+function read.with_case(found, lowercase)
+  local fields = read.files(found)
+  if lowercase == nil or fields.lowercase == nil or lowercase == fields.lowercase then
+    return fields
+  end
+  local config = files.object(found["tokenizer_config.json"])
+  config.do_lower_case = lowercase
+  found["tokenizer_config.json"] = files.stored(config)
+  return read.files(found)
+end
+
+return read
