@@ -86,6 +86,12 @@ static int l_describe(lua_State *L) {
     return 1;
 }
 
+/* metadata(key): the header's text for it, or nil. */
+static int l_metadata(lua_State *L) {
+    lua_pushstring(L, ms_safetensors_metadata(check_open(L, 1, READER), luaL_checkstring(L, 2)));
+    return 1;
+}
+
 /* read(name, axis, first, last) */
 static int l_read(lua_State *L) {
     const ms_safetensors *s = check_open(L, 1, READER);
@@ -140,8 +146,8 @@ static int l_commit(lua_State *L) {
 }
 
 void ms_lua_open_safetensors(lua_State *L) {
-    static const luaL_Reg reader[] = {
-        {"names", l_names}, {"describe", l_describe}, {"read", l_read}, {"close", l_close}, {NULL, NULL}};
+    static const luaL_Reg reader[] = {{"names", l_names}, {"describe", l_describe}, {"metadata", l_metadata},
+                                      {"read", l_read},   {"close", l_close},       {NULL, NULL}};
     static const luaL_Reg writer[] = {{"write", l_write}, {"commit", l_commit}, {"close", l_close}, {NULL, NULL}};
     static const luaL_Reg functions[] = {{"open_safetensors", l_open}, {"create_safetensors", l_create}, {NULL, NULL}};
     ms_lua_define(L, READER, reader, l_close);

@@ -2,7 +2,10 @@
 local ms = require "moonshard"
 local Source = require "moonshard.formats.source"
 local check = require "moonshard.check"
+local config = require "moonshard.models.config"
 local core = require "moonshard.core"
+local grown = require "moonshard.formats.grown"
+local hf = require "moonshard.formats.hf"
 local parts = require "moonshard.formats.parts"
 local reader = require "moonshard.training.flags.reader"
 local rules = require "moonshard.training.flags.rules"
@@ -20,7 +23,7 @@ local COMMAND = {
       { "--dtype", { "string", choices = { "float32", "bfloat16", "float16" } }, "In place of the stored one" },
       { "--max-shard-size", rules.TEXT, "Of each safetensors file, for hf (5GB)" },
       { "--vocab-size", rules.count(), "Keep this many tokens, to drop Megatron's padding" },
-      { "--tokenizer", rules.TEXT, "A folder or tokenizer.json to go with the model" },
+      { "--tokenizer", rules.TEXT, "A folder or tokenizer.json for the model, which grows to fit it" },
       { "--vocab-file", rules.TEXT, "Or BERT's vocab.txt, or GPT-2's vocab.json" },
       { "--merge-file", rules.TEXT, "And GPT-2's merges.txt" },
     },
@@ -38,21 +41,53 @@ local function size(word)
   return bytes and bytes >= 1 and bytes or check.fail("--max-shard-size should be such as 500MB or 5GB, not '%s'", word)
 end
 
----@param source ms.Source
 ---@param args table
----@return table<string, string> files
-local function tokenizer_files(source, args)
+---@return ms.Tokenizer? tokenizer that of the flags
+local function given_tokenizer(args)
   if args.tokenizer and (args.vocab_file or args.merge_file) or args.merge_file and not args.vocab_file then
     check.fail "give either --tokenizer or --vocab-file, the latter with --merge-file if it is GPT-2's"
-  elseif not args.tokenizer and not args.vocab_file then
-    return source.files
   end
-  local tokenizer = ms.tokenizer.load(args.tokenizer or { vocab = args.vocab_file, merges = args.merge_file })
-  local rows = args.vocab_size or source.model and source.model.vocabulary
-  if rows and tokenizer.size > rows then
-    check.fail("the tokenizer has %d tokens, but the model has only %d", tokenizer.size, rows)
+  local given = args.tokenizer or args.vocab_file and { vocab = args.vocab_file, merges = args.merge_file }
+  return given and ms.tokenizer.load(given)
+end
+
+---@param source ms.Source
+---@param rows integer
+---@return ms.Source view with only the first tokens
+local function shrunk(source, rows)
+  local model, shapes = config.public(config.complete("convert", source.model)), {}
+  model.vocabulary = rows
+  for _, parameter in ipairs(ms.models.shapes(model)) do
+    shapes[parameter.name], shapes[parameter.name .. ".lora_b"] = parameter.shape, parameter.shape
   end
-  return tokenizer.files
+  return Source.view(source, { model = model }, function(inner, name)
+    local part = parts.of(inner, name)
+    return part and shapes[name] and parts.narrowed(part, 1, 0, shapes[name][1]) or part
+  end)
+end
+
+---The source with the tokens that the flags ask for.
+---@param source ms.Source
+---@param rows? integer of --vocab-size
+---@param tokenizer? ms.Tokenizer of the flags
+---@return ms.Source
+local function resized(source, rows, tokenizer)
+  local before = source.model and source.model.vocabulary
+  if tokenizer and before and not rows and tokenizer.size > before then
+    core.notice(("the tokenizer has %d tokens, so the model grows from %d"):format(tokenizer.size, before))
+    return grown(source, tokenizer.size)
+  elseif not rows then
+    return source
+  elseif not before then
+    check.fail "--vocab-size needs a model of ms.models"
+  end
+  local needed = tokenizer and tokenizer.size or 0
+  if rows < needed then
+    check.fail("--vocab-size %d is below the tokenizer's %d tokens; raise it", rows, needed)
+  elseif rows > before and needed <= before then
+    check.fail("--vocab-size %d is above the model's %d tokens", rows, before)
+  end
+  return rows > before and grown(source, rows) or shrunk(source, rows)
 end
 
 ---The source as the options change it.
@@ -60,22 +95,14 @@ end
 ---@param args table
 ---@return ms.formats.Source
 local function adapt(source, args)
-  local adapted, shapes = Source.new(source.kind, source.path), {}
-  adapted.model, adapted.files = source.model, tokenizer_files(source, args)
-  adapted.end_tokens = adapted.files == source.files and source.end_tokens or nil -- ids of the tokenizer that it had
-  if args.vocab_size then
-    local model = source.model or check.fail "--vocab-size needs a model of ms.models"
-    if args.vocab_size > model.vocabulary then
-      check.fail("--vocab-size %d is above the model's %d tokens", args.vocab_size, model.vocabulary)
-    end
-    model.vocabulary = args.vocab_size
-    for _, parameter in ipairs(ms.models.shapes(model)) do
-      shapes[parameter.name] = parameter.shape
-    end
+  local tokenizer, adapted = given_tokenizer(args), Source.new(source.kind, source.path)
+  source = resized(source, args.vocab_size, tokenizer)
+  adapted.model, adapted.files, adapted.end_tokens = source.model, source.files, source.end_tokens
+  if tokenizer then
+    adapted.files = hf.with_tokenizer(source.files, tokenizer.files)
   end
   for _, name in ipairs(source.names) do
     local part = parts.of(source, name) --[[@as ms.formats.Part]]
-    part = shapes[name] and parts.narrowed(part, 1, 0, shapes[name][1]) or part
     adapted:add(name, check.FLOATS[part.dtype] and parts.cast(part, args.dtype, name) or part)
   end
   return adapted
@@ -105,6 +132,9 @@ return function(words)
   for _, part in pairs(source.parts) do
     bytes = bytes + parts.bytes(part)
   end
-  local tokenizer = next(source.files) and "" or ", with no tokenizer (--tokenizer adds one)"
+  local tokenizer = ", with no tokenizer (--tokenizer adds one)"
+  for name in pairs(source.files) do
+    tokenizer = hf.is_models_file(name) and tokenizer or ""
+  end
   ms.print(("wrote %s of weights to %s%s"):format(core.bytes_text(bytes), into, tokenizer))
 end

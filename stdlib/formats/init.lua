@@ -1,44 +1,55 @@
 -- ms.formats: models in Hugging Face's and Megatron's files.
 local Source = require "moonshard.formats.source"
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 local export = require "moonshard.formats.hf.export"
+local saves = require "moonshard.checkpoint.folder"
+local unreadable = require "moonshard.formats.unreadable"
+local weights = require "moonshard.formats.hf.weights"
 
 local formats = {}
 
--- A Megatron folder may hold a config.json too, so it is asked first.
-local KINDS = { "megatron", "hf" }
 local READERS = { megatron = require "moonshard.formats.megatron", hf = (require "moonshard.formats.hf") }
+local TITLES = { megatron = "a Megatron checkpoint", hf = "a Hugging Face model" }
 
+---A Megatron folder may hold a config.json too. So may one of our saves, which also has safetensors files.
 ---@param what string
 ---@param path string
----@return string? kind
+---@return "hf"|"megatron"|"unreadable"|nil kind
 ---@return string? place where its reader starts
 local function find(what, path)
-  check.argument(what, "the path", path, "string")
-  for _, kind in ipairs(KINDS) do
-    local place = READERS[kind].find(path)
-    if place then
-      return kind, place
-    end
+  if READERS.megatron.find(check.argument(what, "the path", path, "string")) then
+    return "megatron", path
+  elseif core.stat(saves.join(path, saves.MANIFEST)) and not weights.find(path) then
+    return nil
   end
+  local place = READERS.hf.find(path)
+  if place then
+    return "hf", place
+  end
+  return unreadable.find(path) and "unreadable"
 end
 
 ---Says whose files are at a path, without opening them.
 ---@param path string
----@return "hf"|"megatron"|nil
+---@return "hf"|"megatron"|"unreadable"|nil kind the third for a model that `open` can only name
+---@return string? title for messages, such as "a GGUF model (q4.gguf)"
 function formats.kind(path)
-  return (find("formats.kind", path))
+  local kind = find("formats.kind", path)
+  return kind, kind and (TITLES[kind] or (unreadable.find(path)))
 end
 
 ---Opens a Hugging Face or Megatron model, and checks its settings and shapes. No weight is read until it is asked for.
 ---@param path string
 ---@param options? { heads: integer? } for a Megatron checkpoint that lacks its arguments
----@return ms.formats.Source? source nil if the path is neither
+---@return ms.formats.Source? source nil if the path holds no other program's model
 function formats.open(path, options)
   options = check.options("formats.open", options, { heads = { "integer", min = 1 } })
   local kind, place = find("formats.open", path)
   if not kind then
     return nil
+  elseif kind == "unreadable" then
+    unreadable.refuse(path)
   end
   local source = Source.new(kind, path)
   local ok, problem = pcall(READERS[kind].read, source, place, options)
@@ -52,9 +63,16 @@ end
 ---Writes a model as a new Hugging Face folder, with its tokenizer files. Every rank calls it, and rank 0 writes.
 ---@param source ms.Source from `trainer:source()` or `ms.checkpoint.open`
 ---@param folder string which must be empty or absent
----@param options? { dtype: string?, shard_size: integer? } by default the source's dtype, and files of at most 5 GB
+---@param options? ms.formats.ExportOptions
 function formats.export(source, folder, options)
   export.write(source, folder, options)
+end
+
+---The `origin` that a whole export was written with. It is nil for any other path.
+---@param folder string
+---@return string?
+function formats.origin(folder)
+  return export.origin(check.argument("formats.origin", "the folder", folder, "string"))
 end
 
 ---Raises the error that an export of such a model to this folder would, so that a script can ask before it trains.

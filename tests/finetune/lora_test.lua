@@ -94,6 +94,29 @@ t.test("merged weights give the adapted model's logits, with a tied head too, an
   end
 end)
 
+t.test("a 16-bit run's adapters are merged from their masters, and rounded once, to the type asked for", function()
+  local adapted <close>, name = trainer("llama", LORA.llama, { dtype = "bfloat16" }), "block1.attn.query.weight"
+  train(adapted, 3)
+  local a, b = adapted:param(name .. ".lora_a"), adapted:param(name .. ".lora_b")
+  local exact, saved = ms.tensor(adapted:param(name), "float32") + 2.5 * ms.matmul(b, a), adapted:save(t.path())
+  for _, dtype in ipairs { false, "float32", "float16" } do
+    local live, converted = t.path(), t.path()
+    ms.formats.export(adapted:source(), live, { dtype = dtype or nil })
+    t.equal(t.run({ "convert", saved, converted, "--to", "hf", dtype and "--dtype=" .. dtype or nil }).code, 0)
+    for _, folder in ipairs { live, converted } do
+      local source <close> = ms.checkpoint.open(folder)
+      t.equal(source:describe(name).dtype, dtype or "float32")
+      t.close(source:read(name), exact, { rtol = dtype == "float16" and 2 ^ -11 or 0, atol = 1e-7 })
+    end
+  end
+  for _, dtype in ipairs { "float32", "bfloat16" } do -- the latter into its masters
+    local plain <close> = trainer("llama", nil, { dtype = dtype })
+    plain:load(saved, { weights_only = true })
+    plain:prepare(batch(0))
+    t.close(plain:param(name), exact, { atol = 1e-7 }, dtype)
+  end
+end)
+
 local function matches_one_rank(layouts)
   for family, lora in ms.sorted_pairs(LORA) do
     ms.init {}

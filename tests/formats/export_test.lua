@@ -79,6 +79,70 @@ t.test("an export that fails leaves nothing, and one that was killed does not bl
   end
 end)
 
+t.test("weights that are not finite, or would not be in the type asked for, are not exported", function()
+  local source <close>, parent = support.open "hf-gpt2", t.path()
+  local part = source.parts["norm.bias"]
+  core.make_folders(parent)
+  for _, case in ipairs { { 0 / 0 }, { -math.huge }, { 0 / 0, "float16" }, { 3.4e38, "bfloat16", "size 3.4e+38" } } do
+    source.parts["norm.bias"] = { shape = part.shape, dtype = part.dtype, read = function()
+      return ms.concat({ ms.ones { 11 }, ms.tensor { case[1] + 0.0 } }, 1)
+    end }
+    t.fails(function()
+      ms.formats.export(source, parent .. "/out", { dtype = case[2] })
+    end, "'norm.bias' holds", case[3] or "NaN or infinity")
+  end
+  t.equal(core.list_folder(parent), {})
+end)
+
+t.test("an export's origin is known while it is whole", function()
+  local source <close>, folder = support.open "hf-gpt2", t.path()
+  ms.formats.export(source, folder, { origin = "run é, step 7", shard_size = 3000 })
+  t.equal(ms.formats.origin(folder), "run é, step 7")
+  for _, other in ipairs { FIXTURES .. "hf-gpt2", FIXTURES .. "hf-gpt2-legacy", FIXTURES, "no/such" } do
+    t.equal(ms.formats.origin(other), nil, other)
+  end
+  for _, name in ipairs { "config.json", core.list_folder(folder)[4] } do
+    core.rename(folder .. "/" .. name, folder .. "/away")
+    t.equal(ms.formats.origin(folder), nil, name)
+    core.rename(folder .. "/away", folder .. "/" .. name)
+  end
+end)
+
+t.test("an export keeps the settings that are still true, through a save too", function()
+  local kept = {
+    task_specific_params = { chat = { do_sample = true, stop = ms.json.array(), top_p = 1.0 } },
+    id2label = { ["0"] = "é" },
+    use_cache = false,
+    sep_token_id = 5,
+  }
+  local stale = { hidden_size = 12, dtype = "float32", transformers_version = "1", _name_or_path = "a/b" }
+  local from, saved, folder = support.with_settings("hf-gpt2", kept), t.path(), t.path()
+  support.edit(from .. "/config.json", stale)
+  support.edit(from .. "/config.json", { architectures = { "GPT2Model" } })
+  local _, trainer = support.run(ms.formats.open(from))
+  local save = trainer:save(saved)
+  trainer:close()
+  core.remove(from)
+  t.equal({ ms.checkpoint.open(save).kind, ms.formats.kind(save) }, { "moonshard" })
+  support.succeeds { "convert", save, folder, "--to", "hf", "--dtype", "float16", "--vocab-size", 20 }
+  local settings = ms.json.read(folder .. "/config.json")
+  for key, value in pairs(kept) do
+    t.equal(ms.json.encode(settings[key]), ms.json.encode(value), key)
+  end
+  for key in pairs(stale) do
+    t.equal(settings[key], nil, key)
+  end
+  t.equal({ settings.vocab_size, settings.torch_dtype }, { 20, "float16" })
+  t.equal(settings.architectures, { "GPT2LMHeadModel" })
+end)
+
+t.test("Yuan's class comes along", function()
+  local from, folder = support.copy "hf-yuan", t.path()
+  core.write_file(from .. "/yuan_hf_model.py", "pass")
+  support.succeeds { "convert", from, folder, "--to", "hf", "--tokenizer", FIXTURES .. "hf-gpt2" }
+  t.equal(t.read(folder .. "/yuan_hf_model.py"), "pass")
+end)
+
 t.test("a tensor of many blocks is cut, turned and joined correctly", function()
   local model = ms.models.gpt { layers = 1, heads = 2, width = 650, hidden = 8, context = 4, vocabulary = 1700 }
   local trainer <close>, folder = ms.Trainer { model = model }, t.path()

@@ -98,6 +98,8 @@ t.test("a missing shard, and an index that leads out of its folder, are refused"
   support.patch(folder .. "/model.safetensors.index.json", '"model-0', '"../model-0')
   refuses(folder, "a name in the same folder")
   core.remove(folder .. "/model.safetensors.index.json")
+  refuses(folder, "without their index")
+  core.remove(folder .. "/model-00001-of-00002.safetensors")
   refuses(folder, "no weights")
   core.write_file(folder .. "/config.json", '{ "lr": 0.1 }')
   t.equal({ ms.formats.open(folder), ms.formats.kind "no/such/path", ms.formats.kind "Makefile" }, {})
@@ -129,8 +131,6 @@ t.test("a part of a Megatron checkpoint is not taken for the whole", function()
   core.remove(folder .. "/mp_rank_00_001")
   core.remove(folder .. "/mp_rank_01_001")
   refuses(folder, "mp_rank_00_001/model_optim_rng.pt")
-  core.write_file(folder .. "/common.pt", "")
-  refuses(folder, "torch_dist")
   refuses(support.FIXTURES .. "megatron-bare.pt", "--num-attention-heads")
   refuses(support.FIXTURES .. "torch/zip.pt", "not Megatron's GPT")
 end)
@@ -146,11 +146,82 @@ t.test("a Megatron argument that is not implemented is refused by name", functio
     { "rotary_percent", (">c1d"):pack("G", 0.25) },
     { "window_size", "K\4K\0\x86" },
     { "position_embedding_type", text "alibi" },
+    { "attn_logit_softcapping", (">c1d"):pack("G", 50) },
+    { "activation_func_tanh_clamp_scale", (">c1d"):pack("G", 4) },
+    { "activation_func_tanh_clamp_scale_linear", (">c1d"):pack("G", 4) },
+    { "activation_func_clamp_value", (">c1d"):pack("G", 7) },
+    { "final_logit_softcapping", (">c1d"):pack("G", 30) },
+    { "experimental_attention_variant", text "dsa" },
+    { "hybrid_layer_pattern", text "W-W-" },
+    { "spec", "](" .. text "my.module" .. text "my_spec" .. "e" },
     { "num_query_groups", "K\1" .. text "group_query_attention" .. "\x88", "1 key heads over tp = 2" },
   }
   for _, case in ipairs(cases) do
     local folder = support.copy "megatron-v1"
     support.add_argument(folder .. "/iter_0000007/mp_rank_00/model_optim_rng.pt", case[1], case[2])
     refuses(folder, case[3] or case[1])
+  end
+end)
+
+t.test("those arguments pass while they are off, and Megatron Core's GELU is the one that it computes", function()
+  local folder = support.copy "megatron-v1"
+  local file = folder .. "/iter_0000007/mp_rank_00/model_optim_rng.pt"
+  for name, value in pairs { attn_logit_softcapping = "N", use_alibi = "\x89", spec = "N" } do
+    support.add_argument(file, name, value)
+  end
+  support.check_logits(ms.formats.open(folder), "megatron-v1")
+  local saved = require "moonshard.formats.megatron.saved"
+  for argument, activation in pairs { openai_gelu = "gelu_exact", use_te_activation_func = "gelu" } do
+    local tensor = { shape = { 8, 8 }, origin = "decoder.layers.0.mlp.linear_fc2.weight" }
+    local about = { where = "", tp = 1, layers = {} }
+    about.args = { num_attention_heads = 2, bias_gelu_fusion = false, [argument] = true }
+    about.tensors = setmetatable({}, { __index = function()
+      return tensor
+    end })
+    t.equal(setmetatable(about, saved):options().activation, activation)
+  end
+end)
+
+t.test("a model in a format that is not read is named, and never taken for an empty folder", function()
+  for name, title in pairs {
+    [".metadata"] = "torch_dist",
+    ["__0_0.distcp"] = "torch_dist",
+    ["common.pt"] = "torch_dist",
+    ["q4.gguf"] = "a GGUF model",
+    ["model.onnx"] = "an ONNX model",
+    ["flax_model.msgpack"] = "Flax weights",
+    ["tf_model.h5"] = "TensorFlow weights",
+    ["mp_rank_00_model_states.pt"] = "DeepSpeed",
+    ["global_step40"] = "DeepSpeed",
+    ["iter_0000007"] = "without their tracker",
+    ["checkpoint-500"] = "transformers' Trainer",
+    ["consolidated.00.pth"] = "Meta's",
+    ["best.pt"] = "a PyTorch file",
+    ["mine.safetensors"] = "usual name",
+    ["model.safetensors.part"] = "an unfinished download",
+  } do
+    local folder = t.path()
+    core.make_folders(folder)
+    core.write_file(folder .. "/" .. name, "")
+    t.equal(ms.formats.kind(folder), "unreadable", name)
+    assert(ms.checkpoint.exists(folder), name)
+    refuses(folder, title, name)
+    core.write_file(folder .. "/config.json", '{ "model_type": "gpt2" }')
+    refuses(folder, title, name)
+  end
+  refuses(t.file("GGUF", ".gguf"), "a GGUF model")
+  local root = t.path()
+  core.make_folders(root .. "/iter_0000007")
+  core.write_file(root .. "/latest_checkpointed_iteration.txt", "7")
+  core.write_file(root .. "/iter_0000007/.metadata", "")
+  refuses(root, "--ckpt-format torch")
+end)
+
+t.test("a Git LFS pointer in place of weights is named", function()
+  local pointer = ("version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 548105171\n"):format(1)
+  for name, file in pairs { ["hf-gpt2"] = "model.safetensors", ["hf-gpt2-legacy"] = "pytorch_model.bin" } do
+    local folder = support.copy(name)
+    core.write_file(folder .. "/" .. file, pointer)
+    refuses(folder, file, "Git LFS pointer")
   end
 end)

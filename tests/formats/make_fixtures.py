@@ -17,6 +17,7 @@ import shutil
 import hf_families
 import megatron_families
 import megatron_oracle
+import peft_adapters
 import tokenizers
 import torch
 import transformers
@@ -172,6 +173,7 @@ def main():
     lines += [f'"{name}": {rows.double().round(decimals=5).tolist()}' for name, rows in logits.items()]
     (FIXTURES / "logits.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     save_families()
+    peft_adapters.save(BATCH)
 
 
 if __name__ == "__main__":

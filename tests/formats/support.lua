@@ -24,8 +24,8 @@ function support.check_logits(source, name)
 end
 
 -- The same for the fixtures of outputs.json, which have their own feeds and several outputs.
-function support.check_outputs(source, name)
-  local case, batch = ms.json.read(support.FIXTURES .. "outputs.json")[name], {}
+function support.check_outputs(source, name, folder)
+  local case, batch = ms.json.read(support.FIXTURES .. (folder or "") .. "outputs.json")[name], {}
   for feed, rows in pairs(case.batch) do
     batch[feed] = ms.tensor(rows, "int64")
   end
@@ -81,14 +81,18 @@ function support.copy(name, to)
   return to
 end
 
--- A copy of a Hugging Face fixture with other settings.
-function support.with_settings(name, changes)
-  local folder = support.copy(name)
-  local settings = ms.json.read(folder .. "/config.json")
+function support.edit(path, changes)
+  local settings = ms.json.read(path)
   for key, value in pairs(changes) do
     settings[key] = value
   end
-  core.write_file(folder .. "/config.json", ms.json.encode(settings))
+  core.write_file(path, ms.json.encode(settings))
+end
+
+-- A copy of a Hugging Face fixture with other settings.
+function support.with_settings(name, changes)
+  local folder = support.copy(name)
+  support.edit(folder .. "/config.json", changes)
   return folder
 end
 

@@ -15,8 +15,6 @@ static const char *const dtype_words[MS_DTYPE_COUNT] = {
 static ms_status read_header(ms_safetensors *s, int64_t *data_start, ms_error *err) {
     uint64_t length;
     MS_TRY(ms_file_read(&s->file, 0, &length, LENGTH_BYTES, err));
-    if (memcmp(&length, "version ", LENGTH_BYTES) == 0)
-        return ms_fail(err, MS_EDATA, "'%s' is a Git LFS pointer; fetch the real file with git lfs pull", s->file.path);
     length = le64toh(length);
     if (length > MS_SAFETENSORS_MOST_HEADER || (int64_t)length > s->file.size - LENGTH_BYTES)
         return ms_fail(err, MS_EDATA,
@@ -112,6 +110,10 @@ void ms_safetensors_close(ms_safetensors *s) {
     json_decref(s->header);
     ms_pool_free(&s->pool);
     *s = (ms_safetensors){0};
+}
+
+const char *ms_safetensors_metadata(const ms_safetensors *s, const char *key) {
+    return ms_json_string(json_object_get(json_object_get(s->header, METADATA), key));
 }
 
 ms_status ms_safetensors_find(const ms_safetensors *s, const char *name, ms_stored_tensor **out, ms_error *err) {

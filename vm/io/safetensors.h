@@ -32,6 +32,9 @@ void ms_safetensors_close(ms_safetensors *s);
 
 ms_status ms_safetensors_find(const ms_safetensors *s, const char *name, ms_stored_tensor **out, ms_error *err);
 
+/* The text that the header's metadata has for `key`, borrowed until the file is closed; or NULL. */
+const char *ms_safetensors_metadata(const ms_safetensors *s, const char *key);
+
 /* The part of `t` whose index along `dim` is in [first, first + count), which the caller has checked; -1 is all of it.
  */
 ms_status ms_safetensors_read(const ms_safetensors *s, const ms_stored_tensor *t, int dim, int64_t first, int64_t count,

@@ -1,4 +1,5 @@
 /* The two containers of torch.save. Each holds a pickle, and the raw storages that its tensors are views of. */
+#include "vm/io/file.h"
 #include "vm/io/torch_private.h"
 
 #include <errno.h>
@@ -213,7 +214,7 @@ static ms_status read_legacy(ms_torch *file, int64_t size, ms_error *err) {
 
 ms_status ms_torch_open_container(ms_torch *file, ms_error *err) {
     static const char MAGIC[] = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-    char start[32] = {0};
+    char start[64] = {0};
     struct stat about;
     if (stat(file->path, &about) == 0 && !S_ISREG(about.st_mode))
         return ms_fail(err, MS_EIO, "it is not a regular file");
@@ -221,12 +222,11 @@ ms_status ms_torch_open_container(ms_torch *file, ms_error *err) {
     if (!file->stream || fstat(fileno(file->stream), &about) != 0)
         return ms_fail(err, MS_EIO, "%s", strerror(errno));
     size_t got = fread(start, 1, sizeof start, file->stream);
+    MS_TRY(ms_refuse_lfs_pointer(basename(file->path), start, got, err));
     if (memcmp(start, "PK\3\4", 4) == 0)
         MS_TRY(open_zip(file, err));
     else if (memmem(start, got, MAGIC, sizeof MAGIC - 1))
         MS_TRY(read_legacy(file, about.st_size, err));
-    else if (memcmp(start, "version https://git-lfs", 23) == 0)
-        return ms_fail(err, MS_EIO, "it is a Git LFS pointer; fetch the real file with git lfs pull");
     else
         return ms_fail(err, MS_EIO, "torch.save did not write this file");
     for (int i = 0; i < file->storage_count; i++)

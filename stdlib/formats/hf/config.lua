@@ -31,6 +31,8 @@ local config = {}
 ---@field decode? fun(ours: ms.formats.Parts, model: ms.models.Config) puts rows in our order
 ---@field encode? fun(ours: ms.formats.Parts, model: ms.models.Config) and in the format's
 ---@field extras? fun(stored: ms.formats.Parts, model: ms.models.Config): ms.formats.Parts written besides
+---@field untied? fun(head: ms.formats.Part, options: table): ms.formats.Part a tied head, as an untied model needs it
+---@field code? string[] the files that define its class, if transformers lacks it
 ---@field token_ids? fun(written: table, ids: table, tokenizer: ms.Tokenizer?) adds the ids that its class needs
 
 ---@alias ms.formats.Parts table<string, ms.formats.Part>
@@ -48,37 +50,63 @@ local NO_CLASS = {
 
 local FIXED = { is_encoder_decoder = false, add_cross_attention = false, is_causal = true, tie_encoder_decoder = false }
 
--- Records of origin, special tokens, what a call returns, other classes' heads, and defaults for generating text.
-local HARMLESS = [[architectures name_or_path torch_dtype dtype transformers.js_config tokenizer_class unsloth_fixed
+-- How the files were written, which is not true of an export.
+local RECORDS = "architectures name_or_path _name_or_path torch_dtype dtype"
+
+-- Special tokens, what a call returns, other classes' heads, and defaults for generating text.
+local HARMLESS = [[transformers.js_config tokenizer_class unsloth_fixed
   bos_token_id eos_token_id eos_token_ids pad_token_id sep_token_id unk_token_id decoder_start_token_id
   use_cache return_dict output_attentions output_hidden_states output_past output_scores return_dict_in_generate
   gradient_checkpointing chunk_size_feed_forward attn_implementation torchscript use_bfloat16 tf_legacy_loss is_decoder
-  id2label label2id num_labels problem_type finetuning_task task_specific_params prefix
+  id2label label2id num_labels _num_labels problem_type finetuning_task task_specific_params prefix
   max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p
   typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids
   num_return_sequences forced_bos_token_id forced_eos_token_id remove_invalid_values suppress_tokens
   begin_suppress_tokens exponential_decay_length_penalty]]
 
+---@param words string
+---@param key string
+---@return boolean
+function config.lists(words, key)
+  return not key:find "%s" and (" %s "):format(words):gsub("%s+", " "):find(" " .. key .. " ", 1, true) ~= nil
+end
+
+---Whether a setting that we do not read holds for every model of a family that we can run.
 ---@param family ms.formats.HfFamily
 ---@param key string
 ---@param value any
----@return any harmless
-local function is_harmless(family, key, value)
-  local listed = (" %s %s "):format(HARMLESS, family.harmless):gsub("%s+", " "):find(" " .. key .. " ", 1, true)
-  local empty = type(value) == "table" and next(value) == nil -- as pruned_heads usually is
-  return listed or empty or key:find "^_" or key:find "_version$"
+---@return boolean holds
+---@return any only the one value that is implemented, if there is such
+local function holds(family, key, value)
+  local only = family.fixed[key]
+  if only == nil then
+    only = FIXED[key]
+  end
+  if only ~= nil then
+    return value == only, only
+  end
+  return config.lists(HARMLESS, key) or config.lists(family.harmless, key), nil
 end
 
+---@param key string
+---@param value any
+---@return any idle
+local function says_nothing(key, value)
+  local empty = type(value) == "table" and next(value) == nil -- as pruned_heads usually is
+  return empty or config.lists(RECORDS, key) or key:find "^_" or key:find "_version$"
+end
+
+---A value as a message shows it.
 ---@param value any
 ---@return string
-local function show(value)
+function config.show(value)
   local text = ms.json.encode(value)
   return #text > 60 and text:sub(1, 57) .. "..." or text
 end
 
 ---@param path string
 ---@return table<string, any> settings without the nulls
-local function read_object(path)
+function config.object(path)
   local settings = ms.json.read(path)
   if type(settings) ~= "table" or settings[1] ~= nil then
     check.fail("'%s' should hold a JSON object", path)
@@ -102,7 +130,7 @@ local function find_family(where, model_type)
     end
     known[i] = family.model_type
   end
-  local problem = model_type == nil and "is missing" or ("= %s is not implemented"):format(show(model_type))
+  local problem = model_type == nil and "is missing" or ("= %s is not implemented"):format(config.show(model_type))
   return check.fail("%s: model_type %s; these are: %s", where, problem, table.concat(known, ", "))
 end
 
@@ -110,7 +138,7 @@ end
 ---@return table options of the model, not yet checked together
 ---@return ms.formats.HfFamily family
 function config.read(path)
-  local where, unread = ("'%s'"):format(path), read_object(path)
+  local where, unread = ("'%s'"):format(path), config.object(path)
   local family = find_family(where, unread.model_type)
   unread.model_type = nil
 
@@ -139,13 +167,10 @@ function config.read(path)
   end
   family.read(take, options, where)
   for key, value in ms.sorted_pairs(unread) do
-    local only = family.fixed[key]
-    if only == nil then
-      only = FIXED[key]
-    end
-    if value ~= only and (family.fixed[key] ~= nil or not is_harmless(family, key, value)) then
+    local fine, only = holds(family, key, value)
+    if not fine and (only ~= nil or not says_nothing(key, value)) then
       local advice = only == nil and "remove it if the model does not depend on it" or ("only %s is"):format(only)
-      problems[#problems + 1] = ("%s = %s (%s)"):format(key, show(value), advice)
+      problems[#problems + 1] = ("%s = %s (%s)"):format(key, config.show(value), advice)
     end
   end
   layout.report(where .. " has settings that are not implemented", problems)
@@ -162,7 +187,7 @@ local function obstacles(family, complete)
   local problems = {}
   for option, value in ms.sorted_pairs(family.needs(complete)) do
     if complete[option] ~= value then
-      local own = type(complete[option]) == "table" and show(complete[option]) or complete[option]
+      local own = type(complete[option]) == "table" and config.show(complete[option]) or complete[option]
       problems[#problems + 1] = ("%s is %s, where it has %s"):format(option, own, value)
     end
   end
@@ -190,10 +215,16 @@ end
 
 ---@param model ms.models.Config
 ---@param family ms.formats.HfFamily
+---@param earlier? string the config.json that the model came with; what we do not read of it, and is still true, stays
 ---@return table settings
-function config.write(model, family)
-  local complete = models.complete("export", model)
-  local written = { model_type = family.model_type, architectures = { family.architecture(complete) } }
+function config.write(model, family, earlier)
+  local complete, written, before = models.complete("export", model), {}, earlier and config.object(earlier) or {}
+  for key, value in pairs(before.model_type == family.model_type and before or {}) do
+    if holds(family, key, value) then
+      written[key] = value
+    end
+  end
+  written.model_type, written.architectures = family.model_type, { family.architecture(complete) }
   for key, setting in pairs(family.settings) do
     local value = complete[setting[1]]
     written[key] = setting[2][1] == "number" and value + 0.0 or value -- transformers checks that floats are floats

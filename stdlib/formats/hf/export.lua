@@ -1,5 +1,6 @@
 -- Writes a Hugging Face folder, a block of rows at a time. The folder appears whole or not at all.
 local ms = require "moonshard"
+local Source = require "moonshard.formats.source"
 local check = require "moonshard.check"
 local config = require "moonshard.formats.hf.config"
 local core = require "moonshard.core"
@@ -8,11 +9,20 @@ local parts = require "moonshard.formats.parts"
 local saves = require "moonshard.checkpoint.folder"
 local together = require "moonshard.together"
 local tokens = require "moonshard.formats.hf.tokens"
+local weights = require "moonshard.formats.hf.weights"
 
 local export = {}
 
 local STAGING = ".moonshard-partial"
+local ORIGIN = "moonshard_origin" -- in the metadata of each file of weights
+
+---@class ms.formats.ExportOptions
+---@field dtype? string by default the source's, or float32 if it has adapters or several
+---@field shard_size? integer bytes in a file; 5 GB by default
+---@field origin? string what the export was made from, which `formats.origin` gives back
+
 local OPTIONS = {
+  origin = { "string" },
   dtype = { "string", choices = { "float32", "bfloat16", "float16" } },
   shard_size = { "integer", 5000000000, min = 1 },
 }
@@ -79,7 +89,8 @@ local function gather_parts(source, expanded, architecture, dtype)
     for _, ours in ipairs(stored.ours) do
       local part = parts.of(source, ours.name)
       problems[#problems + 1] = layout.compare(ours.name, part, ours.shape)
-      found[ours.name] = part and parts.cast(part, dtype, ours.name)
+      local spoiled = ("export: '%s' holds NaN or infinity, so the model is of no use"):format(ours.name)
+      found[ours.name] = part and parts.cast(parts.finite(part, spoiled), dtype, ours.name)
     end
   end
   for _, name in ipairs(source.names) do
@@ -176,7 +187,7 @@ end
 local function write(source, folder, options, on_first)
   local family, dtype, held = config.family_for(source.model), options.dtype or common_dtype(source), {}
   local shards, index = divide(list_tensors(holding(source, held), family, dtype), options.shard_size)
-  local settings = config.write(source.model, family)
+  local settings = config.write(source.model, family, source.files["config.json"])
   local staging, file ---@type string, any
   local objects = { ["config.json"] = settings, ["model.safetensors.index.json"] = index }
   settings.torch_dtype = dtype
@@ -196,7 +207,7 @@ local function write(source, folder, options, on_first)
   end)
   for _, shard in ipairs(shards) do
     on_first(function()
-      file = core.create_safetensors(staging .. "/" .. shard.name, shard, { format = "pt" })
+      file = core.create_safetensors(staging .. "/" .. shard.name, shard, { format = "pt", [ORIGIN] = options.origin })
     end)
     for _, tensor in ipairs(shard) do
       for first, last in parts.blocks(tensor) do
@@ -253,6 +264,21 @@ function export.write(source, folder, given)
       action()
     end)
   end)
+end
+
+---@param folder string
+---@return string? origin
+function export.origin(folder)
+  if not (core.stat(folder .. "/config.json") and weights.find(folder)) then -- config.json is the last to arrive
+    return nil
+  end
+  local source <close> = Source.new("hf", folder)
+  local whole, origins, origin = pcall(weights.open, source, folder), 0, nil
+  for _, file in pairs(source.opened) do
+    local own = file.metadata and file:metadata(ORIGIN) or false
+    origins, origin = origins + (own ~= origin and 1 or 0), own
+  end
+  return whole and origins == 1 and origin or nil
 end
 
 return export

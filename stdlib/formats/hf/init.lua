@@ -1,5 +1,7 @@
 -- Reads a Hugging Face folder.
 local ms = require "moonshard"
+local adapter = require "moonshard.formats.hf.adapter"
+local check = require "moonshard.check"
 local config = require "moonshard.formats.hf.config"
 local core = require "moonshard.core"
 local layout = require "moonshard.formats.layout"
@@ -7,6 +9,28 @@ local parts = require "moonshard.formats.parts"
 local weights = require "moonshard.formats.hf.weights"
 
 local hf = {}
+
+---Whether a file that a source carries belongs to the model, and not to its tokenizer.
+---@param name string
+---@return boolean
+function hf.is_models_file(name)
+  return name == "config.json" or name == "generation_config.json" or name:find "%.py$" ~= nil
+end
+
+---The files of a model that gets another tokenizer.
+---@param files table<string, string> that it came with
+---@param tokenizers table<string, string>
+---@return table<string, string>
+function hf.with_tokenizer(files, tokenizers)
+  local all = {}
+  for name, path in pairs(tokenizers) do
+    all[name] = path
+  end
+  for name, path in pairs(files) do
+    all[name] = hf.is_models_file(name) and path or all[name]
+  end
+  return all
+end
 
 ---@param path string a model's folder, its weights, or its folder in the hub's cache
 ---@return string? folder the one with the files
@@ -19,7 +43,9 @@ function hf.find(path)
     path = path .. "/snapshots/" .. core.read_file(path .. "/refs/main", 256):match "%w*"
   end
   local settings = path .. "/config.json" -- a name that other programs use too
-  local found = weights.find(path) or core.stat(settings) and core.read_file(settings):find '"model_type"'
+  local found = weights.find(path)
+    or core.stat(path .. "/" .. adapter.CONFIG)
+    or core.stat(settings) and core.read_file(settings):find '"model_type"'
   return found and path or nil
 end
 
@@ -47,6 +73,12 @@ local function add(source, stored, part)
   end
 end
 
+---@param stored ms.formats.Stored
+---@return integer[]
+local function stored_shape(stored)
+  return stored.row.transposed and stored.shape[2] and { stored.shape[2], stored.shape[1] } or stored.shape
+end
+
 ---Takes a tensor under any of its names. Where it is stored under several, they must agree.
 ---@param unread ms.formats.Parts
 ---@param family ms.formats.HfFamily
@@ -57,7 +89,7 @@ end
 local function take(unread, family, stored, tied)
   local names = { stored.name, table.unpack(family.copies and family.copies[stored.name] or {}) }
   names[#names + 1] = tied and stored.name == family.tied[1] and family.tied[2] or nil
-  local shape = stored.row.transposed and stored.shape[2] and { stored.shape[2], stored.shape[1] } or stored.shape
+  local shape = stored_shape(stored)
   local first, first_name, problem
   for _, name in ipairs(names) do
     local key = unread[name] and name or layout.without(family.prefix, name)
@@ -74,34 +106,54 @@ local function take(unread, family, stored, tied)
   return first, problem or layout.compare(stored.name, first, shape)
 end
 
----@param source ms.formats.Source empty
----@param folder string
-function hf.read(source, folder)
-  local options, family = config.read(folder .. "/config.json")
-  local unread, problems = weights.open(source, folder), {}
-  if family.survey then
-    family.survey(unread, options)
-  end
-  local model = layout.model(("'%s/config.json'"):format(folder), options)
+---@param unread ms.formats.Parts
+---@param family ms.formats.HfFamily
+---@param model ms.models.Config
+---@param heading string of the error that lists what does not fit
+---@return ms.formats.Parts found by the names that an export gives them
+local function take_all(unread, family, model, heading)
+  local found, problems = {}, {}
   for _, stored in ipairs(layout.expand(family.names(model), model)) do
-    local part, problem = take(unread, family, stored, model.tied)
-    if part and not problem then
-      add(source, stored, part)
-    end
-    problems[#problems + 1] = problem
+    found[stored.name], problems[#problems + 1] = take(unread, family, stored, model.tied)
   end
   for name in ms.sorted_pairs(unread) do
     if not matches(name, family.buffers) then
       problems[#problems + 1] = ("%s is no part of a %s"):format(name, family.architecture(model))
     end
   end
-  layout.report(("the weights in '%s' do not fit its config.json"):format(folder), problems)
+  layout.report(heading, problems)
+  return found
+end
+
+---@param source ms.formats.Source empty
+---@param folder string
+function hf.read(source, folder)
+  adapter.check_base(folder)
+  if not core.stat(folder .. "/config.json") then
+    check.fail("'%s' has %s but no config.json, which says what model it is; add it", folder, weights.find(folder))
+  end
+  local options, family = config.read(folder .. "/config.json")
+  local unread, problems = weights.open(source, folder), {}
+  if family.survey then
+    family.survey(unread, options)
+  end
+  local model = layout.model(("'%s/config.json'"):format(folder), options)
+  local found = take_all(unread, family, model, ("the weights in '%s' do not fit its config.json"):format(folder))
+  adapter.apply(source, folder, family, model, found)
+  for _, stored in ipairs(layout.expand(family.names(model), model)) do
+    local problem = layout.compare(stored.name, found[stored.name], stored_shape(stored))
+    if not problem then
+      add(source, stored, found[stored.name])
+    end
+    problems[#problems + 1] = problem
+  end
+  layout.report(("the adapter in '%s' does not fit the model beside it"):format(folder), problems)
   if family.decode then
     family.decode(source.parts, model)
   end
   source.model, source.files = model, ms.tokenizer.find(folder) or {}
-  if core.stat(folder .. "/generation_config.json") then
-    source.files["generation_config.json"] = folder .. "/generation_config.json"
+  for _, name in ipairs { "config.json", "generation_config.json", table.unpack(family.code or {}) } do
+    source.files[name] = core.stat(folder .. "/" .. name) and folder .. "/" .. name
   end
 end
 

@@ -1,4 +1,5 @@
 -- T5 in Hugging Face's files: the original, and the gated and untied form of version 1.1 and Flan.
+local ms = require "moonshard"
 local activations = require "moonshard.formats.hf.activations"
 local check = require "moonshard.check"
 local rules = require "moonshard.formats.rules"
@@ -98,6 +99,13 @@ return {
     if not options.tied then -- transformers 5 takes the table for a head that is not stored
       tensors["lm_head.weight"] = tensors["lm_head.weight"] or tensors[TABLES[1]]
     end
+  end,
+
+  untied = function(head, options)
+    local function read(...)
+      return ms.cast(head.read(...), "float32") * options.width ^ -0.5
+    end
+    return { shape = head.shape, dtype = "float32", read = read }
   end,
 
   write = function(model, written)

@@ -4,6 +4,7 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local parts = require "moonshard.formats.parts"
 local torch = require "moonshard.formats.torch"
+local unreadable = require "moonshard.formats.unreadable"
 
 local weights = {}
 
@@ -37,9 +38,10 @@ function weights.open_file(path)
 end
 
 ---@param folder string
----@return string? name of the weights or of their index
-function weights.find(folder)
-  for _, name in ipairs(NAMES) do
+---@param names? string[] by default those of a model's weights and of their index
+---@return string? name the first that is there
+function weights.find(folder, names)
+  for _, name in ipairs(names or NAMES) do
     if core.stat(folder .. "/" .. name) then
       return name
     end
@@ -65,6 +67,7 @@ end
 ---@return table<string, ms.formats.Part> tensors
 function weights.open(source, folder)
   local found = weights.find(folder)
+    or unreadable.refuse(folder)
     or check.fail("'%s' has a config.json but no weights; expected one of %s", folder, table.concat(NAMES, ", "))
   local contents = {}
   local function open(name)

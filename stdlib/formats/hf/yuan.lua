@@ -26,7 +26,8 @@ local function reorder_heads(ours, model, origin)
   local size = model.head_size --[[@as integer]]
   for layer = 1, model.layers do
     local names = { ("block%d.attn.query.weight"):format(layer), ("block%d.attn.key.weight"):format(layer) }
-    local before = { ours[names[1]], parts.cast(ours[names[2]], ours[names[1]].dtype, names[2]) }
+    local dtype = ours[names[1]].dtype ~= ours[names[2]].dtype and "float32" or nil
+    local before = { parts.cast(ours[names[1]], dtype, names[1]), parts.cast(ours[names[2]], dtype, names[2]) }
     for half, name in ipairs(names) do
       local heads = {}
       for i = 1, model.heads do
@@ -62,6 +63,7 @@ return {
   names = function(model)
     return layout.amended(llama.names(model), NAMES)
   end,
+  code = { "configuration_yuan.py", "yuan_hf_model.py" },
   tied = llama.tied,
   buffers = llama.buffers,
   settings = {

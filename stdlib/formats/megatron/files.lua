@@ -2,6 +2,7 @@
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local torch = require "moonshard.formats.torch"
+local unreadable = require "moonshard.formats.unreadable"
 
 local files = {}
 
@@ -30,7 +31,7 @@ function files.recognise(path)
   if not about or about.kind ~= "folder" then
     return about ~= nil and (path:find "%.pth?$" or path:find "%.ckpt$") ~= nil
   end
-  for _, name in ipairs { TRACKER, SHARD, "release", "common.pt" } do
+  for _, name in ipairs { TRACKER, SHARD, "release" } do
     if core.stat(path .. "/" .. name) and (name ~= "release" or rank_folders(path .. "/release")[1]) then
       return true
     end
@@ -78,9 +79,8 @@ end
 ---@return ms.formats.Shard[][]
 local function open_tree(source, folder)
   local names, tp, pp = rank_folders(folder), 1, 1
-  if core.stat(folder .. "/common.pt") then
-    check.fail("'%s' is in Megatron's torch_dist format, which is not implemented; use --ckpt-format torch", folder)
-  elseif not names[1] then
+  if not names[1] then
+    unreadable.refuse(folder)
     check.fail("'%s' has no mp_rank folders", folder)
   end
   for _, name in ipairs(names) do

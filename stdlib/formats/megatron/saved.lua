@@ -1,6 +1,7 @@
 -- What a Megatron checkpoint says of its model, in its arguments and its shapes, as far as the families share it.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 local layout = require "moonshard.formats.layout"
 local rules = require "moonshard.formats.rules"
 
@@ -14,15 +15,23 @@ local rules = require "moonshard.formats.rules"
 local Saved = {}
 Saved.__index = Saved
 
+local DOWN = "layers.0.mlp.dense_4h_to_h.weight"
+
 -- The arguments that change the model, each with the one value that is implemented. false also stands for None.
 local FIXED = {
-  activation_func_clamp_value = false,
   apply_layernorm_1p = false,
   apply_residual_connection_post_layernorm = false,
   attention_output_gate = false,
+  enable_mhc_connections = false,
+  experimental_attention_variant = false,
   glu_linear_offset = 0,
+  heterogeneous_layers_config_encoded_json = false,
+  heterogeneous_layers_config_path = false,
+  hybrid_layer_pattern = false,
   hybrid_override_pattern = false,
+  is_hybrid_model = false,
   layernorm_zero_centered_gamma = false,
+  mrope_section = false,
   mtp_num_layers = false,
   multi_latent_attention = false,
   no_rope_freq = false,
@@ -30,15 +39,22 @@ local FIXED = {
   qk_layernorm = false,
   quick_geglu = false,
   retro_add_retriever = false,
+  rope_type = "rope",
   rotary_base_per_layer = false,
   rotary_interleaved = false,
   rotary_percent = 1,
   softmax_scale = false,
   softmax_type = "vanilla",
+  spec = false, -- a function that builds any layers it likes
   squared_relu = false,
   use_mup = false,
+  wide_residual_num_streams = false,
   window_size = false,
+  yaml_cfg = false, -- the model's arguments are then under other names
 }
+
+-- Any argument with such a name changes the model unless it is off, so new ones and those of forks are refused too.
+local SUSPECTS = { "softcap", "^activation_func_.*clamp", "alibi", "sliding_window", "^parallel_attn", "^geglu$" }
 
 ---@param args table<string, any>
 ---@param rotary boolean
@@ -51,6 +67,11 @@ local function unimplemented(args, rotary)
   for name, only in ms.sorted_pairs(FIXED) do
     refuse(name, args[name] and args[name] ~= only)
   end
+  for name, value in ms.sorted_pairs(args) do
+    for _, pattern in ipairs(SUSPECTS) do
+      refuse(name, value and value ~= 0 and name:find(pattern))
+    end
+  end
   local kind = args.position_embedding_type
   refuse("position_embedding_type", kind and kind ~= "learned_absolute" and kind ~= "rope")
   -- Before that argument came, learned and rotary positions could be had together, or neither.
@@ -62,11 +83,17 @@ local function unimplemented(args, rotary)
   return problems
 end
 
----The fused kernel and the earliest releases use the tanh form of GELU.
+---The fused kernel, Transformer Engine and the earliest releases use the tanh form of GELU.
 ---@param args table<string, any>
+---@param is_core boolean whether the model is Megatron Core's, which does not read openai_gelu
 ---@return string
-local function activation(args)
-  local tanh = args.bias_gelu_fusion or args.openai_gelu or args.bias_gelu_fusion == nil and args.openai_gelu == nil
+local function activation(args, is_core)
+  local tanh = args.bias_gelu_fusion or args.bias_gelu_fusion == nil and args.openai_gelu == nil
+  if is_core then
+    tanh = tanh or args.use_te_activation_func or args.use_transformer_engine_op_fuser
+  else
+    tanh = tanh or args.openai_gelu
+  end
   return args.swiglu and "swiglu" or tanh and "gelu" or "gelu_exact"
 end
 
@@ -110,7 +137,7 @@ function Saved:options()
   local o = {
     vocabulary = self:size("embedding.word_embeddings.weight", 1) * self.tp,
     width = self:size("embedding.word_embeddings.weight", 2),
-    hidden = self:size("layers.0.mlp.dense_4h_to_h.weight", 2) * self.tp,
+    hidden = self:size(DOWN, 2) * self.tp,
     context = rotary and self:get("max_position_embeddings", rules.size())
       or self:size("embedding.position_embeddings.weight", 1),
     layers = self:get("encoder_num_layers", rules.count(self:get("num_layers", rules.count(self.layers[""])))),
@@ -122,7 +149,7 @@ function Saved:options()
     attention_dropout = self:get("attention_dropout", rules.rate(0.1)),
     init_std = self:get("init_method_std", rules.amount()),
     tied = not untied,
-    activation = activation(args),
+    activation = activation(args, self.tensors[DOWN].origin:find "linear_fc2" ~= nil),
     norm = args.normalization == "RMSNorm" and "rms" or "layer",
     positions = rotary and "rotary" or "learned",
     bias = args.add_bias_linear ~= false,
@@ -131,6 +158,9 @@ function Saved:options()
     check.fail("%s does not record its number of heads; give it to moonshard convert as --num-attention-heads", where)
   elseif o.heads ~= (self.heads or o.heads) then
     check.fail("%s was saved with %d heads, not %d", where, o.heads, self.heads)
+  end
+  if not args.num_attention_heads then
+    core.notice(where .. " does not record its arguments, so it is taken to have GPT-2's activation and epsilon")
   end
   if args.norm_dtype == "RMSNorm" then -- Yuan's fork, where it does not read layernorm_epsilon
     o.norm, o.epsilon = "rms", 1e-6
