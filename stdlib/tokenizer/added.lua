@@ -54,12 +54,18 @@ function Added:put(token, id)
   self.ids[content], self.next_id = entry.id, math.max(self.next_id, entry.id + 1)
 end
 
----Makes a special token of one that the settings name, unless it has been added.
----@param token table
-function Added:put_special(token)
-  if not self.places[token.content] then
-    token.special = true
-    self:put(token)
+---Adds the settings' special tokens. One that is listed already stays as it is.
+---@param tokens table[]
+---@param plainly? boolean all lose their other flags, even so
+function Added:put_special(tokens, plainly)
+  local listed = #self.list
+  for _, token in ipairs(tokens) do
+    if plainly then
+      self:put { content = token.content, special = true }
+    elseif (self.places[token.content] or math.huge) > listed then
+      token.special = true
+      self:put(token)
+    end
   end
 end
 

@@ -9,6 +9,7 @@ local components = require "moonshard.tokenizer.components"
 ---@field build fun(settings: table, file: table): table a tokenizer.json, with the options of its model
 ---@field template? fun(settings: table): string?, string? the tokens around a text, in place of the file's
 ---@field extras? fun(settings: table): string[] its other special tokens, where the folder lists none
+---@field plain_specials? boolean its special tokens take no space with them, whatever the folder says
 
 ---@type table<string, ms.tokenizer.Class>
 local classes = {}
@@ -46,6 +47,7 @@ classes.GPTNeoXTokenizer = {
 classes.Qwen2Tokenizer = {
   model = "BPE",
   defaults = { eos_token = END, unk_token = END, pad_token = END },
+  plain_specials = true,
   build = function(settings)
     local built = byte_level(settings)
     local words = { type = "Split", pattern = { Regex = QWEN_WORDS }, behavior = "Isolated" }

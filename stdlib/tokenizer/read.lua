@@ -104,9 +104,7 @@ local function amend(file, found, given, usual)
   local values = all.values
   added:put_listed(found, all, file.added_tokens, not class)
   local eos = { token = values.eos_token, id = added:id(values.eos_token) }
-  for _, token in ipairs(all.tokens) do
-    added:put_special(token)
-  end
+  added:put_special(all.tokens, class and class.plain_specials)
 
   local amended = class and class.build(values, file) or file
   amended.post_processor = file.post_processor

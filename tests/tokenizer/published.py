@@ -1,4 +1,4 @@
-"""Compares our ids and decodings with the `tokenizers` library's, or with --speed our throughput with its.
+"""Compares our ids and decodings with AutoTokenizer's and the `tokenizers` library's, or with --speed our throughput.
 
 The tokenizers are published ones, which it downloads, and ones of every other kind, which it trains on the prose.
 """
@@ -16,6 +16,7 @@ from pathlib import Path
 import cases
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 PUBLISHED = [
     "openai-community/gpt2",
@@ -25,7 +26,7 @@ PUBLISHED = [
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
 ]
-FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt", "special_tokens_map.json"]
+FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt", "special_tokens_map.json"]
 RUNS = ["a", " ", "\n", "7", ".", "é", "日", "😀", "\u0301"]
 
 
@@ -66,9 +67,10 @@ def check(args, prose, published, folder):
     results = []
     for name, home in published.items():
         paths = [home / file for file in ("tokenizer.json", "vocab.json", "vocab.txt") if (home / file).exists()]
-        if name not in PUBLISHED[:2]:  # their plain files leave out how digits are split, or which tokens are special
+        if name not in PUBLISHED[:2]:  # their plain files leave out which tokens are special
             paths = paths[:1]
-        results.append(compare(args.program, name, Tokenizer.from_file(str(paths[0])), paths, texts, folder))
+        reference = AutoTokenizer.from_pretrained(home).backend_tokenizer
+        results.append(compare(args.program, name, reference, paths, texts, folder))
     trained = cases.train_all(prose.splitlines(keepends=True) + cases.TEXTS[1:4], 2000, folder)
     others = [(name, tokenizer, texts) for name, tokenizer in trained.items()]
     others += [(name, cases.vary(trained[base], fields), short) for name, (base, fields) in cases.variants().items()]

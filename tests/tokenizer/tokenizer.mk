@@ -1,5 +1,5 @@
-# make test-tokenizers    downloads published tokenizers, and compares our ids with the `tokenizers` library's
-# make bench-tokenizers   our throughput beside that library's
+# make test-tokenizers    downloads published tokenizers, and compares our ids with AutoTokenizer's
+# make bench-tokenizers   our throughput beside the `tokenizers` library's
 #
 # TEXT names a file of prose, in place of the docs. A PYTHON of your own needs the packages in requirements.txt.
 FUZZ_SEEDS_tokenizer := tests/tokenizer/fixtures
