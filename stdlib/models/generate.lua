@@ -1,6 +1,7 @@
 -- Continues a text with a causal language model, a token at a time.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 local random = require "moonshard.data.random"
 local sample = require "moonshard.models.sampling"
 
@@ -183,6 +184,9 @@ return function(trainer, prompt, given)
   local read = cache and cached_reader(trainer, cache) or rereader(trainer, context)
 
   local prompted, first, pieces = #ids, math.max(1, #ids - context + 1), {}
+  if first > 1 then
+    core.notice(("generate: the model sees only the last %d of the prompt's %d tokens"):format(context, prompted))
+  end
   local catch_up = decoder(tokenizer, ids, function(piece)
     pieces[#pieces + 1] = piece
     if options.stream then

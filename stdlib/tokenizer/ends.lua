@@ -5,6 +5,8 @@ local core = require "moonshard.core"
 local files = require "moonshard.tokenizer.files"
 local json = require "moonshard.json"
 local read = require "moonshard.tokenizer.read"
+local saves = require "moonshard.checkpoint.folder"
+local sorted = require "moonshard.sorted"
 
 local ends = {}
 
@@ -14,7 +16,7 @@ local ends = {}
 ---@field listed? integer[] eos_token_id
 ---@field listed_in? string the file that has it
 
----@alias ms.tokenizer.Owner { files: ms.TokenizerFiles, end_tokens: integer[]?, kind: string?, path: string? }
+---@alias ms.tokenizer.Owner { files: ms.TokenizerFiles, end_tokens: integer[]? }
 
 -- For a tokenizer that nothing names an end for.
 local USUAL = { "<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>", "[SEP]" }
@@ -39,11 +41,10 @@ end
 ---@param source ms.tokenizer.Owner
 ---@return ms.tokenizer.Claims
 function ends.of_source(source)
-  local folder = files.folder(source.files) or source.kind == "hf" and source.path .. "/" or nil
-  local path = source.files["generation_config.json"]
+  local path, folder = source.files["generation_config.json"], files.folder(source.files)
   local listed = listed_in(path)
-  if not listed and folder then
-    path = folder .. "config.json"
+  if not listed then
+    path = source.files["config.json"] or folder and folder .. "config.json"
     listed = listed_in(path)
   end
   return { trained = source.end_tokens, listed = listed, listed_in = path }
@@ -54,18 +55,17 @@ end
 ---@return ms.tokenizer.Claims
 function ends.of_tokenizer(tokenizer)
   local claims, folder = ends.of_source { files = tokenizer.files }, files.folder(tokenizer.files)
-  local saves = require "moonshard.checkpoint.folder"
-  if folder and core.stat(folder .. saves.MANIFEST) and saves.kind(folder) == "moonshard" then
+  if folder and core.stat(folder .. saves.MANIFEST) then
     local manifest = json.read(folder .. saves.MANIFEST)
     local trainers = type(manifest) == "table" and manifest.trainers
-    for _, state in require("moonshard.sorted").pairs(type(trainers) == "table" and trainers or {}) do
+    for _, state in sorted.pairs(type(trainers) == "table" and trainers or {}) do
       claims.trained = claims.trained or type(state) == "table" and state.end_tokens or nil
     end
   end
   return claims
 end
 
----For a tokenizer that takes the place of a model's own. The model's ids, and the file that has them, still hold if
+---For a tokenizer that takes the place of a model's own. The model's ids, and the files that have them, still hold if
 ---they are the same tokens in both.
 ---@param tokenizer ms.Tokenizer
 ---@param source ms.tokenizer.Owner
@@ -79,8 +79,9 @@ function ends.of_replacement(tokenizer, source)
       return own
     end
   end
-  local generation = source.files["generation_config.json"]
-  tokenizer.files["generation_config.json"] = generation or tokenizer.files["generation_config.json"]
+  for _, name in ipairs { "config.json", "generation_config.json" } do
+    tokenizer.files[name] = source.files[name] or tokenizer.files[name]
+  end
   if not ids[1] then
     return own
   end
@@ -108,8 +109,8 @@ local function from_files(tokenizer, claims)
     ids[#ids + 1] = native:token(id) and id
   end
   if eos and not eos.id and not leads then
-    local path = tokenizer.files["tokenizer_config.json"] or tokenizer.files["special_tokens_map.json"]
-    return ids, ("the eos_token of '%s' is '%s', which the tokenizer lacks"):format(path, eos.token)
+    local path = tokenizer.files[files.vocabulary(tokenizer.files)]
+    return ids, ("the tokenizer's eos_token is '%s', which '%s' lacks"):format(eos.token, path)
   elseif listed[1] and not ids[1] then
     local message = "the eos_token_id of '%s' is %d, and the tokenizer's ids are 0 to %d"
     return { read.first_special(native, USUAL) }, message:format(claims.listed_in, listed[1], tokenizer.size - 1)

@@ -13,7 +13,7 @@ local settings = {}
 ---@field is_named table<string, boolean> those that are some NAME_token
 
 -- In the order in which new ones get their ids.
-settings.NAMES = { "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token" }
+local NAMES = { "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token" }
 
 ---The keys of both files. The second is the older form, and counts only beside the older form of the first.
 ---@param found ms.TokenizerFiles
@@ -75,14 +75,15 @@ function settings.complete(given, defaults, class, where)
     end
     return token and token.content
   end
-  for _, key in ipairs(settings.NAMES) do
+  local is_usual = {}
+  for _, key in ipairs(NAMES) do
     if values[key] and values[key] ~= "" and not as_token(values[key]) then
       check.fail("'%s': %s must be a token's text, not %s", where, key, json.encode(values[key]))
     end
-    values[key] = add(values[key], true)
+    values[key], is_usual[key] = add(values[key], true), true
   end
   for key, value in sorted.pairs(values) do
-    if key:find "_token$" then
+    if key:find "_token$" and not is_usual[key] then
       add(value, true)
     end
   end

@@ -97,9 +97,13 @@ end
 ---@return table<string, table> objects by name, to write in place of the source's files
 function tokens.describe(config, source, family)
   local found, objects = source.files, {}
-  local tokenizer, ids = load(found), {}
-  for key, value in pairs(files.object(found[GENERATION])) do
-    ids[key] = value ~= json.null and value or nil
+  local tokenizer, generation, ids = load(found), files.object(found[GENERATION]), {}
+  for _, layer in ipairs { config, generation } do
+    for key, value in pairs(layer) do
+      if key:find "_token_id$" and value ~= json.null then
+        ids[key] = value
+      end
+    end
   end
   local settled, continues = tokenizer or ms.tokenizer.bytes(), not MARKS_ITS_OWN[source.model.family]
   ends.settle(settled, ends.of_source(source))
@@ -118,8 +122,8 @@ function tokens.describe(config, source, family)
   local changes = tokenizer and name_class(tokenizer, family.model_type) or {}
   if continues and list[1] then
     config.eos_token_id = list[2] and list or list[1]
-    if found[GENERATION] and json.encode(ids.eos_token_id) ~= json.encode(config.eos_token_id) then
-      objects[GENERATION] = changed(found[GENERATION], { eos_token_id = config.eos_token_id })
+    if found[GENERATION] and json.encode(generation.eos_token_id) ~= json.encode(config.eos_token_id) then
+      generation.eos_token_id, objects[GENERATION] = config.eos_token_id, generation
     end
   end
   if continues and tokenizer then
