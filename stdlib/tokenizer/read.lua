@@ -138,6 +138,7 @@ local function vocabulary_text(found, given)
   elseif name == "vocab.json" then
     return json.encode { model = plain.bpe(found) }, classes.GPT2Tokenizer
   elseif name ~= "vocab.txt" then
+    core.read_file(found[name]) -- which names a file that is missing, or a Git LFS pointer
     check.fail("'%s' is a SentencePiece model, which is not supported; use the model's tokenizer.json", found[name])
   end
   local model, cased = plain.wordpiece(found)
