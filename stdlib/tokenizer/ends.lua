@@ -65,30 +65,28 @@ function ends.of_tokenizer(tokenizer)
   return claims
 end
 
----For a tokenizer that takes the place of a model's own. The model's ids, and the files that have them, still hold if
----they are the same tokens in both.
+---For a tokenizer that takes the place of a model's own. The model's ids hold if they are the same tokens in both.
 ---@param tokenizer ms.Tokenizer
 ---@param source ms.tokenizer.Owner
 ---@return ms.tokenizer.Claims
+---@return boolean agrees whether they are
 function ends.of_replacement(tokenizer, source)
   local claims, own = ends.of_source(source), ends.of_tokenizer(tokenizer)
-  local readable, old = pcall(read.files, source.files) -- a model may have none, or one that we cannot run
+  local old = read.if_possible(source.files)
   local ids = claims.trained or claims.listed or {}
   for _, id in ipairs(ids) do
-    if not tokenizer:token(id) or readable and old.native:token(id) ~= tokenizer:token(id) then
-      return own
+    local token = tokenizer:token(id)
+    if old and token ~= old.native:token(id) or not old and not token then
+      return own, false
     end
   end
-  for _, name in ipairs { "config.json", "generation_config.json" } do
-    tokenizer.files[name] = source.files[name] or tokenizer.files[name]
-  end
   if not ids[1] then
-    return own
+    return own, true
   end
-  if readable and tokenizer.eos and tokenizer.eos.id ~= (old.eos and old.eos.id or ids[1]) then
+  if old and tokenizer.eos and tokenizer.eos.id ~= (old.eos and old.eos.id or ids[1]) then
     claims.trained, claims.listed = nil, ids -- it names another end, which holds over the save's
   end
-  return claims
+  return claims, true
 end
 
 ---The ids that the files name, the one to write first.

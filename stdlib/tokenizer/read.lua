@@ -199,6 +199,15 @@ function read.files(found, changes)
   }
 end
 
+---For the files that a model carries: it may have no tokenizer, or one that we cannot run.
+---@param found ms.TokenizerFiles
+---@param changes? table
+---@return table? fields
+function read.if_possible(found, changes)
+  local readable, fields = pcall(read.files, found, changes)
+  return readable and fields or nil
+end
+
 ---A case that differs from what the files say becomes one of them, so that saves and exports have it too.
 ---@param found ms.TokenizerFiles
 ---@param lowercase? boolean

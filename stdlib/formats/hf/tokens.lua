@@ -21,16 +21,15 @@ local MARKS_ITS_OWN = { bert = true, t5 = true }
 ---@param found ms.TokenizerFiles
 ---@return ms.Tokenizer? nil also for one that we cannot run, which is still carried along
 local function load(found)
-  local known, fields = pcall(read.files, found)
-  return known and setmetatable(fields, getmetatable(ms.tokenizer.bytes())) or nil
+  local fields = read.if_possible(found)
+  return fields and setmetatable(fields, getmetatable(ms.tokenizer.bytes()))
 end
 
 ---@param tokenizer ms.Tokenizer
 ---@param changes table settings
 ---@return boolean
 local function gives_same_ids(tokenizer, changes)
-  local known, changed = pcall(read.files, tokenizer.files, changes)
-  return known and changed.hash == tokenizer.hash
+  return (read.if_possible(tokenizer.files, changes) or {}).hash == tokenizer.hash
 end
 
 ---The settings that make transformers read a tokenizer as we did, if its files name no class.

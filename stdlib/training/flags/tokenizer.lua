@@ -3,6 +3,7 @@ local ms = require "moonshard"
 local check = require "moonshard.check"
 local ends = require "moonshard.tokenizer.ends"
 local files = require "moonshard.tokenizer.files"
+local hf = require "moonshard.formats.hf"
 local rules = require "moonshard.training.flags.rules"
 
 local group = {
@@ -59,9 +60,10 @@ local function load(args)
   check_flags(args)
   local loaded, tokenizer = args.loaded or { files = {} }, typed(args)
   local folder = files.folder(loaded.files)
-  local claims
+  local claims, agrees
   if tokenizer then
-    claims = ends.of_replacement(tokenizer, loaded)
+    claims, agrees = ends.of_replacement(tokenizer, loaded)
+    tokenizer.files = agrees and hf.with_tokenizer(loaded.files, tokenizer.files) or tokenizer.files
   else
     tokenizer = folder and ms.tokenizer.load(folder) or ms.tokenizer.bytes()
     claims = ends.of_source(loaded)
