@@ -1,6 +1,8 @@
 -- What the commands that read a stored model share.
 local ms = require "moonshard"
+local check = require "moonshard.check"
 local core = require "moonshard.core"
+local folder = require "moonshard.checkpoint.folder"
 local rules = require "moonshard.training.flags.rules"
 
 local stored = {}
@@ -23,7 +25,13 @@ end
 ---@param args table
 ---@return ms.Source|table
 function stored.open(path, args)
-  return args.num_attention_heads and ms.formats.open(path, { heads = args.num_attention_heads })
+  local kind = folder.kind(path)
+  if args.trainer and kind and kind ~= "moonshard" then
+    check.fail("--trainer is for Moonshard's saves, and '%s' is not one; leave it out", path)
+  elseif args.num_attention_heads and kind and kind ~= "megatron" then
+    check.fail("--num-attention-heads is for Megatron's checkpoints, and '%s' is not one; leave it out", path)
+  end
+  return kind == "megatron" and ms.formats.open(path, { heads = args.num_attention_heads })
     or ms.checkpoint.open(path, { name = args.trainer })
 end
 

@@ -136,11 +136,21 @@ t.test("an export keeps the settings that are still true, through a save too", f
   t.equal(settings.architectures, { "GPT2LMHeadModel" })
 end)
 
-t.test("Yuan's class comes along", function()
+t.test("a T5 keeps the ids that only its config.json names, and a file that has gone does not stop it", function()
+  local from, folder = support.with_settings("hf-t5", { decoder_start_token_id = 4, pad_token_id = 3 }), t.path()
+  local source <close> = assert(ms.formats.open(from))
+  core.remove(source.files["generation_config.json"])
+  ms.formats.export(source, folder)
+  local settings = ms.json.read(folder .. "/config.json")
+  t.equal({ settings.decoder_start_token_id, settings.pad_token_id }, { 4, 3 })
+end)
+
+t.test("Yuan's class and its own settings come along", function()
   local from, folder = support.copy "hf-yuan", t.path()
   core.write_file(from .. "/yuan_hf_model.py", "pass")
   support.succeeds { "convert", from, folder, "--to", "hf", "--tokenizer", FIXTURES .. "hf-gpt2" }
   t.equal(t.read(folder .. "/yuan_hf_model.py"), "pass")
+  t.equal(ms.json.read(folder .. "/config.json").reset_position_ids, true)
 end)
 
 t.test("a tensor of many blocks is cut, turned and joined correctly", function()

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ import tempfile
 import hf_families
 import huggingface_hub
 import megatron_oracle
+import peft
 import safetensors.torch
 import torch
 import transformers
@@ -96,6 +98,20 @@ def check_published(name, layouts, work):
         assert transformers.AutoTokenizer.from_pretrained(export)(TEXT).input_ids == ids
 
 
+def check_adapter(name, work):
+    """A random adapter on every linear and on the tied head, beside the model."""
+    folder = shutil.copytree(huggingface_hub.snapshot_download(name, allow_patterns=FILES), work / "model")
+    tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder)(TEXT).input_ids])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=r".*(_proj|c_attn|c_fc|lm_head)")).eval()
+    for key, parameter in model.named_parameters():
+        if "lora_B" in key:
+            parameter.normal_(std=0.02)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    peak_bytes("convert", folder, work / "merged", "--to", "hf")
+    compare(f"{name} with an adapter, exported", logits_of(work / "merged", tokens), model(tokens).logits)
+
+
 def encoder_batch(tokenizer, is_t5):
     """Two rows, of which the second is mostly padding. BERT's are pairs, and T5's are longer than its last bucket."""
     if is_t5:
@@ -164,6 +180,7 @@ def main():
     transformers.logging.disable_progress_bar()
     checks = [(check_fixtures,), (check_family_fixtures,), (check_large_megatron,)]
     checks += [(check_published, *model) for model in MODELS.items()]
+    checks += [(check_adapter, name) for name in MODELS]
     checks += [(check_encoder, *model) for model in ENCODERS.items()]
     for check, *arguments in checks:
         with tempfile.TemporaryDirectory() as work:

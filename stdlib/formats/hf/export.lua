@@ -180,6 +180,21 @@ local function holding(source, held)
   return source.kind == "trainer" and setmetatable({ read = read }, { __index = source }) or source
 end
 
+---A file that has gone since the run began is no reason to lose the run.
+---@param files table<string, string>
+---@return table<string, string>
+local function remaining(files)
+  local there = {}
+  for name, path in ms.sorted_pairs(files) do
+    if core.stat(path) then
+      there[name] = path
+    else
+      core.notice(("'%s' is gone; exporting without it"):format(path))
+    end
+  end
+  return there
+end
+
 ---@param source ms.Source
 ---@param folder string
 ---@param options table
@@ -187,10 +202,7 @@ end
 local function write(source, folder, options, on_first)
   local family, dtype, held = config.family_for(source.model), options.dtype or common_dtype(source), {}
   local shards, index = divide(list_tensors(holding(source, held), family, dtype), options.shard_size)
-  local settings = config.write(source.model, family, source.files["config.json"])
-  local staging, file ---@type string, any
-  local objects = { ["config.json"] = settings, ["model.safetensors.index.json"] = index }
-  settings.torch_dtype = dtype
+  local staging, file, files, objects ---@type string, any, table<string, string>, table<string, table>
   local function clean_up()
     local _ <close> = file
     if staging then
@@ -200,9 +212,11 @@ local function write(source, folder, options, on_first)
   local _ <close> = setmetatable({}, { __close = clean_up })
   on_first(function()
     check_free(folder)
-    for name, value in pairs(tokens.describe(settings, source, family) or {}) do
-      objects[name] = value
-    end
+    files = remaining(source.files)
+    local settings = config.write(source.model, family, files["config.json"])
+    settings.torch_dtype = dtype
+    objects = tokens.describe(settings, setmetatable({ files = files }, { __index = source }), family)
+    objects["config.json"], objects["model.safetensors.index.json"] = settings, index
     staging = make_staging(folder)
   end)
   for _, shard in ipairs(shards) do
@@ -225,7 +239,7 @@ local function write(source, folder, options, on_first)
     end)
   end
   on_first(function()
-    for name, path in ms.sorted_pairs(source.files) do
+    for name, path in ms.sorted_pairs(files) do
       if not objects[name] then
         core.make_folders((staging .. "/" .. name):match "^(.*)/")
         core.copy_file(path, staging .. "/" .. name)

@@ -115,11 +115,14 @@ return {
 
   token_ids = function(written, ids, tokenizer)
     local start, eos = markers(tokenizer, written.vocab_size)
-    if not ids.decoder_start_token_id then
+    local given = ids.decoder_start_token_id or written.decoder_start_token_id
+    if not given then
       written.bos_token_id, written.eos_token_id = nil, eos or written.eos_token_id
     end
-    written.pad_token_id = ids.pad_token_id or tokenizer and (tokenizer:id "<pad>" or tokenizer:id "[PAD]") or 0
-    written.decoder_start_token_id = ids.decoder_start_token_id or start or written.pad_token_id
+    if written.pad_token_id == ms.json.null then
+      written.pad_token_id = tokenizer and (tokenizer:id "<pad>" or tokenizer:id "[PAD]") or 0
+    end
+    written.decoder_start_token_id = given or start or written.pad_token_id
   end,
 
   needs = function()

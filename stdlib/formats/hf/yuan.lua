@@ -91,9 +91,11 @@ return {
   end,
 
   write = function(model, written)
-    written.hidden_act, written.rms_norm_eps, written.model_max_length = "silu", EPSILON, model.context
-    written.causal_mask, written.use_flash_attention, written.use_loss_mask = true, false, false
-    written.reset_attention_mask, written.reset_position_ids = false, false
+    written.hidden_act, written.rms_norm_eps, written.causal_mask = "silu", EPSILON, true
+    written.model_max_length = written.model_max_length or model.context
+    for _, key in ipairs { "use_flash_attention", "use_loss_mask", "reset_attention_mask", "reset_position_ids" } do
+      written[key] = written[key] or false
+    end
     written.auto_map =
       { AutoConfig = "configuration_yuan.YuanConfig", AutoModelForCausalLM = "yuan_hf_model.YuanForCausalLM" }
   end,
@@ -120,8 +122,8 @@ return {
   end,
 
   token_ids = function(written, _, tokenizer)
-    written.eod_token = tokenizer and tokenizer:id "<eod>" or written.eos_token_id
-    written.sep_token = tokenizer and tokenizer:id "<sep>" or ms.json.null
+    written.eod_token = written.eod_token or tokenizer and tokenizer:id "<eod>" or written.eos_token_id
+    written.sep_token = written.sep_token or tokenizer and tokenizer:id "<sep>" or ms.json.null
   end,
 
   needs = function(model)
