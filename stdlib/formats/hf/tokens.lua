@@ -97,13 +97,10 @@ end
 function tokens.describe(config, source, family)
   local found, objects = source.files, {}
   local tokenizer, generation, ids = load(found), files.object(found[GENERATION]), {}
-  for _, layer in ipairs { config, generation } do
-    for key, value in pairs(layer) do
-      if key:find "_token_id$" and value ~= json.null then
-        ids[key] = value
-      end
-    end
+  for key, value in pairs(generation) do
+    ids[key] = value ~= json.null and value or nil
   end
+  ids.decoder_start_token_id = ids.decoder_start_token_id or config.decoder_start_token_id
   local settled, continues = tokenizer or ms.tokenizer.bytes(), not MARKS_ITS_OWN[source.model.family]
   ends.settle(settled, ends.of_source(source))
   local list = settled.end_tokens
