@@ -5,15 +5,19 @@ local training = ms.training
 
 local args = training.parse(arg, {
   description = "Scores the model of --load on --data-path: all of it, or the first --eval-iters batches.",
-  only = [[--load --data-path --json-keys --pair-keys --data-cache-path --seq-length --mem-length --eval-iters
-    --tokenizer --vocab-file --merge-file --tokenizer-type --eod-id
+  only = [[--load --data-path --data-format --json-keys --pair-keys --ignore-keys --long-pairs --data-cache-path
+    --seq-length --mem-length --eval-iters --tokenizer --vocab-file --merge-file --tokenizer-type --eod-id
     --reset-attention-mask --reset-position-ids --eod-mask-loss
     --micro-batch-size --global-batch-size --bf16 --fp16 --tp --pp --sequence-parallel --device]],
 })
 if not args then
   return -- --help
 elseif not (args.loaded and args.data_path) then
-  error "give --load a model's folder, and --data-path the text or JSON Lines to score"
+  error "give --load a model's folder, and --data-path the text or records to score"
+elseif args.data_weights then
+  error "every sample is scored once, so --data-path takes no weights here; leave them out"
+elseif args.given.eval_iters and args.eval_iters == 0 then
+  error "--eval-iters 0 would score nothing; leave it out to score everything"
 end
 args.finetune = true -- take only the weights of a save
 
@@ -21,7 +25,7 @@ training.init(args)
 
 local dataset = training.dataset(args)
 local trainer = training.trainer(args, training.model(args))
-local batches = args.given.eval_iters and math.max(args.eval_iters, 1) or nil
+local batches = args.given.eval_iters and args.eval_iters or nil
 local loss, samples = training.evaluate(trainer, dataset, training.plan(args).batch_size, batches)
 
 -- The others score only hidden tokens, and a BERT's loss is the sum of two.

@@ -1,9 +1,12 @@
--- `moonshard tokenize`: text and JSON Lines to Megatron's .bin and .idx, with the flags of its preprocess_data.py.
+-- `moonshard tokenize`: text and records to Megatron's .bin and .idx, with the flags of its preprocess_data.py.
 local ms = require "moonshard"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local folder = require "moonshard.data.folder"
+local formats = require "moonshard.data.formats"
 local inputs = require "moonshard.data.inputs"
 local reader = require "moonshard.training.flags.reader"
+local records = require "moonshard.data.records"
 local rules = require "moonshard.training.flags.rules"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
@@ -11,14 +14,15 @@ local TEXT = rules.TEXT
 
 local COMMAND = {
   usage = "moonshard tokenize --input PATH... --output-prefix PREFIX [FLAGS...]",
-  description = "Writes PREFIX_KEY_document.bin and .idx. A line of JSON Lines is a document, and so is a text file.",
+  description = "Writes PREFIX_KEY_document.bin and .idx. A record is a document, and so is a text file.",
   ignored = "--dataset-impl --chunk-size --partitions --keep-sequential-samples --keep-newlines --lang --vocab-size",
   groups = {
     {
       "Files",
-      { "--input", TEXT, "JSON Lines (.jsonl, .json), text, or folders of either", args = "+" },
+      { "--input", TEXT, "Records (JSON Lines, JSON, CSV, TSV), text, or folders of either", args = "+" },
       { "--output-prefix", TEXT, "The start of the results' paths" },
-      { "--json-keys", TEXT, "Read every input as JSON Lines, and make a dataset of each key (text)", args = "+" },
+      { "--data-format", { "string", choices = formats.CHOICES }, "What the files hold, if not what they seem to" },
+      { "--json-keys", TEXT, "Read every input as records, and make a dataset of each key (text)", args = "+" },
       { "--append-eod", rules.SWITCH, "End each document with the tokenizer's end-of-document id" },
     },
     tokenizers,
@@ -31,23 +35,79 @@ local COMMAND = {
   },
 }
 
----@param list ms.data.Input[]
----@param keys string[]
-local function check_keys(list, keys)
+---@param args table
+local function check_flags(args)
   local seen = {}
-  for _, key in ipairs(keys) do
+  for _, key in ipairs(args.json_keys or {}) do
     if key:find "/" or seen[key] then
       check.fail("--json-keys: '%s' is to be part of a file's name, so it can neither repeat nor have a slash", key)
     end
     seen[key] = true
   end
-  for _, input in ipairs(list) do
-    if not input.size and #keys > 1 then
+  if not (args.input and args.output_prefix) then
+    check.fail "tokenize needs --input and --output-prefix (--help lists the flags)"
+  elseif args.json_keys and (args.data_format or "records") ~= "records" then
+    check.fail("--json-keys names the fields of records, and conflicts with --data-format %s", args.data_format)
+  elseif args.data_format == "bytes" and next(tokenizers.tokenizer(args).files) then
+    check.fail "--data-format bytes makes each byte a token, but there is a tokenizer; leave either out"
+  end
+end
+
+---Files that are in no split folder are for training.
+---@param args table
+---@return table<string, string[]> files by part
+---@return string[]? others that folders hold
+local function files_by_part(args)
+  local files, others = {}, nil
+  local function append(list, more)
+    return table.move(more, 1, #more, #(list or {}) + 1, list or {})
+  end
+  for _, path in ipairs(args.input) do
+    local found = folder.read(path, args.data_format)
+    for part, members in pairs(found and (found.parts or { train = found.files }) or { train = { path } }) do
+      files[part] = append(files[part], members)
+    end
+    others = found and append(others, found.others) or others
+  end
+  return files, others
+end
+
+---@param args table
+---@param source { list: ms.data.Input[], leader?: ms.data.Input }
+---@param key? string
+---@return ms.data.Fields
+local function fields_of(args, source, key)
+  for _, input in ipairs(source.list) do
+    if not input.size and args.json_keys and args.json_keys[2] then
       check.fail("'%s' is a pipe, and each of --json-keys reads the input anew; give one key, or a file", input.path)
-    elseif not input.size and not input.is_json then
-      ms.notice(("reading the pipe '%s' as one text; give --json-keys if it is JSON Lines"):format(input.path))
     end
   end
+  local leader = source.leader
+  local fields = leader and records.fields(leader.path, leader.record, { key = key }) or {}
+  if leader and fields[2] then
+    local message = "'%s' holds prompts and completions, which a file of tokens cannot tell apart; give it to "
+      .. "--data-path as it is, or name a key to take as text with --json-keys"
+    check.fail(message, leader.path)
+  end
+  return fields
+end
+
+---One for each part and key.
+---@param args table
+---@return { prefix: string, source: table, fields: ms.data.Fields }[]
+local function outputs_of(args)
+  local outputs, files, others = {}, files_by_part(args)
+  local is_split, name = files.validation or files.test, ("'%s'"):format(check.listed(args.input, "', '"))
+  for _, part in ipairs(folder.PARTS) do
+    local source = { name = is_split and ("the %s part of %s"):format(part, name) or name, others = others }
+    source.list, source.leader = inputs.list(files[part] or {}, args.data_format, args.json_keys)
+    for _, key in ipairs(files[part] and (args.json_keys or { "text" }) or {}) do
+      local prefix = ("%s_%s%s_document"):format(args.output_prefix, is_split and part .. "_" or "", key)
+      local fields = fields_of(args, source, args.json_keys and key)
+      outputs[#outputs + 1] = { prefix = prefix, source = source, fields = fields }
+    end
+  end
+  return outputs
 end
 
 ---@param words string[]
@@ -55,31 +115,34 @@ return function(words)
   local args = reader(words, COMMAND)
   if not args then
     return
-  elseif not (args.input and args.output_prefix) then
-    check.fail "tokenize needs --input and --output-prefix (--help lists the flags)"
   end
-  local list, keys = inputs.list(args.input, args.json_keys ~= nil), args.json_keys or { "text" }
-  check_keys(list, keys)
-  local tokenizer = tokenizers.tokenizer(args)
+  check_flags(args)
+  local outputs, tokenizer = outputs_of(args), tokenizers.tokenizer(args)
   local eod = args.append_eod and tokenizers.eod(args, "--append-eod") or nil
   check.argument("command line", "--eod-id", eod or 0, { "integer", below = tokenizer.size })
-  if not next(tokenizer.files) then
+  if args.eod_id and not args.append_eod then
+    check.fail "--eod-id has no effect without --append-eod; add it"
+  elseif not (next(tokenizer.files) or args.data_format == "bytes") then
     ms.notice "there is no --tokenizer, so a token is a byte"
   end
   core.make_folders(args.output_prefix:match "^(.+)/" or ".")
 
-  -- Each key's files wait for those of the others, so that a fault leaves none.
+  -- Each output's files wait for those of the others, so that a fault leaves none.
   local function write(number)
-    local key = keys[number]
-    local prefix = ("%s_%s_document"):format(args.output_prefix, key)
-    local recipe = { keys = { key }, eod = eod, add_special = tokenizers.adds_special(args), workers = args.workers }
-    local builder <close> = core.build_corpus(prefix, tokenizer.native, list, recipe)
-    local summary = inputs.tokenize(builder, list, { name = "the input", interval = args.log_interval })
-    if number > 1 then
-      write(number - 1)
+    local output, start = outputs[number], ms.time()
+    local source = output.source
+    local recipe = { fields = output.fields, eod = eod, add_special = tokenizers.adds_special(args) }
+    recipe.workers = args.workers
+    local builder <close> = core.build_corpus(output.prefix, tokenizer.native, source.list, recipe)
+    local counts = inputs.tokenize(builder, source.list, { name = source.name, interval = args.log_interval })
+    local amount = inputs.counted(counts.tokens, "token") .. " in " .. inputs.counted(counts.documents, "document")
+    local seconds = ms.time() - start
+    inputs.report(source, output.fields, counts)
+    if number < #outputs then
+      write(number + 1)
     end
     builder:commit()
-    ms.print(("wrote %s.bin and .idx: %s"):format(prefix, summary))
+    ms.print(("wrote %s.bin and .idx: %s (%.1f s)"):format(output.prefix, amount, seconds))
   end
-  write(#keys)
+  write(1)
 end

@@ -3,10 +3,10 @@ local ms = require "moonshard"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local corpus = require "moonshard.data.corpus"
+local formats = require "moonshard.data.formats"
 local inputs = require "moonshard.data.inputs"
-local sorted = require "moonshard.sorted"
 
-local VERSION = "2" -- raise it when the same input comes to give other tokens
+local VERSION = "3" -- raise it when the same input comes to give other tokens
 local BEAT_SECONDS = 0.25
 
 ---@return string
@@ -25,15 +25,22 @@ end
 ---@param recipe table
 ---@return string
 local function entry_name(list, tokenizer, recipe)
-  local facts = { VERSION, tokenizer.size, tostring(recipe.add_special), recipe.eod or "", table.unpack(recipe.keys) }
-  for name, path in sorted.pairs(tokenizer.files) do
-    facts[#facts + 1] = ("%s %d"):format(name, core.hash(core.read_file(path)))
+  local facts = { VERSION, tokenizer.hash, tostring(recipe.add_special), recipe.eod or "" }
+  facts[#facts + 1] = table.concat(recipe.ends or {}, " ")
+  for _, field in ipairs(recipe.fields) do
+    facts[#facts + 1] = ("%s %s"):format(field.optional, field.key)
   end
-  facts[#facts + 1] = table.concat(tokenizer:encode "A b", " ") -- files do not show whether it was told to lower-case
   for _, input in ipairs(list) do
-    facts[#facts + 1] = ("%s %s %d"):format(core.real_path(input.path), input.is_json, core.file_stamp(input.path))
+    local path = input.path
+    facts[#facts + 1] = ("%s %s %d"):format(core.real_path(path), formats.name(input), core.file_stamp(path))
   end
   return ("%016x"):format(core.hash(table.concat(facts, "\0")))
+end
+
+---@param prefix string
+---@return boolean
+local function is_whole(prefix)
+  return (core.stat(prefix .. ".idx") and core.stat(prefix .. ".bin") and core.stat(prefix .. ".json")) ~= nil
 end
 
 ---Every rank calls it. Those that tokenize call it again and again, so that the rest never meet their deadline.
@@ -56,35 +63,37 @@ local function build(prefix, list, tokenizer, recipe)
     check.fail("%s; name another place for the tokens with --data-cache-path", builder)
   end
   local _ <close> = builder
-  local last = ms.time()
+  local start, last = ms.time(), ms.time()
   local function after_step()
     if ms.time() - last > BEAT_SECONDS then
       beat(true)
       last = ms.time()
     end
   end
-  local summary = inputs.tokenize(builder, list, { name = recipe.name, after_step = after_step })
+  local counts = inputs.tokenize(builder, list, { name = recipe.name, after_step = after_step })
+  core.write_file(prefix .. ".json", ms.json.encode(counts))
   builder:commit()
-  ms.notice(("tokenized %s: %s, cached as %s.bin"):format(recipe.name, summary, prefix))
+  ms.notice(("tokenized %s in %.1f s, cached as %s.bin"):format(recipe.name, ms.time() - start, prefix))
 end
 
 ---Rank 0 tokenizes what is not cached. Then so does the first rank of each host that cannot see the result.
 ---@param list ms.data.Input[]
 ---@param tokenizer ms.Tokenizer
----@param recipe { name: string, keys: string[], add_special: boolean, eod?: integer }
+---@param recipe table with `name`, and the options of core.build_corpus
 ---@param folder? string
 ---@return ms.data.Corpus
+---@return ms.data.Counts
 return function(list, tokenizer, recipe, folder)
   local _ <close> = ms.eager()
   local prefix = ("%s/%s"):format(folder or default_folder(), entry_name(list, tokenizer, recipe))
   for _, place in ipairs { ms.rank(), ms.local_rank() } do
-    if place == 0 and not (core.stat(prefix .. ".idx") and core.stat(prefix .. ".bin")) then
+    if place == 0 and not is_whole(prefix) then
       build(prefix, list, tokenizer, recipe)
     end
     repeat
     until not beat(false)
   end
   local tokens = corpus.map(prefix, "indexed")
-  tokens.name, tokens.pairs = recipe.name, recipe.keys[2] ~= nil
-  return tokens
+  tokens.name, tokens.pairs = recipe.name, recipe.fields[2] ~= nil
+  return tokens, ms.json.decode(core.read_file(prefix .. ".json"))
 end

@@ -15,6 +15,7 @@ local core = require "moonshard.core"
 ---@field document? fun(number: integer, checked?: boolean): integer, integer, integer start, end, a completion's start
 ---@field blank? boolean it stands for the data in `moonshard plan`
 ---@field pairs? boolean each document is a prompt and its completion
+---@field pretokenized? boolean it was given as a file of tokens
 
 local corpus = {}
 
@@ -136,20 +137,6 @@ end
 ---@return string unit for messages
 function corpus.unit(source)
   return source.stored and "tokens" or "bytes"
-end
-
----Whether a corpus gives a sample of this length in which something is scored.
----@param source ms.data.Corpus
----@param length integer
----@return boolean
-function corpus.fills(source, length)
-  for i = 0, source.pairs and source.documents - 1 or -1 do
-    local start, _, completion = source.document(i, i > 0)
-    if completion - start <= length then
-      return true
-    end
-  end
-  return not source.pairs and source.size > length
 end
 
 ---The standard library's own source, in ASCII, for trying things with no file at hand.

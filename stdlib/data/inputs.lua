@@ -1,111 +1,64 @@
--- From the paths of texts to the files to tokenize.
+-- From the paths of texts and records to what a corpus builder takes.
 local ms = require "moonshard"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local formats = require "moonshard.data.formats"
+local records = require "moonshard.data.records"
 
 local inputs = {}
 
----@class ms.data.Input
+---@class ms.data.Input: ms.data.Format
 ---@field path string
----@field is_json boolean
 ---@field size? integer nil for a pipe
+---@field reader? any holds what has been read of a pipe
+---@field record? ms.data.Record its first
 
-local MOST_DEPTH = 16
--- A folder stands for its files of the first of these kinds that it has, so a README or a .json beside them stays out.
-local KINDS = { jsonl = 1, ndjson = 1, json = 2, txt = 3 }
-local TEXT = 3
-local PACKED = " gz zst bz2 xz zip tar parquet arrow npz "
-
----@param path string
----@return string extension in lower case; "" if it has none
-function inputs.extension(path)
-  return (path:match "%.(%w+)$" or ""):lower()
-end
-
----@param folder string
----@param depth integer
----@param found string[]
----@return string[] found
-local function walk(folder, depth, found)
-  if depth > MOST_DEPTH then
-    check.fail("'%s' is more than %d folders deep, which is the limit; is a link in a circle?", folder, MOST_DEPTH)
-  end
-  for _, name in ipairs(core.list_folder(folder)) do
-    local path = folder:gsub("/+$", "") .. "/" .. name
-    if name:sub(1, 1) ~= "." then
-      if (core.stat(path) or {}).kind == "folder" then
-        walk(path, depth + 1, found)
-      else
-        found[#found + 1] = path
-      end
-    end
-  end
-  return found
-end
-
----@param folder string
----@return string[] paths
-local function members(folder)
-  local all, best = walk(folder, 1, {}), math.huge
-  for _, path in ipairs(all) do
-    best = math.min(best, KINDS[inputs.extension(path)] or best)
-  end
-  local chosen, others = {}, {}
-  for _, path in ipairs(all) do
-    table.insert(KINDS[inputs.extension(path)] == best and chosen or others, path)
-  end
-  if #chosen == 0 then
-    check.fail("the folder '%s' has no .jsonl, .json or .txt files; name files of other kinds one by one", folder)
-  elseif #others > 0 then
-    ms.notice(("reading %d of the %d files in '%s', and none like '%s'"):format(#chosen, #all, folder, others[1]))
-  end
-  return chosen
-end
+---@class ms.data.Counts
+---@field documents integer
+---@field tokens integer
+---@field empty integer documents that were left out
+---@field used integer a bit for each field that had text
 
 ---@param path string
----@return table? record the JSON object on the file's first line, if there is one
-function inputs.first_record(path)
-  local ok, record = pcall(function()
-    return ms.json.decode(core.first_line(path):match "^{.*")
-  end)
-  return ok and record or nil
-end
-
----@param path string
----@param all_json boolean
+---@param wanted { format?: string, keys: string[] }
+---@param reads_record boolean
 ---@return ms.data.Input
-local function describe(path, all_json)
-  local about, extension = core.stat(path), inputs.extension(path)
+local function describe(path, wanted, reads_record)
+  local about = core.stat(path)
   if not about then
     check.fail("cannot read '%s': No such file or directory; give the path of a file or a folder", path)
-  elseif PACKED:find(" " .. extension .. " ", 1, true) then
-    check.fail("'%s' is a .%s file, which is not read; unpack it to text or JSON Lines first", path, extension)
   end
-  local size, is_json = about.kind == "file" and about.size or nil, all_json or (KINDS[extension] or TEXT) < TEXT
-  if size and not is_json and not KINDS[extension] then
-    is_json = inputs.first_record(path) ~= nil
+  local size = about.kind == "file" and about.size or nil
+  if wanted.format == "bytes" then
+    return { path = path, format = "bytes", size = size }
   end
-  return { path = path, is_json = is_json, size = size }
+  local reader, head = core.open_text(path)
+  local _ <close> = size and reader
+  local input = formats.of(path, head, wanted) --[[@as ms.data.Input]]
+  input.path, input.size, input.reader = path, size, not size and reader or nil
+  input.record = reads_record and input.format ~= "text" and reader:first_record(input) or nil
+  return input
 end
 
----@param paths string[] of files and folders
----@param all_json boolean whatever their names say
----@return ms.data.Input[]
-function inputs.list(paths, all_json)
-  local list = {}
-  for _, given in ipairs(paths) do
-    for _, path in ipairs((core.stat(given) or {}).kind == "folder" and members(given) or { given }) do
-      list[#list + 1] = describe(path, all_json)
-    end
+---@param paths string[] of files
+---@param format? string as the user gave it
+---@param keys? string[] likewise
+---@return ms.data.Input[] list
+---@return ms.data.Input? leader the first that has a record
+function inputs.list(paths, format, keys)
+  local list, leader = {}, nil
+  for i, path in ipairs(paths) do
+    list[i] = describe(path, { format = format, keys = keys or {} }, not leader)
+    leader = leader or list[i].record and list[i]
   end
-  return list
+  return list, leader
 end
 
 ---Takes a builder of these files to its end, with a line of progress now and then.
 ---@param builder table from core.build_corpus
 ---@param list ms.data.Input[]
 ---@param options { name: string, interval?: integer, after_step?: function } interval: documents between those lines
----@return string summary
+---@return ms.data.Counts
 function inputs.tokenize(builder, list, options)
   local total = 0 ---@type integer?
   for _, input in ipairs(list) do
@@ -130,9 +83,42 @@ function inputs.tokenize(builder, list, options)
   if now.documents == 0 then
     check.fail("%s is empty, or all its texts are; give some text", options.name)
   end
-  local empty = now.empty > 0 and (", leaving out %d empty"):format(now.empty) or ""
-  local plural = now.documents > 1 and "s" or ""
-  return ("%d tokens in %d document%s%s (%.1f s)"):format(now.tokens, now.documents, plural, empty, ms.time() - start)
+  return now
+end
+
+---@param count integer
+---@param noun string
+---@return string
+function inputs.counted(count, noun)
+  return ("%d %s%s"):format(count, noun, count == 1 and "" or "s")
+end
+
+---@param count integer
+---@param first string
+---@return string
+local function some_files(count, first)
+  return count == 1 and ("'%s'"):format(first) or ("'%s' and %s"):format(first, inputs.counted(count - 1, "more file"))
+end
+
+---Says in one line how some files were read.
+---@param source { name: string, list: ms.data.Input[], leader?: ms.data.Input, others?: string[] }
+---@param fields ms.data.Fields
+---@param counts ms.data.Counts
+function inputs.report(source, fields, counts)
+  local names = {}
+  for _, input in ipairs(source.list) do
+    local name = formats.name(input)
+    names[#names + 1], names[name] = not names[name] and name or nil, true
+  end
+  local files = source.others and ", from " .. some_files(#source.list, source.list[1].path) or ""
+  local noun = fields[2] and "pair" or source.leader and "record" or "document"
+  local empty = counts.empty > 0 and (" (and %d empty, left out)"):format(counts.empty) or ""
+  local scored = source.leader and records.describe(fields, source.leader.record, counts.used) or "all is scored"
+  if source.others and source.others[1] then
+    scored = ("%s; left out: %s"):format(scored, some_files(#source.others, source.others[1]))
+  end
+  local amount = inputs.counted(counts.documents, noun) .. empty .. ", " .. inputs.counted(counts.tokens, "token")
+  ms.notice(("read %s as %s%s: %s; %s"):format(source.name, table.concat(names, " and "), files, amount, scored))
 end
 
 return inputs

@@ -1,15 +1,22 @@
--- Tells the kinds of data apart.
+-- From a path of any kind to its corpus, with a line that says how it was read.
 local ms = require "moonshard"
 local cached = require "moonshard.data.cache"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local corpus = require "moonshard.data.corpus"
+local fingerprint = require "moonshard.data.fingerprint"
+local folder = require "moonshard.data.folder"
+local formats = require "moonshard.data.formats"
 local inputs = require "moonshard.data.inputs"
+local records = require "moonshard.data.records"
 
 local OPTIONS = {
   tokenizer = { "table" },
+  format = { "string", choices = formats.CHOICES },
+  part = { "string", choices = folder.PARTS },
   key = { "string" },
   pair_keys = { "table" },
+  ignore_keys = { "table" },
   eod = { "integer", min = 0 },
   add_special = { "boolean", true },
   cache = { "string" },
@@ -18,87 +25,146 @@ local OPTIONS = {
 
 ---@class ms.data.OpenOptions
 ---@field tokenizer? ms.Tokenizer without one, a token is a byte
----@field key? string of the text in JSON Lines; "text" by default
----@field pair_keys? string[] of the prompt and the completion; found by themselves if they have those names
+---@field format? "text"|"bytes"|"records" by default the name and the start of each file say
+---@field part? "train"|"validation"|"test" of a folder whose names split it; "train" by default
+---@field key? string of the text in records; "text" by default
+---@field pair_keys? string[] of the prompt, then of the completion; found by themselves if they have usual names
+---@field ignore_keys? string[] stay out of a prompt
 ---@field eod? integer ends each document; the tokenizer's by default
 ---@field add_special? boolean puts the tokenizer's template around each document, as by default
 ---@field cache? string the folder for the tokens of texts
 ---@field vocabulary? integer for bytes, as in ms.data.file
 
 ---@param path string
----@return ms.data.Corpus? tokens nil if the path is that of text
+---@return string? path to map; nil if it is not that of tokens
+---@return string? format
 local function token_file(path)
-  local extension = inputs.extension(path)
+  local extension = formats.extension(path)
   if (extension == "bin" or extension == "idx") and core.stat(path) then
     local prefix = path:sub(1, -5)
-    return core.stat(prefix .. ".idx") and corpus.map(prefix, "indexed") or corpus.map(path, "llm.c")
+    local is_indexed = core.stat(prefix .. ".idx")
+    return is_indexed and prefix or path, is_indexed and "indexed" or "llm.c"
   elseif extension == "npy" then
-    return corpus.npy(path)
+    return path, "npy"
   elseif (core.stat(path) or {}).kind ~= "file" and (core.stat(path .. ".idx") or core.stat(path .. ".bin")) then
-    return corpus.map(path, "indexed")
+    return path, "indexed"
   end
 end
 
----@param first ms.data.Input
----@param options ms.data.OpenOptions
----@return string[]
-local function choose_keys(first, options)
-  if options.key or options.pair_keys or not first.is_json then
-    return options.pair_keys or { options.key or "text" }
-  end
-  local record = inputs.first_record(first.path) or {} -- tokenizing will say what is wrong with it
-  return not record.text and record.prompt and record.completion and { "prompt", "completion" } or { "text" }
+---@param path string
+---@param format "indexed"|"llm.c"|"npy"
+---@return ms.data.Corpus
+local function open_tokens(path, format)
+  local tokens = corpus.map(path, format)
+  local name = ({ indexed = "Megatron's tokens", ["llm.c"] = "llm.c's tokens", npy = "a NumPy array" })[format]
+  local documents = tokens.documents and inputs.counted(tokens.documents, "document") .. ", " or ""
+  local amount = inputs.counted(tokens.size, tokens.row and "row" or "token")
+  ms.notice(("read %s as %s: %s%s of %s; all is scored"):format(tokens.name, name, documents, amount, tokens.stored))
+  tokens.pretokenized = true
+  return tokens
 end
 
 ---@param options ms.data.OpenOptions
 local function check_options(options)
   if options.tokenizer and not options.tokenizer.native then
     check.fail "data.open: the tokenizer must come from ms.tokenizer.load or ms.tokenizer.bytes"
-  elseif options.pair_keys then
-    for i = 1, 2 do
-      check.argument("data.open", ("pair_keys[%d]"):format(i), options.pair_keys[i], "string")
+  end
+  for name, fewest in ms.sorted_pairs { pair_keys = 2, ignore_keys = 0 } do
+    for i = 1, options[name] and math.max(#options[name], fewest) or 0 do
+      check.argument("data.open", ("%s[%d]"):format(name, i), options[name][i], "string")
     end
   end
+  local has_keys = options.key or options.pair_keys or options.ignore_keys
   if options.key and options.pair_keys then
     check.fail "data.open: key and pair_keys conflict; give one of them"
+  elseif has_keys and (options.format or "records") ~= "records" then
+    check.fail("data.open: keys name the fields of records, but the format is %s; leave either out", options.format)
+  elseif options.format == "bytes" and options.tokenizer and next(options.tokenizer.files) then
+    check.fail "data.open: in the format bytes each byte is a token, so it takes no tokenizer; leave either out"
+  end
+end
+
+---@param path string
+---@param options ms.data.OpenOptions
+---@return { name: string, list: ms.data.Input[], leader?: ms.data.Input, others?: string[] }
+local function find_files(path, options)
+  local found, source = folder.read(path, options.format), { name = ("'%s'"):format(path) }
+  local files, part = found and found.files or { path }, options.part or "train"
+  if found and found.parts then
+    files, source.name = found.parts[part], ("the %s part of '%s'"):format(part, path)
+    if not files then
+      local message = "'%s' is split by the names of its files, and none is for the %s part; name the files to read"
+      check.fail(message, path, part)
+    end
+  elseif part ~= "train" then
+    check.fail("data.open: '%s' is no folder whose names split it, so it has no %s part; use data.split", path, part)
+  end
+  for _, file in ipairs(files) do
+    if (core.stat(file) or {}).kind == "other" then
+      check.fail("'%s' is a pipe or a device, which training cannot read twice; use moonshard tokenize", file)
+    end
+  end
+  source.list, source.leader = inputs.list(files, options.format, options.pair_keys or { options.key })
+  source.others = found and found.others
+  return source
+end
+
+---Checks a text, and says whether it has neither a byte-order mark nor CRLF, so that its bytes are its tokens.
+---@param input ms.data.Input
+---@return boolean
+local function is_verbatim(input)
+  local reader <close>, length = core.open_text(input.path), 0
+  repeat
+    local taken = reader:check()
+    length = length + taken
+  until taken == 0
+  return length == input.size
+end
+
+---@param source { name: string, list: ms.data.Input[] }
+---@param tokenizer ms.Tokenizer
+---@param eod? integer
+local function check_pairs(source, tokenizer, eod)
+  for _, input in ipairs(source.list) do
+    if input.format == "text" and input.size > 0 then
+      check.fail("%s holds pairs, but '%s' is text; move it, and blend the two", source.name, input.path)
+    end
+  end
+  if not eod and next(tokenizer.files) then
+    local message = "%s holds pairs, but the tokenizer has no end token, so the model would never learn to stop; give "
+      .. "the id of one with --eod-id"
+    check.fail(message, source.name)
   end
 end
 
 ---@param path string
 ---@param options ms.data.OpenOptions
 ---@return ms.data.Corpus
-local function text_files(path, options)
-  local list = inputs.list({ path }, options.key ~= nil or options.pair_keys ~= nil)
-  for _, input in ipairs(list) do
-    if not input.size then
-      check.fail("'%s' is a pipe or a device, which training cannot read twice; use moonshard tokenize", input.path)
-    end
+local function open_texts(path, options)
+  local source, tokenizer = find_files(path, options), options.tokenizer or ms.tokenizer.bytes()
+  local first, leader = source.list[1], source.leader
+  local is_alone = first.path == path and (first.format == "text" or first.format == "bytes")
+  if is_alone and not next(tokenizer.files) and (first.format == "bytes" or is_verbatim(first)) then
+    local bytes = corpus.file(path, { vocabulary = options.vocabulary })
+    inputs.report(source, {}, { documents = 1, tokens = bytes.size, empty = 0, used = 0 })
+    return bytes
   end
-  local tokenizer = options.tokenizer or ms.tokenizer.bytes()
-  local is_one_text = list[1].path == path and not list[1].is_json
-  if is_one_text and not next(tokenizer.files) then
-    return corpus.file(path, { vocabulary = options.vocabulary })
+  local recipe = { name = source.name, add_special = options.add_special }
+  recipe.fields = leader and records.fields(leader.path, leader.record, options) or {}
+  recipe.eod = not is_alone and (options.eod or tokenizer.eod) or nil
+  check.argument("data.open", "eod", recipe.eod or 0, { "integer", below = tokenizer.size })
+  if tokenizer.bad_eod and not (is_alone or recipe.eod) then
+    check.fail("%s needs an end token, but %s; mend that, or give --eod-id", source.name, tokenizer.bad_eod)
+  elseif recipe.fields[2] then
+    check_pairs(source, tokenizer, recipe.eod)
+    recipe.ends = tokenizer.end_tokens
   end
-  local eod = not is_one_text and (options.eod or tokenizer.eod) or nil
-  check.argument("data.open", "eod", eod or 0, { "integer", below = tokenizer.size })
-  local recipe = { name = ("'%s'"):format(path), keys = choose_keys(list[1], options), eod = eod }
-  recipe.add_special = options.add_special
-  return cached(list, tokenizer, recipe, options.cache)
+  local tokens, counts = cached(source.list, tokenizer, recipe, options.cache)
+  inputs.report(source, recipe.fields, counts)
+  return tokens
 end
 
----Hosts may each have a copy of their own, and ranks that read different samples would train on without a sign.
----@param opened ms.data.Corpus
-local function check_copies(opened)
-  local _ <close> = ms.eager()
-  for i, size in ipairs(ms.all_gather(ms.tensor({ opened.size }, "int64")):totable()) do
-    if size ~= opened.size then
-      local message = "%s has %d %s here, but %d on rank %d; give every host the same files"
-      check.fail(message, opened.name, opened.size, corpus.unit(opened), size, i - 1)
-    end
-  end
-end
-
----Opens text, JSON Lines, a folder of either, or a file of tokens. Every rank calls it.
+---Opens text, records, a folder of either, or a file of tokens. Every rank calls it.
 ---@param path string
 ---@param given? ms.data.OpenOptions
 ---@return ms.data.Corpus
@@ -106,9 +172,9 @@ return function(path, given)
   check.argument("data.open", "path", path, "string")
   local options = check.options("data.open", given, OPTIONS)
   check_options(options)
-  local opened = token_file(path) or text_files(path, options)
-  if ms.world_size() > 1 then
-    check_copies(opened)
-  end
+  local mapped, format = token_file(path)
+  local is_tokens = mapped and not (options.format == "bytes" and core.stat(path))
+  local opened = is_tokens and open_tokens(mapped --[[@as string]], format --[[@as "npy"]]) or open_texts(path, options)
+  fingerprint.check_copies(opened)
   return opened
 end

@@ -19,6 +19,7 @@ local OPTIONS = {
   reset_attention = SWITCH,
   reset_positions = SWITCH,
   mask_eod = SWITCH,
+  long_pairs = { "string", choices = { "drop", "cut" } },
   streams = { "integer", min = 1 },
   restart = { "string", "pass", choices = { "pass", "sample", "never" } },
 }
@@ -32,6 +33,7 @@ local OPTIONS = {
 ---@field reset_attention? boolean adds the feed `key_start`, which keeps attention within a document
 ---@field reset_positions? boolean adds the feed `positions`, which starts at 0 in each document
 ---@field mask_eod? boolean leaves the token after an eod unscored
+---@field long_pairs? "drop"|"cut" by default they are left out, unless that would leave out most
 ---@field streams? integer for a model that carries state: the batch size. Each row then reads on from batch to batch
 ---@field restart? "pass"|"sample"|"never" where such a row's feed `reset` is true; reset_attention adds documents
 
@@ -112,7 +114,7 @@ end
 ---@return fun(first: integer, size: integer): ms.data.Batch
 local function windows(corpus, options)
   local length = options.length
-  if not corpora.fills(corpus, length) then
+  if corpus.size <= length then
     local message = "%s has %d %s, too short for one sample of length %d and its last label; "
       .. "give more text or a shorter sequence length"
     check.fail(message, corpus.name, corpus.size, corpora.unit(corpus), length)
@@ -133,42 +135,87 @@ local function windows(corpus, options)
   end
 end
 
----Says at the start what the length will cost, rather than at some step of a long run.
+---@class ms.data.PairSurvey
+---@field kept integer
+---@field cut integer of those
+---@field gaps integer[] for each pair that is left out, how many are kept before it
+---@field longest integer the length that fits all
+
+---A pair that is cut has no end to learn from, and one with none of its completion has nothing.
 ---@param corpus ms.data.Corpus
 ---@param length integer
-local function survey_pairs(corpus, length)
-  local cut, unscored, longest = 0, 0, 0
+---@param long_pairs? "drop"|"cut"
+---@return ms.data.PairSurvey
+function samples.survey_pairs(corpus, length, long_pairs)
+  local kept, cut, gaps, longest = 0, 0, {}, 0
   for i = 0, corpus.documents - 1 do
     local start, ending, completion = corpus.document(i, i > 0)
-    cut = cut + (ending - start > length + 1 and 1 or 0)
-    unscored = unscored + (completion - start > length and 1 or 0)
+    local fits = ending - start - 1 <= length
+    if fits or long_pairs == "cut" and completion - start <= length then
+      kept, cut = kept + 1, cut + (fits and 0 or 1)
+    else
+      gaps[#gaps + 1] = kept
+    end
     longest = math.max(longest, ending - start - 1)
   end
-  if corpus.documents == 0 then
-    check.fail("%s has no pairs; give more of them", corpus.name)
-  elseif unscored == corpus.documents then
-    local message = "every prompt of %s is above the length %d, so nothing would be scored; --seq-length %d fits all"
-    check.fail(message, corpus.name, length, longest)
-  elseif cut > 0 then
-    local message = "%d of the %d pairs of %s lose their end at the length %d, and %d their whole completion; "
-      .. "--seq-length %d fits all"
-    ms.notice(message:format(cut, corpus.documents, corpus.name, length, unscored, longest))
-  end
+  return { kept = kept, cut = cut, gaps = gaps, longest = longest }
 end
 
----A pair to each row, padded or cut at its end. Only the completion is scored.
+---Says at the start what the length will cost, rather than at some step of a long run.
+---@param corpus ms.data.Corpus
+---@param options ms.data.SampleOptions
+---@return ms.data.PairSurvey
+local function check_pairs(corpus, options)
+  local survey = samples.survey_pairs(corpus, options.length, options.long_pairs)
+  local left_out, cut = #survey.gaps, survey.cut
+  local text = ("%d of the %d pairs of %s are above the length %d, and %d fits all"):format(
+    left_out + cut,
+    corpus.documents,
+    corpus.name,
+    options.length,
+    survey.longest
+  )
+  if corpus.documents == 0 then
+    check.fail("%s has no pairs; give more of them", corpus.name)
+  elseif survey.kept == 0 then
+    check.fail("%s; nothing would be scored, so raise --seq-length", text)
+  elseif left_out > survey.kept and not options.long_pairs then
+    check.fail("%s; raise --seq-length, or give --long-pairs drop or --long-pairs cut", text)
+  elseif left_out + cut > 0 then
+    ms.notice(("%s; left out: %d, cut at the end: %d"):format(text, left_out, cut))
+  end
+  return survey
+end
+
+---@param gaps integer[]
+---@param kept integer a pair's number among those that are kept
+---@return integer document
+local function document_of(gaps, kept)
+  local low, high = 0, #gaps
+  while low < high do
+    local middle = (low + high + 1) // 2
+    if gaps[middle] <= kept then
+      low = middle
+    else
+      high = middle - 1
+    end
+  end
+  return kept + low
+end
+
+---A pair to each row, with padding. Only the completion is scored.
 ---@param corpus ms.data.Corpus
 ---@param options ms.data.SampleOptions
 ---@return integer count
 ---@return fun(first: integer, size: integer): ms.data.Batch
 local function completions(corpus, options)
-  local length, count = options.length, corpus.documents --[[@as integer]]
-  survey_pairs(corpus, length)
+  local survey = check_pairs(corpus, options)
+  local length, count = options.length, survey.kept
   local order = dataset.order(count, options --[[@as table]])
   return count, function(first, size)
     local rows, prompts, lengths = {}, {}, {}
     for row = 1, size do
-      local start, ending, completion = corpus.document(order(first + row - 1), row > 1)
+      local start, ending, completion = corpus.document(document_of(survey.gaps, (order(first + row - 1))), row > 1)
       local kept = math.min(ending - start, length + 1)
       local ids = corpus.read(start, kept, true)
       rows[row] = ids .. ("\0"):rep(#ids // kept * (length + 1 - kept))

@@ -2,11 +2,18 @@
 local ms = require "moonshard"
 local check = require "moonshard.check"
 local corpora = require "moonshard.data.corpus"
+local fingerprint = require "moonshard.data.fingerprint"
+local folder = require "moonshard.data.folder"
+local length = require "moonshard.training.length"
+local next_token = require "moonshard.data.samples"
 local samples = require "moonshard.training.samples"
 local setup = require "moonshard.training.setup"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
 local data = { tokenizer = tokenizers.tokenizer }
+
+local SHORTEST_VALIDATION = 32 -- the default length is not lowered below this for what the default --split holds out
+local MOST_UNSCORED = 20 -- at the default length, no more than one part in this many of a scored text is left over
 
 ---@param args table
 ---@return ms.data.Corpus
@@ -25,57 +32,215 @@ local function builtin(args)
   return { name = text.name, size = ids:numel(), stored = "int32", read = read }
 end
 
----A corpus for each path of --data-path, or else the built-in text.
+---What one path gives to one part.
+---@class ms.training.Member
+---@field corpus ms.data.Corpus
+---@field weight? number
+---@field whole? ms.data.Corpus that --split cut it from
+---@field room? integer for length.settle
+
 ---@param args table
----@return ms.data.Corpus[]
-local function open_all(args)
-  local list = { not args.data_path and builtin(args) or nil }
-  for i, path in ipairs(args.data_path or {}) do
-    list[i] = ms.data.open(path, {
-      tokenizer = data.tokenizer(args),
-      key = args.json_keys,
-      pair_keys = args.pair_keys,
-      eod = args.eod_id,
-      add_special = tokenizers.adds_special(args),
-      cache = args.data_cache_path,
-      vocabulary = args.vocab_size,
-    })
-  end
-  return list
+---@param path string
+---@param part? string
+---@return ms.data.Corpus
+local function open(args, path, part)
+  return ms.data.open(path, {
+    tokenizer = data.tokenizer(args),
+    format = args.data_format,
+    part = part,
+    key = args.json_keys,
+    pair_keys = args.pair_keys,
+    ignore_keys = args.ignore_keys,
+    eod = args.eod_id,
+    add_special = tokenizers.adds_special(args),
+    cache = args.data_cache_path,
+    vocabulary = args.vocab_size,
+  })
 end
 
 ---@param args table
----@param parts ms.data.Corpus[]
----@param weights? number[]
----@param for_training boolean
----@param shuffle boolean
+---@param path string
+---@return table<string, string[]>? parts if it is a folder whose names split it
+local function named_parts(args, path)
+  return (folder.read(path, args.data_format) or {}).parts
+end
+
+---Opens a path, or the first of these parts that it has.
+---@param args table
+---@param path string
+---@param choices string[]
+---@return ms.data.Corpus
+local function open_first(args, path, choices)
+  local parts = named_parts(args, path)
+  for _, name in ipairs(parts and choices or {}) do
+    if parts and parts[name] then
+      return open(args, path, name)
+    end
+  end
+  return open(args, path, parts and choices[1])
+end
+
+---A shell's pattern may list the files of a split, and --split would cut each as if it were for training.
+---@param paths string[]
+local function check_unsplit(paths)
+  local named = {}
+  for _, path in ipairs(paths) do
+    named[folder.part_of(path:match "([^/]*)/*$") or "none"] = path
+  end
+  if named.train and (named.validation or named.test) then
+    local message = "--data-path would train on '%s' as well as on '%s'; give their folder, or name them with "
+      .. "--train-data-path, --valid-data-path and --test-data-path"
+    check.fail(message, named.validation or named.test, named.train)
+  end
+end
+
+---@param args table
+---@param members table<string, ms.training.Member[]> by part, to add to
+local function split_paths(args, members)
+  local paths, is_cut = args.data_path or { false }, false
+  check_unsplit(args.data_path or {})
+  for i, path in ipairs(paths) do
+    local named, weight = path and named_parts(args, path), args.data_weights and args.data_weights[i]
+    local whole = not path and builtin(args) or not named and open(args, path) or nil
+    local cuts = whole and { ms.data.split(whole, args.split) }
+    for n, name in ipairs(folder.PARTS) do
+      if cuts and args.split[n] > 0 then
+        table.insert(members[name], { corpus = cuts[n], weight = weight, whole = whole })
+      elseif named and (named[name] or name == "train") then
+        table.insert(members[name], { corpus = open(args, path, name), weight = weight })
+      end
+    end
+    is_cut = is_cut or not named
+  end
+  if args.given.split and not is_cut then
+    check.fail("'%s' is split by the names of its files, so --split has nothing to cut; leave it out", paths[1])
+  end
+end
+
+---@param args table
+---@return table<string, ms.training.Member[]> members by part
+local function open_parts(args)
+  local members = { train = {}, validation = {}, test = {} }
+  if not args.data_parts then
+    split_paths(args, members)
+    return members
+  end
+  for name, others in ms.sorted_pairs { train = {}, validation = { "test" }, test = { "validation" } } do
+    local blend = args.data_parts[name] or { paths = {} }
+    for i, path in ipairs(blend.paths) do
+      local corpus = open_first(args, path, { name, table.unpack(others) })
+      members[name][i] = { corpus = corpus, weight = blend.weights and blend.weights[i] }
+    end
+  end
+  return members
+end
+
+---Refuses flags that none of the data has a use for, and text for a model whose tokenizer is missing.
+---@param args table
+---@param members ms.training.Member[]
+local function check_kinds(args, members)
+  local has_text, has_pairs = false, false
+  for _, member in ipairs(members) do
+    local corpus = member.whole or member.corpus
+    has_text, has_pairs = has_text or not corpus.pretokenized, has_pairs or corpus.pairs or corpus.blank or false
+  end
+  local resumes = args.loaded and args.loaded.kind == "moonshard" and not args.finetune
+  if has_text and args.data_path and args.lacks_tokenizer and not (resumes or members[1].corpus.blank) then
+    local message = "'%s' has a vocabulary of %d but no tokenizer; give --tokenizer, or --data-format if the model's "
+      .. "tokens are bytes"
+    check.fail(message, args.loaded.path, args.vocab_size)
+  end
+  for _, key in ipairs { "data_format", "json_keys", "pair_keys", "ignore_keys", "long_pairs" } do
+    local flag = "--" .. key:gsub("_", "-")
+    if args.given[key] and not (has_text and args.data_path) then
+      check.fail("%s says how to read files of text or records, but none is given; leave it out", flag)
+    elseif args.given[key] and not has_pairs and (key == "ignore_keys" or key == "long_pairs") then
+      check.fail("%s is for prompts and completions, but the data has none; leave it out", flag)
+    end
+  end
+end
+
+---@param members ms.training.Member[]
+---@return ms.data.Corpus[]
+---@return number[]? weights
+local function unzip(members)
+  local list, weights = {}, {}
+  for i, member in ipairs(members) do
+    list[i], weights[i] = member.corpus, member.weight
+  end
+  return list, weights[1] and weights
+end
+
+---@param args table
+---@param members ms.training.Member[]
+---@param role "train"|"held out"|"whole"
 ---@return ms.data.Samples
-local function blend(args, parts, weights, for_training, shuffle)
-  local datasets = {}
-  for i, part in ipairs(parts) do
+local function blend(args, members, role)
+  local datasets, list, weights = {}, unzip(members)
+  for i, part in ipairs(list) do
     local rows = setup.global_batch_size(args) -- a short text is scored in fewer streams
-    rows = for_training and rows or math.min(rows, math.max((part.size - 1) // args.seq_length, 1))
-    datasets[i] = samples.of(args, part, shuffle, rows)
+    rows = role == "train" and rows or math.min(rows, math.max((part.size - 1) // args.seq_length, 1))
+    local long_pairs = args.long_pairs or role == "held out" and "drop" or nil
+    datasets[i] = samples.of(args, part, role ~= "whole" and not args.no_shuffle, rows, long_pairs)
   end
   return #datasets == 1 and datasets[1] or ms.data.blend(datasets, weights)
 end
 
 ---@param args table
 ---@param name string of the part
----@param whole ms.data.Corpus
----@param part ms.data.Corpus
-local function check_share(args, name, whole, part)
-  if part.size > (part.pairs and 0 or args.seq_length) then
-    return
+---@param member ms.training.Member
+---@return string? reason why it gives no sample
+local function shortfall(args, name, member)
+  local part, whole = member.corpus, member.whole
+  if part.pairs and next_token.survey_pairs(part, args.seq_length, args.long_pairs).kept > 0 then
+    return nil
+  elseif not part.pairs and length.room(args, part) >= args.seq_length then
+    return nil
   end
-  local split = table.concat(args.split, ",")
-  local start = ("%s is too short: --split %s gives the %s part"):format(whole.name, split, name)
-  if whole.pairs then
-    check.fail("%s none of its %d pairs; use more pairs or another split", start, whole.documents)
+  local start = ("%s is too short: --split %s gives the %s part"):format(
+    whole and whole.name,
+    table.concat(args.split, ","),
+    name
+  )
+  if part.pairs and part.documents == 0 then
+    return ("%s none of its %d pairs"):format(start, whole and whole.documents)
+  elseif part.pairs then
+    return ("every pair of %s is above the length %d"):format(part.name, args.seq_length)
   end
-  local message = "%s %d of its %d %s, and a sample of --seq-length %d needs %d; "
-    .. "use more text, a shorter sequence or another split"
-  check.fail(message, start, part.size, whole.size, corpora.unit(whole), args.seq_length, args.seq_length + 1)
+  local needed = (args.model == "t5" and 2 or 1) * args.seq_length + 1
+  local size = whole and ("%s %d of its %d"):format(start, part.size, whole.size)
+    or ("%s is too short: it has %d"):format(part.name, part.size)
+  return ("%s %s, and a sample of --seq-length %d needs %d"):format(size, corpora.unit(part), args.seq_length, needed)
+end
+
+---Whether a run cannot do without it. A small file has no room for what the default --split holds out, or for the
+---thousandth that Megatron's usual splits keep for a test.
+---@param args table
+---@param name string of the part
+---@param member ms.training.Member
+---@return boolean
+local function is_needed(args, name, member)
+  return name == "train" or not member.whole or name == "validation" and args.given.split == true
+end
+
+---@param args table
+---@param name string of the part
+---@param members ms.training.Member[]
+---@return ms.training.Member[] members those that give a sample
+local function filled(args, name, members)
+  local kept, reason = {}, nil
+  for _, member in ipairs(members) do
+    local is_judged_later = name == "train" and member.corpus.size > (member.corpus.pairs and 0 or args.seq_length)
+    local why = not is_judged_later and shortfall(args, name, member)
+    if why and is_needed(args, name, member) then
+      check.fail("%s; use more data, another --seq-length or another split", why)
+    end
+    kept[#kept + 1], reason = not why and member or nil, reason or why
+  end
+  if reason and (name == "validation" or args.given.split) then
+    ms.notice(("%s; it is left out of the %s"):format(reason, name))
+  end
+  return kept
 end
 
 ---@param args table
@@ -93,38 +258,54 @@ local function steps_of_epochs(args, count)
   return steps
 end
 
----The data of --data-path, cut by --split into samples. A test part that cannot fill a sample is left out. This also
+---The samples of each part of the data. This also settles the default of --seq-length, sets `args.fingerprints`, and
 ---turns --epochs into steps.
 ---@param args table
 ---@return ms.training.Datasets
 function data.datasets(args)
-  local wholes, splits, datasets = open_all(args), {}, {}
-  for i, whole in ipairs(wholes) do
-    splits[i] = { ms.data.split(whole, args.split) }
-  end
-  for n, name in ipairs { "train", "validation", "test" } do
-    local parts, weights = {}, {}
-    for i, split in ipairs((n == 1 or args.eval_iters > 0 and args.split[n] > 0) and splits or {}) do
-      if name ~= "test" then
-        check_share(args, name, wholes[i], split[n])
-      end
-      if name ~= "test" or corpora.fills(split[n], (args.model == "t5" and 2 or 1) * args.seq_length) then
-        parts[#parts + 1], weights[#parts + 1] = split[n], args.data_weights and args.data_weights[i]
+  local members, all, datasets = open_parts(args), {}, {}
+  args.fingerprints = {}
+  for _, name in ipairs(folder.PARTS) do
+    for _, member in ipairs(members[name]) do
+      local room, is_used = length.room(args, member.corpus, name == "train"), name == "train" or args.eval_iters > 0
+      local counts = is_needed(args, name, member) or name == "validation" and room >= SHORTEST_VALIDATION
+      all[#all + 1], member.room = member, is_used and counts and room or nil
+      if member.whole and member.whole.size > member.corpus.size then -- the whole was compared, but by other windows
+        fingerprint.check_copies(member.corpus)
       end
     end
-    datasets[name] = parts[1] and blend(args, parts, args.data_weights and weights, n == 1, not args.no_shuffle)
+    args.fingerprints[name] = members[name][1] and ("%016x"):format(fingerprint.of(unzip(members[name])))
   end
+  check_kinds(args, all)
+  length.settle(args, all)
+  for _, name in ipairs(args.eval_iters > 0 and folder.PARTS or { "train" }) do
+    local kept = filled(args, name, members[name])
+    datasets[name] = kept[1] and blend(args, kept, name == "train" and name or "held out")
+  end
+  args.samples_per_pass = datasets.train.count
   if args.epochs then
     args.train_iters = steps_of_epochs(args, datasets.train.count)
   end
   return datasets
 end
 
----All the data of --data-path, with no split and no shuffle: one pass takes every sample once.
+---All the data of --data-path, with no split, weights or shuffle: one pass takes every sample once. Of a folder whose
+---names split it, that is the test part, or else the validation part.
 ---@param args table
 ---@return ms.data.Samples
 function data.dataset(args)
-  return blend(args, open_all(args), nil, false, false)
+  local members = {}
+  for i, path in ipairs(args.data_path or { false }) do
+    local corpus = path and open_first(args, path, { "test", "validation" }) or builtin(args)
+    local room = length.room(args, corpus)
+    if room > args.seq_length and room % args.seq_length > room // MOST_UNSCORED then
+      room = room // (room // args.seq_length + 1) -- one more sample, so that the text's end is scored too
+    end
+    members[i] = { corpus = corpus, room = room }
+  end
+  check_kinds(args, members)
+  length.settle(args, members)
+  return blend(args, members, "whole")
 end
 
 return data

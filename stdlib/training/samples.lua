@@ -86,8 +86,9 @@ local RESTARTS = { [1] = "pass", [0] = "sample", [-1] = "never" }
 ---@param corpus ms.data.Corpus
 ---@param shuffle boolean
 ---@param rows integer the batch size
+---@param long_pairs? string
 ---@return ms.data.Samples
-function samples.of(args, corpus, shuffle, rows)
+function samples.of(args, corpus, shuffle, rows, long_pairs)
   local o = { length = args.seq_length, seed = args.seed, shuffle = shuffle, vocabulary = args.vocab_size }
   local ids = placed_ids(args)
   if args.model == "bert" then
@@ -99,7 +100,7 @@ function samples.of(args, corpus, shuffle, rows)
     o.rate, o.mean_span, o.most_targets = args.mask_prob, args.mean_span_length, args.decoder_seq_length
     return ms.data.spans(corpus, o)
   end
-  o.eod, o.mask_eod = args.eod_id, args.eod_mask_loss
+  o.eod, o.mask_eod, o.long_pairs = args.eod_id, args.eod_mask_loss, long_pairs
   o.reset_attention, o.reset_positions = args.reset_attention_mask, args.reset_position_ids
   if samples.are_streams(args) then
     o.streams, o.restart = rows, RESTARTS[args.persist_state]

@@ -110,12 +110,12 @@ t.test("a bad line is reported with its file and line, and the files of before s
   local folder = support.folder { ["a_text_document.bin"] = "old", ["a_text_document.idx"] = "old" }
   local path, before = folder .. "/in.jsonl", "\239\187\191" .. jsonl({ "fine" }):rep(9000) .. "\r\n"
   for line, part in pairs {
-    ['{"text": "cut'] = "the line is not JSON",
-    ['{"text": "a"} {"text": "b"}'] = "the line is not JSON",
+    ['{"text": "cut'] = "the record is not JSON",
+    ['{"text": "a"} {"text": "b"}'] = "the record is not JSON",
     ['{"text": "\\ud83d"}'] = "invalid Unicode",
-    ['{"body": "a", "id": 1}'] = "there is no key 'text' (the line has 'body', 'id')",
+    ['{"body": "a", "id": 1}'] = "there is no key 'text' (the record has 'body', 'id')",
     ['{"text": null}'] = "'text' is null",
-    ['["text"]'] = "the line is a list",
+    ['["text"]'] = "the record is a list",
     ['{"text": "caf\233"}'] = "not UTF-8 (it has the byte 0xE9)",
     ['{"text": "a", "deep": ' .. ("["):rep(100000)] = "nested more than 2048 deep",
   } do
@@ -138,7 +138,7 @@ end)
 t.test("an endless line is refused at the limit", function()
   t.fails(function()
     tokenize("/dev/zero", "--json-keys", "text")
-  end, "/dev/zero:1: the line is longer than the limit of 64 MiB")
+  end, "/dev/zero:1: the record is longer than the limit of 64 MiB")
 end)
 
 t.test("each key makes a dataset, and a fault in one leaves none", function()
@@ -189,7 +189,7 @@ t.test("a folder is its JSON Lines in the order of their paths, or else its text
   folder = support.folder { ["2.txt"] = "b", ["1.txt"] = "a\r\n", ["3.txt"] = "" }
   t.equal(documents_of(folder, "--append-eod", "--eod-id", "0"), { { 97, 10, 0 }, { 98, 0 } })
   for path, part in pairs {
-    [support.folder { ["a.csv"] = "" }] = "has no .jsonl, .json or .txt files",
+    [support.folder { ["a.md"] = "" }] = "has no .jsonl, .json, .txt, .csv or .tsv files",
     [t.file("", ".jsonl.gz")] = "unpack it",
     [t.file('\n{"text": ""}', ".jsonl")] = "is empty",
     [folder .. "/none"] = "No such file",
@@ -205,7 +205,7 @@ t.test("the cache is used again until the text, the tokenizer or an option chang
   local function opens(options, documents, entries)
     options.cache = cache
     t.equal(support.documents(data.open(path, options)), documents)
-    t.equal(#core.list_folder(cache), 2 * entries)
+    t.equal(#core.list_folder(cache), 3 * entries)
   end
   opens({ tokenizer = tokenizer "gpt2" }, encoded("gpt2", TEXTS, true), 1)
   local entry = cache .. "/" .. core.list_folder(cache)[1]
@@ -224,7 +224,7 @@ t.test("the cache is used again until the text, the tokenizer or an option chang
   end, "cannot make the folder", "--data-cache-path")
 end)
 
-t.test("of a pair only the completion and its eod are scored, and a long one loses its end", function()
+t.test("of a pair only the completion and its eod are scored, and a long one is left out or cut", function()
   local records = {
     { prompt = "ab", completion = "c" },
     { prompt = "", completion = "de" },
@@ -232,7 +232,7 @@ t.test("of a pair only the completion and its eod are scored, and a long one los
     { prompt = "f\1gh", completion = "ijk" },
   }
   local corpus = data.open(t.file(jsonl(records), ".jsonl"), { eod = 1, cache = t.path() })
-  local options = { length = 5, shuffle = false, eod = 1, reset_positions = true, mask_eod = true }
+  local options = { length = 5, shuffle = false, eod = 1, reset_positions = true, mask_eod = true, long_pairs = "cut" }
   local samples, positions = data.samples(corpus, options), { 0, 1, 2, 3, 4 }
   t.equal(samples.count, 3)
   t.equal(samples:batch(0, 3), {
@@ -242,6 +242,8 @@ t.test("of a pair only the completion and its eod are scored, and a long one los
   })
   local _, last = data.split(corpus, { 2, 1 })
   t.equal(data.samples(last, options):batch(0, 1), samples:batch(2, 1))
+  options.long_pairs = nil
+  t.equal(data.samples(corpus, options).count, 2)
 end)
 
 t.test("a completion goes on from its prompt's own ids, with no space put before it", function()
@@ -258,7 +260,7 @@ end)
 t.test("two writers of one entry keep their drafts apart, even with the same process id", function()
   local prefix, native = support.folder() .. "/a", ms.tokenizer.bytes().native
   local function started(text)
-    local builder = core.build_corpus(prefix, native, { { path = t.file(text) } }, { keys = {} })
+    local builder = core.build_corpus(prefix, native, { { path = t.file(text) } }, { fields = {} })
     assert(builder:step().done)
     return builder
   end
@@ -272,6 +274,9 @@ t.test("ranks whose copies of a file differ are stopped", { ranks = 2 }, functio
   t.fails(function()
     data.open(t.file(("a"):rep(5 + ms.rank()), ".txt"))
   end, ("has %d bytes here, but %d on rank %d"):format(5 + ms.rank(), 6 - ms.rank(), 1 - ms.rank()))
+  t.fails(function()
+    data.open(t.file("rank " .. ms.rank(), ".txt"))
+  end, "has other content here than on rank " .. 1 - ms.rank())
 end)
 
 t.test("ten times the corpus takes no more memory", { slow = true }, function()

@@ -49,6 +49,12 @@ t.test("flags for data that do not go together are refused by name", function()
     ["--tokenizer-type GPT2BPETokenizer"] = "goes with --vocab-file and --merge-file",
     ["--tokenizer-type NullTokenizer"] = "NullTokenizer is not supported",
     ["--json-keys a --pair-keys b c"] = "conflict",
+    ["--train-data-path a --split 9,1"] = "leave --split out",
+    ["--train-data-path a --data-path b"] = "leave --data-path out",
+    ["--data-path a --valid-data-path b"] = "--valid-data-path goes with --train-data-path",
+    ["--train-data-path a --test-data-path 0 b 0 c"] = "--test-data-path: every weight is 0",
+    ["--data-format text --pair-keys a b"] = "--pair-keys names the fields of records",
+    ["--data-format bytes --tokenizer " .. GPT2] = "there is a tokenizer",
     ["--eod-mask-loss"] = "--eod-mask-loss needs the id that ends a document",
   } do
     t.fails(function()
@@ -76,19 +82,6 @@ t.test("a path that could be a weight is refused", function()
   local script = 'cd "$0" && exec "$1" run pretrain_gpt --data-path 2023 2024'
   local result = t.run({ "-c", script, folder, core.real_path(t.program) }, { program = "sh" })
   t.contains(result.stderr, "'2023' could be a weight or a path")
-end)
-
-t.test("pairs that are too long are counted at the start, and refused if nothing would be scored", function()
-  local long, short = { prompt = "123456", completion = "789" }, { prompt = "1", completion = "2" }
-  local path = t.file(support.jsonl { short, { prompt = "12", completion = "3456" }, long, long }, ".jsonl")
-  local flags = "--seq-length 4 --data-path " .. path
-  t.equal(training.datasets(parse(flags .. " --split 3,0,1")).test, nil)
-  t.fails(function()
-    training.datasets(parse(flags .. " --split 3,1"))
-  end, "every prompt of part 2", "nothing would be scored; --seq-length 8 fits all")
-  flags = ("%s --split 1 --train-iters 1 --sample-length 0 --data-cache-path %s"):format(flags, t.path())
-  local result = t.run(words("run --threads 1 pretrain_gpt " .. flags))
-  t.contains(result.stderr, "3 of the 4 pairs", "and 2 their whole completion; --seq-length 8 fits all")
 end)
 
 t.test("a script takes only the built-in flags that it names, and the rest keep their defaults", function()
@@ -124,7 +117,7 @@ t.test("a blend of packed documents and pairs trains alike on every layout, and 
     packed .. "--exit-interval 3 --save " .. save,
     packed .. "--pp 2 --load " .. save,
   })
-  t.equal({ models.occurrences(notices, "tokenized '"), #core.list_folder(cache) }, { 2, 4 })
+  t.equal({ models.occurrences(notices, "tokenized '"), #core.list_folder(cache) }, { 2, 6 })
   local alone = models.train(1, {
     packed,
     plain .. "--reset-position-ids --eod-mask-loss",
@@ -159,7 +152,7 @@ t.test("hosts that do not share the cache each fill their own", { slow = true },
     t.skip "network namespaces cannot be made here"
   end
   t.equal(result.stdout, ("97 98"):rep(4, " ") .. "\n", result.stderr)
-  t.equal({ #core.list_folder(cache .. 0), #core.list_folder(cache .. 1) }, { 2, 2 })
+  t.equal({ #core.list_folder(cache .. 0), #core.list_folder(cache .. 1) }, { 3, 3 })
 end)
 
 t.test("the flags of Megatron 23.06's example for tp and pp run, and run again to resume", { slow = true }, function()

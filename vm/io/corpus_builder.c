@@ -3,13 +3,13 @@
 
 #include "vm/io/corpus_worker.h"
 #include "vm/io/indexed.h"
-#include "vm/io/text_input.h"
 
 #include <locale.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 enum { WORKER_BYTES = 1 << 20, WORKER_PASSAGES = 4096 }; /* a batch is full at this many for each worker */
+enum { MOST_TRAILING_BLANKS = 4 };                       /* tokens of white space after a text's own end marker */
 
 struct ms_corpus_builder {
     ms_corpus_recipe recipe;
@@ -20,12 +20,11 @@ struct ms_corpus_builder {
     size_t tail;
     bool in_document;
 
-    ms_text_input input; /* of recipe.inputs[finished], if that is open */
-    int finished;
+    int finished;   /* inputs; the next is being read */
     size_t context; /* bytes at the start of its window that the last piece has covered */
     int64_t finished_bytes;
 
-    ms_chars text;
+    ms_chars text, decoded;
     ms_passage *passages;
     size_t count;
 };
@@ -50,8 +49,10 @@ static ms_status start(ms_corpus_builder *b, const char *prefix, ms_error *err) 
     b->passages = calloc((size_t)recipe->workers * WORKER_PASSAGES, sizeof *b->passages);
     if (!b->workers || !b->passages)
         return ms_no_memory(err);
-    for (int i = 0; i < recipe->workers; i++)
+    for (int i = 0; i < recipe->workers; i++) {
+        b->workers[i].recipe = recipe;
         MS_TRY(ms_encoder_new(recipe->tokenizer, &b->workers[i].encoder, err));
+    }
     if (recipe->add_special)
         MS_TRY(find_frame(b, err));
     return ms_index_writer_new(prefix, ms_tokenizer_size(recipe->tokenizer), &b->writer, err);
@@ -74,7 +75,7 @@ ms_status ms_corpus_builder_new(const ms_corpus_recipe *recipe, const char *pref
 }
 
 /* Copies the start of the input's window into the batch. */
-static ms_status add_passage(ms_corpus_builder *b, ms_passage passage, ms_error *err) {
+static ms_status add_passage(ms_corpus_builder *b, const ms_corpus_input *source, ms_passage passage, ms_error *err) {
     size_t needed = b->text.count + passage.length;
     if (needed >= b->text.capacity) {
         size_t capacity = needed + (size_t)b->recipe.workers * WORKER_BYTES;
@@ -83,27 +84,27 @@ static ms_status add_passage(ms_corpus_builder *b, ms_passage passage, ms_error 
             return ms_no_memory(err);
         b->text = (ms_chars){larger, b->text.count, capacity};
     }
-    passage.path = b->input.path;
-    passage.line = b->input.line + ms_count_newlines(b->input.text, passage.context);
+    passage.source = source;
+    passage.line = source->text.line + ms_count_newlines(source->text.text, passage.context);
     passage.offset = b->text.count;
-    memcpy(b->text.data + passage.offset, b->input.text, passage.length);
+    memcpy(b->text.data + passage.offset, source->text.text, passage.length);
     b->text.count = needed;
     b->passages[b->count++] = passage;
     return MS_OK;
 }
 
-static ms_status read_line(ms_corpus_builder *b, bool *over, ms_error *err) {
-    ms_passage line = {.keys = {b->recipe.keys[0], b->recipe.keys[1]}, .ends_document = true};
-    MS_TRY(ms_text_input_find_line(&b->input, &line.length, err));
-    if ((*over = line.length == 0))
+static ms_status read_record(ms_corpus_builder *b, ms_corpus_input *source, bool *over, ms_error *err) {
+    ms_passage record = {.ends_document = true};
+    MS_TRY(ms_records_find(&source->records, &source->text, &record.length, err));
+    if ((*over = record.length == 0))
         return MS_OK;
-    MS_TRY(add_passage(b, line, err));
-    ms_text_input_take(&b->input, line.length);
+    MS_TRY(add_passage(b, source, record, err));
+    ms_text_input_take(&source->text, record.length);
     return MS_OK;
 }
 
-static ms_status read_piece(ms_corpus_builder *b, bool *over, ms_error *err) {
-    ms_text_input *input = &b->input;
+static ms_status read_piece(ms_corpus_builder *b, ms_corpus_input *source, bool *over, ms_error *err) {
+    ms_text_input *input = &source->text;
     size_t cut = 0;
     for (size_t limit = 2 * MS_PIECE; cut == 0 && !*over; limit *= 2) {
         MS_TRY(ms_text_input_fill(input, limit + MS_CONTEXT, err));
@@ -112,7 +113,7 @@ static ms_status read_piece(ms_corpus_builder *b, bool *over, ms_error *err) {
         else if (!(cut = ms_worker_find_cut(&b->workers[0], input->text, limit)) && limit >= MS_MOST_PIECE)
             cut = ms_character_start(input->text, limit);
     }
-    MS_TRY(add_passage(b, (ms_passage){.length = cut, .context = b->context, .ends_document = *over}, err));
+    MS_TRY(add_passage(b, source, (ms_passage){.length = cut, .context = b->context, .ends_document = *over}, err));
     b->context = *over ? 0 : cut - ms_character_start(input->text, cut - MS_CONTEXT);
     ms_text_input_take(input, cut - b->context);
     return MS_OK;
@@ -123,15 +124,15 @@ static ms_status read_batch(ms_corpus_builder *b, ms_error *err) {
     b->count = b->text.count = 0;
     while (b->finished < b->recipe.input_count && b->text.count < workers * WORKER_BYTES &&
            b->count < workers * WORKER_PASSAGES) {
-        const ms_corpus_input *source = &b->recipe.inputs[b->finished];
+        ms_corpus_input *source = &b->recipe.inputs[b->finished];
         bool over = false;
-        if (!b->input.file)
-            MS_TRY(ms_text_input_open(source->path, &b->input, err));
-        MS_TRY(source->is_json ? read_line(b, &over, err) : read_piece(b, &over, err));
+        if (!source->text.file)
+            MS_TRY(ms_text_input_open(source->path, source->content == MS_BYTES, &source->text, err));
+        MS_TRY((source->content == MS_RECORDS ? read_record : read_piece)(b, source, &over, err));
         if (over) {
             b->finished++;
-            b->finished_bytes += b->input.bytes;
-            ms_text_input_close(&b->input);
+            b->finished_bytes += source->text.bytes;
+            ms_text_input_close(&source->text);
         }
     }
     return MS_OK;
@@ -153,6 +154,7 @@ static ms_status encode_batch(ms_corpus_builder *b, ms_error *err) {
     }
     const ms_passage *failed = NULL;
     for (int i = 0; i < b->recipe.workers; i++) {
+        b->progress.used |= b->workers[i].used;
         if (b->workers[i].failed && (!failed || b->workers[i].failed < failed)) {
             failed = b->workers[i].failed;
             *err = b->workers[i].err;
@@ -166,14 +168,50 @@ static ms_status write_ids(ms_corpus_builder *b, const int32_t *ids, size_t from
     return from == to ? MS_OK : ms_index_writer_add(b->writer, ids + from, to - from, err);
 }
 
-static ms_status end_document(ms_corpus_builder *b, ms_error *err) {
+static bool is_end(const ms_corpus_recipe *recipe, int32_t id) {
+    for (int i = 0; i < recipe->end_count; i++)
+        if (recipe->ends[i] == id)
+            return true;
+    return id == recipe->eod;
+}
+
+/* The marker that a text ends with, perhaps before some white space, or -1. */
+static ms_status find_own_end(ms_corpus_builder *b, const int32_t *ids, size_t count, int32_t *marker, ms_error *err) {
+    int32_t closing = b->tail < b->frame.count ? b->frame.data[b->frame.count - 1] : -1;
+    *marker = -1;
+    for (size_t after = 0; after < count && after <= MOST_TRAILING_BLANKS; after++) {
+        int32_t id = ids[count - after - 1];
+        if (id != closing && !is_end(&b->recipe, id))
+            continue;
+        b->decoded.count = 0;
+        MS_TRY(ms_decode(b->recipe.tokenizer, ids + count - after, after, false, &b->decoded, err));
+        for (size_t i = 0; i < b->decoded.count; i++)
+            if (!ms_is_blank(b->decoded.data[i]))
+                return MS_OK;
+        *marker = id;
+        break;
+    }
+    return MS_OK;
+}
+
+/* `ids` are the document's last. */
+static ms_status end_document(ms_corpus_builder *b, const int32_t *ids, size_t count, ms_error *err) {
     const ms_ids *frame = &b->frame;
-    MS_TRY(write_ids(b, frame->data, b->tail, frame->count, err));
-    if (b->recipe.eod >= 0 && (b->tail == frame->count || frame->data[frame->count - 1] != b->recipe.eod))
+    int32_t marker;
+    MS_TRY(find_own_end(b, ids, count, &marker, err));
+    if (marker < 0 && b->tail < frame->count) {
+        MS_TRY(write_ids(b, frame->data, b->tail, frame->count, err));
+        marker = frame->data[frame->count - 1];
+    }
+    if (b->recipe.eod >= 0 && !is_end(&b->recipe, marker))
         MS_TRY(write_ids(b, &b->recipe.eod, 0, 1, err));
     b->in_document = false;
     b->progress.documents++;
     return ms_index_writer_end_document(b->writer, err);
+}
+
+static bool has_own_start(const ms_corpus_builder *b, const int32_t *ids, size_t count) {
+    return b->tail > 0 && count >= b->tail && memcmp(ids, b->frame.data, b->tail * sizeof *ids) == 0;
 }
 
 static ms_status write_passage(ms_corpus_builder *b, const ms_passage *passage, ms_error *err) {
@@ -182,14 +220,14 @@ static ms_status write_passage(ms_corpus_builder *b, const ms_passage *passage, 
         b->progress.empty += passage->ends_document;
         return MS_OK;
     }
-    if (!b->in_document)
+    if (!b->in_document && !has_own_start(b, ids + passage->first, passage->end - passage->first))
         MS_TRY(write_ids(b, b->frame.data, 0, b->tail, err));
     b->in_document = true;
     MS_TRY(write_ids(b, ids, passage->first, passage->middle, err));
-    if (passage->keys[1])
+    if (b->recipe.field_count > 1)
         MS_TRY(ms_index_writer_end_sequence(b->writer, err));
     MS_TRY(write_ids(b, ids, passage->middle, passage->end, err));
-    return passage->ends_document ? end_document(b, err) : MS_OK;
+    return passage->ends_document ? end_document(b, ids + passage->middle, passage->end - passage->middle, err) : MS_OK;
 }
 
 ms_status ms_corpus_builder_step(ms_corpus_builder *b, ms_corpus_progress *progress, ms_error *err) {
@@ -197,8 +235,8 @@ ms_status ms_corpus_builder_step(ms_corpus_builder *b, ms_corpus_progress *progr
     MS_TRY(encode_batch(b, err));
     for (size_t i = 0; i < b->count; i++)
         MS_TRY(write_passage(b, &b->passages[i], err));
-    b->progress.bytes = b->finished_bytes + b->input.bytes;
     b->progress.done = b->finished == b->recipe.input_count;
+    b->progress.bytes = b->finished_bytes + (b->progress.done ? 0 : b->recipe.inputs[b->finished].text.bytes);
     *progress = b->progress;
     return MS_OK;
 }
@@ -213,10 +251,10 @@ void ms_corpus_builder_free(ms_corpus_builder *b) {
     for (int i = 0; b->workers && i < b->recipe.workers; i++)
         ms_worker_release(&b->workers[i]);
     ms_index_writer_free(b->writer);
-    ms_text_input_close(&b->input);
     free(b->workers);
     free(b->passages);
     free(b->frame.data);
     free(b->text.data);
+    free(b->decoded.data);
     free(b);
 }

@@ -1,12 +1,8 @@
 #include "vm/io/corpus_worker.h"
 
-#include "vm/io/jsonl.h"
-#include "vm/io/text_input.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <utf8proc.h>
 
 enum { MOST_TRIED_CUTS = 64 };
 
@@ -37,12 +33,6 @@ static ms_status encode_rest(ms_worker *w, const char *text, size_t context, siz
     return joined ? MS_OK : encode(w, text + context, length - context, &w->ids, err);
 }
 
-size_t ms_character_start(const char *text, size_t at) {
-    for (int back = 0; back < 3 && (text[at] & 0xC0) == 0x80; back++)
-        at--;
-    return at;
-}
-
 /* Tokenizers differ in what they do with white space, so each edge of some is tried rather than reasoned about. */
 size_t ms_worker_find_cut(ms_worker *w, const char *text, size_t limit) {
     int tried = 0;
@@ -60,62 +50,65 @@ size_t ms_worker_find_cut(ms_worker *w, const char *text, size_t limit) {
     return 0;
 }
 
-static ms_status encode_record(ms_worker *w, ms_passage *passage, json_t *record, ms_error *err) {
-    const char *text, *completion;
-    size_t length, added;
-    MS_TRY(ms_jsonl_text(record, passage->keys[0], &text, &length, err));
-    MS_TRY(encode(w, text, length, &w->ids, err));
-    if (!passage->keys[1])
-        return MS_OK;
+/* The prompt has the ids that it would have alone, which generation starts from. Overwrites its last byte. */
+static ms_status encode_pair(ms_worker *w, ms_passage *passage, char *pair, size_t prompt, size_t length,
+                             ms_error *err) {
+    MS_TRY(encode(w, pair, prompt, &w->ids, err));
     passage->middle = w->ids.count;
-    MS_TRY(ms_jsonl_text(record, passage->keys[1], &completion, &added, err));
-    char *pair = malloc(length + added + 1);
+    bool joined;
+    MS_TRY(encode_beyond(w, pair, prompt, length, &joined, err));
+    if (joined)
+        return MS_OK;
+    pair[prompt - 1] = '\n'; /* the completion starts as a line would */
+    return encode_rest(w, pair + prompt - 1, 1, length - prompt + 1, err);
+}
+
+/* A blank line parts the fields of a prompt. */
+static ms_status encode_fields(ms_worker *w, ms_passage *passage, json_t *record, ms_error *err) {
+    const char *texts[MS_MOST_FIELDS] = {0};
+    size_t lengths[MS_MOST_FIELDS] = {0}, room = 1, prompt = 0;
+    int last = w->recipe->field_count - 1;
+    for (int i = 0; i <= last; i++) {
+        MS_TRY(ms_record_text(record, w->recipe->fields[i], &texts[i], &lengths[i], err));
+        w->used |= (uint32_t)(lengths[i] > 0) << i;
+        room += lengths[i] + 2;
+    }
+    if (last <= 0 || lengths[last] == 0)
+        return encode(w, texts[0], last == 0 ? lengths[0] : 0, &w->ids, err);
+    char *pair = malloc(room);
     if (!pair)
         return ms_no_memory(err);
-    memcpy(pair, text, length);
-    memcpy(pair + length, completion, added);
-    bool joined;
-    ms_status status = encode_beyond(w, pair, length, length + added, &joined, err);
-    if (status == MS_OK && !joined) { /* the prompt keeps its own ids, and the completion starts as a line would */
-        pair[length - 1] = '\n';
-        status = encode_rest(w, pair + length - 1, 1, added + 1, err);
+    for (int i = 0; i < last; i++) {
+        size_t gap = prompt > 0 && lengths[i] > 0 ? 2 : 0;
+        memset(pair + prompt, '\n', gap);
+        memcpy(pair + prompt + gap, texts[i], lengths[i]);
+        prompt += gap + lengths[i];
     }
+    memcpy(pair + prompt, texts[last], lengths[last]);
+    ms_status status = encode_pair(w, passage, pair, prompt, prompt + lengths[last], err);
     free(pair);
     return status;
 }
 
-static ms_status encode_line(ms_worker *w, ms_passage *passage, const char *line, ms_error *err) {
+static ms_status encode_record(ms_worker *w, ms_passage *passage, const char *text, ms_error *err) {
     json_t *record;
-    MS_TRY(ms_jsonl_parse(line, passage->length, &record, err));
-    ms_status status = encode_record(w, passage, record, err);
+    MS_TRY(ms_records_parse(&passage->source->records, text, passage->length, &record, err));
+    ms_status status = encode_fields(w, passage, record, err);
     json_decref(record);
     return status;
 }
 
-/* The first byte from `at` on that is not part of a character, or `length`. A NUL counts, for it is all that tells
- * UTF-16 or a file of small numbers from ASCII. */
-static size_t find_broken(const char *text, size_t at, size_t length) {
-    for (utf8proc_ssize_t step; at < length; at += (size_t)step) {
-        const utf8proc_uint8_t *next = (const utf8proc_uint8_t *)text + at;
-        step = *next < 0x80 ? 1 : utf8proc_iterate(next, (utf8proc_ssize_t)(length - at), &(utf8proc_int32_t){0});
-        if (step < 0 || *next == 0)
-            break;
-    }
-    return at;
-}
-
 ms_status ms_worker_encode(ms_worker *w, ms_passage *passage, const char *batch, ms_error *err) {
+    const ms_corpus_input *source = passage->source;
     const char *text = batch + passage->offset;
-    size_t context = passage->context, broken = find_broken(text, context, passage->length);
-    if (broken < passage->length)
-        return ms_fail(
-            err, MS_EDATA,
-            "%s:%" PRId64 ": the text is not UTF-8 (it has the byte 0x%02X); convert the file, as with iconv",
-            passage->path, passage->line + ms_count_newlines(text + context, broken - context), (uint8_t)text[broken]);
+    size_t context = passage->context;
+    if (source->content != MS_BYTES)
+        MS_TRY(ms_check_utf8(text + context, passage->length - context, source->path, passage->line, err));
     passage->worker = w;
     passage->first = passage->middle = w->ids.count;
-    if (passage->keys[0] ? encode_line(w, passage, text, err) : encode_rest(w, text, context, passage->length, err))
-        return ms_wrap(err, "%s:%" PRId64, passage->path, passage->line);
+    if (source->content == MS_RECORDS ? encode_record(w, passage, text, err)
+                                      : encode_rest(w, text, context, passage->length, err))
+        return ms_wrap(err, "%s:%" PRId64, source->path, passage->line);
     passage->end = w->ids.count;
     return MS_OK;
 }

@@ -1,14 +1,13 @@
-/* One thread's part in tokenizing a corpus: lines and pieces of text to ids. */
+/* One thread's part in tokenizing a corpus: records and pieces of text to ids. */
 #ifndef MS_CORPUS_WORKER_H
 #define MS_CORPUS_WORKER_H
 
-#include "vm/io/tokenizer/tokenizer.h"
+#include "vm/io/corpus_builder.h"
 
-/* A line of JSON Lines, or a piece of a text file. */
+/* A record, or a piece of a text file. */
 typedef struct ms_passage {
-    const char *path;
+    const ms_corpus_input *source;
     int64_t line;
-    const char *keys[2];   /* none for a piece; the text's; or the prompt's and the completion's */
     size_t offset, length; /* in the batch's text */
     size_t context;        /* of those bytes, how many repeat the end of the piece before */
     bool ends_document;
@@ -17,8 +16,10 @@ typedef struct ms_passage {
 } ms_passage;
 
 typedef struct ms_worker {
+    const ms_corpus_recipe *recipe;
     ms_encoder *encoder;
     ms_ids ids, spare;
+    uint32_t used;            /* as in ms_corpus_progress */
     const ms_passage *failed; /* with `err` */
     ms_error err;
 } ms_worker;
@@ -32,9 +33,6 @@ enum { MS_PIECE = 1 << 16, MS_MOST_PIECE = 4 << 20, MS_CONTEXT = 256 };
 /* The first place in [MS_PIECE, limit) where a cut leaves the ids as they are, or 0. `text` goes on for more than
  * MS_CONTEXT bytes past the limit. */
 size_t ms_worker_find_cut(ms_worker *worker, const char *text, size_t limit);
-
-/* The start of the UTF-8 character that includes byte `at`, which is at least 3. */
-size_t ms_character_start(const char *text, size_t at);
 
 void ms_worker_release(ms_worker *worker);
 

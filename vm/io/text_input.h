@@ -6,12 +6,11 @@
 
 #include <stdio.h>
 
-enum { MS_MOST_LINE_BYTES = 64 << 20 };
-
 /* Zeroed, it is closed. */
 typedef struct ms_text_input {
     const char *path; /* borrowed */
     FILE *file;
+    bool raw; /* every byte is kept */
     char *buffer;
     size_t capacity;
     char *text; /* the window: `length` bytes that are read and not yet taken */
@@ -20,16 +19,19 @@ typedef struct ms_text_input {
     int64_t bytes; /* read from the file so far */
 } ms_text_input;
 
-ms_status ms_text_input_open(const char *path, ms_text_input *out, ms_error *err);
+ms_status ms_text_input_open(const char *path, bool raw, ms_text_input *out, ms_error *err);
 void ms_text_input_close(ms_text_input *input);
 
 /* Makes the window at least this long, unless the file ends first. It may move. */
 ms_status ms_text_input_fill(ms_text_input *input, size_t length, ms_error *err);
 
-/* Takes blank lines. The window then starts with a whole line of *length bytes, or that is 0 and the file is over. */
-ms_status ms_text_input_find_line(ms_text_input *input, size_t *length, ms_error *err);
-
 void ms_text_input_take(ms_text_input *input, size_t length);
+
+/* `text` starts on this line of that file. */
+ms_status ms_check_utf8(const char *text, size_t length, const char *path, int64_t line, ms_error *err);
+
+/* The start of the UTF-8 character that includes byte `at`, which is at least 3. */
+size_t ms_character_start(const char *text, size_t at);
 
 int64_t ms_count_newlines(const char *text, size_t length);
 

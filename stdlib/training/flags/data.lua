@@ -1,19 +1,27 @@
 -- The flags that choose the data.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local formats = require "moonshard.data.formats"
 local rules = require "moonshard.training.flags.rules"
 local samples = require "moonshard.training.samples"
+local sorted = require "moonshard.sorted"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
 local SWITCH, TEXT = rules.SWITCH, rules.TEXT
 
 local group = {
   "Data",
-  { "--data-path", TEXT, "Text, JSON Lines, a folder, tokens, or a blend WEIGHT PATH... (built-in text)", args = "+" },
+  { "--data-path", TEXT, "Text, records, a folder, tokens, or a blend WEIGHT PATH... (built-in text)", args = "+" },
   { "--split", { "string", "969,30,1" }, "Shares of training, validation and test" },
+  { "--train-data-path", TEXT, "In place of those two: the data to train on, which may be a blend", args = "+" },
+  { "--valid-data-path", TEXT, "With it: the data to validate on", args = "+" },
+  { "--test-data-path", TEXT, "With it: the data to score at the end", args = "+" },
+  { "--data-format", { "string", choices = formats.CHOICES }, "What the files hold, if not what they seem to" },
   { "--no-shuffle", SWITCH, "Take samples in file order" },
-  { "--json-keys --json-key", TEXT, "The key of the text in JSON Lines (text)" },
-  { "--pair-keys", TEXT, "In place of that: the keys of an unscored prompt and of its completion", args = 2 },
+  { "--json-keys --json-key", TEXT, "The key of the text in records (text)" },
+  { "--pair-keys", TEXT, "In place of that: the keys of an unscored prompt, then of its completion", args = "2+" },
+  { "--ignore-keys", TEXT, "Keys such as system, context or input that are to stay out of the prompt", args = "+" },
+  { "--long-pairs", { "string", choices = { "drop", "cut" } }, "For pairs above --seq-length; drop unless most are" },
   { "--data-cache-path", TEXT, "The folder for the tokens of texts (~/.cache/moonshard/tokens)" },
   { "--reset-attention-mask", SWITCH, "Attend only within a document" },
   { "--reset-position-ids", SWITCH, "Start the positions again in each document" },
@@ -37,29 +45,67 @@ local function parse_split(text)
   return weights
 end
 
+---@class ms.training.Blend
+---@field paths string[]
+---@field weights? number[]
+
+---@param flag string
 ---@param words string[] paths, or a weight before each path
----@return string[] paths
----@return number[]? weights
-local function parse_blend(words)
+---@return ms.training.Blend
+local function parse_blend(flag, words)
   if #words == 1 or not tonumber(words[1]) then
-    return words
+    return { paths = words }
   elseif core.stat(words[1]) then
-    local message = "--data-path: '%s' could be a weight or a path; put ./ before a path, or 0 before a weight"
-    check.fail(message, words[1])
+    check.fail("%s: '%s' could be a weight or a path; put ./ before a path, or 0 before a weight", flag, words[1])
   end
   local paths, weights = {}, {}
   for i = 1, #words, 2 do
     local weight = tonumber(words[i])
     if not (weight and weight >= 0 and weight < math.huge and words[i + 1]) then
-      check.fail("--data-path: '%s' is not a weight with a path after it; write a blend like 0.7 A 0.3 B", words[i])
+      check.fail("%s: '%s' is not a weight with a path after it; write a blend like 0.7 A 0.3 B", flag, words[i])
     elseif weight > 0 then
       paths[#paths + 1], weights[#weights + 1] = words[i + 1], weight
     end
   end
   if #paths == 0 then
-    check.fail "--data-path: every weight is 0; write a blend like 0.7 A 0.3 B"
+    check.fail("%s: every weight is 0; write a blend like 0.7 A 0.3 B", flag)
   end
-  return paths, weights
+  return { paths = paths, weights = weights }
+end
+
+---Sets `data_path` and `data_weights`, and `data_parts` if each part has paths of its own.
+---@param args table
+local function settle_paths(args)
+  local parts = {}
+  for part, word in sorted.pairs { train = "train", validation = "valid", test = "test" } do
+    local flag, words = ("--%s-data-path"):format(word), args[word .. "_data_path"]
+    if words and not args.train_data_path then
+      check.fail("%s goes with --train-data-path, and not with --data-path; name the training data so", flag)
+    end
+    parts[part] = words and parse_blend(flag, words)
+  end
+  if parts.train and (args.given.data_path or args.given.split) then
+    local other = args.given.data_path and "--data-path" or "--split"
+    check.fail("--train-data-path takes the place of --data-path and --split; leave %s out", other)
+  end
+  local blend = parts.train or args.data_path and parse_blend("--data-path", args.data_path)
+  args.data_path, args.data_weights = blend and blend.paths, blend and blend.weights
+  args.data_parts = parts.train and parts
+end
+
+---@param args table
+local function check_reading(args)
+  for _, key in ipairs { "json_keys", "pair_keys", "ignore_keys" } do
+    if args[key] and (args.data_format or "records") ~= "records" then
+      local message = "--%s names the fields of records, and conflicts with --data-format %s"
+      check.fail(message, key:gsub("_", "-"), args.data_format)
+    end
+  end
+  if args.json_keys and args.pair_keys then
+    check.fail "--json-keys and --pair-keys conflict; give one of them"
+  elseif args.data_format == "bytes" and next(tokenizers.tokenizer(args).files) then
+    check.fail "--data-format bytes makes each byte a token, but there is a tokenizer; leave either out"
+  end
 end
 
 ---The vocabulary follows the tokenizer, unless a flag or a loaded model gives it.
@@ -70,8 +116,11 @@ local function settle_vocabulary(args)
   if next(tokenizer.files) then
     -- A model's own files have more than its tokenizer needs, such as the ids that end a chat's turn.
     args.tokenizer_files = (args.tokenizer or args.vocab_file) and tokenizer.files or args.loaded.files
-  elseif args.loaded and args.vocab_size > size then
-    core.notice(("'%s' has no tokenizer, so any text is read as bytes; give --tokenizer"):format(args.loaded.path))
+  elseif args.loaded and args.vocab_size > size and not args.data_format then
+    args.lacks_tokenizer = true
+    if not args.data_path then
+      core.notice(("'%s' has no tokenizer, so any text is read as bytes; give --tokenizer"):format(args.loaded.path))
+    end
   end
   if args.loaded and args.loaded.model then
     return
@@ -85,17 +134,13 @@ end
 
 ---@param args table
 function group.settle(args)
-  if args.data_path then
-    args.data_path, args.data_weights = parse_blend(args.data_path)
-  end
+  settle_paths(args)
   for _, path in ipairs(args.data_path or {}) do
     if args.metrics == path then
       check.fail("--metrics %s would overwrite the data; name another file", path)
     end
   end
-  if args.json_keys and args.pair_keys then
-    check.fail "--json-keys and --pair-keys conflict; give one of them"
-  end
+  check_reading(args)
   samples.check_flags(args)
   args.split = parse_split(args.split --[[@as string]])
   settle_vocabulary(args)

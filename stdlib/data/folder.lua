@@ -1,0 +1,143 @@
+-- Which files of a folder are its data, and which of those are for training, validation and test.
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local formats = require "moonshard.data.formats"
+
+local folder = { PARTS = { "train", "validation", "test" } }
+
+---@class ms.data.Folder
+---@field files string[] in the order of their paths
+---@field parts? table<string, string[]> those files by part, if their names hold some out
+---@field others string[] files that are no data
+
+local MOST_DEPTH = 16
+-- A folder stands for its files of the first of these kinds that it has.
+local KINDS = { jsonl = 1, ndjson = 1, json = 2, txt = 3, csv = 4, tsv = 4 }
+local ABOUT = { "^readme", "^licen[cs]e", "^dataset_infos?%.json$", "^dataset_dict%.json$" }
+local NAMES = { train = "train", valid = "validation", validation = "validation", dev = "validation", test = "test" }
+local SYNONYMS = { training = "train", val = "validation", eval = "validation", testing = "test" }
+
+---@param root string with its last slash
+---@param below string likewise, or ""
+---@param depth integer
+---@param found string[]
+---@return string[] found from the root
+local function walk(root, below, depth, found)
+  if depth > MOST_DEPTH then
+    local message = "'%s' is more than %d folders deep, which is the limit; is a link in a circle?"
+    check.fail(message, root .. below, MOST_DEPTH)
+  end
+  for _, name in ipairs(core.list_folder(root .. below)) do
+    if name:sub(1, 1) ~= "." then
+      if (core.stat(root .. below .. name) or {}).kind == "folder" then
+        walk(root, below .. name .. "/", depth + 1, found)
+      else
+        found[#found + 1] = below .. name
+      end
+    end
+  end
+  return found
+end
+
+---@param name string from the root
+---@param any_kind boolean
+---@return integer? kind nil if it is no data
+local function kind_of(name, any_kind)
+  for _, pattern in ipairs(ABOUT) do
+    if name:lower():find(pattern) and not name:find "/" then
+      return nil
+    end
+  end
+  return any_kind and 1 or KINDS[formats.extension(name)]
+end
+
+---The part that a file's name, or that of a folder above it, starts with. The outermost counts.
+---@param name string
+---@return string? part
+local function leading_part(name)
+  for word in name:lower():gmatch "([^-_./]*)[^/]*" do
+    if NAMES[word] then
+      return NAMES[word]
+    end
+  end
+end
+
+---@param name string such as "ptb.test.txt" or "val1.jsonl"
+---@return string? part
+local function mentioned_part(name)
+  for word in name:lower():gmatch "%a+" do
+    if NAMES[word] or SYNONYMS[word] then
+      return NAMES[word] or SYNONYMS[word]
+    end
+  end
+end
+
+---@param root string
+---@param names string[]
+---@param part_of fun(name: string): string?
+---@return table<string, string[]> parts with "none" for the rest
+local function group(root, names, part_of)
+  local parts = {}
+  for _, name in ipairs(names) do
+    local part = part_of(name) or "none"
+    parts[part] = parts[part] or {}
+    table.insert(parts[part], root .. name)
+  end
+  return parts
+end
+
+---@param name string
+---@return string? part that it names in any way
+function folder.part_of(name)
+  return leading_part(name) or mentioned_part(name)
+end
+
+---A word inside a name may be chance, so it counts only if every file has one.
+---@param root string
+---@param names string[]
+---@return table<string, string[]>? parts nil unless some are held out
+local function split(root, names)
+  local parts = group(root, names, folder.part_of)
+  if parts.none or not parts.train then
+    parts = group(root, names, leading_part)
+  end
+  if not (parts.validation or parts.test) then
+    return nil
+  elseif parts.train and parts.none then
+    local message = "'%s' and '%s' are named as parts of a split, but '%s' is not; rename or move it, or name the "
+      .. "files with --train-data-path, --valid-data-path and --test-data-path"
+    check.fail(message, parts.train[1], (parts.validation or parts.test)[1], parts.none[1])
+  end
+  parts.train, parts.none = parts.train or parts.none, nil
+  return parts
+end
+
+---@param path string
+---@param format? string as the user gave it
+---@return ms.data.Folder? nil if it is no folder
+function folder.read(path, format)
+  if (core.stat(path) or {}).kind ~= "folder" then
+    return nil
+  end
+  local root, best = path:gsub("/*$", "/", 1), math.huge
+  local all, names, found = walk(root, "", 1, {}), {}, { files = {}, others = {} }
+  for _, name in ipairs(all) do
+    best = math.min(best, kind_of(name, format == "bytes") or best)
+  end
+  for _, name in ipairs(all) do
+    local chosen = kind_of(name, format == "bytes") == best
+    names[#names + 1] = chosen and name or nil
+    table.insert(chosen and found.files or found.others, root .. name)
+  end
+  if #names == 0 then
+    for _, other in ipairs(found.others) do
+      formats.check_name(other)
+    end
+    local message = "the folder '%s' has no .jsonl, .json, .txt, .csv or .tsv files; name other files one by one"
+    check.fail(message, path)
+  end
+  found.parts = split(root, names)
+  return found
+end
+
+return folder
