@@ -7,8 +7,10 @@ local training = ms.training
 local args = training.parse(arg, {
   description = "Trains a recurrent language model on text, JSON Lines or tokens.",
   model = "rnn",
-  defaults = { lr = 5e-3 },
-  flags = { { "--sample-length", { "integer", 200, min = 0 }, "Tokens of text to write at the end" } },
+  defaults = { lr = training.for_new_model(5e-3) },
+  flags = {
+    { "--sample-length", { "integer", 200, min = 0 }, "Tokens of text to write at the end", neutral = true },
+  },
 })
 if not args then
   return -- --help

@@ -6,7 +6,12 @@ local training = ms.training
 local args = training.parse(arg, {
   description = "Trains a T5 on text, JSON Lines or tokens.",
   model = "t5",
-  defaults = { lr = 3e-3, num_layers = 2, seq_length = 32, micro_batch_size = 32 },
+  defaults = {
+    num_layers = 2,
+    lr = training.for_new_model(3e-3),
+    seq_length = training.for_new_model(32),
+    micro_batch_size = training.for_new_model(32),
+  },
 })
 if not args then
   return -- --help

@@ -1,7 +1,9 @@
 #!/bin/bash
 # Trains across as many time limits as it takes. Shortly before each, the job saves and queues itself again.
 #   sbatch [SLURM OPTIONS] train.sbatch FOLDER SCRIPT [FLAGS...]
-#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 train.sbatch runs/gpt pretrain_gpt --tp 8 --bf16
+#   sbatch --nodes 2 --ntasks-per-node 8 --cpus-per-task 8 --gpus-per-node 8 \
+#       train.sbatch runs/gpt pretrain_gpt --tp 8 --bf16
+# Without --cpus-per-task, Slurm gives a rank one core for all its threads, NCCL's and the tokenizer's too.
 # Every node must see FOLDER. For a build with MPICH, set SLURM_MPI_TYPE=pmi2.
 #
 #SBATCH --job-name=moonshard
@@ -27,7 +29,7 @@ mkdir -p -- "$folder" || exit
 echo "Job $SLURM_JOB_ID, start $((${SLURM_RESTART_COUNT:-0} + 1)). For a prompt on it:"
 echo "  srun --jobid $SLURM_JOB_ID --overlap -N 1 -n 1 -w $SLURMD_NODENAME --pty moonshard attach $socket"
 
-# srun passes SIGUSR1 to the ranks, which finish their step, save and exit with 0.
+# srun passes SIGUSR1 to the ranks, which finish their step, save and exit with 0, or with 75 if an export is owed.
 out_of_time=false
 trap 'out_of_time=true; kill -USR1 $!' USR1
 trap : TERM # after scancel or preemption, wait for the ranks to save
@@ -38,7 +40,9 @@ SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} srun --mpi="${SLURM_MPI_TYPE:-pmix}
 
 # A signal ends `wait` early. Once srun is gone, `wait` gives its exit code.
 while kill -0 $! 2>/dev/null; do wait $!; done
-wait $! || exit
+wait $!
+code=$?
+[ $code = 0 ] || [ $code = 75 ] || exit $code
 
 if $out_of_time; then
     scontrol requeue "$SLURM_JOB_ID"

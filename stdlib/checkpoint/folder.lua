@@ -3,7 +3,7 @@
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 
-local folder = { MANIFEST = "manifest.json" }
+local folder = { MANIFEST = "manifest.json", LOCK = ".lock" }
 
 local SAVE, PARTIAL = "^save%-(%d+)%-step%-%d+", ".partial"
 
@@ -19,6 +19,22 @@ end
 ---@return string
 function folder.join(dir, name)
   return dir:sub(-1) == "/" and dir .. name or dir .. "/" .. name
+end
+
+---A path without links, dots or doubled slashes, whether or not its last parts exist.
+---@param path string
+---@return string
+function folder.canonical(path)
+  local real = core.real_path(path)
+  local parent, name = path:match "^(.-)([^/]+)/*$"
+  if real or not name or path == "." then
+    return real or path
+  end
+  parent = folder.canonical(parent == "" and "." or parent)
+  if name == ".." then
+    return parent:match "^(.+)/" or "/"
+  end
+  return name == "." and parent or folder.join(parent, name)
 end
 
 ---Whether a save may carry a file under this name, which may have a subfolder but cannot lead out of the save.
@@ -77,11 +93,9 @@ function folder.why_empty(path)
   return ("there is no checkpoint in '%s': %s"):format(path, reason or "it does not exist")
 end
 
----Clears away what killed jobs left, and makes the folder in which a new save is written.
+---Makes a folder for saves, unless what is there is a checkpoint of another kind.
 ---@param dir string
----@param step integer
----@return string draft
-function folder.begin(dir, step)
+function folder.make(dir)
   local kind, saves = folder.kind(dir)
   if saves and saves[1] == dir then
     check.fail("save: '%s' has a %s, as one save does; give the folder that holds the saves", dir, folder.MANIFEST)
@@ -91,6 +105,13 @@ function folder.begin(dir, step)
     check.fail(message, dir, kind == "hf" and "Hugging Face" or "Megatron")
   end
   core.make_folders(dir)
+end
+
+---Clears away what killed jobs left, and makes the folder in which a new save is written. Hold the lock.
+---@param dir string
+---@param step integer
+---@return string draft
+function folder.begin(dir, step)
   for _, stale in ipairs(list(dir, "%" .. PARTIAL)) do
     core.remove(stale.path)
   end
@@ -106,26 +127,11 @@ function folder.final(draft)
   return draft:sub(1, -#PARTIAL - 1)
 end
 
-local damaged = {} ---@type table<string, boolean> by real path
-
----Keeps a save that could not be loaded from taking a whole one's place among those that `prune` keeps.
+---A save loses its name first, so that none is ever found half removed.
 ---@param save string
-function folder.mark_damaged(save)
-  damaged[core.real_path(save) or save] = true
-end
-
----Removes all but the newest saves. Each loses its name first, so that none is ever found half removed.
----@param dir string
----@param keep number
-function folder.prune(dir, keep)
-  for _, save in ipairs(folder.saves(dir)) do
-    if keep == 0 then
-      core.rename(save, save .. PARTIAL)
-      core.remove(save .. PARTIAL)
-    elseif not damaged[core.real_path(save)] then
-      keep = keep - 1
-    end
-  end
+function folder.remove(save)
+  core.rename(save, save .. PARTIAL)
+  core.remove(save .. PARTIAL)
 end
 
 return folder

@@ -1,10 +1,12 @@
 -- ms.checkpoint: saving and loading Trainers, and opening stored models of any kind.
 local Live = require "moonshard.checkpoint.live"
 local Load = require "moonshard.checkpoint.load"
+local Run = require "moonshard.checkpoint.run"
 local Saved = require "moonshard.checkpoint.saved"
 local Writer = require "moonshard.checkpoint.writer"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local finite = require "moonshard.trainer.finite"
 local folder = require "moonshard.checkpoint.folder"
 local guards = require "moonshard.trainer.guards"
 local json = require "moonshard.json"
@@ -59,20 +61,24 @@ local function add_trainer(writer, title, trainer, stored)
     others[#others + 1] = { scope = scope, key = param.value }
     param.late, state.params[i], stored[spec.name] = spec.late, param, others
   end
+  for name, source in sorted.pairs(trainer.loads:unplaced(trainer)) do -- the model has not made these since its load
+    local value = writer:add_from(("%s/value/%s"):format(title, name), source, name)
+    table.insert(state.params, { name = name, value = value, late = true })
+  end
   for i, spec in ipairs(trainer.carried.step.specs) do
     local key = writer:add(("%s/state/%s"):format(title, spec.name), trainer.carried.step:part(spec.name))
     state.carried[i] = { name = spec.name, value = key }
   end
-  writer.manifest.trainers[title] = state
+  state.run, writer.manifest.trainers[title] = Run.of(trainer):advance(), state
 end
 
 local SAVE = { extra = { "any" }, keep = { "integer", min = 1, max = 1 << 30 } }
 
 ---@class ms.SaveOptions
 ---@field extra? any rank 0's is saved: numbers, strings, booleans, tensors and tables of them
----@field keep? integer remove all but this many of the folder's newest saves
+---@field keep? integer remove all but this many of the run's newest saves there
 
----Adds a save to a folder, atomically. Every rank calls it.
+---Adds a save to a folder that holds no other run's, atomically. Every rank calls it.
 ---@param dir string
 ---@param given ms.Trainer|table<string, ms.Trainer> one, or several by name
 ---@param options? ms.SaveOptions
@@ -80,15 +86,16 @@ local SAVE = { extra = { "any" }, keep = { "integer", min = 1, max = 1 << 30 } }
 function checkpoint.save(dir, given, options)
   check_path("save", dir)
   local trainers, o, step, files = by_name("save", given), check.options("save", options, SAVE), 0, {}
+  local runs, spoiled = {}, nil
   for _, trainer in sorted.pairs(trainers) do
     guards.prepared(trainer, "save")
-    trainer.loads:announce_unplaced(trainer)
+    runs[#runs + 1], spoiled = Run.of(trainer), spoiled or finite.spoiled_weight(trainer)
     step = math.max(step, trainer.steps)
     for name, path in pairs(trainer.files) do
       files[name] = path
     end
   end
-  local path = Writer.save(dir, step, { files = files, keep = o.keep }, function(writer)
+  local path = Writer.save(dir, step, { runs = runs, files = files, keep = o.keep, spoiled = spoiled }, function(writer)
     local stored = {}
     for title, trainer in sorted.pairs(trainers) do
       add_trainer(writer, title, trainer, stored)
@@ -113,12 +120,15 @@ end
 function checkpoint.write(source, dir)
   check.argument("checkpoint.write", "the source", source, "table")
   check_path("checkpoint.write", dir)
-  return Writer.save(dir, 0, { files = source.files or {} }, function(writer)
+  local owner <close> = setmetatable({}, { __close = Run.release })
+  local run = Run.of(source.kind == "trainer" and (source --[[@as ms.LiveSource]]).trainer or owner)
+  return Writer.save(dir, 0, { runs = { run }, files = source.files or {} }, function(writer)
     local params = json.array()
     for i, name in ipairs(source.names) do
       params[i] = { name = name, value = writer:add_from(("%s/value/%s"):format(ONLY, name), source, name) }
     end
-    writer.manifest.trainers[ONLY] = { model = source.model, end_tokens = source.end_tokens, params = params }
+    writer.manifest.trainers[ONLY] =
+      { model = source.model, end_tokens = source.end_tokens, params = params, run = run:advance() }
   end)
 end
 
@@ -140,7 +150,6 @@ local function newest_whole(dir, saves, try, quiet)
       return result
     end
     damages[i] = damage
-    folder.mark_damaged(path)
   end
   if #saves > 1 then
     check.fail("none of the %d saves in '%s' is whole:\n  %s", #saves, dir, check.listed(damages, "\n  "))
@@ -164,11 +173,22 @@ function checkpoint.open(path, options)
   end, o.quiet) or require("moonshard.formats").open(path)
 end
 
----Raises now unless all ranks can write to this folder, and see the same one. Every rank calls it.
+---Raises now unless all ranks can write to this folder, and see the same one. Given the Trainers that will save there,
+---it also raises if the folder is another run's, and locks it for them. Every rank calls it.
 ---@param dir string
-function checkpoint.check_writable(dir)
+---@param given? ms.Trainer|table<string, ms.Trainer> after any load
+function checkpoint.check_writable(dir, given)
   check_path("save", dir)
-  Writer.rehearse(dir)
+  local runs, texts = {}, {}
+  for _, trainer in sorted.pairs(given and by_name("save", given) or {}) do
+    runs[#runs + 1] = Run.of(trainer)
+    runs[#runs].texts = texts
+    for _, path in pairs(mesh.process.rank == 0 and trainer.files or {}) do
+      local found, text = pcall(core.read_file, path)
+      texts[path] = found and text or nil
+    end
+  end
+  Writer.rehearse(dir, runs)
 end
 
 ---Whether a path holds a checkpoint of any kind.
@@ -232,6 +252,8 @@ local LOAD = {
   strict = { "boolean", true },
   weights_only = { "boolean", false },
   rates = { "boolean", true },
+  loss_scale = { "boolean", true },
+  grow = { "boolean", false },
 }
 
 ---@class ms.LoadOptions
@@ -239,6 +261,36 @@ local LOAD = {
 ---@field strict? boolean false takes the parameters that fit, and lists the rest
 ---@field weights_only? boolean leave the step, the samples and the optimizer's state as they are
 ---@field rates? boolean false ignores a rate or weight decay that `trainer:set` had changed
+---@field loss_scale? boolean false starts a dynamic scale at its initial value
+---@field grow? boolean gives the token tables the rows that a built-in model's larger vocabulary needs
+
+---@param source ms.Source
+---@param trainer ms.Trainer
+---@return ms.Source
+local function grown(source, trainer)
+  local model = require("moonshard.models").describe(trainer.options.model)
+  if not (model and source.model) then
+    check.fail "load: only the token tables of a model from ms.models can grow"
+  end
+  return require "moonshard.formats.grown"(source, model.vocabulary)
+end
+
+---Stored adapters were trained at their scale, so it holds, and an alpha that says otherwise cannot.
+---@param source ms.Source
+---@param trainer ms.Trainer
+local function check_lora_scale(source, trainer)
+  for _, name in ipairs(trainer.lora_alpha and source.names or {}) do
+    if name:find "%.lora_scale$" then
+      local stored, rank = source:read(name), (trainer.options.lora --[[@as ms.LoraOptions]]).rank
+      if core.item(stored) ~= core.item(core.tensor(trainer.lora_alpha / rank, stored.dtype)) then
+        local message = "load: the adapters of '%s' are scaled by %g, which at rank %d is an alpha of %g, not %g; "
+          .. "leave alpha (--lora-alpha) out, or start new adapters on an export of this model"
+        check.fail(message, source.path, core.item(stored), rank, core.item(stored) * rank, trainer.lora_alpha)
+      end
+      return
+    end
+  end
+end
 
 ---Loads the newest whole save of a folder, one save, a Hugging Face or Megatron checkpoint, or a Source. Every rank
 ---calls it.
@@ -278,6 +330,13 @@ function checkpoint.load(from, given, options)
       check.fail(message, path)
     end
     state = weights == source and state or nil
+    if state and state.optimizer and not o.loss_scale then
+      state.optimizer.loss_scale = nil
+    end
+    if o.grow then
+      weights, state = grown(weights, trainer), nil
+    end
+    check_lora_scale(weights, trainer)
     loads[#loads + 1] = Load.new(trainer, weights, { state = state, strict = o.strict, owns = owns })
   end
   together("loading a checkpoint", function()
@@ -285,6 +344,11 @@ function checkpoint.load(from, given, options)
       load:start(o.rates)
     end
   end)
+  for title, trainer in pairs(trainers) do
+    if getmetatable(sources[title]) == Saved and not o.weights_only then
+      Run.of(trainer):resume(sources[title].run)
+    end
+  end
   return result, path
 end
 
@@ -298,8 +362,10 @@ function checkpoint.save_scope(dir, scope, options)
   check_path("save_scope", dir)
   local contents, o = scopes.contents("save_scope", scope), check.options("save_scope", options, SAVE)
   scopes.check_alike(contents)
-  return Writer.save(dir, scopes.updates(contents), { files = {}, keep = o.keep }, function(writer)
+  local run = Run.of(scope)
+  return Writer.save(dir, scopes.updates(contents), { runs = { run }, files = {}, keep = o.keep }, function(writer)
     scopes.add(writer, ONLY, contents)
+    writer.manifest.trainers[ONLY].run = run:advance()
     writer:add_extra(o.extra)
   end)
 end
@@ -319,10 +385,11 @@ function checkpoint.load_scope(path, scope)
   together("loading a scope", function()
     scopes.fill(contents, source)
   end)
+  Run.of(scope):resume(source.run)
   return source:extra(), source.path
 end
 
----While the guard that this gives is open, Ctrl-C and SIGTERM ask for a stop, as SIGUSR1 always does.
+---While the guard that this gives is open, Ctrl-C, SIGTERM and SIGHUP ask for a stop, as SIGUSR1 always does.
 ---@return any guard for a `<close>` variable
 function checkpoint.stoppable()
   return core.stoppable()

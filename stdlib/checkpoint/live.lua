@@ -6,7 +6,7 @@ local json = require "moonshard.json"
 local slices = require "moonshard.checkpoint.slices"
 
 ---@class ms.LiveSource: ms.Source
----@field private trainer ms.Trainer
+---@field trainer ms.Trainer
 local Live = { __name = "ms.LiveSource" }
 Live.__index = Live
 
@@ -97,6 +97,7 @@ function Live.state(trainer)
   state.model, state.end_tokens, state.params = config_of(trainer), trainer.end_tokens, json.array()
   state.carried = trainer.carried.step.specs[1] and json.array()
   state.optimizer = trainer.optimizer and trainer.optimizer:counters()
+  state.recipe = trainer.options.recipe
   state.schedule = trainer.options.optimizer and trainer.options.optimizer.schedule
   for name, rate in pairs(trainer.settings) do
     state.rates[name] = type(rate) == "number" and rate or nil

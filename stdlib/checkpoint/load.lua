@@ -157,14 +157,12 @@ function Load:is_ahead()
   return not self.compared or self.carries or not self.bound and self.state ~= nil and self.state.optimizer ~= nil
 end
 
----The parameters of a resumed run that only a later call of the model will make.
----@return string[]
-function Load:unplaced()
-  local names = {}
-  for _, name in ipairs(self.state and self.strict and self.source.names or {}) do
-    names[#names + 1] = self.waiting[name] and name or nil
+---Adds the parameters of a resumed run that only a later call of the model will make.
+---@param sources table<string, ms.Source> by parameter
+function Load:add_unplaced(sources)
+  for name in pairs(self.state and self.strict and self.waiting or {}) do
+    sources[name] = self.source
   end
-  return names
 end
 
 ---Whether a later load makes this one pointless.
@@ -220,6 +218,8 @@ function Load:start(with_rates)
   trainer.has_gradients = false
   if not next(trainer.options.files) and next(self.source.files or {}) then
     trainer.files = self.source.files
+  end
+  if not next(trainer.options.files) then -- they are ids of the source's tokenizer
     trainer.end_tokens = trainer.options.end_tokens or self.source.end_tokens
   end
   trainer.loads:add(self)

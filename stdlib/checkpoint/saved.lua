@@ -1,4 +1,5 @@
 -- One Trainer of one save, as a Source.
+local Run = require "moonshard.checkpoint.run"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local extra = require "moonshard.checkpoint.extra"
@@ -25,6 +26,7 @@ local Writer = require "moonshard.checkpoint.writer"
 ---@field manifest table without its tensors
 ---@field trainers string[] the names of all that the save holds
 ---@field state table this Trainer's entry in the manifest
+---@field run ms.RunRecord
 ---@field steps? integer nil if it holds weights only
 ---@field samples? integer
 ---@field params table<string, table<string, any>> by name, the key of each quantity
@@ -67,6 +69,7 @@ function Saved.open(path, name)
     manifest = manifest,
     trainers = sorted.keys(manifest.trainers),
     state = state,
+    run = Run.record_of(manifest, state),
     steps = state.steps,
     samples = state.samples,
     params = {},

@@ -1,9 +1,11 @@
 -- One save: every rank writes its own shard, then rank 0 writes the manifest and gives the folder its name.
+local Run = require "moonshard.checkpoint.run"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local extra = require "moonshard.checkpoint.extra"
 local folder = require "moonshard.checkpoint.folder"
 local json = require "moonshard.json"
+local lock = require "moonshard.checkpoint.lock"
 local mesh = require "moonshard.mesh"
 local parts = require "moonshard.formats.parts"
 local sorted = require "moonshard.sorted"
@@ -183,13 +185,17 @@ end
 ---@package
 ---@param draft string
 ---@param files table<string, string> paths, by base name
-function Writer:copy_files(draft, files)
+---@param texts table<string, string> those that were read earlier, by path
+function Writer:copy_files(draft, files, texts)
   self.manifest.files = {}
   for name, path in sorted.pairs(files) do
     if not folder.is_file_name(name) then
       check.fail("save: a file cannot be saved under the name '%s'; give it another", name)
     end
-    local found, text = pcall(core.read_file, path)
+    local found, text = true, texts[path]
+    if not text then
+      found, text = pcall(core.read_file, path)
+    end
     if found then
       local copy = folder.join(draft, name)
       core.make_folders(copy:match "^(.*)/")
@@ -232,13 +238,21 @@ end
 
 ---Begins a save in which each rank writes an empty file, and removes it. Every rank calls it.
 ---@param dir string
-function Writer.rehearse(dir)
+---@param runs ms.Run[] that start here, and keep the folder. With none, it is only tried
+function Writer.rehearse(dir, runs)
   if folder.spared(dir) then
     return
   end
   local what, leads = ("trying the folder '%s'"):format(dir), mesh.process.rank == 0
+  local visitor <close> = setmetatable({}, { __close = lock.release })
   local draft = together(what, function()
     core.make_folders(dir) -- on every machine, since one may remember that it was not there
+    if leads and runs[1] then
+      Run.claim(dir, runs, true)
+    elseif leads then
+      folder.make(dir)
+      lock.acquire(dir, visitor)
+    end
     return leads and folder.begin(dir, 0) or nil
   end)[1]
   local _ <close> = setmetatable({}, {
@@ -254,10 +268,16 @@ function Writer.rehearse(dir)
   end)
 end
 
+---@class ms.WriterOptions
+---@field runs ms.Run[] whose save it is
+---@field files table<string, string>
+---@field keep? integer
+---@field spoiled? string a parameter that is not finite
+
 ---Every rank calls it.
 ---@param dir string
 ---@param step integer
----@param options { files: table<string, string>, keep: integer? }
+---@param options ms.WriterOptions
 ---@param gather fun(writer: ms.Writer) adds the tensors, and fills in the manifest
 ---@return string? path of the new save; nil under `moonshard check`
 function Writer.save(dir, step, options, gather)
@@ -270,7 +290,15 @@ function Writer.save(dir, step, options, gather)
     gather(self)
   end)
   local draft = together(what, function()
-    return leads and folder.begin(dir, step) or nil
+    if leads then
+      Run.claim(dir, options.runs)
+      if options.spoiled and folder.saves(dir)[1] then
+        local message = "save: '%s' is not finite, and would displace the good saves in '%s'; resume from those, or "
+          .. "save to an empty folder"
+        check.fail(message, options.spoiled, dir)
+      end
+      return folder.begin(dir, step)
+    end
   end)[1]
   local _ <close> = setmetatable({}, {
     __close = function(_, failure) -- on a full disk, the room is needed
@@ -282,10 +310,12 @@ function Writer.save(dir, step, options, gather)
   end)
   together(what, function()
     if leads then
-      self:copy_files(draft, options.files)
+      self:copy_files(draft, options.files, options.runs[1].texts)
       self:write_manifest(draft, reports)
       core.rename(draft, folder.final(draft))
-      local pruned, reason = pcall(folder.prune, dir, options.keep or math.huge)
+    end
+    if leads and options.keep then
+      local pruned, reason = pcall(Run.prune, dir, options.runs, options.keep)
       if not pruned then
         core.notice(("an older save was not removed: %s"):format(reason))
       end

@@ -29,7 +29,9 @@ local BUCKET_SIZE = 1 << 23
 ---@field rule? ms.CompiledRule a user's
 ---@field private what string
 ---@field private method string
----@field private scale_moves boolean
+---@field private lowest_scale? number of a dynamic one
+---@field private exhausted? boolean whether the latest step overflowed at every scale
+---@field private stalled? boolean whether the script has been told that the rate is 0
 ---@field private rates table<string, ms.Rate>
 ---@field private names table<string, boolean>
 ---@field private max_skips integer
@@ -100,7 +102,7 @@ function State.new(optimizer, binding)
     scales_loss = scaler ~= nil,
     what = what,
     method = settings.update and what or settings.method,
-    scale_moves = scaler ~= nil and scaler.interval ~= nil,
+    lowest_scale = scaler and scaler.minimum,
     rates = { lr = settings.lr, weight_decay = settings.weight_decay },
     names = names,
     max_skips = settings.max_skips,
@@ -143,12 +145,53 @@ function State:hyper(step)
   return hyper
 end
 
+---Whether a step overflowed in a way that a lower loss scale may cure.
+---@param result table
+---@return boolean
+function State:blames_scale(result)
+  local can_fall = self.lowest_scale ~= nil and result.loss_scale > self.lowest_scale * (1 + 2 ^ -20) -- it is float32
+  return result.found_inf and can_fall and result.loss - result.loss == 0
+end
+
+---Runs a step again until its gradients fit the scale. One batch that overflows at every scale leaves the scale as it
+---was, since a tiny one would round later gradients to zero. A second in a row does not, so that `max_skips` counts.
+---@param result table of the first attempt
+---@param attempt fun(): table
+---@return table result
+function State:retry(result, attempt)
+  local before = self:blames_scale(result) and self.handle:counters()
+  while self:blames_scale(result) do
+    result = attempt()
+  end
+  if before and result.found_inf and not self.exhausted then
+    self.handle:set_counters(before)
+  end
+  self.exhausted = result.found_inf
+  return result
+end
+
+---Says so when steps stop changing the weights. A warm-up's first step is meant not to.
+---@private
+---@param hyper table
+function State:watch_rate(hyper)
+  local is_scheduled = type(self.rates.lr) ~= "number"
+  local stalled = hyper.lr == 0 and not (is_scheduled and self.updates == 0)
+  if stalled and not self.stalled then
+    local advice = is_scheduled and "its schedule may have ended, and " or ""
+    local message = "step %d has a learning rate of 0, so it changes no weight; %strainer:set { lr = X } sets another"
+    ms.notice(message:format(hyper.step, advice))
+  end
+  self.stalled = stalled
+end
+
 ---Advances the clocks and completes the step's result. Raises if overflows persist.
 ---@param result table
 ---@param hyper table
-function State:after(result, hyper)
+---@param cause? string of a gradient that is not finite, if one is known
+function State:after(result, hyper, cause)
   result.lr, result.weight_decay = hyper.lr, hyper.weight_decay
   if result.updates > self.updates then
+    self:watch_rate(hyper)
     self.updates, self.samples = result.updates, self.samples + (hyper.batch_size or 0)
   elseif result.empty then
     result.reason = "every item of the batch is masked"
@@ -157,7 +200,10 @@ function State:after(result, hyper)
     end
   elseif result.skipped then
     result.reason = ("the gradient of '%s' is not finite"):format(result.culprit)
-    self.handle:check_skips(self.max_skips)
+    local tolerated, problem = pcall(self.handle.check_skips, self.handle, self.max_skips)
+    if not tolerated then
+      error(cause and ("%s\n%s"):format(problem, cause) or problem, 0)
+    end
   end
 end
 
@@ -171,7 +217,7 @@ function State:set(given)
   for name, rate in pairs(given or {}) do -- a broken schedule fails now, and not in the step of a job that has resumed
     self:rate(name, rate)
   end
-  self.rates = rates
+  self.rates, self.stalled = rates, false
 end
 
 ---What it carries from step to step, besides tensors.
@@ -179,7 +225,7 @@ end
 function State:counters()
   local counters = self.handle:counters()
   counters.method, counters.samples = self.method, self.samples
-  counters.loss_scale = self.scale_moves and counters.loss_scale or nil
+  counters.loss_scale = self.lowest_scale and counters.loss_scale or nil
   return counters
 end
 
@@ -187,7 +233,7 @@ end
 ---@param counters? table
 function State:restore(counters)
   local own = setmetatable({}, { __index = counters or { updates = 0, samples = 0, beta1_power = 1, beta2_power = 1 } })
-  own.loss_scale = not self.scale_moves and self.handle:counters().loss_scale or nil
+  own.loss_scale = not self.lowest_scale and self.handle:counters().loss_scale or nil
   self.handle:set_counters(own)
   self.updates, self.samples = own.updates, own.samples
 end

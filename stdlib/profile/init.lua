@@ -12,10 +12,23 @@ local profile = {}
 
 ---@type ms.profile.Recording?, string?
 local recording, trace_path
+local pauses = 0
+
+---Raises if the path leads to anything but a trace.
+---@param path string
+---@return boolean exists
+local function replaces_trace(path)
+  local old = core.stat(path)
+  if old and (old.kind ~= "file" or old.size > 0 and not core.read_file(path):find '^{"displayTimeUnit"') then
+    check.fail("profile: '%s' exists and is not a trace; name another file", path)
+  end
+  return old ~= nil
+end
 
 ---@param path string
 ---@param events string[]
 local function write_trace(path, events)
+  replaces_trace(path) -- the run may have written something there
   core.write_file(path, ('{"displayTimeUnit":"ms","traceEvents":[\n%s\n]}\n'):format(table.concat(events, ",\n")))
 end
 
@@ -27,18 +40,28 @@ function profile.start(path)
   end
   path = path and check.argument("profile.start", "the path", path, "string")
   together("starting a profile", function()
-    local old = path and ms.rank() == 0 and core.stat(path)
-    if old and old.size > 0 and not core.read_file(path):find '^{"displayTimeUnit"' then
-      check.fail("profile: '%s' exists and is not a trace; name another file", path)
-    elseif old == nil and path then
+    if path and ms.rank() == 0 and not replaces_trace(path) then
       write_trace(path, {}) -- a path that cannot be written should fail before the run, not after it
     end
   end)
   local new = Recording.new(ms.rank(), ms.time(), path and MOST_EVENTS // ms.world_size() or 0)
   recording, trace_path = new, path
   core.set_profiler(function(job, laps)
-    new:add(job, laps)
+    if pauses == 0 then
+      new:add(job, laps)
+    end
   end)
+end
+
+---Leaves what runs until the guard is closed out of any profile.
+---@return any guard for a `<close>` variable
+function profile.pause()
+  pauses = pauses + 1
+  return setmetatable({}, {
+    __close = function()
+      pauses = pauses - 1
+    end,
+  })
 end
 
 ---@param by_name table<string, ms.profile.Row>

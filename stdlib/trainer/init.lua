@@ -3,12 +3,14 @@ local Cache = require "moonshard.cache"
 local Carried = require "moonshard.trainer.carried"
 local History = require "moonshard.trainer.history"
 local Loads = require "moonshard.trainer.loads"
+local Run = require "moonshard.checkpoint.run"
 local Stages = require "moonshard.trainer.stages"
 local Store = require "moonshard.trainer.store"
 local boundary = require "moonshard.trainer.boundary"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local finite = require "moonshard.trainer.finite"
 local guards = require "moonshard.trainer.guards"
 local mesh = require "moonshard.mesh"
 local planning = require "moonshard.trainer.planning"
@@ -36,6 +38,7 @@ local check_open, plan_for = guards.open, planning.plan_for
 ---@field lora? ms.LoraOptions train low-rank adapters, and freeze the rest
 ---@field files? table<string, string> paths by base name, such as a tokenizer's, that saves and exports carry along
 ---@field end_tokens? integer[] the ids that end a text, the one that training writes first; saves and exports keep them
+---@field recipe? table JSON for each save to hold of how it was trained, such as a script's flags
 
 ---@class ms.Trainer
 ---@field steps integer those that were to update, skipped ones too
@@ -45,6 +48,7 @@ local check_open, plan_for = guards.open, planning.plan_for
 ---@field losses table<integer, number> by step, for the latest 1000
 ---@field files table<string, string> the option, or else those of what was loaded
 ---@field end_tokens? integer[] likewise
+---@field lora_alpha? number as it was given, which loaded adapters must agree with
 ---@field scope ms.Scope
 ---@field optimizer? ms.OptimizerState once the first step is prepared
 ---@field options ms.TrainerOptions
@@ -82,6 +86,17 @@ local function add_scalars(result, plan, fetched)
   return result
 end
 
+---@param self ms.Trainer
+---@param plan ms.Plan
+---@param batch ms.Batch
+---@param hyper table
+---@return table result
+local function run_step(self, plan, batch, hyper)
+  local fetched, result =
+    plan.job:run(batch.carried.scope, self.arena, batch.tensors, batch.own, self.steps, self.optimizer.handle, hyper)
+  return add_scalars(result, plan, fetched)
+end
+
 ---Builds the graph for this shape of batch and initialises the parameters, without running a step.
 ---@param batch table
 function Trainer:prepare(batch)
@@ -90,7 +105,8 @@ function Trainer:prepare(batch)
   self.example = batch
 end
 
-local STEP = { update = { "boolean", true } }
+local STEP = { update = { "boolean", true }, retry = { "boolean", false } }
+local PLAIN_STEP = { update = true, retry = false }
 
 ---@class ms.StepResult the same on every rank; the model's scalar outputs are in it too
 ---@field loss number before the update
@@ -99,34 +115,59 @@ local STEP = { update = { "boolean", true } }
 ---@field lr number
 ---@field skipped boolean
 ---@field reason? string why it was skipped
+---@field bad_feed? ms.BadFeed if the step is not finite, and a feed is not either
 
----One update from one global batch. With `update = false`, only the gradients.
+---One update from one global batch. With `update = false`, only the gradients. With `retry`, a batch that overflows a
+---dynamic loss scale is run again at the lower one.
 ---@param batch table
----@param options? { update: boolean? }
+---@param options? { update: boolean?, retry: boolean? }
 ---@return ms.StepResult
 function Trainer:step(batch, options)
-  local update = options == nil or check.options("step", options, STEP).update
+  local o = options == nil and PLAIN_STEP or check.options("step", options, STEP)
   check_open(self, "step")
   boundary(self)
   local plan, read = plan_for(self, "step", batch, "step")
   local optimizer = self.optimizer --[[@as ms.OptimizerState]]
   local hyper =
-    optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = read.rows, update = update }
+    optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = read.rows, update = o.update }
   self.last_batch, self.has_gradients = batch, false
   local _ <close> = not plan.has_run and planning.advising(self, read, "step") or nil
-  local fetched, result =
-    plan.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps, optimizer.handle, hyper)
+  local result = run_step(self, plan, read, hyper)
+  if o.retry and o.update then
+    result = optimizer:retry(result, function()
+      return run_step(self, plan, read, hyper)
+    end)
+  end
   self.has_gradients, plan.has_run = true, true
-  add_scalars(result, plan, fetched)
-  if update then
+  if (result.found_inf or not finite.number(result.loss)) and not optimizer:blames_scale(result) then
+    result.bad_feed = finite.bad_feed(read, self.mesh)
+  end
+  if o.update then
     self.steps, self.samples, self.updates = self.steps + 1, self.samples + (read.rows or 0), result.updates
     self.losses[self.steps], self.losses[self.steps - LOSSES_KEPT] = result.loss, nil
   end
-  if update and not result.found_inf then -- a state that has overflowed would spoil every later step
+  if o.update and not result.found_inf then -- a state that has overflowed would spoil every later step
     read.carried:advance(plan.graph)
   end
-  optimizer:after(result, hyper)
+  optimizer:after(result, hyper, result.bad_feed and finite.describe(result.bad_feed))
   return result
+end
+
+---What is wrong with the weights, if one is not finite or they give this batch a loss that is not. It costs a step's
+---arithmetic, and changes only the gradients. Every rank calls it.
+---@param batch? table without one, the weights are only read
+---@return string? problem
+function Trainer:diagnose(batch)
+  guards.prepared(self, "diagnose")
+  local name = finite.spoiled_weight(self)
+  if name or not batch then
+    return name and ("'%s' is not finite"):format(name)
+  end
+  local plan, read = plan_for(self, "diagnose", batch, "step")
+  local result = run_step(self, plan, read, self.optimizer:hyper { step = self.steps + 1, update = false })
+  if not result.empty and not finite.number(result.loss) then
+    return "the weights give a loss that is not finite"
+  end
 end
 
 ---The loss, its count and the scalar outputs, with dropout off. It carries a state of its own, apart from training's.
@@ -222,7 +263,7 @@ function Trainer:trust_ratios()
   return bound_optimizer(self, "trust_ratios"):trust_ratios()
 end
 
----Adds a save to a folder, atomically. Every rank calls it.
+---Adds a save to a folder that holds no other run's, atomically. Every rank calls it.
 ---@param dir string
 ---@param options? ms.SaveOptions
 ---@return string? path of the save
@@ -340,6 +381,7 @@ function Trainer:close()
     check.fail "close: the paused script is about to step this Trainer"
   end
   self.closed, self.last_batch, self.example = true, nil, nil
+  Run.release(self)
   self.loads:leave(self)
   for cache in pairs(self.caches) do
     cache:close()
@@ -381,6 +423,7 @@ local OPTIONS = {
   lora = { "table" },
   files = { "table", {} },
   end_tokens = { "table" },
+  recipe = { "table" },
 }
 
 ---Makes a Trainer, which runs a model on the mesh of ms.init and owns its parameters.
@@ -399,5 +442,7 @@ return function(given)
     check.argument("Trainer", "each of end_tokens", options.end_tokens[i], { "integer", min = 0 })
   end
   options.lora = options.lora and require("moonshard.lora").options(options.lora)
-  return new(options)
+  local trainer = new(options)
+  trainer.lora_alpha = given.lora and given.lora.alpha
+  return trainer
 end

@@ -1,7 +1,5 @@
 -- The loads that wait for a scope's parameters to be made. Trainers that share the scope share these, since any of them
 -- may be the first to make one.
-local check = require "moonshard.check"
-local core = require "moonshard.core"
 
 ---@class ms.Loads
 ---@field private pending ms.Load[] the oldest first
@@ -89,16 +87,17 @@ function Loads:are_ahead(trainer)
   return false
 end
 
----Call it before a save, which can hold only the parameters that exist.
+---Where to read the loaded parameters that the model has not made yet.
 ---@param trainer ms.Trainer
-function Loads:announce_unplaced(trainer)
+---@return table<string, ms.Source> sources by parameter
+function Loads:unplaced(trainer)
+  local sources = {}
   for _, load in ipairs(self.pending) do
-    local names = load.trainer == trainer and load:unplaced() or {}
-    if #names > 0 then
-      local message = "save: leaving out %s, which the model has not made since the load; first run a batch that does"
-      core.notice(message:format(check.listed(names, ", ")))
+    if load.trainer == trainer then
+      load:add_unplaced(sources)
     end
   end
+  return sources
 end
 
 return Loads

@@ -1,6 +1,7 @@
 -- The training loop: steps, validation, progress, metrics and saves.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local finite = require "moonshard.trainer.finite"
 local report = require "moonshard.training.report"
 
 local loop = {}
@@ -14,6 +15,7 @@ local loop = {}
 ---@field batch_size integer samples in a step
 ---@field steps? integer the last step
 ---@field samples? integer in place of `steps`: stop before the step that would pass this many
+---@field drop_last? boolean false ends the run at exactly `samples`, with a short batch if need be
 ---@field rampup? fun(step: integer, samples: integer): integer the batch size, until it reaches `batch_size`
 ---@field log_interval? integer
 ---@field eval_interval? integer
@@ -33,6 +35,7 @@ local PLAN = {
   batch_size = { "integer", min = 1, required = true },
   steps = { "integer", min = 1 },
   samples = { "integer", min = 1 },
+  drop_last = { "boolean", true },
   rampup = { "function" },
   log_interval = { "integer", 100, min = 1 },
   eval_interval = { "integer", 1000, min = 1 },
@@ -56,6 +59,9 @@ local PLAN = {
 local function batch_size(plan, step, samples)
   local size = plan.rampup and plan.rampup(step, samples) or plan.batch_size
   check.argument("training.run", "the batch size", size, { "integer", min = 1, max = plan.batch_size })
+  if plan.drop_last == false and plan.samples and plan.samples > samples then
+    return math.min(size, plan.samples - samples)
+  end
   return size
 end
 
@@ -78,7 +84,8 @@ function loop.count_steps(plan, from)
     steps, samples = steps + 1, samples + size
     size = batch_size(plan, steps + 1, samples)
   end
-  return steps + math.max(plan.samples - samples, 0) // plan.batch_size
+  local left = math.max(plan.samples - samples, 0)
+  return steps + (plan.drop_last == false and -(-left // plan.batch_size) or left // plan.batch_size)
 end
 
 ---The mean loss of the first samples of a dataset, none counted twice. Evaluation's carried state starts at zero.
@@ -140,7 +147,48 @@ local function save(trainer, plan)
   end
 end
 
----Trains from where the trainer stands to the end of the plan. Every rank calls it.
+---A feed that is not finite spoils every step that it is in, and the user would never know what was left out.
+---@param trainer ms.Trainer
+---@param feed ms.BadFeed
+---@param dataset ms.data.Samples
+---@param first integer the batch's first sample
+local function refuse_feed(trainer, feed, dataset, first)
+  local where = ""
+  if feed.row and dataset.row_of then
+    where = (", which is row %d of the training data"):format(dataset:row_of(first + feed.row - 1))
+  end
+  local message = "step %d is not finite: %s%s%s; fill in such values, or leave their rows out"
+  check.fail(message, trainer.steps, finite.describe(feed), feed.row and " of the batch" or "", where)
+end
+
+local DIVERGED = "the run has diverged by step %d: %s; lower the learning rate"
+
+---Raises rather than let a spoiled model be saved or handed back.
+---@param trainer ms.Trainer
+---@param batch? table one whose loss has been finite
+---@param plan ms.training.Plan
+local function check_weights(trainer, batch, plan)
+  local _ <close> = ms.profile.pause() -- it would count as a step
+  local problem = trainer:diagnose(batch)
+  if problem then
+    local kept = plan.save and ms.checkpoint.saves(plan.save)[1]
+    check.fail(DIVERGED .. "%s", trainer.steps, problem, kept and ("; the latest good save is '%s'"):format(kept) or "")
+  end
+end
+
+---@param trainer ms.Trainer
+---@param result? table of the latest step
+local function check_updated(trainer, result)
+  if trainer.updates == 0 then
+    local reason = result and result.reason and "; in the last, " .. result.reason or ""
+    check.fail("none of the run's %d steps updated the model%s", trainer.steps, reason)
+  end
+end
+
+local RETRY = { retry = true }
+
+---Trains from where the trainer stands to the end of the plan. It is an error if the model then is spoiled, or has had
+---no update. Every rank calls it.
 ---@param trainer ms.Trainer
 ---@param datasets ms.training.Datasets
 ---@param given ms.training.Plan
@@ -168,24 +216,29 @@ function loop.run(trainer, datasets, given)
 
   local began, timed = ms.time(), report.timing(plan.timing)
   if plan.save then
-    ms.checkpoint.check_writable(plan.save)
+    ms.checkpoint.check_writable(plan.save, trainer)
   end
   -- `moonshard plan` ends here, and must see the batch that a ramp-up ends with.
-  trainer:prepare(ms.mesh().pretended and data.train:batch(0, plan.batch_size) or next_batch())
+  local good_batch = ms.mesh().pretended and data.train:batch(0, plan.batch_size) or next_batch()
+  trainer:prepare(good_batch)
   local metrics <close> = report.metrics(plan.metrics, trainer.steps, plan.tensorboard)
   report.heading(trainer)
   local progress, first = report.progress(steps, plan.timing), trainer.steps + 1
   if first > steps then
     ms.print(("nothing is left to train: the run ends at step %d"):format(steps))
+    check_updated(trainer)
+    check_weights(trainer, good_batch, plan)
   end
   do
     local _ <close> = plan.save and ms.checkpoint.stoppable()
     while trainer.steps < steps and not last.stopped do
       local start = ms.time()
       local batch = timed("batch", next_batch)
-      local result = timed("step", trainer.step, trainer, batch)
+      local first_sample = trainer.samples
+      local result = timed("step", trainer.step, trainer, batch, RETRY)
       local seconds, step = ms.time() - start, trainer.steps
-      last.loss = result.loss
+      local is_finite = result.empty or finite.number(result.loss)
+      last.loss, good_batch = result.loss, is_finite and batch or good_batch
       metrics.write {
         { "step", step },
         { "loss", result.loss },
@@ -196,15 +249,29 @@ function loop.run(trainer, datasets, given)
         { "skipped", result.skipped },
       }
       progress(step, result, tokens_in(batch), seconds, step == first or step == steps or step % plan.log_interval == 0)
-      if (step == steps or step % plan.eval_interval == 0) and timed("validation", score, "validation") then
+      if result.bad_feed then
+        refuse_feed(trainer, result.bad_feed, data.train, first_sample)
+      end
+      local validated = (step == steps or step % plan.eval_interval == 0) and timed("validation", score, "validation")
+      if validated then
         metrics.write { { "step", step }, { "val_loss", last.validation } }
       end
       if plan.after_step then
         plan.after_step(step, result)
       end
       local reason = step < steps and reason_to_stop(plan, step, began)
-      if plan.save and (reason or step >= steps or plan.save_interval and step % plan.save_interval == 0) then
+      local saves = plan.save and (reason or step >= steps or plan.save_interval and step % plan.save_interval == 0)
+      if saves or step >= steps then -- a finite validation has shown what a batch would
+        check_weights(trainer, not (validated and finite.number(validated)) and good_batch or nil, plan)
+      end
+      if step >= steps then
+        check_updated(trainer, result)
+      end
+      if saves then
         timed("save", save, trainer, plan)
+      end
+      if step >= steps and not is_finite then
+        check.fail(DIVERGED, step, "the last loss is not finite")
       end
       if reason then
         ms.print(("stopping after step %d of %d: %s"):format(step, steps, reason))

@@ -2,28 +2,33 @@
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
 local core = require "moonshard.core"
+local groups = require "moonshard.training.flags.groups"
 local kinds = require "moonshard.training.flags.model"
 local models = require "moonshard.models"
+local recipe = require "moonshard.training.recipe"
 local sorted = require "moonshard.sorted"
+local tokenizers = require "moonshard.training.flags.tokenizer"
 
 local model = {}
+
+local LONGEST_PAIR = 8192 -- where a model has no limit of its own
+
+-- The options in which a typed flag holds over a loaded model, whose weights do not depend on them.
+local OPEN = { "dropout", "attention_dropout", "init_std", "fp32_embedding", "fp32_layernorm", "fp32_tokentypes" }
 
 ---Calls `visit` with each flag that sets an option, if it was typed or has a default that does.
 ---@param args table
 ---@param visit fun(flag: string, option: string, value: any, typed: boolean?)
 local function each_setting(args, visit)
-  for _, group in ipairs(kinds[args.kind]) do
-    for i = 2, #group do
-      local flag, name = group[i], group[i][1]:match "%S+"
-      local key, value = name:sub(3):gsub("%-", "_"), flag.to
-      if flag.sets and (args.given[key] or value == nil and args[key] ~= nil) then
-        if value == nil then
-          value = args[key]
-        elseif type(value) == "function" then
-          value = value(args[key], args)
-        end
-        visit(name, flag.sets, value, args.given[key])
+  for key, flag in groups.each(kinds[args.kind]) do
+    local value = flag.to
+    if flag.sets and (args.given[key] or value == nil and args[key] ~= nil) then
+      if value == nil then
+        value = args[key]
+      elseif type(value) == "function" then
+        value = value(args[key], args)
       end
+      visit(groups.spelled(key), flag.sets, value, args.given[key])
     end
   end
 end
@@ -90,12 +95,17 @@ local function settle_loaded(args, strict)
   if loaded.masked_lm == false and args.data_path then
     check.fail("'%s' holds a BERT with no masked-LM head, so text gives it no loss; write a script for it", path)
   end
-  check_typed(args, loaded, { memory = loaded.family == "xl" }, ("the model in '%s'"):format(path))
+  local free = { memory = loaded.family == "xl" }
+  for _, option in ipairs(OPEN) do
+    free[option] = config.rules(loaded.family)[option]
+  end
+  check_typed(args, loaded, free, ("the model in '%s'"):format(path))
   args.model, args.num_layers, args.vocab_size = loaded.family, loaded.layers, loaded.vocabulary
   args.hidden_size, args.num_attention_heads = loaded.width, loaded.heads
   args.decoder_num_layers, args.num_tokentypes = loaded.decoder_layers, loaded.types
   args.max_position_embeddings, args.bert_no_binary_head = loaded.context, loaded.next_sentence == false
-  args.mem_length = args.mem_length or loaded.memory
+  args.mem_length, args.form = args.mem_length or loaded.memory, loaded.form
+  args.seq_length_limit = args.defaulted.seq_length and (loaded.context or LONGEST_PAIR)
   if not args.given.seq_length then
     args.seq_length = math.min(args.seq_length, loaded.context or args.seq_length)
   end
@@ -122,6 +132,7 @@ local function settle_new(args)
   local free = config.rules(args.model)
   free.family, free.memory = true, free.memory or args.mem_length == 0
   check_typed(args, config.fixed(args.model), free, owner)
+  args.seq_length_limit = args.defaulted.seq_length and (args.max_position_embeddings or LONGEST_PAIR)
   args.max_position_embeddings = args.max_position_embeddings or args.seq_length
   if args.seq_length > args.max_position_embeddings then
     local message = "--seq-length %d is above --max-position-embeddings %d; lower one or raise the other"
@@ -158,6 +169,23 @@ function model.settle(args, strict)
   end
 end
 
+---A run that starts from a model gives it rows for the tokens that its tokenizer has gained.
+---@param args table
+function model.fit_tokenizer(args)
+  args.grown = args.resumed and args.loaded.recipe.grown or nil
+  if not (args.pretrained and args.loaded.model) then
+    return
+  end
+  local size = tokenizers.tokenizer(args).size
+  if not recipe.keeps_ids(args) then
+    core.notice(("the tokenizer has other ids than that of '%s', which must learn them anew"):format(args.loaded.path))
+  end
+  if args.tokenizer_files and size > args.vocab_size then
+    core.notice(("the token table grows from %d to the tokenizer's %d rows"):format(args.vocab_size, size))
+    args.vocab_size, args.grown = size, true
+  end
+end
+
 ---The model of the flags, or of --load. Call this after the data has settled the vocabulary.
 ---@param args table
 ---@return function model
@@ -165,19 +193,23 @@ function model.build(args)
   local loaded, o = args.loaded and args.loaded.model, options_of(args)
   if loaded then
     o = config.complete(args.loaded.path, loaded)
+    o.vocabulary = args.grown and args.vocab_size or o.vocabulary
+    each_setting(args, function(_, option, value, typed)
+      for _, open in ipairs(typed and OPEN or {}) do
+        o[open] = open == option and value or o[open]
+      end
+    end)
   else -- as in Megatron, a transformer is tied unless a flag says otherwise
-    o.family, o.init_std, o.tied = args.model, args.init_method_std, o.tied or o.tied == nil and args.model ~= "rnn"
+    o.family, o.tied = args.model, o.tied or o.tied == nil and args.model ~= "rnn"
     o.positions = o.positions or config.fixed(o.family).positions or "learned"
     o.context = (o.family ~= "t5" or o.form == "megatron") and o.context or nil
+    args.seq_length_limit = args.seq_length_limit and o.context or args.seq_length_limit -- for data that comes later
   end
   if args.no_position_embedding and o.positions == "learned" then
     check.fail "--no-position-embedding leaves this model without positions; add --position-embedding-type rope"
   end
   o.dropout, o.attention_dropout, o.memory = args.hidden_dropout, args.attention_dropout, args.mem_length
   o.embedding_dropout = not args.given.hidden_dropout and o.embedding_dropout or nil
-  for _, option in ipairs { "fp32_embedding", "fp32_layernorm", "fp32_tokentypes" } do
-    o[option] = args[option] or o[option]
-  end
   o = config.public(o)
   o.layers_per_stage = args.num_layers_per_virtual_pipeline_stage
   o.decoder_stage = args.pipeline_model_parallel_split_rank

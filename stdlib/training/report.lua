@@ -18,7 +18,7 @@ local function clock(seconds)
   return ("%.0f:%02.0f:%02.0f"):format(seconds // 3600, seconds // 60 % 60, seconds // 1 % 60)
 end
 
----Prints the device, the layout and the parameter counts. Every rank calls it.
+---Prints the device, the layout, the model, the optimizer and the parameter counts. Every rank calls it.
 ---@param trainer ms.Trainer prepared
 function report.heading(trainer)
   local whole, own, trained = 0, 0, 0
@@ -40,6 +40,11 @@ function report.heading(trainer)
   ms.print(("device: %s (%s)"):format(device, description))
   local pipeline = pp > 1 and ("pp %d x "):format(pp) or ""
   ms.print(("ranks: %d (tp %d x %sdp %d)"):format(ms.world_size(), tp, pipeline, mesh.dp.size))
+  local config = ms.models.describe(trainer.options.model)
+  if config then
+    ms.print(("model: %s%s"):format(config.family, config.form and (" (%s form)"):format(config.form) or ""))
+  end
+  ms.print(("optimizer: %s"):format(trainer.options.optimizer.method))
   local share = trained < whole and (", of which %s are trained"):format(grouped(trained)) or ""
   ms.print(("parameters: %s (per rank: %s)%s"):format(grouped(whole), table.concat(stages, " | "), share))
 end
@@ -81,22 +86,38 @@ function report.progress(steps, timing)
   end
 end
 
----Cuts a metrics file after the lines of a step, since a resumed run takes the later steps again.
+local START, FIRST_FIELDS = '{"step": ', '^{"step": (%d+), "[%a_]*loss": '
+
+---Cuts a metrics file after the lines of a step, since a resumed run takes the later steps again. A file with any other
+---line is left as it is, and is an error.
 ---@param path string
 ---@param step integer
 local function keep_until(path, step)
-  local found = core.stat(path)
-  local file <close> = found and found.kind == "file" and io.open(path, "rb") or nil
-  if not file then
+  local is_stream = path:find "^/dev/std" or path:find "^/dev/fd/" -- which may lead to a log
+  if is_stream or (core.stat(path) or {}).kind ~= "file" then
     return
   end
-  local bytes = 0
-  for line in file:lines "L" do
-    if line:sub(-1) ~= "\n" or tonumber(line:match '^{"step": (%d+)' or 0) > step then
-      return core.truncate(path, bytes)
-    end
-    bytes = bytes + #line
+  local file <close> = io.open(path, "rb")
+  if not file then
+    return -- opening it to write will say why
   end
+  local function refuse()
+    check.fail("the metrics would replace '%s', which holds something else; name another file", path)
+  end
+  if (file:read(#START) or START) ~= START then -- before lines of any length are read
+    refuse()
+  end
+  file:seek "set"
+  local bytes, is_cut = 0, false
+  for line in file:lines "L" do
+    local at, is_whole = tonumber(line:match(FIRST_FIELDS)), line:sub(-1) == "\n"
+    if not at and (is_whole or file:seek() == #line) then -- a kill may have cut the last of several anywhere
+      refuse()
+    end
+    is_cut = is_cut or not is_whole or at > step
+    bytes = is_cut and bytes or bytes + #line
+  end
+  core.truncate(path, bytes)
 end
 
 ---@param record table[] { key, value } pairs
@@ -127,7 +148,7 @@ function report.metrics(path, steps_done, tensorboard)
   local file
   if path and ms.rank() == 0 and not saves.spared(path) then
     keep_until(path, steps_done)
-    file = need(io.open(path, steps_done > 0 and "a" or "w"))
+    file = need(io.open(path, "a"))
   end
   local events = tensorboard and ms.tensorboard.open(tensorboard, { first_step = steps_done + 1 })
 

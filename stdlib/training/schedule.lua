@@ -1,20 +1,22 @@
 -- The flags' rate and weight-decay schedules, as plain settings that a checkpoint can hold.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local duration = require "moonshard.training.duration"
+local recipe = require "moonshard.training.recipe"
 local sorted = require "moonshard.sorted"
 
 local schedule = {}
 
 ---Lengths are in samples, which is what Megatron's scheduler counts.
 ---@param args table
----@param batch_size integer
 ---@return table<string, number|string> settings only those that have an effect
-local function of_flags(args, batch_size)
+local function of_flags(args)
+  local batch_size = duration.batch_size(args)
   local function in_samples(prefix)
     local iters = args[prefix .. "_iters"]
     return iters and iters * 1.0 * batch_size or args[prefix .. "_samples"]
   end
-  local s, total = { lr = args.lr, lr_decay_style = args.lr_decay_style }, in_samples "train"
+  local s, total = { lr = args.lr, lr_decay_style = args.lr_decay_style }, duration.of(args).samples or in_samples "train"
   s.lr_decay_samples = in_samples "lr_decay" or total
   s.lr_warmup_samples, s.lr_warmup_fraction = in_samples "lr_warmup", args.lr_warmup_fraction
   s.min_lr, s.lr_warmup_init = args.min_lr, args.lr_warmup_init
@@ -30,17 +32,12 @@ local function of_flags(args, batch_size)
   return s
 end
 
----@param value any
-local function shown(value)
-  return type(value) == "number" and ("%.15g"):format(value) or value == true and "set" or value or "unset"
-end
-
 ---A line for each flag whose value has changed.
 ---@param saved table
 ---@param wanted table
 ---@param ignored? string a key
 ---@return string[]
-function schedule.differences(saved, wanted, ignored)
+local function differences(saved, wanted, ignored)
   local keys, lines = {}, {}
   for _, settings in ipairs { saved, wanted } do
     for key in pairs(settings) do
@@ -49,21 +46,28 @@ function schedule.differences(saved, wanted, ignored)
   end
   for key in sorted.pairs(keys) do
     if saved[key] ~= wanted[key] and key ~= ignored then
-      local flag = key:gsub("_", "-")
-      lines[#lines + 1] = ("--%s was %s, and is now %s"):format(flag, shown(saved[key]), shown(wanted[key]))
+      lines[#lines + 1] = recipe.change(key, saved[key], wanted[key])
     end
   end
   return lines
 end
 
+local EXTEND = "give --override-opt_param-scheduler"
+
+---@param settings table<string, any>
+---@param samples integer
+---@return boolean
+local function has_ended(settings, samples)
+  return settings.lr > 0 and samples >= settings.lr_decay_samples and schedule.rates(settings)(2, samples) == 0
+end
+
 ---Megatron's rule: a resumed run has the saved schedule, unless a flag says which of the two holds.
 ---@param args table
----@param batch_size integer
 ---@return table<string, number|string> settings
-function schedule.settle(args, batch_size)
-  local wanted, saved = of_flags(args, batch_size), not args.finetune and args.loaded and args.loaded.schedule
+function schedule.settle(args)
+  local wanted, saved = of_flags(args), not args.finetune and args.loaded and args.loaded.schedule
   local endless = wanted.lr_decay_style == "constant" and not wanted.lr_warmup_fraction -- so it may be made longer
-  local lines = saved and schedule.differences(saved, wanted, endless and "lr_decay_samples" or nil) or {}
+  local lines = saved and differences(saved, wanted, endless and "lr_decay_samples" or nil) or {}
   if #lines == 0 then
     return wanted
   end
@@ -73,6 +77,8 @@ function schedule.settle(args, batch_size)
       .. "flags, or choose with --override-opt_param-scheduler or --use-checkpoint-opt_param-scheduler; "
       .. "to start a new run from these weights, give --finetune"
     check.fail("%s%s", text, advice)
+  elseif args.use_checkpoint_opt_param_scheduler and has_ended(saved, args.loaded.samples) then
+    check.fail("%sthe saved one has ended at a rate of 0, so nothing would be learned; %s", text, EXTEND)
   end
   ms.notice(text .. (args.override_opt_param_scheduler and "following the flags" or "following the checkpoint"))
   return args.override_opt_param_scheduler and wanted or saved

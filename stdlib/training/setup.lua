@@ -1,10 +1,14 @@
 -- From parsed flags to the things that they describe. Call `init` first, since batch sizes depend on dp.
 local ms = require "moonshard"
+local Run = require "moonshard.checkpoint.run"
+local Writer = require "moonshard.checkpoint.writer"
+local duration = require "moonshard.training.duration"
+local recipe = require "moonshard.training.recipe"
 local schedule = require "moonshard.training.schedule"
 
 local setup = {}
 
----Calls ms.init with the flags' layout, seed and device.
+---Calls ms.init with the flags' layout, seed and device. The run then takes its --save folder, before any long work.
 ---@param args table
 ---@return ms.Mesh
 function setup.init(args)
@@ -12,66 +16,74 @@ function setup.init(args)
   for key in ("tp pp seed device attention tf32"):gmatch "%S+" do
     options[key] = args[key]
   end
-  return ms.init(options)
+  local mesh = ms.init(options)
+  if args.save then
+    local run = Run.of(args)
+    if args.loaded and args.loaded.run and not args.finetune then
+      run:resume(args.loaded.run)
+    end
+    Writer.rehearse(args.save, { run })
+  end
+  return mesh
 end
 
----Samples in a step.
----@param args table
----@return integer
-function setup.global_batch_size(args)
-  return args.global_batch_size or args.micro_batch_size * ms.mesh().dp.size
-end
+setup.global_batch_size = duration.batch_size
 
 ---The optimizer, with its rate and weight-decay schedules.
 ---@param args table
 ---@return table
 function setup.optimizer(args)
   local options = { clip = args.clip_grad, reduce_dtype = args.grad_reduce_in_bf16 and "bfloat16" or nil }
-  local settings = schedule.settle(args, setup.global_batch_size(args))
+  local settings = schedule.settle(args)
   options.lr, options.weight_decay = schedule.rates(settings)
   if args.optimizer == "sgd" then
     options.momentum = args.sgd_momentum
   else
-    options.momentum = args.optimizer == "muon" and args.muon_momentum or nil
     options.beta1, options.beta2, options.epsilon = args.adam_beta1, args.adam_beta2, args.adam_eps
+  end
+  if args.optimizer == "muon" then
+    options.momentum, options.nesterov = args.muon_momentum, args.muon_nesterov == true
+    options.iterations, options.coefficients = args.muon_num_ns_steps, args.muon_coefficient_type
+    options.scale_mode, options.extra_scale = args.muon_scale_mode, args.muon_extra_scale_factor
   end
   local optimizer = ms.optim[args.optimizer == "adam" and "adamw" or args.optimizer](options)
   optimizer.schedule = settings
   return optimizer
 end
 
--- The flags that a resumed run needs again to go on as it would have, beside the model's and the schedule's.
-local RECORDED = [[data_path data_weights split seq_length no_shuffle json_keys pair_keys reset_attention_mask
-  reset_position_ids eod_mask_loss rampup_batch_size bf16 fp16 clip_grad adam_beta1 adam_beta2 adam_eps sgd_momentum]]
-local OF_A_FAMILY = {
-  bert = "mask_prob short_seq_prob",
-  t5 = "mask_prob mean_span_length",
-  rnn = "persist_state",
-  xl = "mem_length",
-}
-
----@param args table
----@return table<string, number|string|boolean> flags
-local function recorded(args)
-  local flags = { global_batch_size = setup.global_batch_size(args) } ---@type table<string, any>
-  for key in (RECORDED .. " " .. (OF_A_FAMILY[args.model] or "")):gmatch "%S+" do
-    flags[key] = type(args[key]) == "table" and table.concat(args[key], " ") or args[key] or nil
-  end
-  return flags
-end
-
 ---@param args table
 ---@param trainer ms.Trainer
 local function load(args, trainer)
-  local options = { weights_only = args.finetune, rates = not args.override_opt_param_scheduler }
-  local extra, path = trainer:load(args.load, options)
+  local resumes = args.resumed and not args.finetune and not ms.mesh().pretended
+  if resumes then
+    recipe.compare(args)
+  end
+  local _, path = trainer:load(args.load, {
+    weights_only = args.finetune,
+    grow = args.pretrained and args.grown,
+    rates = not args.override_opt_param_scheduler,
+    loss_scale = not recipe.is_changed(args, "initial_loss_scale"),
+  })
   local message = trainer.steps > 0 and "resuming '%s' after step %d (%d samples)" or "starting from '%s'"
   ms.print(message:format(path, trainer.steps, trainer.samples))
-  local flags = trainer.steps > 0 and type(extra) == "table" and extra.flags
-  local lines = type(flags) == "table" and schedule.differences(flags, recorded(args)) or {}
-  if #lines > 0 then
-    ms.notice(("this run differs from the one that it resumes:\n  %s"):format(table.concat(lines, "\n  ")))
+  for name, rate in ms.sorted_pairs(resumes and trainer.settings or {}) do
+    local notice = "%s stays at %g, as trainer:set left it; --override-opt_param-scheduler goes back to the flags"
+    ms.notice(notice:format(name, rate))
   end
+end
+
+---New tokens can be learned only by training their rows.
+---@param lora ms.LoraOptions
+---@return ms.LoraOptions
+local function with_token_tables(lora)
+  local options = {}
+  for name, value in pairs(lora) do
+    options[name] = value
+  end
+  function options.trainable(name)
+    return name:find "^tokens%." or name:find "^head%." or lora.trainable and lora.trainable(name)
+  end
+  return options
 end
 
 ---The Trainer of the flags, with what --load names.
@@ -100,11 +112,16 @@ function setup.trainer(args, model, more)
     recompute_layers = args.recompute_num_layers,
     files = args.tokenizer_files,
     end_tokens = args.end_tokens,
+    recipe = recipe.of(args),
   }
   for name, value in pairs(more or {}) do
     options[name] = value
   end
+  if options.lora and args.grown then
+    options.lora = with_token_tables(options.lora)
+  end
   local trainer = ms.Trainer(options)
+  Run.hand_over(args, trainer)
   if args.loaded then
     load(args, trainer)
   end
@@ -115,11 +132,13 @@ end
 ---@param args table
 ---@return ms.training.Plan
 function setup.plan(args)
-  local size, ramp, minutes = setup.global_batch_size(args), args.rampup_batch_size, args.exit_duration_in_mins
+  local size, ramp, minutes = duration.batch_size(args), args.rampup_batch_size, args.exit_duration_in_mins
   local rampup = ramp and { start = ramp[1], increment = ramp[2], samples = ramp[3], size = size }
+  local total = duration.of(args)
   return {
-    steps = args.train_iters,
-    samples = args.train_samples,
+    steps = total.steps,
+    samples = total.samples,
+    drop_last = total.drop_last,
     batch_size = size,
     rampup = rampup and ms.schedules.batch_rampup(rampup),
     log_interval = args.log_interval,
@@ -131,7 +150,6 @@ function setup.plan(args)
     save = args.save,
     save_interval = args.save_interval,
     keep = args.keep_last,
-    extra = { flags = recorded(args) },
     exit_interval = args.exit_interval,
     exit_seconds = minutes and math.max(60 * minutes - (ms.time() - args.parsed_at), 0), -- reading the data counts
   }

@@ -34,8 +34,12 @@ for _, room in ipairs { 0, shards - 1, shards + 1 } do -- for no header, for mos
   remount("size=" .. 4096 * (shards + pages["manifest.json"] + room))
   fails_and_keeps_the_last "No space left on device"
 end
+trainer:close() -- a file system cannot become read-only while the lock's file is open
+trainer = support.trainer { shard_optimizer = true }
+trainer:load(dir)
+trainer:prepare(support.batch(0))
 remount "size=4m,ro"
 fails_and_keeps_the_last "Read-only file system"
 remount "rw"
 trainer:save(dir, { keep = 1 })
-ms.print(table.concat(core.list_folder(dir), " "))
+ms.print(table.concat(core.list_folder(dir), " ", 2))

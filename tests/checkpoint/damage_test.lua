@@ -41,7 +41,7 @@ t.test("damage is reported by file name, and the fallback is announced", { ranks
   end, "none of the 8 saves", older .. "/" .. shard)
 end)
 
-t.test("a damaged save is not counted among those to keep", function()
+t.test("a damaged save is neither counted among those to keep nor removed", function()
   local dir, trainer <close> = t.path(), support.trainer()
   support.train(trainer, 1)
   local whole, damaged = trainer:save(dir), trainer:save(dir)
@@ -51,7 +51,7 @@ t.test("a damaged save is not counted among those to keep", function()
   end)
   local third = trainer:save(dir .. "/.", { keep = 2 }):gsub("/%./", "/")
   t.equal(ms.checkpoint.saves(dir), { third, damaged, whole })
-  t.equal({ trainer:save(dir, { keep = 2 }), third }, ms.checkpoint.saves(dir))
+  t.equal({ trainer:save(dir, { keep = 2 }), third, damaged }, ms.checkpoint.saves(dir))
 end)
 
 t.test("no flipped bit of a save goes unseen", function()

@@ -4,24 +4,28 @@ local support = require "tests.checkpoint.support"
 local t = require "tests.support"
 
 local function survives(phases)
-  local dir, trainer <close> = t.path(), support.trainer()
+  local dir, trainer = t.path(), support.trainer()
   support.train(trainer, 1)
   trainer:save(dir)
   for _, phase in ipairs(phases) do
     local label, rank, name, call, commits = table.unpack(phase)
     local steps, before = trainer.steps, support.state(trainer)
+    trainer:close() -- which frees the folder
+    trainer = support.trainer()
     local result = t.run { "run", "-n", 2, "--threads", 1, "tests/checkpoint/victim.lua", dir, rank, name, call }
     t.equal(result.code, 137, label .. ": " .. result.stderr)
     t.equal(support.notices(function()
       trainer:load(dir)
+      trainer:prepare(support.batch(0))
     end), "", label)
     t.equal(trainer.steps, commits and steps + 1 or steps, label)
     if not commits then
       t.equal(support.state(trainer), before, label)
     end
     trainer:save(dir, { keep = 1 })
-    t.equal(#core.list_folder(dir), 1, label)
+    t.equal(#core.list_folder(dir), 2, label) -- with the lock
   end
+  trainer:close()
 end
 
 t.test("a rank that is killed while it writes leaves the last save", function()
@@ -32,7 +36,7 @@ t.test("so does one that is killed at each other phase", { slow = true }, functi
   survives {
     { "before the folder", 0, "make_folders", 2 },
     { "before a shard", 0, "create_safetensors", 1 },
-    { "after a shard", 1, "gather_strings", 3 },
+    { "after a shard", 1, "gather_strings", 4 },
     { "before the manifest", 0, "write_file", 1 },
     { "before the rename", 0, "rename", 1 },
     { "before pruning", 0, "rename", 2, true },
@@ -82,8 +86,19 @@ t.test("SIGTERM finishes the step, saves and stops", function()
   stops("TERM", 2)
 end)
 
-t.test("so do SIGUSR1 and Ctrl-C, also on one rank", { slow = true }, function()
-  for _, case in ipairs { { "USR1", 2 }, { "INT", 2 }, { "USR1", 1 }, { "TERM", 1 }, { "INT", 1 } } do
+t.test("SIGHUP does the same", function()
+  stops("HUP", 1)
+end)
+
+t.test("a SIGHUP that was ignored at the start stays so", function()
+  local script = t.file('local _ <close> = require("moonshard").checkpoint.stoppable() os.execute "kill -HUP $PPID" '
+    .. 'print(require("moonshard").checkpoint.stop_requested())')
+  t.equal(t.run({ t.program, "run", script }, { program = "nohup" }).stdout, "false\n")
+  t.equal(t.run({ "run", script }).stdout, "true\n")
+end)
+
+t.test("so do SIGUSR1, SIGHUP and Ctrl-C, also on one rank", { slow = true }, function()
+  for _, case in ipairs { { "USR1", 2 }, { "INT", 2 }, { "USR1", 1 }, { "TERM", 1 }, { "INT", 1 }, { "HUP", 2 } } do
     stops(case[1], case[2])
   end
 end)

@@ -4,43 +4,10 @@ local ms = require "moonshard"
 local support = require "tests.checkpoint.support"
 local t = require "tests.support"
 
-local training = ms.training
-local SIZES = "--num-layers 2 --hidden-size 24 --num-attention-heads 4 --seq-length 13 "
-local COMMON = "--device cpu --eval-iters 0 --micro-batch-size 1 "
-local HF = "tests/formats/fixtures/hf-gpt2"
+local run = require "tests.checkpoint.launch"
 
--- What pretrain_gpt does, in this job. Gives each step's result, the samples that it drew, and all that it said.
-local function run(flags, paths)
-  local words = models.words(COMMON .. flags)
-  for i, word in ipairs(words) do
-    words[i] = paths and paths[word] or word
-  end
-  local steps, drawn, said, write = {}, {}, {}, core.write
-  function core.write(text)
-    said[#said + 1] = text
-  end
-  local done, notices = pcall(support.notices, function()
-    local args = training.parse(words)
-    ms.init { tp = args.tp, pp = args.pp, seed = args.seed, device = args.device }
-    local datasets = training.datasets(args)
-    local trainer <close> = training.trainer(args, training.model(args))
-    local plan, train = training.plan(args), datasets.train
-    datasets.train = {
-      batch = function(_, first, size)
-        drawn[trainer.steps + 1] = { first, size }
-        return train:batch(first, size)
-      end,
-    }
-    function plan.after_step(step, result)
-      steps[step] = { loss = result.loss, grad_norm = result.grad_norm, lr = result.lr }
-      steps.state = step == 20 and support.state(trainer) or nil
-    end
-    training.run(trainer, datasets, plan)
-  end)
-  core.write = write
-  assert(done, notices)
-  return steps, drawn, table.concat(said) .. notices
-end
+local SIZES = "--num-layers 2 --hidden-size 24 --num-attention-heads 4 --seq-length 13 "
+local HF = "tests/formats/fixtures/hf-gpt2"
 
 local function joined(first, second)
   for key, value in pairs(second) do
@@ -90,14 +57,11 @@ t.test("--load needs a checkpoint, unless it is --save", function()
   end
   t.contains(select(3, run(flags .. "--load SAME --save DIR", paths)), "starts fresh", "saved step 1")
   t.contains(select(3, run(flags .. "--load SAME --save DIR", paths)), "resuming", "nothing is left")
-  t.contains(select(3, run(flags .. "--save DIR", paths)), "--load would resume")
-  for _, start in ipairs { "", "--load HF " } do
+  for _, start in ipairs { "", "--load HF ", "--keep-last 1 " } do
     t.fails(function()
-      run("--train-iters 1 --save DIR --keep-last 1 " .. start, paths)
-    end, "--keep-last would remove them")
+      run(start .. "--train-iters 1 --save DIR", paths)
+    end, "holds the saves of another run")
   end
-  paths.OLDER = ms.checkpoint.saves(dir)[2]
-  t.contains(select(3, run(flags .. "--load OLDER --save SAME --keep-last 1", paths)), "resuming")
 end)
 
 t.test("one command starts from a pretrained model and resumes, and other flags are announced", function()
@@ -116,7 +80,7 @@ end)
 t.test("a schedule that differs from the saved one is an error, unless a flag chooses", function()
   local paths = { DIR = t.path() }
   local whole = run(SIZES .. "--train-iters 6 --save DIR --save-interval 2 --keep-last 2", paths)
-  t.equal(core.list_folder(paths.DIR), { "save-0002-step-4", "save-0003-step-6" })
+  t.equal(core.list_folder(paths.DIR), { ".lock", "save-0002-step-4", "save-0003-step-6" })
   paths.FOUR = ms.checkpoint.saves(paths.DIR)[2]
   local flags = "--seq-length 13 --load FOUR --train-iters 8 --lr 0.002 " -- the shape comes from the checkpoint
   t.fails(function()

@@ -293,7 +293,7 @@ t.test("a folder that the ranks do not share is found before the first step", { 
   core.stat = stat
   t.contains(not done and reason, "not the folder that rank 0 sees", "on rank 1")
   ms.barrier()
-  t.equal(core.list_folder(dir), {})
+  t.equal(core.list_folder(dir), { ".lock" })
 end)
 
 t.test("a save does not hide a Hugging Face model", function()
@@ -322,7 +322,7 @@ t.test("a save never drops loaded state that has no place yet", function()
   t.equal(train(resumed, 3), train(trainer, 3))
 end)
 
-t.test("a save says so if it leaves out a loaded parameter that the model has yet to make", function()
+t.test("a save keeps a loaded parameter that the model has yet to make", function()
   local function new()
     return support.trainer {
       model = function(b)
@@ -337,11 +337,12 @@ t.test("a save says so if it leaves out a loaded parameter that the model has ye
   local resumed <close> = new()
   resumed:load(dir)
   resumed:prepare { x = x }
-  local function save()
-    resumed:save(dir)
-  end
-  t.contains(support.notices(save), "leaving out late")
-  t.equal({ resumed:predict({ x = x, z = x }).y, support.notices(save) }, { y, "" })
+  resumed:save(dir, { keep = 1 })
+  resumed:save(dir, { keep = 1 })
+  local third <close> = new()
+  third:load(dir)
+  third:prepare { x = x }
+  t.equal({ resumed:predict({ x = x, z = x }).y, third:predict({ x = x, z = x }).y }, { y, y })
 end)
 
 t.test("the newest save is the latest made, and files outlast the save that they came from", function()
@@ -357,7 +358,8 @@ t.test("the newest save is the latest made, and files outlast the save that they
   for step = 2, 3 do
     train(resumed, step)
     resumed:save(dir, { keep = 1 })
-    t.equal(core.list_folder(dir), { "notes.txt", ("save-%04d-step-%d"):format(step + 1, step) })
+    local newest = ("save-%04d-step-%d"):format(step + 1, step) -- the save after `early` is not of its line
+    t.equal(core.list_folder(dir), { ".lock", "notes.txt", "save-0002-step-3", newest })
     t.equal(t.read(ms.checkpoint.open(dir).files["vocab.txt"]), "a\nb\n")
   end
   t.fails(function()

@@ -8,9 +8,9 @@ local COMMON = " --hidden-size 16 --seq-length 13 --global-batch-size 7 --micro-
   .. "--split 90,10 --eval-iters 2 --train-iters 6 --lr 0.002 --data-path " .. support.text_file() .. " "
 local DEEP, SILENT = " --num-layers 4 --num-attention-heads 2", " --sample-length 0"
 local TRANSFORMERS = { -- with dropout, by default
-  "pretrain_bert --short-seq-prob 0.5" .. DEEP,
+  "pretrain_bert --form original --optimizer lamb --short-seq-prob 0.5" .. DEEP,
   "pretrain_bert --form megatron" .. DEEP,
-  "pretrain_t5 --geglu --mask-prob 0.3 --num-layers 2 --num-attention-heads 2",
+  "pretrain_t5 --form original --geglu --mask-prob 0.3 --num-layers 2 --num-attention-heads 2",
   "pretrain_t5 --form megatron --mask-prob 0.3 --num-layers 2 --num-attention-heads 2",
   "pretrain_gpt --model yuan --reset-position-ids --eod-id 10" .. DEEP .. SILENT,
   "pretrain_gpt --mem-length 9 --transformer-xl --reset-attention-mask --eod-id 10" .. DEEP .. SILENT,
@@ -157,7 +157,7 @@ end
 t.test("--epochs becomes steps once the data is known, and a warm-up must fit them", function()
   local flags = "--seq-length 10 --micro-batch-size 4 --split 1 --data-path " .. t.file(("a"):rep(431))
   t.equal(prepare("rnn", flags .. " --epochs 3").train_iters, 30) -- 4 rows of 10 windows
-  t.equal(prepare("gpt", flags .. " --epochs 2").train_iters, 21) -- 43 windows
+  t.equal(prepare("gpt", flags .. " --epochs 2").train_iters, 22) -- 43 windows; the last batch is short
   t.equal(prepare("gpt", flags .. " --epochs 0.01").train_iters, 1)
   local runs = support.run_all(1, {
     "pretrain_rnn --hidden-size 4 --lr 0.1 --epochs 0.4 --lr-warmup-iters 2 " .. flags .. SILENT,
@@ -201,7 +201,7 @@ t.test("flags and texts that do not fit a family are refused by name", function(
     { "rnn", "--reset-position-ids", "--reset-position-ids has no meaning" },
     { "rnn", "--data-path a b", "takes no blend" },
     { "rnn", "--epochs 1 --train-iters 5", "conflict" },
-    { "rnn", "--epochs 1e300", "more than 2^53 steps" },
+    { "rnn", "--epochs 1e300", "more than 2^53 samples" },
     { "gpt", "--model yuan --mem-length 4", "--mem-length asks for memory = 4" },
     { "gpt", "--transformer-xl --use-rotary-position-embeddings", "conflict" },
     { "gpt", "--mem-length 4 --num-query-groups 2", "--num-query-groups asks for" },

@@ -15,12 +15,12 @@ def wave(rows, columns, phase):
     return 0.5 * torch.sin(index * index * 0.37 + phase)
 
 
-def train():
+def train(make_muon):
     shapes = {"block1.up.weight": (6, 4), "block2.down.weight": (4, 6), "head.weight": (3, 4), "head.bias": (1, 3)}
     p = {name: wave(*shape, phase).requires_grad_() for phase, (name, shape) in enumerate(shapes.items(), 1)}
     up, down, head, bias = p.values()
     groups = [{"params": [head], "weight_decay": DECAY}, {"params": [bias], "weight_decay": 0}]
-    muon = torch.optim.Muon([up, down], lr=LR, weight_decay=DECAY, adjust_lr_fn="match_rms_adamw")
+    muon = make_muon([up, down])
     optimizers = (muon, torch.optim.AdamW(groups, lr=LR))
     for step in range(1, STEPS + 1):
         y = torch.tanh(wave(8, 4, 10 + step) @ up.T) @ down.T @ head.T + bias
@@ -33,11 +33,15 @@ def train():
     return p
 
 
+def pytorch_muon(matrices):
+    return torch.optim.Muon(matrices, lr=LR, weight_decay=DECAY, adjust_lr_fn="match_rms_adamw")
+
+
 def main():
     torch.bfloat16 = torch.float64
     torch.Tensor.bfloat16 = torch.Tensor.clone
     lines = ["-- Written by muon_oracle.py.", "return {"]
-    for name, value in train().items():
+    for name, value in train(pytorch_muon).items():
         lines.append(f'  ["{name}"] = {{')
         lines += ["    " + " ".join(f"{x:.8f}," for x in row) for row in value.tolist()]
         lines.append("  },")

@@ -136,3 +136,13 @@ t.test("a wrong rule is an error that says what it should give", { ranks = 2 }, 
   end, {}, "every rank must have the same rule")
   refused(print, { shard_optimizer = true }, "cannot be sharded")
 end)
+
+t.test("Muon's flags mean what Megatron's do", function()
+  local by_flags = require "tests.optimizer.megatron_muon_expected"
+  local common = "--optimizer muon --lr 0.02 --lr-decay-style constant --weight-decay 0.1 --clip-grad 0.5 "
+  for flags, weights in ms.sorted_pairs(by_flags) do
+    local words = require("tests.models.support").words(common .. flags)
+    local trainer <close> = train(ms.training.optimizer(ms.training.parse(words)))
+    t.close(trainer:param("block1.up.weight"):reshape { -1 }, weights, { atol = 2e-5 }, flags)
+  end
+end)

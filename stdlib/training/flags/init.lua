@@ -1,9 +1,12 @@
 -- Megatron's command line, with its meanings and defaults. Flags that it requires default to a small model.
 local check = require "moonshard.check"
+local core = require "moonshard.core"
+local groups = require "moonshard.training.flags.groups"
 local kinds = require "moonshard.training.flags.model"
 local mesh = require "moonshard.mesh"
 local model = require "moonshard.training.model"
 local reader = require "moonshard.training.flags.reader"
+local recipe = require "moonshard.training.recipe"
 local rules = require "moonshard.training.flags.rules"
 local saving = require "moonshard.training.flags.saving"
 local schedules = require "moonshard.pipeline.schedules"
@@ -14,14 +17,39 @@ local flags = {}
 local count, amount, positive = rules.count, rules.amount, rules.positive
 local fraction, choice = rules.fraction, rules.choice
 local SWITCH, TEXT = rules.SWITCH, rules.TEXT
+local spelled = groups.spelled
 local DEFAULT_ITERS = 500
+
+---@param optimizers string
+---@param flag ms.training.Flag
+---@return ms.training.Flag
+local function read_by(optimizers, flag)
+  flag.only_for = optimizers
+  return flag
+end
+
+---@param flag ms.training.Flag
+---@return ms.training.Flag
+local function muon(flag)
+  flag.derive = rules.from_save
+  return read_by("muon", flag)
+end
+
+---The rate for a new model would undo what a loaded one has learned.
+---@param args table
+---@return number?
+local function gentle_rate(args)
+  return args.pretrained and 5e-5 or nil
+end
+
+local ADAM = "adam lamb muon"
 
 -- Those that follow the model's. A group may have `settle(args)`, which checks its flags together.
 local GROUPS = {
   {
     "Batches and length",
-    { "--micro-batch-size", count(8), "Samples that a rank takes at a time" },
-    { "--global-batch-size", count(), "Samples in a step (micro batch size x dp)" },
+    { "--micro-batch-size", count(8), "Samples that a rank takes at a time", neutral = true },
+    { "--global-batch-size", count(), "Samples in a step (micro batch size x dp)", derive = rules.from_save },
     { "--rampup-batch-size", count(nil, 0), "Grow the batch: START INCREMENT SAMPLES", args = 3 },
     { "--train-iters", count(), ("Steps to train for (%d)"):format(DEFAULT_ITERS) },
     { "--train-samples", count(), "Samples to train on, in place of --train-iters" },
@@ -30,13 +58,22 @@ local GROUPS = {
   },
   {
     "Optimizer",
-    { "--optimizer", choice("adam", "lamb", "sgd", "muon"), "adam is AdamW" },
+    { "--optimizer", choice("adam", "lamb", "sgd", "muon"), "adam is AdamW", derive = rules.from_save },
     { "--clip-grad", amount(1.0), "Largest global gradient norm; 0 is off" },
-    { "--adam-beta1", fraction(0.9), "For adam and lamb" },
-    { "--adam-beta2", fraction(0.999), "For adam and lamb" },
-    { "--adam-eps", positive(1e-8), "For adam and lamb" },
-    { "--sgd-momentum", fraction(0.9), "For sgd" },
-    { "--muon-momentum", fraction(0.95), "For muon's matrices; the rest take adam's flags" },
+    read_by(ADAM, { "--adam-beta1", fraction(0.9), "For adam and lamb, and for what muon leaves to adam" }),
+    read_by(ADAM, { "--adam-beta2", fraction(0.999), "Likewise" }),
+    read_by(ADAM, { "--adam-eps", positive(1e-8), "Likewise" }),
+    read_by("sgd", { "--sgd-momentum", fraction(0.9), "For sgd" }),
+    muon { "--muon-momentum", fraction(0.9), "For muon's matrices" },
+    muon { "--muon-nesterov --muon-use-nesterov", SWITCH, "Make that momentum Nesterov's" },
+    muon { "--muon-num-ns-steps", { "integer", 5, min = 1, max = 100 }, "Newton-Schulz iterations" },
+    muon { "--muon-coefficient-type", choice("quintic", "simple"), "Their polynomials" },
+    muon { "--muon-scale-mode", choice("spectral", "unit_rms_norm", "shape_scaling"), "A step's size, by shape" },
+    muon { "--muon-extra-scale-factor", positive(1), "Multiplies it; with 0.2, adam's rates serve" },
+  },
+  {
+    "Weight decay",
+    in_schedule = true,
     { "--weight-decay", amount(0.01), "Not applied to biases and norms" },
     { "--weight-decay-incr-style", choice("constant", "linear", "cosine"), "How the weight decay rises" },
     { "--start-weight-decay", amount(), "Where it starts" },
@@ -44,7 +81,8 @@ local GROUPS = {
   },
   {
     "Learning rate",
-    { "--lr", amount(1e-3), "The peak" },
+    in_schedule = true,
+    { "--lr", amount(1e-3), "The peak", derive = gentle_rate, shown = "1e-3; 5e-5 for a loaded model" },
     { "--min-lr", amount(0), "Where the decay ends" },
     { "--lr-decay-style", choice("linear", "cosine", "constant", "inverse-square-root", "WSD"), "After the warm-up" },
     { "--lr-decay-iters", count(), "Step at which the decay ends (the last)" },
@@ -71,6 +109,7 @@ local GROUPS = {
   },
   {
     "Ranks",
+    neutral = true,
     { "--tp --tensor-model-parallel-size", count(1), "Ranks that share each layer; dp takes the rest" },
     { "--pp --pipeline-model-parallel-size", count(1), "Ranks that share the layers, as a pipeline" },
     { "--vpp", count(), "Stages on each pipeline rank (1; 2 for zb-v)" },
@@ -84,6 +123,7 @@ local GROUPS = {
   },
   {
     "Recomputation",
+    neutral = true,
     { "--recompute-granularity", { "string", choices = { "selective", "full" } }, "What backward computes again" },
     { "--recompute-num-layers --checkpoint-num-layers", count(), "With full: layers that share a saved input (1)" },
     { "--recompute-method", choice "uniform", "How those layers are grouped" },
@@ -98,18 +138,6 @@ local OF_THE_PROGRAM = " -n --threads --deadline --listen --profile --steps --ha
 local MEANINGLESS = [[--data-impl --distributed-backend --DDP-impl --num-workers --make-vocab-size-divisible-by
   --use-flash-attn --accumulate-allreduce-grads-in-fp32 --no-masked-softmax-fusion --no-bias-gelu-fusion
   --no-bias-dropout-fusion --no-gradient-accumulation-fusion]]
-
----@param key string such as "train_iters"
----@return string flag
-local function spelled(key)
-  return "--" .. key:gsub("_", "-")
-end
-
----@param flag table
----@return string key
-local function key_of(flag)
-  return (flag[1]:match("%S+"):sub(3):gsub("%-", "_"))
-end
 
 ---@param args table
 ---@param a string
@@ -180,6 +208,21 @@ local function check_together(args)
   end
 end
 
+---A typed flag that nothing reads would leave its user with another run than they think.
+---@param args table
+local function check_unread(args)
+  for key, flag in groups.each(GROUPS) do
+    if args.given[key] and flag.only_for and not flag.only_for:find(args.optimizer, 1, true) then
+      check.fail("%s has no effect with --optimizer %s; leave it out, or choose another", spelled(key), args.optimizer)
+    end
+  end
+  for _, key in ipairs { "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis" } do
+    if args.given[key] and (args.loss_scale or not args.fp16) then -- Megatron's commands often have them
+      core.notice(("%s is skipped, since only --fp16 without --loss-scale has a dynamic scale"):format(spelled(key)))
+    end
+  end
+end
+
 ---Settles `vpp`.
 ---@param args table
 local function check_pipeline(args)
@@ -221,58 +264,24 @@ local function check_recomputation(args)
   end
 end
 
----@param groups table[]
----@param only string flags, by their first names
----@return table[] groups without the other flags
-local function narrowed(groups, only)
-  local kept, unseen = {}, {}
-  for name in only:gmatch "%S+" do
-    unseen[name] = true
-  end
-  for _, group in ipairs(groups) do
-    local part = { group[1] }
-    for i = 2, #group do
-      local name = group[i][1]:match "%S+"
-      part[#part + 1], unseen[name] = unseen[name] and group[i] or nil, nil
-    end
-    kept[#kept + 1] = part[2] and part or nil
-  end
-  if next(unseen) then
-    check.fail("training.parse: only has '%s', which is not the first name of a flag", sorted.keys(unseen)[1])
-  end
-  return kept
-end
-
----@param kind string
----@param defaults table<string, any> by key, where the script's differ
----@return table[] groups
-local function groups_of(kind, defaults)
-  local groups, used = { saving, table.unpack(kinds[kind]) }, {}
-  table.move(GROUPS, 1, #GROUPS, #groups + 1, groups)
-  for g, group in ipairs(groups) do
-    groups[g] = { table.unpack(group) }
-    for i = 2, #group do
-      local flag = group[i]
-      local key = key_of(flag)
-      if defaults[key] ~= nil then
-        local rule = setmetatable({ flag[2][1], defaults[key] }, { __index = flag[2] })
-        groups[g][i], used[key] = { flag[1], rule, (flag[3]:gsub(" %b()$", "")), args = flag.args }, true
-      end
+---A default for `parse` that gives way to the usual one when the run starts from a loaded model.
+---@param value any
+---@return table default
+function flags.for_new_model(value)
+  local function default(args)
+    if not args.pretrained then
+      return value
     end
   end
-  for key in sorted.pairs(defaults) do
-    if not used[key] then
-      check.fail("training.parse: defaults has '%s', which is no flag's key; --train-iters has train_iters", key)
-    end
-  end
-  return groups
+  return { default, ("%s for a new model"):format(value), otherwise = true }
 end
 
 ---@class ms.training.Script
 ---@field name? string
 ---@field description? string
 ---@field model? "gpt"|"bert"|"t5"|"rnn" whose flags it takes. By default a GPT's, and --load may name any model
----@field defaults? table<string, any> by key, where they are not Megatron's
+---@field defaults? table<string, any> by key: a value, or { function of the arguments, what --help says of it }
+---@field needs_model? boolean it is an error if no model is loaded, and --help shows no sizes of its own
 ---@field flags? table[] its own, each { "--name", rule, "help" }
 ---@field only? string lists the built-in flags that it takes; the rest keep their defaults
 
@@ -289,15 +298,18 @@ function flags.parse(words, given)
     defaults = { "table", {} },
     flags = { "table", {} },
     only = TEXT,
+    needs_model = SWITCH,
   })
   local kind = about.model or "gpt"
-  local all = groups_of(kind, about.defaults)
-  local groups = about.only and narrowed(all, about.only) or { table.unpack(all) }
-  groups[#groups + 1] = { "This script", { "--help -h", SWITCH, "Show this text" }, table.unpack(about.flags) }
+  local own = { "This script", { "--help -h", SWITCH, "Show this text", neutral = true }, table.unpack(about.flags) }
+  local built_in = { saving, table.unpack(kinds[kind]) }
+  built_in = groups.with_defaults(table.move(GROUPS, 1, #GROUPS, #built_in + 1, built_in), about.defaults)
+  local taken = about.only and groups.narrowed(built_in, about.only) or { table.unpack(built_in) }
+  taken[#taken + 1], built_in[#built_in + 1] = own, own
   local args = reader(words, {
     usage = ("moonshard run [-n RANKS] %s [FLAGS...]"):format(about.name),
     description = about.description,
-    groups = groups,
+    groups = about.needs_model and groups.for_loaded_model(taken) or taken,
     ignored = MEANINGLESS,
     elsewhere = function(flag)
       return OF_THE_PROGRAM:find(" " .. flag .. " ", 1, true) and flag .. " goes before the script's name"
@@ -306,24 +318,31 @@ function flags.parse(words, given)
   if not args then
     return nil
   end
-  for _, others in ipairs { all, kinds.gpt, kinds.bert, kinds.t5, kinds.rnn } do -- a loaded model may need theirs
-    for _, group in ipairs(others) do
-      for i = 2, #group do
-        local key = key_of(group[i])
-        args[key] = args[key] or group[i][2][2]
-      end
+  for _, list in ipairs { built_in, kinds.gpt, kinds.bert, kinds.t5, kinds.rnn } do -- a loaded model may need theirs
+    for key, flag in groups.each(list) do
+      args[key] = args[key] or flag[2][2]
     end
   end
   args.kind, args.device = kind, not args.given.device and mesh.preferred_device "command line" or args.device
   saving.settle(args) -- first, since what is loaded gives the model's shape
+  local trains = not about.only or (about.only .. " "):find "%-%-save%s"
+  if about.needs_model and not args.loaded then
+    check.fail("%s needs a model; give --load a model's folder", about.name)
+  elseif args.loaded and trains then
+    args.resumed = args.loaded.steps ~= nil and not args.finetune
+    args.pretrained = not args.resumed
+  end
+  recipe.fill_defaults(args, built_in)
   model.settle(args, about.model ~= nil)
   for _, group in ipairs(GROUPS) do
     if group.settle then
       group.settle(args)
     end
   end
+  model.fit_tokenizer(args)
   check_length(args)
   check_together(args)
+  check_unread(args)
   check_pipeline(args)
   check_recomputation(args)
   return args

@@ -3,12 +3,9 @@ local rules = require "moonshard.training.flags.rules"
 
 local SWITCH = rules.SWITCH
 
----A flag may name the option of ms.models that it `sets`, and say `to` what, if that is not its own value.
----@alias ms.training.Flag table
-
 ---@param option string
 ---@param flag table
----@param to? any a value, or a function of the flag's and of all the arguments
+---@param to? any
 ---@return ms.training.Flag
 local function sets(option, flag, to)
   flag.sets, flag.to = option, to
@@ -22,6 +19,40 @@ local function named(values)
   end
 end
 
+local LONGEST_DEFAULT, WITHOUT_CONTEXT = 1024, 512
+
+---A loaded model is used at a length like the one that it was made for.
+---@param args table
+---@return integer?
+local function loaded_length(args)
+  local model, saved = args.loaded and args.loaded.model, args.loaded and args.loaded.recipe
+  if not model then
+    return nil
+  elseif model.context then
+    return math.min(model.context, LONGEST_DEFAULT)
+  end
+  return saved and saved.flags.seq_length or WITHOUT_CONTEXT
+end
+
+---@param names string
+---@param help string
+---@return ms.training.Flag
+local function length(names, help)
+  local shown = ("the longest pair; for text 64, or a loaded model's positions up to %d"):format(LONGEST_DEFAULT)
+  return { names, rules.count(64), help, derive = loaded_length, shown = shown }
+end
+
+---@param names string
+---@param help string
+---@param option string
+---@return ms.training.Flag
+local function dropout(names, help, option)
+  local function derive(args)
+    return args.model == "llama" and 0 or nil
+  end
+  return sets(option, { names, rules.fraction(0.1), help, derive = derive, shown = "0.1; 0 with --model llama" })
+end
+
 local LAYERS = { "integer", 4, min = 1, max = 1024 }
 local VOCABULARY = sets("vocabulary", { "--vocab-size", rules.count(256), "Rows of the token table" })
 
@@ -32,12 +63,12 @@ local TRANSFORMER = {
   sets("hidden", { "--ffn-hidden-size", rules.count(), "Width of the MLP (4 x hidden size; about 8/3 x with SwiGLU)" }),
   sets("heads", { "--num-attention-heads", rules.count(4), "Attention heads" }),
   sets("head_size", { "--kv-channels", rules.count(), "Size of a head (hidden size / attention heads)" }),
-  { "--seq-length --encoder-seq-length", rules.count(64), "Tokens in a sample" },
+  length("--seq-length --encoder-seq-length", "Tokens in a sample"),
   sets("context", { "--max-position-embeddings", rules.count(), "The most positions (sequence length)" }),
   VOCABULARY,
-  { "--hidden-dropout", rules.fraction(0.1), "Dropout on the embeddings and on each sublayer's output" },
-  { "--attention-dropout", rules.fraction(0.1), "Dropout on the attention weights" },
-  { "--init-method-std", rules.amount(0.02), "Deviation of the initial weights" },
+  dropout("--hidden-dropout", "Dropout on the embeddings and on each sublayer's output", "dropout"),
+  dropout("--attention-dropout", "Dropout on the attention weights", "attention_dropout"),
+  sets("init_std", { "--init-method-std", rules.amount(0.02), "Deviation of the initial weights" }),
   sets("epsilon", { "--layernorm-epsilon --norm-epsilon", rules.positive(), "Added to norms' variance (the model's)" }),
   sets("tied", { "--untie-embeddings-and-output-weights", SWITCH, "Give the head a weight of its own" }, false),
 }
@@ -67,7 +98,7 @@ local GPT = {
     named { learned_absolute = "learned", rope = "rotary" }
   ),
   sets("positions", { "--use-rotary-position-embeddings", SWITCH, "The same as that flag with rope" }, "rotary"),
-  { "--no-position-embedding", SWITCH, "No learned positions, which rotary ones imply" },
+  { "--no-position-embedding", SWITCH, "No learned positions, which rotary ones imply", neutral = true },
   { "--rotary-percent", { "number", 1, min = 1, max = 1 }, "The share of a head that turns, which must be all of it" },
   sets("rope_theta", { "--rotary-base", rules.positive(), "Base of the rotary frequencies (10000)" }),
   sets("rope_scaling", { "--use-rope-scaling", SWITCH, "Scale them as Llama 3 does" }, llama3),
@@ -79,7 +110,26 @@ local GPT = {
   sets("positions", { "--transformer-xl", SWITCH, "Transformer-XL's relative encoding" }, "relative"),
 }
 
-local FORM = sets("form", { "--form", rules.choice("original", "megatron"), "Hugging Face's model, or Megatron's" })
+local SIZES = "num_layers decoder_num_layers hidden_size ffn_hidden_size num_attention_heads kv_channels"
+
+---A command that gives sizes is most likely Megatron's, and means its model.
+---@param args table
+---@return string?
+local function form_of_sizes(args)
+  for key in SIZES:gmatch "%S+" do
+    if args.given[key] then
+      return "megatron"
+    end
+  end
+end
+
+local FORM = sets("form", {
+  "--form",
+  rules.choice("original", "megatron"),
+  "Hugging Face's model, or Megatron's",
+  derive = form_of_sizes,
+  shown = "megatron if a size is given, else original",
+})
 
 ---@param most number
 local function mask_prob(most)
@@ -91,9 +141,9 @@ local BERT = {
   FORM,
   sets("types", { "--num-tokentypes", rules.count(nil, 0), "Rows of the table of token types (2)" }),
   sets("next_sentence", { "--bert-no-binary-head", SWITCH, "No next-sentence loss, and one segment a sample" }, false),
-  { "--fp32-embedding", SWITCH, "With --fp16 or --bf16, keep the three tables in float32" },
-  { "--fp32-layernorm", SWITCH, "Keep the norms so" },
-  { "--fp32-tokentypes", SWITCH, "Keep the table of token types so" },
+  sets("fp32_embedding", { "--fp32-embedding", SWITCH, "With --fp16 or --bf16, keep the tables in float32" }, true),
+  sets("fp32_layernorm", { "--fp32-layernorm", SWITCH, "Keep the norms so" }, true),
+  sets("fp32_tokentypes", { "--fp32-tokentypes", SWITCH, "Keep the table of token types so" }, true),
   mask_prob(1),
   { "--short-seq-prob", { "number", 0.1, min = 0, max = 1 }, "The share of the samples that is cut short" },
 }
@@ -115,9 +165,9 @@ local RNN = {
   sets("layers", { "--num-layers --nlayers", { "integer", 1, min = 1, max = 1024 }, "Recurrent layers" }),
   sets("width", { "--hidden-size --nhid", rules.count(256), "Width of the state" }),
   sets("embedding", { "--embedding-size --emsize", rules.count(), "Width of the token table (64)" }),
-  { "--seq-length", rules.count(64), "Tokens in a sample, and so the steps that a gradient spans" },
+  length("--seq-length", "Tokens in a sample, and so the steps that a gradient spans"),
   VOCABULARY,
-  { "--hidden-dropout --dropout", rules.fraction(0), "Dropout on the embeddings and before the head" },
+  sets("dropout", { "--hidden-dropout --dropout", rules.fraction(0), "On the embeddings and before the head" }),
   sets("tied", { "--tied", SWITCH, "The head is the token table" }, true),
   sets("weight_norm", { "--no-weight-norm", SWITCH, "Plain matrices in the cells" }, false),
   { "--persist-state", { "integer", 1, min = -1, max = 1 }, "Zero the state: 1 each pass, 0 each sample, -1 never" },

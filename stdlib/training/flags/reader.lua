@@ -28,15 +28,17 @@ end
 ---@return table option
 local function declare(parser, flag)
   local names, rule, help = table.unpack(flag)
-  if rule[1] == "boolean" then
-    return parser:flag(names):description(help)
-  end
   if rule.choices then
     help = ("%s: %s"):format(help, table.concat(rule.choices, ", "))
   end
+  local default = flag.shown or rule[2]
+  help = default and ("%s (%s)"):format(help, default) or help
+  if rule[1] == "boolean" then
+    return parser:flag(names):description(help)
+  end
   return parser
     :option(names)
-    :description(rule[2] and ("%s (%s)"):format(help, rule[2]) or help)
+    :description(help)
     :argname(rule[1] == "string" and "TEXT" or rule[1] == "integer" and "N" or "X")
     :args(flag.args or 1)
     :convert(rule[1] == "string" and tostring or to_number)

@@ -3,6 +3,7 @@ local rules = require "moonshard.training.flags.rules"
 
 return {
   "Reports",
+  neutral = true,
   { "--log-interval", rules.count(100), "Steps between progress lines" },
   { "--eval-interval", rules.count(1000), "Steps between validations; one also ends the run" },
   { "--eval-iters", rules.count(100, 0), "Batches in a validation, up to the whole split; 0 is none" },

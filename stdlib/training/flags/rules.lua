@@ -33,4 +33,7 @@ function rules.choice(default, ...)
   return { "string", default, choices = { default, ... } }
 end
 
+---As a flag's `derive`, it keeps the rule's default for a new run, and gives a resumed one the saved value.
+function rules.from_save() end
+
 return rules

@@ -3,15 +3,18 @@ local check = require "moonshard.check"
 local checkpoint = require "moonshard.checkpoint"
 local core = require "moonshard.core"
 local folder = require "moonshard.checkpoint.folder"
+local groups = require "moonshard.training.flags.groups"
+local recipe = require "moonshard.training.recipe"
 local rules = require "moonshard.training.flags.rules"
 
 local SWITCH, TEXT = rules.SWITCH, rules.TEXT
 
 local group = {
   "Saving",
-  { "--save", TEXT, "A folder for checkpoints: one at the end, and on SIGUSR1, SIGTERM or Ctrl-C" },
+  neutral = true,
+  { "--save", TEXT, "A folder for checkpoints: one at the end, and on SIGUSR1, SIGTERM, SIGHUP or Ctrl-C" },
   { "--save-interval", rules.count(), "Steps between saves" },
-  { "--keep-last", rules.count(), "Remove all but this many saves (keep all)" },
+  { "--keep-last", rules.count(), "Remove all but this many of the run's saves (keep all)" },
   { "--load", TEXT, "A Moonshard checkpoint to resume, or a Hugging Face or Megatron one to start from" },
   { "--finetune", SWITCH, "Take only the weights from --load, and start at step 1" },
   { "--pretrained-checkpoint", TEXT, "The weights to start from while --load has no checkpoint" },
@@ -22,36 +25,40 @@ local group = {
   { "--use-checkpoint-opt-param-scheduler --use-checkpoint-opt_param-scheduler", SWITCH, "Or with the saved one" },
 }
 
----A path without links, dots or doubled slashes, whether or not its last parts exist.
----@param path string
----@return string
-local function canonical(path)
-  local real = core.real_path(path)
-  local parent, name = path:match "^(.-)([^/]+)/*$"
-  if real or not name or path == "." then
-    return real or path
-  end
-  parent = canonical(parent == "" and "." or parent)
-  return name == "." and parent or folder.join(parent, name)
-end
-
 ---@param a? string
 ---@param b? string
 ---@return boolean
 local function same_path(a, b)
-  return a ~= nil and b ~= nil and canonical(a) == canonical(b)
+  return a ~= nil and b ~= nil and folder.canonical(a) == folder.canonical(b)
 end
 
----@param dir string
----@param save string
----@return boolean
-local function holds(dir, save)
-  for _, path in ipairs(folder.saves(dir)) do
-    if same_path(path, save) then
-      return true
+local MOST_DEPTH, SNIFFED_BYTES = 3, 4096
+
+---A file that is neither text, such as a log, nor one that this command reads or writes.
+---@param args table
+---@param path string
+---@param depth integer
+---@return string? path
+local function binary_file(args, path, depth)
+  local about, name = core.stat(path) or {}, path:match "([^/]*)/*$"
+  for _, value in pairs(depth > 1 and args or {}) do
+    for _, own in ipairs(type(value) == "table" and value or { value }) do
+      if type(own) == "string" and (same_path(own, path) or same_path(own, path:match "^(.+)%.%a+$")) then
+        return nil
+      end
     end
   end
-  return false
+  if about.kind == "file" and not name:find "^events%.out%.tfevents" then
+    local file <close> = io.open(path, "rb")
+    return file and (file:read(SNIFFED_BYTES) or ""):find "\0" and path or nil
+  end
+  local descends = about.kind == "folder" and depth <= MOST_DEPTH and not name:find "%.partial$"
+  for _, member in ipairs(descends and core.list_folder(path) or {}) do
+    local found = binary_file(args, folder.join(path, member), depth + 1)
+    if found then
+      return found
+    end
+  end
 end
 
 local REQUEUED = "for a command that starts from a model and then resumes, give --pretrained-checkpoint MODEL, and "
@@ -61,14 +68,20 @@ local REQUEUED = "for a command that starts from a model and then resumes, give 
 ---@param args table
 local function choose_start(args)
   local pretrained, saves_there = args.pretrained_checkpoint, same_path(args.save, args.load)
+  local found = args.load and checkpoint.exists(args.load)
+  local stranger = saves_there and not found and binary_file(args, args.load, 1)
   if args.finetune and not pretrained and not args.load then
     check.fail "--finetune needs the weights to start from; give --load"
   elseif args.finetune and not pretrained and saves_there then
     check.fail("--finetune would start again from its own saves at each launch, since --load is --save; %s", REQUEUED)
-  elseif args.load and checkpoint.exists(args.load) then
+  elseif found then
     args.finetune = args.finetune and not pretrained
   elseif args.load and not saves_there then
     check.fail("%s; check --load", folder.why_empty(args.load))
+  elseif stranger then
+    local message = "--load '%s' has no checkpoint that Moonshard can read, but it is not empty: '%s' may be part of "
+      .. "one; for a fresh start, choose another folder"
+    check.fail(message, args.load, stranger)
   elseif pretrained and not checkpoint.exists(pretrained) then
     check.fail("%s; check --pretrained-checkpoint", folder.why_empty(pretrained))
   elseif pretrained then
@@ -81,30 +94,30 @@ local function choose_start(args)
   end
 end
 
----A forgotten --load must not cost the saves of the run that it was meant to resume.
----@param args table
-local function check_earlier_saves(args)
-  local kind, saves = folder.kind(args.save)
-  if kind and not saves then
-    check.fail("--save '%s' holds another program's model, which saves there would hide; %s", args.save, REQUEUED)
+---@param path string
+---@return table loaded what the other flags need to know of it
+local function describe(path)
+  local source <close> = checkpoint.open(path, { quiet = true }) --[[@as ms.SavedSource]]
+  local loaded = { kind = source.kind, path = source.path, model = source.model, files = source.files }
+  loaded.end_tokens = source.end_tokens
+  if source.kind == "moonshard" then
+    loaded.steps, loaded.samples, loaded.run = source.steps, source.samples, source.run
+    loaded.schedule, loaded.rates, loaded.recipe = source.state.schedule, source.state.rates, recipe.of_save(source)
   end
-  local from = args.loaded and not args.finetune and args.loaded.path
-  if #folder.saves(args.save) == 0 or from and holds(args.save, from) then
-    return
-  end
-  local text = ("'%s' holds saves that this run does not resume"):format(args.save)
-  if args.keep_last then
-    check.fail("%s, and --keep-last would remove them; resume them with --load, or choose another --save", text)
-  end
-  core.notice(text .. "; --load would resume the newest")
+  return loaded
 end
 
 ---Sets `args.loaded`, or leaves it nil for a first launch.
 ---@param args table
 function group.settle(args)
-  for _, key in ipairs { "save_interval", "keep_last", "exit_interval", "exit_duration_in_mins" } do
-    if args[key] and not args.save then
-      core.notice(("--%s has no --save, so this run will not be saved"):format((key:gsub("_", "-"))))
+  for _, key in ipairs(args.save and {} or { "save_interval", "keep_last" }) do
+    if args.given[key] then
+      check.fail("%s needs --save, or nothing would be saved; add it", groups.spelled(key))
+    end
+  end
+  for _, key in ipairs(args.save and {} or { "exit_interval", "exit_duration_in_mins" }) do
+    if args[key] then
+      core.notice(("%s has no --save, so this run will stop without being saved"):format(groups.spelled(key)))
     end
   end
   if args.override_opt_param_scheduler and args.use_checkpoint_opt_param_scheduler then
@@ -112,14 +125,13 @@ function group.settle(args)
   end
   args.parsed_at = core.time()
   choose_start(args)
-  if args.load then
-    local source <close> = checkpoint.open(args.load, { quiet = true }) --[[@as ms.SavedSource]]
-    args.loaded = { kind = source.kind, path = source.path, model = source.model, files = source.files }
-    args.loaded.end_tokens = source.end_tokens
-    args.loaded.schedule = source.kind == "moonshard" and source.state.schedule or nil
-  end
+  args.loaded = args.load and describe(args.load)
+  local kind, saves = nil, nil
   if args.save then
-    check_earlier_saves(args)
+    kind, saves = folder.kind(args.save)
+  end
+  if kind and not saves then
+    check.fail("--save '%s' holds another program's model, which saves there would hide; %s", args.save, REQUEUED)
   end
 end
 

@@ -1,0 +1,60 @@
+-- How long the run of the flags is.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local samples = require "moonshard.training.samples"
+
+local duration = {}
+
+---Samples in a step.
+---@param args table
+---@return integer
+function duration.batch_size(args)
+  return args.global_batch_size or args.micro_batch_size * ms.mesh().dp.size
+end
+
+---The samples of --epochs. Streams, whose rows read on from batch to batch, have only whole batches.
+---@param args table
+---@return integer
+local function of_passes(args)
+  if not args.samples_per_pass then
+    check.fail "--epochs needs the size of the data; call training.datasets(args) first"
+  end
+  local total, size = math.floor(args.epochs * args.samples_per_pass + 1e-9), duration.batch_size(args)
+  if total > 1 << 53 then
+    check.fail("--epochs %g makes more than 2^53 samples; give fewer", args.epochs)
+  end
+  local whole_batches = math.max(total // size, 1) * size
+  local saved = args.resumed and args.loaded.schedule or {}
+  if samples.are_streams(args) or saved.lr_decay_samples == whole_batches then -- a resumed run ends where it was to
+    return whole_batches
+  end
+  return math.max(total, 1)
+end
+
+---@param args table
+---@return { steps: integer?, samples: integer?, drop_last: boolean? } length as a plan has it
+function duration.of(args)
+  if args.epochs then
+    return { samples = of_passes(args), drop_last = false }
+  end
+  return { steps = args.train_iters, samples = args.train_samples }
+end
+
+---Settles what waited for the data: the steps of --epochs, and the positions of a new model.
+---@param args table
+function duration.follow_data(args)
+  if args.seq_length_limit and args.max_position_embeddings and not args.loaded then
+    args.max_position_embeddings = math.max(args.max_position_embeddings, args.seq_length)
+  end
+  if not args.epochs then
+    return
+  end
+  args.train_iters = -(-of_passes(args) // duration.batch_size(args))
+  if not args.lr_decay_iters and (args.lr_warmup_iters or 0) >= args.train_iters then
+    local message = "--lr-warmup-iters %d is not below the %d steps of --epochs %g; shorten it, or give a share of the "
+      .. "run with --lr-warmup-fraction"
+    check.fail(message, args.lr_warmup_iters, args.train_iters, args.epochs)
+  end
+end
+
+return duration

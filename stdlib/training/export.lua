@@ -1,0 +1,57 @@
+-- The export that ends a run, for a script with the flags --export and --export-dtype.
+local ms = require "moonshard"
+local Run = require "moonshard.checkpoint.run"
+local check = require "moonshard.check"
+local folder = require "moonshard.checkpoint.folder"
+local loop = require "moonshard.training.loop"
+local together = require "moonshard.together"
+
+local export = {}
+
+---What an export holds of where it came from, by which a resumed run knows its own.
+---@param args table
+---@param save string the name of the run's latest
+---@param steps integer
+---@return string
+local function origin(args, save, steps)
+  return ("%s step %d %s"):format(save, steps, args.export_dtype or "default")
+end
+
+---Raises now if the export could not be written at the end. Every rank calls it.
+---@param args table
+---@param model function
+---@param plan ms.training.Plan
+function export.check(args, model, plan)
+  local inside = folder.canonical(args.export):gsub("/*$", "/", 1)
+  for _, path in pairs { args.save, args.metrics, args.tensorboard_dir, args.data_cache_path } do
+    if (folder.canonical(path) .. "/"):sub(1, #inside) == inside then
+      check.fail("--export needs a folder to itself, but the run writes '%s' there; choose another", path)
+    end
+  end
+  local loaded = args.loaded
+  if args.resumed and loop.count_steps(plan, loaded) <= loaded.steps then
+    local found = together("looking for an export", function()
+      return ms.rank() == 0 and ms.formats.origin(args.export) or nil
+    end)[1]
+    args.exported = found == origin(args, Run.name_of(loaded.run), loaded.steps)
+  end
+  if not args.exported then
+    ms.formats.check_export(ms.models.describe(model), args.export)
+  end
+end
+
+---Writes the export, with any adapters merged, unless an earlier launch has. Every rank calls it.
+---@param args table
+---@param trainer ms.Trainer
+function export.write(args, trainer)
+  if args.exported then
+    ms.print(args.export .. " already holds this run's export")
+    return
+  end
+  local save = Run.of(trainer).latest
+  local options = { dtype = args.export_dtype, origin = save and origin(args, save, trainer.steps) }
+  ms.formats.export(trainer:source(), args.export, options)
+  ms.print("exported to " .. args.export)
+end
+
+return export

@@ -1,0 +1,139 @@
+-- Groups of flags. A group is a title and its flags, and a flag is its names, a rule of moonshard.check and its help.
+local check = require "moonshard.check"
+local sorted = require "moonshard.sorted"
+
+---@class ms.training.Flag
+---@field args? integer|string how many words follow it
+---@field neutral? boolean it changes the result by rounding at most, so a save does not record it. Groups have this too
+---@field in_schedule? boolean a save's schedule has it, and that is compared by itself. Groups have this too
+---@field derive? fun(args: table): any its default, where that is not the rule's. A resumed run takes the saved value
+---@field shown? string what --help says of such a default
+---@field only_for? string the optimizers that read it
+---@field sets? string the option of ms.models that it sets
+---@field to? any what it sets that to, if not its own value: a value, or a function of the flag's and of all arguments
+---@field [integer] any
+
+local groups = {}
+
+---@param flag ms.training.Flag
+---@return string key such as "train_iters"
+function groups.key_of(flag)
+  return (flag[1]:match("%S+"):sub(3):gsub("%-", "_"))
+end
+
+---@param key string
+---@return string name such as "--train-iters"
+function groups.spelled(key)
+  return "--" .. key:gsub("_", "-")
+end
+
+---@param list table[] groups
+---@return fun(): string?, ms.training.Flag, table iterator over each flag's key, the flag and its group
+function groups.each(list)
+  local g, i = 1, 1
+  return function()
+    i = i + 1
+    while list[g] and not list[g][i] do
+      g, i = g + 1, 2
+    end
+    local group = list[g] or {}
+    return group[i] and groups.key_of(group[i]), group[i], group
+  end
+end
+
+---@generic T: table
+---@param original T
+---@return T
+local function copy(original)
+  local same = {}
+  for key, value in pairs(original) do
+    same[key] = value
+  end
+  return same
+end
+
+---@param flag ms.training.Flag
+---@param default any a value, or { function of the arguments that gives one or nil, what --help says of it }
+---@return ms.training.Flag changed
+local function with_default(flag, default)
+  local changed = copy(flag)
+  changed[3] = flag[3]:gsub(" %b()$", "")
+  if type(default) ~= "table" or type(default[1]) ~= "function" then
+    changed[2], changed.derive, changed.shown = copy(flag[2]), nil, nil
+    changed[2][2] = default
+    return changed
+  end
+  changed.shown = default[2]
+  if default.otherwise and (flag.shown or flag[2][2]) then
+    changed.shown = ("%s; else %s"):format(default[2], flag.shown or flag[2][2])
+  end
+  function changed.derive(args)
+    local value = default[1](args)
+    if value == nil and flag.derive then
+      return flag.derive(args)
+    end
+    return value
+  end
+  return changed
+end
+
+---@param list table[] groups
+---@param defaults table<string, any> by key
+---@return table[] groups
+function groups.with_defaults(list, defaults)
+  local changed, unused = {}, copy(defaults)
+  for g, group in ipairs(list) do
+    changed[g] = copy(group)
+    for i = 2, #group do
+      local key = groups.key_of(group[i])
+      if defaults[key] ~= nil then
+        changed[g][i], unused[key] = with_default(group[i], defaults[key]), nil
+      end
+    end
+  end
+  if next(unused) then
+    local message = "training.parse: defaults has '%s', which is no flag's key; --train-iters has train_iters"
+    check.fail(message, sorted.keys(unused)[1])
+  end
+  return changed
+end
+
+---@param list table[] groups
+---@param only string flags, by their first names
+---@return table[] groups without the other flags
+function groups.narrowed(list, only)
+  local kept, unseen = {}, {}
+  for name in only:gmatch "%S+" do
+    unseen[name] = true
+  end
+  for _, group in ipairs(list) do
+    local part = { group[1] }
+    for i = 2, #group do
+      local name = group[i][1]:match "%S+"
+      part[#part + 1], unseen[name] = unseen[name] and group[i] or nil, nil
+    end
+    kept[#kept + 1] = part[2] and part or nil
+  end
+  if next(unseen) then
+    check.fail("training.parse: only has '%s', which is not the first name of a flag", sorted.keys(unseen)[1])
+  end
+  return kept
+end
+
+---@param list table[] groups
+---@return table[] groups whose help says that the model's flags default to a loaded model's values
+function groups.for_loaded_model(list)
+  local changed = {}
+  for g, group in ipairs(list) do
+    changed[g] = copy(group)
+    for i = 2, #group do
+      if group[i].sets then
+        changed[g][i] = copy(group[i])
+        changed[g][i][3], changed[g][i].shown = group[i][3]:gsub(" %b()$", ""), "the model's"
+      end
+    end
+  end
+  return changed
+end
+
+return groups

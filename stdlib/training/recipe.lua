@@ -1,0 +1,182 @@
+-- What a save records of how it was trained, and what a resumed run makes of that.
+local ms = require "moonshard"
+local check = require "moonshard.check"
+local core = require "moonshard.core"
+local duration = require "moonshard.training.duration"
+local files = require "moonshard.tokenizer.files"
+local groups = require "moonshard.training.flags.groups"
+local json = require "moonshard.json"
+local sorted = require "moonshard.sorted"
+local tokenizers = require "moonshard.training.flags.tokenizer"
+
+---@class ms.training.Recipe
+---@field flags table<string, number|string|boolean> by key, false where one is unset
+---@field tokenizer? string its hash
+---@field data? table<string, string> the fingerprints of the training, validation and test data
+---@field grown? boolean whether its token tables were given more rows at its start
+
+local recipe = {}
+
+local tables = setmetatable({}, { __mode = "k" }) ---@type table<table, table[]> the groups of flags, by `args`
+
+-- What `--optimizer muon` meant in the saves that have no recipe.
+local FORMER_MUON =
+  { muon_momentum = 0.95, muon_nesterov = true, muon_extra_scale_factor = 0.2, muon_coefficient_type = "simple" }
+
+---A save that has no recipe has some of the flags in its `extra`, and shows others in its state.
+---@param source ms.SavedSource
+---@return ms.training.Recipe
+function recipe.of_save(source)
+  local state, extra = source.state, source.manifest.extra
+  if state.recipe then
+    return state.recipe
+  end
+  local flags = type(extra) == "table" and type(extra.flags) == "table" and extra.flags or {}
+  local method = state.optimizer and state.optimizer.method
+  if state.schedule then -- it was trained by flags
+    flags.lr, flags.optimizer = state.schedule.lr, method == "adamw" and "adam" or method
+    for key, value in pairs(method == "muon" and FORMER_MUON or {}) do
+      flags[key] = value
+    end
+  end
+  return { flags = flags }
+end
+
+---Fills in the defaults that depend on something. Since that may have changed, a resumed run takes them from its save.
+---`args.defaulted` becomes the set of those that were worked out anew.
+---@param args table
+---@param list table[] groups
+function recipe.fill_defaults(args, list)
+  local saved = args.resumed and args.loaded.recipe.flags or {}
+  tables[args], args.defaulted = list, {}
+  for key, flag in groups.each(list) do
+    if flag.derive and not args.given[key] then
+      local value = saved[key]
+      if value == nil then
+        value, args.defaulted[key] = flag.derive(args), true
+      end
+      if value ~= nil then
+        args[key] = value or nil
+      end
+    end
+  end
+end
+
+---@param value any
+---@return number|string|boolean
+local function plain(value)
+  if type(value) == "table" then
+    local words = {}
+    for i, item in ipairs(value) do
+      words[i] = tostring(item)
+    end
+    return plain(table.concat(words, " "))
+  elseif type(value) == "string" and not utf8.len(value) or type(value) == "number" and value - value ~= 0 then
+    return (tostring(value):gsub("[\128-\255]", "?")) -- JSON can hold neither
+  end
+  return value or false
+end
+
+---@param args table
+---@return ms.training.Recipe
+function recipe.of(args)
+  local flags = {}
+  for key, flag, group in groups.each(tables[args] or {}) do
+    if not (flag.neutral or group.neutral) then
+      flags[key] = plain(args[key])
+    end
+  end
+  flags.global_batch_size = duration.batch_size(args)
+  return { flags = flags, tokenizer = tokenizers.tokenizer(args).hash, data = args.fingerprints, grown = args.grown }
+end
+
+---@param value any
+---@return string
+local function shown(value)
+  if type(value) == "number" then
+    return ("%.15g"):format(value)
+  elseif type(value) == "string" then
+    return value
+  end
+  return value and "set" or "unset"
+end
+
+---@param key string
+---@param before any
+---@param now any
+---@return string
+function recipe.change(key, before, now)
+  return ("%s was %s, and is now %s"):format(groups.spelled(key), shown(before), shown(now))
+end
+
+---Whether a tokenizer that the flags name gives the loaded model's tokens their ids. It may have more.
+---@param args table
+---@return boolean
+function recipe.keeps_ids(args)
+  local folder, tokenizer = files.folder(args.loaded.files), tokenizers.tokenizer(args)
+  if not (folder and (args.tokenizer or args.vocab_file)) then
+    return true
+  end
+  local is_read, own = pcall(ms.tokenizer.load, folder) -- one that we cannot read is a reason to name another
+  for id = 0, is_read and own.size - 1 or -1 do
+    if own:token(id) and own:token(id) ~= tokenizer:token(id) then
+      return false
+    end
+  end
+  return true
+end
+
+---@param args table
+---@param saved ms.training.Recipe
+---@param now ms.training.Recipe
+local function check_tokenizer(args, saved, now)
+  local path, is_same = args.loaded.path, saved.tokenizer == now.tokenizer
+  if not saved.tokenizer then
+    is_same = recipe.keeps_ids(args)
+  elseif not next(args.loaded.files) and saved.data and now.data then -- files of tokens may gain their tokenizer
+    is_same = is_same or saved.data.train == now.data.train
+  end
+  if not is_same then
+    local message = "'%s' was trained with another tokenizer, so its ids would mean other tokens; give the same "
+      .. "tokenizer flags, or start a new run from its weights with --finetune"
+    check.fail(message, path)
+  end
+end
+
+local PARTS = { train = "training", validation = "validation", test = "test" }
+
+---Refuses what a resumed run cannot change, and announces the rest.
+---@param args table
+function recipe.compare(args)
+  local saved, now, lines = args.loaded.recipe, recipe.of(args), {}
+  if saved.data and (saved.flags.data_path or saved.flags.train_data_path) and not args.data_path then
+    check.fail("'%s' would go on with the built-in text in place of its data; give --data-path", args.loaded.path)
+  end
+  check_tokenizer(args, saved, now)
+  for key, flag, group in groups.each(tables[args] or {}) do
+    local before = saved.flags[key]
+    local is_elsewhere = flag.in_schedule or group.in_schedule or flag.sets and not args.given[key] -- in the model
+    if before ~= nil and before ~= now.flags[key] and not is_elsewhere then
+      lines[#lines + 1] = recipe.change(key, before, now.flags[key])
+    end
+  end
+  for part, fingerprint in sorted.pairs(saved.data or {}) do
+    if now.data and now.data[part] and now.data[part] ~= fingerprint then
+      lines[#lines + 1] = ("the %s data has other contents"):format(PARTS[part] or json.encode(part))
+    end
+  end
+  if lines[1] then
+    core.notice(("this run differs from the one that it resumes:\n  %s"):format(table.concat(lines, "\n  ")))
+  end
+end
+
+---Whether a typed flag asks for something else than the resumed run had.
+---@param args table
+---@param key string
+---@return boolean
+function recipe.is_changed(args, key)
+  local before = args.resumed and args.loaded.recipe.flags[key]
+  return args.given[key] == true and before and before ~= plain(args[key]) or false
+end
+
+return recipe
