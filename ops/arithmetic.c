@@ -11,7 +11,13 @@ static void place_sum(ms_rule *r) {
 
 static void place_product(ms_rule *r) {
     ms_place_elementwise(r);
-    r->linear = EITHER;
+    ms_mark_product(r, X, Y);
+    ms_mark_product(r, Y, X);
+}
+
+static void place_quotient(ms_rule *r) {
+    ms_place_elementwise(r);
+    ms_mark_quotient(r, X, Y);
 }
 
 /* `part` has the output's shape. */
@@ -91,7 +97,7 @@ const ms_op_def ms_op_sub = {MS_BINARY("sub", SUB), .infer = ms_infer_number, .p
                              .overwrites = EITHER};
 const ms_op_def ms_op_mul = {MS_BINARY("mul", MUL), .infer = ms_infer_number, .place = place_product, .grad = grad_mul,
                              .overwrites = EITHER};
-const ms_op_def ms_op_div = {MS_BINARY("div", DIV), .infer = ms_infer_float, .place = ms_place_linear, .grad = grad_div,
+const ms_op_def ms_op_div = {MS_BINARY("div", DIV), .infer = ms_infer_float, .place = place_quotient, .grad = grad_div,
                              .overwrites = EITHER};
 /* Not over y: an integer x is first converted in the output. */
 const ms_op_def ms_op_pow = {MS_BINARY("pow", POW), .infer = ms_infer_float, .place = ms_place_elementwise,

@@ -80,17 +80,31 @@ static void grad_all_reduce(ms_grad *g) {
     }
 }
 
+/* The sum of float16 numbers may overflow where their mean does not, so it is taken in fp32. */
+static size_t workspace_all_reduce(const ms_op *op) {
+    const ms_desc *x = &op->in[0]->desc;
+    return op->attrs[REDUCE_TYPE].i == MEAN && x->dtype == MS_F16 ? (size_t)ms_numel(x) * sizeof(float) : 0;
+}
+
 static ms_status launch_all_reduce(const ms_launch *c, ms_error *err) {
     bool mean = c->attrs[REDUCE_TYPE].i == MEAN;
     ms_collective call = call_on(MS_ALL_REDUCE, c);
     call.reduction = mean ? MS_SUM : (ms_reduction)c->attrs[REDUCE_TYPE].i;
+    const ms_strided out = {call.out, call.dtype, {1}};
+    if (mean && call.dtype == MS_F16) {
+        call.dtype = MS_F32;
+        call.in = call.out = c->workspace;
+        const ms_map_args widen = {
+            MS_FN_COPY, 1, {call.count}, {call.out, MS_F32, {1}}, .in = {{c->in[0].data, MS_F16, {1}}}};
+        MS_TRY(c->kernels->map(c->device, &widen, err));
+    }
     MS_TRY(ms_run_collective(c, &call, err));
     if (!mean)
         return MS_OK;
     ms_group *group = NULL;
     MS_TRY(ms_ring_of(c->context, c->attrs, &group, err));
-    const ms_strided out = {call.out, call.dtype, {1}};
-    const ms_map_args divide = {MS_FN_AFFINE, 1, {call.count}, out, {out}, 1.0 / group->size, 0};
+    const ms_map_args divide = {MS_FN_AFFINE,      1, {call.count}, out, {{call.out, call.dtype, {1}}},
+                                1.0 / group->size, 0};
     return c->kernels->map(c->device, &divide, err);
 }
 
@@ -106,6 +120,7 @@ const ms_op_def ms_op_all_reduce = {
     .flags = MS_OP_COMMUNICATES,
     .infer = infer_all_reduce,
     .grad = grad_all_reduce,
+    .workspace = workspace_all_reduce,
     .launch = launch_all_reduce,
     .overwrites = MS_BIT(0),
 };

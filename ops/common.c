@@ -1,5 +1,8 @@
 #include "ops/common.h"
 
+#include "vm/graph/edit.h"
+
+#include <math.h>
 #include <string.h>
 
 ms_status ms_need_float(const char *slot, const ms_desc *x, ms_error *err) {
@@ -99,6 +102,34 @@ void ms_place_elementwise(ms_rule *r) {
 void ms_place_linear(ms_rule *r) {
     ms_place_elementwise(r);
     r->linear = MS_BIT(0);
+}
+
+static const ms_value *behind_views(const ms_value *x) {
+    while (x->producer && (x->producer->def->flags & MS_OP_VIEW))
+        x = x->producer->in[0];
+    return x;
+}
+
+/* Whether x is one repeated number, whose size is at least `least` and is finite in its dtype. */
+static bool is_number_from(const ms_value *x, double least) {
+    if (!ms_op_is(x->producer, "fill_constant"))
+        return false;
+    double size = fabs(ms_op_attr(x->producer, "value")->f);
+    return size >= least && size <= (x->desc.dtype == MS_F16 ? 0x1p15 : 0x1p127);
+}
+
+void ms_mark_product(ms_rule *r, int input, int factor) {
+    const ms_value *x = behind_views(r->op->in[factor]);
+    bool is_weight = !x->producer && x->var && x->var->parameter; /* one that is not finite is no model at all */
+    r->linear |= MS_BIT(input);
+    if (ms_is_float(x->desc.dtype) && !is_weight && !is_number_from(x, 0))
+        r->singular |= MS_BIT(input);
+}
+
+void ms_mark_quotient(ms_rule *r, int input, int divisor) {
+    r->linear |= MS_BIT(input);
+    if (!is_number_from(behind_views(r->op->in[divisor]), 1))
+        r->singular |= MS_BIT(input);
 }
 
 ms_value *ms_apply(ms_builder *b, const char *type, ms_value *x) {

@@ -42,6 +42,8 @@ void ms_place_leading(ms_rule *r, int count); /* the first `count` dimensions of
 void ms_place_except(ms_rule *r, int axis);   /* likewise all of them but one; `axis` may be negative */
 void ms_place_elementwise(ms_rule *r);        /* inputs broadcast to output 0 */
 void ms_place_linear(ms_rule *r);             /* element-wise, and linear in input 0 */
+void ms_mark_product(ms_rule *r, int input, int factor);   /* linear in `input`, which `factor` multiplies */
+void ms_mark_quotient(ms_rule *r, int input, int divisor); /* likewise */
 
 /* Gradients and expansions. Like ms_emit, these take and give NULL once the builder has failed. */
 ms_value *ms_apply(ms_builder *b, const char *type, ms_value *x);

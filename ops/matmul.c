@@ -62,7 +62,10 @@ static void place(ms_rule *r) {
     r->in[Y][beside(y, ky)] = r->in[BIAS][0] = r->out[0][last];
     /* Each part of a sum over k would add the bias again. */
     r->in[X][kx] = r->in[Y][ky] = op->in[BIAS] ? 0 : INNER;
-    r->linear = op->in[BIAS] ? 0 : MS_BIT(X) | MS_BIT(Y);
+    if (!op->in[BIAS]) {
+        ms_mark_product(r, X, Y);
+        ms_mark_product(r, Y, X);
+    }
 }
 
 static ms_value *product(ms_builder *b, ms_value *x, bool transpose_x, ms_value *y, bool transpose_y) {

@@ -211,7 +211,7 @@ static const ms_attr_def along_axis[] = {[AXES] = {.name = "axis", .type = MS_AT
 #define REDUCTION(op_name, how, schema)                                                                                \
     .name = (op_name), .inputs = {{.name = "x"}}, .outputs = {{.name = "out"}}, .attrs = (schema), .variant = (how),   \
     .infer = infer, .place = place, .workspace = workspace, .launch = launch
-#define SUMS .grad = grad_sum, .sinks = MS_BIT(0), .wide_sinks = MS_BIT(0)
+#define SUMS .flags = MS_OP_REDUCES, .grad = grad_sum, .sinks = MS_BIT(0), .wide_sinks = MS_BIT(0)
 #define INDEXES .flags = MS_OP_CONSTANT, .expand = expand_index
 
 const ms_op_def ms_op_reduce_sum = {REDUCTION("reduce_sum", MS_SUM, over_axes), SUMS};

@@ -35,7 +35,7 @@ static void place(ms_rule *r) {
     for (int d = 0; d < table->ndim - 1; d++)
         r->in[TABLE][d] = r->in[X][d + x->ndim - table->ndim];
     r->grain[x->ndim] = ms_last_dim(x) / ms_last_dim(table);
-    r->linear = MS_BIT(X);
+    ms_mark_product(r, X, TABLE);
 }
 
 static void grad(ms_grad *g) {

@@ -15,7 +15,7 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
 
 static void place(ms_rule *r) {
     ms_place_leading(r, r->op->in[GATE]->desc.ndim);
-    r->linear = MS_BIT(r->op->n_in - 1); /* UP or DY */
+    ms_mark_product(r, r->op->n_in - 1, GATE); /* UP or DY */
 }
 
 static void grad(ms_grad *g) {

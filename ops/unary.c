@@ -9,6 +9,8 @@ static void place_scale(ms_rule *r) {
     ms_place_elementwise(r);
     if (r->op->attrs[OFFSET].f == 0)
         r->linear = MS_BIT(0);
+    if (isinf((float)r->op->attrs[SCALE].f))
+        r->singular = r->linear;
 }
 
 static void grad_scale(ms_grad *g) {

@@ -5,6 +5,8 @@
 #include "kernels/cuda/comm.h"
 
 #if __has_include(<nccl.h>)
+#include "vm/base/placement.h"
+
 #include <dlfcn.h>
 #include <nccl.h>
 #include <stdlib.h>
@@ -24,7 +26,7 @@ typedef struct nccl_lane {
     cudaStream_t stream;
     cudaEvent_t inputs_ready;
     void *token; /* an int32 for barriers to reduce */
-    void *parts; /* every member's values, for a maximum or minimum of floats */
+    void *parts; /* every member's values, for a reduction that NCCL cannot be left to do */
     size_t parts_bytes;
     nccl_comm *comms;
 #define X(name) __typeof__(nccl##name) *(name);
@@ -39,6 +41,7 @@ struct nccl_comm {
     cudaEvent_t outputs_ready;
     bool started, failed;
     nccl_comm *next;
+    int64_t pieces[]; /* by member */
 };
 
 static ms_status check(nccl_comm *c, ncclResult_t result, const char *what, ms_error *err) {
@@ -166,9 +169,8 @@ static ms_status finish(ms_comm *comm, ms_error *err) {
     return MS_OK;
 }
 
-/* NCCL's maximum and minimum drop a NaN, which must win. So the values are gathered, and our own kernel reduces them.
- */
-static ms_status take_extreme(nccl_comm *c, const ms_collective *call, ms_error *err) {
+/* Gathers every member's values, for our own kernel to reduce. */
+static ms_status reduce_here(nccl_comm *c, const ms_collective *call, ms_error *err) {
     nccl_lane *lane = c->lane;
     ms_device *d = &lane->device->base;
     bool scatters = call->kind == MS_REDUCE_SCATTER;
@@ -197,14 +199,34 @@ static ms_status take_extreme(nccl_comm *c, const ms_collective *call, ms_error 
     return d->kernels->reduce(d, &fold, err);
 }
 
-static ms_status start(ms_comm *comm, const ms_collective *call, ms_error *err) {
-    bool reduces = call->kind == MS_ALL_REDUCE || call->kind == MS_REDUCE_SCATTER;
-    bool extreme = reduces && ms_is_float(call->dtype) && (call->reduction == MS_MAX || call->reduction == MS_MIN);
-    return (extreme ? take_extreme : hand_over)((nccl_comm *)comm, call, err);
+/* Each member sums one piece, and they exchange the results: the bytes of a ring's all-reduce. */
+static ms_status all_reduce_by_pieces(nccl_comm *c, const ms_collective *call, ms_error *err) {
+    int size = c->base.size;
+    for (int member = 0; member < size; member++)
+        c->pieces[member] = ms_first_unit(call->count, size, member + 1) - ms_first_unit(call->count, size, member);
+    char *own = (char *)call->out + (size_t)ms_first_unit(call->count, size, c->base.rank) * ms_dtype_size(call->dtype);
+    const ms_collective scatter = {MS_REDUCE_SCATTER, call->dtype, MS_SUM, call->in, own, .in_counts = c->pieces};
+    const ms_collective gather = {MS_ALL_GATHER, call->dtype, .in = own, .out = call->out, .out_counts = c->pieces};
+    MS_TRY(reduce_here(c, &scatter, err));
+    return hand_over(c, &gather, err);
 }
 
+static bool reduces_floats(const ms_collective *call) {
+    return (call->kind == MS_ALL_REDUCE || call->kind == MS_REDUCE_SCATTER) && ms_is_float(call->dtype);
+}
+
+/* NCCL's maximum and minimum drop a NaN, which must win. */
+static ms_status start(ms_comm *comm, const ms_collective *call, ms_error *err) {
+    bool extreme = reduces_floats(call) && (call->reduction == MS_MAX || call->reduction == MS_MIN);
+    return (extreme ? reduce_here : hand_over)((nccl_comm *)comm, call, err);
+}
+
+/* NCCL's ring rounds a 16-bit sum after each member, which is once only if there are two. */
 static ms_status run(ms_comm *comm, const ms_collective *call, ms_error *err) {
-    MS_TRY(start(comm, call, err));
+    if (reduces_floats(call) && call->reduction == MS_SUM && ms_is_16_bit(call->dtype) && comm->size > 2)
+        MS_TRY((call->kind == MS_ALL_REDUCE ? all_reduce_by_pieces : reduce_here)((nccl_comm *)comm, call, err));
+    else
+        MS_TRY(start(comm, call, err));
     return finish(comm, err);
 }
 
@@ -348,7 +370,7 @@ static ms_status connect(nccl_comm *c, ms_cuda *d, ms_comm *host, ms_error *err)
 ms_status ms_nccl_connect(ms_cuda *d, ms_comm *host, ms_comm **out, ms_error *err) {
     static const ms_comm_ops ops = {
         .run = run, .start = start, .progress = progress, .finish = finish, .free = free_comm};
-    nccl_comm *c = calloc(1, sizeof *c);
+    nccl_comm *c = calloc(1, sizeof *c + sizeof *c->pieces * (size_t)host->size);
     if (!c)
         return ms_no_memory(err);
     c->base = (ms_comm){.ops = &ops, .rank = host->rank, .size = host->size};

@@ -152,6 +152,28 @@ static ms_status compare(const bench *b, const trial *t, ms_error *err) {
     return MS_OK;
 }
 
+/* 256 + 1 + 1 is 258 in bfloat16 only if no sum on the way is rounded. In float16, the first two members overflow. */
+static ms_status compare_rounding(const bench *b, ms_dtype dtype, ms_collective_kind kind, ms_error *err) {
+    enum { COUNT = 5, BYTES = MOST_RANKS * COUNT * sizeof(uint16_t) };
+    ms_device *d = b->device;
+    int rank = b->world->rank;
+    float value = rank == 0 ? 256 : 1;
+    if (dtype == MS_F16)
+        value = rank < 2 ? 40000 : -16000;
+    for (int i = 0; i < MOST_RANKS * COUNT; i++)
+        ms_store_float(b->expected, dtype, i, value);
+    const ms_collective call = {kind, dtype, MS_SUM, .count = COUNT};
+    const extent where = {.out = BYTES};
+    MS_TRY(d->ops->upload(d, b->on_device, b->expected, BYTES, err));
+    MS_TRY(perform(b->world->device, NULL, call, b->on_device, where, err));
+    MS_TRY(d->ops->download(d, b->got, b->on_device + BYTES, COUNT * sizeof(uint16_t), err));
+    MS_TRY(d->ops->sync(d, err));
+    MS_TRY(perform(b->world->host, NULL, call, b->expected, where, err));
+    if (!same(b->got, b->expected + BYTES, COUNT * sizeof(uint16_t), dtype))
+        return ms_fail(err, MS_EDATA, "a sum of %s is not rounded once, and differs from MPI's", ms_dtype_name(dtype));
+    return MS_OK;
+}
+
 static ms_status compare_kind(const bench *b, ms_collective_kind kind, int *count, ms_error *err) {
     bool reduces = kind == MS_ALL_REDUCE || kind == MS_REDUCE_SCATTER;
     int reductions = reduces ? MS_PRODUCT + 1 : 1, placings = kind == MS_ALL_TO_ALL || kind == MS_SEND ? 1 : 2;
@@ -175,6 +197,10 @@ static ms_status compare_all(const bench *b, ms_error *err) {
     int count = 0;
     for (int kind = MS_ALL_REDUCE; kind <= MS_SEND; kind++)
         MS_TRY(compare_kind(b, (ms_collective_kind)kind, &count, err));
+    for (int kind = MS_ALL_REDUCE; kind <= MS_REDUCE_SCATTER; kind++) {
+        MS_TRY(compare_rounding(b, MS_BF16, (ms_collective_kind)kind, err));
+        MS_TRY(compare_rounding(b, MS_F16, (ms_collective_kind)kind, err));
+    }
     if (b->world->rank == 0)
         printf("%d collectives on %d ranks equal MPI's\n", count, b->world->size);
     return MS_OK;

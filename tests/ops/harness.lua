@@ -143,7 +143,11 @@ function harness.run(trial, crowded)
     operands[i] = operand and crowded and ms.op("assign", { variables[i] }) or variables[i]
   end
   local fetch = harness.apply(trial, operands)
-  local count = #fetch
+  local count, applied = #fetch, false
+  for _, op in ipairs(block.ops) do
+    applied = applied or op.type == trial.case.op
+  end
+  assert(applied, trial.case.name .. ": it does not apply its op")
   if crowded then
     local threes = array.make(fetch[1].shape, function()
       return 3

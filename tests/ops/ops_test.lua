@@ -4,18 +4,10 @@ local collectives = require "tests.ops.collectives"
 local harness = require "tests.ops.harness"
 local ms = require "moonshard"
 local placements = require "tests.ops.placements"
+local stateful = require "tests.ops.stateful"
 local t = require "tests.support"
 
 local FLOATS = { "float32", "bfloat16", "float16" }
-
--- These act on rings and scopes and have no result to compare, so their tests are the optimizer's.
-local ELSEWHERE = {
-  c_gen_nccl_id = "tests/optimizer/rings_test.lua",
-  c_comm_init = "tests/optimizer/rings_test.lua",
-  c_sync_calc_stream = "tests/optimizer/rings_test.lua",
-  distributed_fused_lamb_init = "tests/optimizer/rings_test.lua",
-  distributed_fused_lamb = "tests/optimizer/fused_lamb_test.lua",
-}
 
 local function each_trial(dtype, check)
   for _, case in ipairs(cases) do
@@ -56,9 +48,11 @@ local function unchecked_ops()
   for _, trial in ipairs(collectives("float32")) do
     has_case[trial.case.op] = true
   end
+  for _, name in ipairs(stateful.OPS) do
+    has_case[name] = true
+  end
   for _, op in ipairs(harness.schemas()) do
-    local elsewhere = ELSEWHERE[op.name] and t.read(ELSEWHERE[op.name]):find(op.name, 1, true)
-    if not (elsewhere or harness.ran[op.name] and (op.internal or has_case[op.name])) then
+    if not (harness.ran[op.name] and (op.internal or has_case[op.name])) then
       missing[#missing + 1] = op.name
     end
   end
@@ -74,6 +68,7 @@ end
 
 t.test("every registered op is checked, and gives the unsplit result under each placement", { ranks = 2 }, function()
   check_collectives()
+  stateful.check()
   check_placements(2, "float32", placements.over_tp)
   check_placements(1, "float32", in_microbatches(2))
   t.equal(unchecked_ops(), "", "the ops that no case runs")

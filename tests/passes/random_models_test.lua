@@ -66,6 +66,28 @@ local layers = {
   end,
 }
 
+-- Each gives a loss that is linear in its sums over the batch, from an earlier one. `mask` comes from feeds alone.
+local endings = {
+  function(g, loss, mask)
+    return loss + (g.earlier() * mask):sum() / mask:sum() * g.param {}
+  end,
+  function(g, loss) -- weighted by a learned uncertainty
+    local log_variance = g.param {}
+    return loss * ms.exp(-log_variance) + log_variance
+  end,
+  function(g, loss, mask)
+    return loss / (mask:mean() * g.param({}):square() + 1)
+  end,
+  function(g, loss, mask)
+    local count = mask:sum(1)
+    local means = ms.where(count:gt(0), (g.earlier() * mask):sum(1) / count:clamp(1), 0)
+    return loss + ms.matmul(means, g.param { WIDTH, WIDTH }):mean() * mask:max()
+  end,
+  function(g, loss, mask)
+    return (loss - g.earlier():mean()) * mask:mean() * g.param {}
+  end,
+}
+
 local function random_model(seed)
   return function(batch)
     local g, seen, params = { draw = generator(seed), batch = batch }, { batch.x }, {}
@@ -90,7 +112,11 @@ local function random_model(seed)
     if g.draw(2) == 1 then
       loss = loss + 0.1 * params[g.draw(#params)]:square():sum() + ms.mse_loss(g.earlier(), batch.x * 0.5)
     end
-    return loss, { y = y, top = y:max(), perplexity = ms.exp(loss * 0.1) }
+    for _ = 2, g.draw(4) do
+      loss = endings[g.draw(#endings)](g, loss, batch.x:gt(-0.5):cast "float32")
+    end
+    local weight = ms.place(params[g.draw(#params)], { tp = "replicated" })
+    return loss, { y = y, top = y:max(), perplexity = ms.exp(loss * 0.1), weight = weight }
   end
 end
 
@@ -107,11 +133,16 @@ local function run(seed, mesh, wrap, options)
   local trainer = ms.Trainer(options)
   local step = trainer:step(batch)
   local result = { scalars = { step.loss, step.grad_norm, step.top, step.perplexity }, gradients = {} }
-  for i, param in ipairs(trainer:params()) do
-    local reached, gradient = pcall(trainer.grad, trainer, param.name)
-    result.gradients[i] = reached and gradient:totable() or {}
+  local squares = 0
+  for _, param in ipairs(trainer:params()) do -- each layer reads the one before, so all reach the loss
+    local gradient = trainer:grad(param.name)
+    t.equal(gradient.shape, param.shape, param.name)
+    result.gradients[param.name], squares = gradient:totable(), squares + gradient:square():sum():item()
   end
-  result.y = trainer:predict(batch, { outputs = { "y" } }).y:totable()
+  assert(squares > 0 and squares < math.huge, "gradients that are empty, zero or not finite prove nothing")
+  t.close(math.sqrt(squares), step.grad_norm, { rtol = 1e-4 }, "the norm of the gradients that are compared")
+  local outputs = trainer:predict(batch, { outputs = { "y", "weight" } })
+  result.y, result.weight = outputs.y:totable(), outputs.weight:totable()
   trainer:close()
   return result
 end
@@ -153,6 +184,7 @@ local function compare(first_seed, last_seed)
       t.close(got.scalars, expected.scalars, { rtol = 1e-4, atol = 1e-6 })
       t.close(got.gradients, expected.gradients, { rtol = 1e-4, atol = 1e-5 * scale })
       t.close(got.y, expected.y, { rtol = 1e-4, atol = 1e-4 })
+      t.equal(got.weight, expected.weight)
     end)
     assert(ok, ("seed %d, tp = %d, pp = %d, %s: %s"):format(seed, mesh.tp, mesh.pp, options.schedule, why))
   end

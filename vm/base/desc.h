@@ -34,6 +34,10 @@ static inline bool ms_is_float(ms_dtype t) {
     return t == MS_F32 || t == MS_BF16 || t == MS_F16;
 }
 
+static inline bool ms_is_16_bit(ms_dtype dtype) {
+    return dtype == MS_BF16 || dtype == MS_F16;
+}
+
 static inline bool ms_is_integer(ms_dtype t) {
     return t == MS_I64 || t == MS_I32;
 }

@@ -55,6 +55,9 @@ typedef struct ms_rule {
     /* Partial sums pass through linear ops. The masks have a bit per input; MS_ALL_INPUTS covers any number. */
     uint32_t linear;   /* every output is linear in each of these alone (mul, matmul, any gradient op in dy) */
     uint32_t additive; /* every output is linear in these taken together (add, concat) */
+    /* Those of `linear` that may meet an infinite factor or a divisor of 0. Terms then give NaN (0 / 0, or infinities
+     * of both signs) where their sum gives an infinity, so only gradients pass: to them one is as bad as the other. */
+    uint32_t singular;
 } ms_rule;
 
 #define MS_BIT(index) ((uint32_t)1 << (index))
@@ -109,7 +112,8 @@ typedef enum ms_op_flags {
     MS_OP_FAULTS = 8,       /* may raise a fault through its guard */
     MS_OP_CONSTANT = 16,    /* its gradient is zero by nature (sign, floor, detach), rather than unknown */
     MS_OP_RANDOM = 32,      /* has a string attribute `name` that keys its stream; the program fills it in if absent */
-    MS_OP_INTERNAL = 64     /* emitted by gradients and passes; left out of suggestions */
+    MS_OP_INTERNAL = 64,    /* emitted by gradients and passes; left out of suggestions */
+    MS_OP_REDUCES = 128     /* sums many elements into few, so its partial sums can afford to travel in fp32 */
 } ms_op_flags;
 
 typedef struct ms_op_def {

@@ -77,11 +77,19 @@ static int leading_input(ms_choice *c, ms_axis axis) {
     return best;
 }
 
+/* Whether the op would round terms to 16 bits that are to be summed in fp32, or may make NaN of them. */
+static bool spoils_terms(const ms_rule *rule, ms_axis axis, int input) {
+    const ms_value *x = rule->op->in[input];
+    if (ms_in_mask(rule->singular, input))
+        return true;
+    return ms_is_16_bit(x->desc.dtype) ? ms_has_wide_terms(x, axis) : ms_is_16_bit(rule->op->out[0]->desc.dtype);
+}
+
 /* Lets partial sums through an op that is linear in the inputs in `mask`. A split input can count as a partial sum, by
  * padding with zeros; that is worth it only to avoid a gather that microbatches make impossible. */
-static bool pass_sums(ms_choice *c, ms_axis axis, uint32_t mask, bool pad) {
+static bool pass_sums(ms_choice *c, ms_axis axis, uint32_t mask, bool pad, bool exact) {
     const ms_op *op = c->rule.op;
-    bool any = false;
+    bool any = false, spoiled = false;
     for (int i = 0; i < op->n_in; i++) {
         ms_placement have = c->rule.have[i];
         bool sums = ms_same_placement(have, partial_sum) || (pad && have.kind == MS_SPLIT);
@@ -90,7 +98,11 @@ static bool pass_sums(ms_choice *c, ms_axis axis, uint32_t mask, bool pad) {
         if (axis == MS_DP && op->in[i] && (op->in[i]->from & MS_FROM_ALL_MICROBATCHES))
             return false;
         any |= sums;
+        spoiled |= sums && exact && spoils_terms(&c->rule, axis, i);
     }
+    c->declined |= spoiled;
+    if (spoiled)
+        return false;
     for (int i = 0; any && i < op->n_in; i++)
         c->want[i] = ms_in_mask(mask, i) ? partial_sum : (ms_placement){0};
     for (int i = 0; any && i < op->n_out; i++)
@@ -98,16 +110,16 @@ static bool pass_sums(ms_choice *c, ms_axis axis, uint32_t mask, bool pad) {
     return any;
 }
 
-static bool pass_any_sums(ms_choice *c, ms_axis axis, bool pad) {
-    if (c->rule.additive && pass_sums(c, axis, c->rule.additive, pad))
+static bool pass_any_sums(ms_choice *c, ms_axis axis, bool pad, bool exact) {
+    if (c->rule.additive && pass_sums(c, axis, c->rule.additive, pad, exact))
         return true;
     for (int i = 0; i < c->rule.op->n_in && i < 31; i++)
-        if (ms_in_mask(c->rule.linear, i) && pass_sums(c, axis, MS_BIT(i), pad))
+        if (ms_in_mask(c->rule.linear, i) && pass_sums(c, axis, MS_BIT(i), pad, exact))
             return true;
     return false;
 }
 
-bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, ms_choice *c) {
+bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, bool exact, ms_choice *c) {
     ms_placement *placements = MS_BUILD_NEW(&l->b, ms_placement, 2 * op->n_in + op->n_out);
     ms_labels *labels = MS_BUILD_NEW(&l->b, ms_labels, op->n_in + op->n_out);
     if (!placements || !labels)
@@ -128,7 +140,7 @@ bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, ms_choice *c) {
 
     int leader = leading_input(c, axis);
     bool pad = axis == MS_DP && l->microbatched && (op->source.role & MS_BACKWARD) && (any_partial || c->gathers);
-    if ((leader < 0 || pad) && pass_any_sums(c, axis, pad))
+    if ((leader < 0 || pad) && pass_any_sums(c, axis, pad, exact))
         c->gathers = false;
     else if (leader >= 0)
         ms_split_label(&c->rule, (uint8_t)c->rule.in[leader][have[leader].dim], have[leader].parts, c->want, c->made);

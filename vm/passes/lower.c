@@ -5,6 +5,8 @@
 
 void ms_add_port(ms_lowering *l, ms_port_kind kind, int index, const ms_var *var, ms_value *value) {
     ms_port port = {.kind = kind, .index = index, .var = var, .value = value};
+    if (value && value->producer)
+        port.source = value->producer->source;
     if (l->b.status == MS_OK && !MS_PUSH(&l->b.program->pool, l->out->ports, l->out->n_ports, port))
         ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
 }
@@ -141,6 +143,7 @@ static void measure_batch(ms_lowering *l) {
 static void distribute(ms_lowering *l, const ms_request *request) {
     ms_pass_place(l);
     ms_pass_prune(l, NULL);
+    ms_pass_widen(l);
     if (l->microbatched && l->b.status == MS_OK)
         ms_pass_microbatch(l);
     if (request->recompute || request->gather_again)

@@ -65,7 +65,8 @@ typedef struct ms_port {
     size_t offset; /* in its box */
     const ms_var *var;
     ms_value *value;
-    bool last; /* a store: of the variable's last version */
+    ms_source source; /* of the op that the model made it with, which a pass may find needless */
+    bool last;        /* a store: of the variable's last version */
 } ms_port;
 
 typedef struct ms_lowered {

@@ -25,6 +25,12 @@ void ms_pass_prune(ms_lowering *l, const ms_value *keep);
 /* Gives every value its placements. Afterwards a `place` op converts its input on exactly one axis. */
 void ms_pass_place(ms_lowering *l);
 
+/* Takes 16-bit partial sums in fp32, wherever ms_has_wide_terms says so. */
+void ms_pass_widen(ms_lowering *l);
+
+/* Whether a partial sum's terms on this axis are kept in fp32, whatever its dtype. */
+bool ms_has_wide_terms(const ms_value *value, ms_axis axis);
+
 /* Sorts the ops into those before, in and after the loop over microbatches. */
 void ms_pass_microbatch(ms_lowering *l);
 

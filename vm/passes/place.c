@@ -17,6 +17,17 @@ static void replace(ms_lowering *l, ms_value *value, ms_value *with) {
         placed->now = with;
 }
 
+static ms_value *terms_of(const ms_value *value) {
+    const ms_placed *placed = value ? value->note : NULL;
+    return placed ? placed->terms : NULL;
+}
+
+static void set_terms(ms_lowering *l, ms_value *value, ms_value *terms) {
+    ms_placed *placed = ms_placed_of(l, value);
+    if (placed)
+        placed->terms = terms;
+}
+
 /* The placed form of a value of the original program. */
 static ms_value *deliver(ms_lowering *l, ms_value *value, const ms_placement want[MS_AXES]) {
     const ms_placed *placed = value->note;
@@ -52,6 +63,7 @@ static void place_by_request(ms_lowering *l, const ms_op *op, const int *readers
         want[MS_TP] = ms_split_on(l, MS_TP, dim, x->desc.dims[dim] / ms_op_attr(op, "tp_unit")->i);
     }
     replace(l, out, deliver(l, op->in[0], want));
+    set_terms(l, out, terms_of(op->in[0]));
     const ms_placed *input = op->in[0]->note;
     if (l->b.status == MS_OK && readers && readers[out->id] == 1)
         ((ms_placed *)out->note)->before = input && input->before ? input->before : x;
@@ -130,6 +142,14 @@ static ms_value *best_form(ms_value *value) {
     return reduced ? reduced : value;
 }
 
+/* A result of the feeds alone is known before the first microbatch, but only if no parameter meets its terms. */
+static ms_value *known_ahead(ms_lowering *l, ms_value *value) {
+    if (!value || !l->microbatched || value->placement[MS_DP].kind != MS_PARTIAL || (value->from & MS_FROM_PARAMETER) ||
+        (value->producer->source.role & MS_BACKWARD))
+        return value;
+    return ms_convert(l, value, (ms_placement[]){value->placement[MS_TP], replicated});
+}
+
 /* One dimension cannot be split over both axes. Where the rules ask for that, the batch keeps it and tp gathers. */
 static void resolve_clash(const ms_op *op, ms_choice *tp, const ms_choice *dp) {
     bool clash = false;
@@ -144,24 +164,25 @@ static void resolve_clash(const ms_op *op, ms_choice *tp, const ms_choice *dp) {
     tp->gathers |= clash;
 }
 
-static void place_by_rule(ms_lowering *l, ms_op *op) {
+/* Returns whether a sum over the batch was taken only for the sake of `exact`. */
+static bool place_by_rule(ms_lowering *l, ms_op *op, bool exact) {
     ms_value **original = op->in;
     ms_choice *choices = MS_BUILD_NEW(&l->b, ms_choice, MS_AXES);
     ms_value **in = MS_BUILD_NEW(&l->b, ms_value *, op->n_in);
     if (!choices || !in)
-        return;
+        return false;
     for (int i = 0; i < op->n_in; i++)
-        in[i] = best_form(now(original[i]));
+        in[i] = best_form(known_ahead(l, now(original[i])));
     op->in = in;
-    if (!ms_choose(l, op, MS_TP, &choices[MS_TP]) || !ms_choose(l, op, MS_DP, &choices[MS_DP]))
-        return;
+    if (!ms_choose(l, op, MS_TP, exact, &choices[MS_TP]) || !ms_choose(l, op, MS_DP, exact, &choices[MS_DP]))
+        return false;
     if ((choices[MS_TP].gathers || choices[MS_DP].gathers) && expand(l, op))
-        return;
+        return false;
     resolve_clash(op, &choices[MS_TP], &choices[MS_DP]);
     if (choices[MS_DP].gathers && l->microbatched && !op->def->place) {
         ms_builder_fail(&l->b, MS_ELAYOUT,
                         "it has no placement rule, so it cannot run on microbatches; leave micro_batch_size unset");
-        return;
+        return false;
     }
 
     unsigned from = 0;
@@ -182,6 +203,32 @@ static void place_by_rule(ms_lowering *l, ms_op *op) {
     }
     ms_push_op(&l->b, op);
     ms_note_producer(l, op, choices);
+    return choices[MS_DP].declined;
+}
+
+/* The gradient of s in s * sum / count reads sum / count in every microbatch, where only its terms exist. So a twin of
+ * such an op works on those, and is pruned if no gradient reads it. */
+static void place_forward(ms_lowering *l, ms_op *op) {
+    ms_value **original = op->in;
+    bool wanted = place_by_rule(l, op, true) && l->microbatched;
+    for (int i = 0; i < op->n_in; i++)
+        wanted |= terms_of(original[i]) != NULL;
+    ms_op *twin = wanted ? ms_duplicate_op(&l->b, op) : NULL;
+    if (!twin)
+        return;
+    for (int i = 0; i < op->n_in; i++)
+        twin->in[i] = terms_of(original[i]) ? terms_of(original[i]) : original[i];
+    place_by_rule(l, twin, false);
+    for (int i = 0; i < op->n_out; i++)
+        if (twin->out[i]->placement[MS_DP].kind == MS_PARTIAL && op->out[i]->placement[MS_DP].kind != MS_PARTIAL)
+            set_terms(l, op->out[i], twin->out[i]);
+}
+
+static void place_backward(ms_lowering *l, ms_op *op) {
+    for (int i = 0; i < op->n_in; i++)
+        if (terms_of(op->in[i]))
+            op->in[i] = terms_of(op->in[i]);
+    place_by_rule(l, op, false);
 }
 
 static void place_op(ms_lowering *l, ms_op *op, const int *readers) {
@@ -193,8 +240,10 @@ static void place_op(ms_lowering *l, ms_op *op, const int *readers) {
         place_by_request(l, op, readers);
     else if (ms_op_is(op, "accumulate"))
         place_accumulation(l, op);
+    else if (op->source.role & MS_BACKWARD)
+        place_backward(l, op);
     else
-        place_by_rule(l, op);
+        place_forward(l, op);
 }
 
 static void place_input(ms_lowering *l, const ms_port *port) {
@@ -216,7 +265,7 @@ static void place_result(ms_lowering *l, ms_port *port) {
         want[MS_DP] = value->placement[MS_DP];
     if (port->kind == MS_PORT_STORE && port->var->batched)
         want[MS_DP] = ms_split_on(l, MS_DP, 0, l->batch_rows);
-    l->b.source = value->producer ? value->producer->source : (ms_source){0};
+    l->b.source = value->producer ? value->producer->source : port->source;
     port->value = deliver(l, port->value, want);
 }
 

@@ -10,11 +10,13 @@ typedef struct ms_choice {
     ms_rule rule;
     ms_placement *want, *made; /* per input; per output */
     bool gathers;              /* an input is split along a dimension that the op needs whole */
+    bool declined;             /* a partial sum could have passed through the op, but for `exact` */
 } ms_choice;
 
 typedef struct ms_placed {
     ms_value *now;     /* what stands for this value, if not itself */
     ms_value *before;  /* if it is a `place` with one reader: that op's input, so that two conversions become one */
+    ms_value *terms;   /* if it waits for a sum over all microbatches: the same as a partial sum, for gradients */
     ms_value *origin;  /* the value that this is a conversion of */
     ms_value *sibling; /* the next conversion of the same origin */
     /* Its producer's choices, and the dimensions along which that op could make only a slice of it instead. */
@@ -32,7 +34,9 @@ static inline bool ms_splits_clash(ms_placement a, ms_placement b) {
     return a.kind == MS_SPLIT && b.kind == MS_SPLIT && a.dim == b.dim;
 }
 
-bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, ms_choice *out);
+/* With `exact`, a partial sum passes through the op only where that gives what its total would, up to fp32 rounding or
+ * to that of a product's 16-bit terms. */
+bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, bool exact, ms_choice *out);
 bool ms_label_fits(const ms_rule *rule, int label, int64_t parts);
 void ms_split_label(const ms_rule *rule, int label, int64_t parts, ms_placement *want, ms_placement *made);
 

@@ -82,7 +82,7 @@ static int pin_results(ms_lowering *l) {
         ms_port *port = &l->out->ports[i];
         if (!is_common_result(port) || port->value->from != MS_FROM_PARAMETER)
             continue;
-        l->b.source = port->value->producer ? port->value->producer->source : (ms_source){0};
+        l->b.source = port->source;
         ms_value *copy = ms_emit_as(&l->b, "assign", MS_IN(port->value), NULL, port->value);
         port->value = copy ? copy : port->value;
     }

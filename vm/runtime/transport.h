@@ -21,7 +21,7 @@ typedef enum ms_collective_kind {
 } ms_collective_kind;
 
 /* Every member gets the same bits from an all-reduce, on every run. Counts may be 0, or above 2^31. NaN wins a maximum
- * or minimum, and a sum of bools is their `or`. */
+ * or minimum, and a sum of bools is their `or`. `run` adds 16-bit floats in fp32, and rounds once. */
 typedef struct ms_collective {
     ms_collective_kind kind;
     ms_dtype dtype;

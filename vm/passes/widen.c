@@ -1,0 +1,71 @@
+/* A 16-bit sum over microbatches or ranks is made, carried and exchanged in fp32, and rounded once, as a kernel's own
+ * sums are. The terms of a product over tp are as large as an activation, so those travel in 16 bits, and the transport
+ * adds them in fp32. */
+#include "vm/passes/passes.h"
+
+typedef struct widening {
+    bool wanted;
+    ms_value *wide; /* the same in fp32 */
+} widening;
+
+bool ms_has_wide_terms(const ms_value *value, ms_axis axis) {
+    while (ms_op_is(value->producer, "place"))
+        value = value->producer->in[0];
+    return axis == MS_DP || (value->producer && (value->producer->def->flags & MS_OP_REDUCES));
+}
+
+static bool takes_wide_sum(const ms_op *op) {
+    if (!ms_op_is(op, "place") || !ms_is_16_bit(op->in[0]->desc.dtype))
+        return false;
+    ms_axis axis = ms_converted_axis(op);
+    ms_placement from = op->in[0]->placement[axis];
+    return from.kind == MS_PARTIAL && from.combine == MS_COMBINE_SUM && ms_has_wide_terms(op->in[0], axis);
+}
+
+static ms_value *cast(ms_lowering *l, ms_value *x, ms_dtype dtype) {
+    ms_value *out = ms_emit_as(&l->b, "cast", MS_IN(x), MS_ATTRS(MS_INT("dtype", dtype)), x);
+    if (out)
+        out->desc.dtype = dtype;
+    return out;
+}
+
+/* The op, which has been pushed, writes this output in fp32. A cast then makes the value that its readers know. */
+static ms_value *widen_output(ms_lowering *l, ms_op *op, int index) {
+    ms_value *narrow = op->out[index], *wide = cast(l, narrow, narrow->desc.dtype);
+    if (!wide)
+        return NULL;
+    ms_op *rounding = wide->producer;
+    wide->desc.dtype = MS_F32;
+    wide->producer = op;
+    op->out[index] = rounding->in[0] = wide;
+    narrow->producer = rounding;
+    rounding->out[0] = narrow;
+    return wide;
+}
+
+void ms_pass_widen(ms_lowering *l) {
+    widening *values = MS_BUILD_NEW(&l->b, widening, l->b.program->n_values);
+    bool *sums = MS_BUILD_NEW(&l->b, bool, l->b.program->n_ops);
+    if (!values || !sums)
+        return;
+    ms_op_list ops = ms_take_ops(l->b.program);
+    for (int at = 0; at < ops.count; at++) {
+        sums[at] = takes_wide_sum(ops.at[at]);
+        if (sums[at])
+            values[ops.at[at]->in[0]->id].wanted = true;
+    }
+    for (int at = 0; at < ops.count && l->b.status == MS_OK; at++) {
+        ms_op *op = ops.at[at];
+        l->b.source = op->source;
+        if (sums[at]) {
+            ms_value *wide = values[op->in[0]->id].wide;
+            op->in[0] = wide ? wide : cast(l, op->in[0], MS_F32);
+        }
+        ms_push_op(&l->b, op);
+        for (int i = 0; i < op->n_out; i++) {
+            widening *out = &values[op->out[i]->id];
+            if (sums[at] || (out->wanted && ms_in_mask(op->def->wide_sinks, i)))
+                out->wide = widen_output(l, op, i);
+        }
+    }
+}
