@@ -16,7 +16,8 @@ local function of_flags(args)
     local iters = args[prefix .. "_iters"]
     return iters and iters * 1.0 * batch_size or args[prefix .. "_samples"]
   end
-  local s, total = { lr = args.lr, lr_decay_style = args.lr_decay_style }, duration.of(args).samples or in_samples "train"
+  local s = { lr = args.lr, lr_decay_style = args.lr_decay_style }
+  local total = duration.of(args).samples or in_samples "train"
   s.lr_decay_samples = in_samples "lr_decay" or total
   s.lr_warmup_samples, s.lr_warmup_fraction = in_samples "lr_warmup", args.lr_warmup_fraction
   s.min_lr, s.lr_warmup_init = args.min_lr, args.lr_warmup_init

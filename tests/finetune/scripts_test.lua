@@ -80,7 +80,7 @@ t.test("LoRA on prompts and completions resumes on another layout and exports me
     .. path
   local whole, resumed = t.path(), t.path()
   t.contains(run(1, "finetune", flags, base, whole), "20.00 passes over 8 samples", "of which 2,004 are trained")
-  run(2, "finetune", flags .. " --tp 2 --exit-interval 12 --save %s", base, resumed, saves)
+  t.equal(start(2, "finetune", flags .. " --tp 2 --exit-interval 12 --save %s", base, resumed, saves).code, 75)
   t.equal(ms.checkpoint.exists(resumed), false, "a run that stopped early exported")
   run(2, "finetune", flags .. " --pp 2 --save %s", saves, resumed, saves)
   local loss = score(whole, sequences)
@@ -88,6 +88,66 @@ t.test("LoRA on prompts and completions resumes on another layout and exports me
   t.close(score(resumed, sequences), loss, { atol = 1e-4 })
   t.close(evaluate(2, "--load %s --data-path %s --pp 2", saves, path), loss, { atol = 1e-4 })
   t.equal(t.read(resumed .. "/tokenizer.json"), t.read(TOKENIZER))
+end)
+
+t.test("a stop owes its export, and a finished run writes only what is missing", function()
+  local base, saves, out = published(), t.path(), t.path()
+  local flags = "--pretrained-checkpoint %s --save %s --load %s --export %s --train-iters 2 --eval-iters 0 --data-path "
+    .. support.text_file()
+  local function launch(more, folder)
+    return start(1, "finetune", flags .. more, base, saves, saves, folder or out)
+  end
+  t.equal({ launch(" --exit-interval 1").code, ms.checkpoint.exists(out) }, { 75, false })
+  t.contains(launch("").stdout, "step 2/2", "exported to")
+  local weights = t.read(out .. "/model.safetensors")
+  local again = launch ""
+  t.equal(again.code, 0, again.stderr)
+  t.contains(again.stdout, "nothing is left to train", "already holds this run's export")
+  for _, refused in ipairs { launch("", base), launch " --train-iters 3 --override-opt_param-scheduler" } do
+    t.equal({ refused.code, refused.stdout }, { 1, "" })
+    t.contains(refused.stderr, "empty")
+  end
+  require("moonshard.core").remove(out)
+  t.equal({ launch("").code, t.read(out .. "/model.safetensors"), #ms.checkpoint.saves(saves) }, { 0, weights, 2 })
+end)
+
+t.test("a run that diverges exports nothing", function()
+  local out = t.path()
+  local flags = "--load %s --data-path %s --lr 1e38 --train-iters 2 --export %s"
+  local result = start(1, "finetune", flags, published(), support.text_file(), out)
+  t.equal({ result.code, ms.checkpoint.exists(out) }, { 1, false })
+  t.contains(result.stderr, "has diverged")
+end)
+
+t.test("a larger tokenizer grows the tables, whose new rows are trained even with LoRA", function()
+  local definition = ms.json.read(TOKENIZER)
+  table.insert(definition.added_tokens, { id = 341, content = "<done>", special = true, normalized = false })
+  local tokenizer = t.file(ms.json.encode(definition), ".json")
+  local data = t.file(('{"prompt": "the", "completion": "<done>"}\n'):rep(4), ".jsonl")
+  local base, saves, out = published(), t.path(), t.path()
+  local flags = "--pretrained-checkpoint %s --tokenizer %s --data-path %s --save %s --load %s --export %s --split 1 "
+    .. "--lora-rank 2 --lr 0.05 --train-iters 20 --exit-interval 10"
+  t.contains(start(1, "finetune", flags, base, tokenizer, data, saves, saves, out).stderr, "grows from 341 to")
+  run(1, "finetune", flags, base, tokenizer, data, saves, saves, out)
+  t.equal(ms.json.read(out .. "/config.json").vocab_size, 342)
+  local ids = ms.tokenizer.load(out):encode("the<done>", { add_special = true })
+  ids.first = #ids
+  t.equal(ids[#ids], 341)
+  assert(score(out, { ids }) < 0.5)
+end)
+
+t.test("the batch script takes 75 for a stop, and any other failure for an error", function()
+  local tools = t.path()
+  require("moonshard.core").make_folders(tools)
+  local shell = require "tests.shell"
+  shell.write(tools .. "/srun", '#!/bin/bash\ntrap "exit $CODE" USR1\nkill -USR1 $PPID\nwhile :; do sleep 0.01; done\n')
+  shell.write(tools .. "/scontrol", '#!/bin/sh\necho "scontrol $*"\n')
+  os.execute(("chmod +x '%s'/*"):format(tools))
+  for code, want in pairs { [0] = 0, [75] = 0, [1] = 1 } do
+    local env = { PATH = tools .. ":" .. os.getenv "PATH", CODE = code, SLURM_JOB_ID = 7, SLURMD_NODENAME = "node" }
+    local result = t.run({ "scripts/train.sbatch", t.path(), "finetune" }, { program = "bash", env = env })
+    t.equal({ result.code, result.stdout:find "scontrol requeue 7" ~= nil }, { want, want == 0 }, "code " .. code)
+  end
 end)
 
 t.test("mistakes are reported before any training", function()
