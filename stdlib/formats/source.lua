@@ -49,7 +49,8 @@ end
 function Source:read(name, axis, first, last)
   local part = self:part(check.argument("read", "the name", name, "string"))
   if not part then
-    check.fail("read: '%s' has no parameter '%s'%s", self.path or self.kind, name, check.suggest(name, self.names))
+    local message = "read: '%s' has no parameter '%s'%s"
+    return check.fail(message, self.path or self.kind, name, check.suggest(name, self.names))
   elseif axis == nil and #part.shape == 0 then
     return part.read()
   elseif axis == nil then

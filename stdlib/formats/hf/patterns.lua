@@ -11,7 +11,7 @@ local function translate(text)
   local pattern = text:gsub("(\\?)(.)", function(escape, letter)
     if escape ~= "" then
       known = known and (ESCAPES[letter] or letter:find "%p") and not (in_class and letter == "w")
-      return ESCAPES[letter] or "%" .. letter
+      return ESCAPES[letter] or ("%" .. letter)
     end
     in_class = letter == "[" or in_class and letter ~= "]"
     return letter == "-" and not in_class and "%-" or letter
