@@ -104,16 +104,17 @@ static host_block fetch_block(lua_State *L, const ms_holding *part, size_t at, c
     return block;
 }
 
-/* In every float type, an exponent of all ones is an infinity or a NaN. */
+/* As with gradients, a value whose square overflows fp32 counts as infinite: a norm would turn its row into zeros, and
+ * so hide the damage behind a finite loss. That is 2^64 and up, which float16 cannot hold. */
 static bool is_finite(host_block block, ms_dtype dtype) {
     bool found = false;
     if (dtype == MS_F32) {
         for (size_t i = 0; i < block.bytes / 4; i++)
-            found |= (((const uint32_t *)block.data)[i] & 0x7F800000) == 0x7F800000;
+            found |= (((const uint32_t *)block.data)[i] & 0x7FFFFFFF) >= 0x5F800000;
     } else if (dtype == MS_BF16 || dtype == MS_F16) {
-        int exponent = dtype == MS_BF16 ? 0x7F80 : 0x7C00;
+        int least = dtype == MS_BF16 ? 0x5F80 : 0x7C00;
         for (size_t i = 0; i < block.bytes / 2; i++)
-            found |= (((const uint16_t *)block.data)[i] & exponent) == exponent;
+            found |= (((const uint16_t *)block.data)[i] & 0x7FFF) >= least;
     }
     return !found;
 }

@@ -113,7 +113,7 @@ end)
 
 t.test("a run that diverges exports nothing", function()
   local out = t.path()
-  local flags = "--load %s --data-path %s --lr 1e38 --train-iters 2 --export %s"
+  local flags = "--load %s --data-path %s --lr 1e30 --train-iters 2 --export %s"
   local result = start(1, "finetune", flags, published(), support.text_file(), out)
   t.equal({ result.code, ms.checkpoint.exists(out) }, { 1, false })
   t.contains(result.stderr, "has diverged")
