@@ -41,6 +41,7 @@ local function run(words, seconds)
       MOONSHARD_TEST_SANITIZED = options.sanitized and "1" or false,
       MOONSHARD_DEVICE = os.getenv("MOONSHARD_DEVICE") or "cpu",
       OMPI_MCA_orte_tmpdir_base = scratch, -- two mpiruns race to make and remove a folder that they share
+      PRTE_MCA_prte_tmpdir_base = scratch,
       OMP_WAIT_POLICY = "passive", -- tests start more threads than there are cores
       ASAN_OPTIONS = os.getenv("ASAN_OPTIONS") or "allocator_may_return_null=1",
       UBSAN_OPTIONS = os.getenv("UBSAN_OPTIONS") or "print_stacktrace=1",

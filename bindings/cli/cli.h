@@ -41,12 +41,26 @@ bool cli_parse_flags(int argc, char **argv, int takes, cli_flags *flags, int *co
 
 /* launcher.c: how this process was started, and how it starts others */
 int cli_prepare(int argc, char **argv); /* first thing in main; edits argv, and returns its new length */
-void cli_report_death(int signal_number);
-bool cli_started_by_us(void); /* as one of the ranks of -n */
+bool cli_started_by_us(void);           /* as one of the ranks of -n */
 
 /* If -n asks for ranks that are not there yet, runs `command` and its words on them. Then, or after a mistake, this
  * process is done: false, with *code. */
 bool cli_become_rank(const char *command, int argc, char **argv, const cli_flags *flags, int *code);
+
+/* supervisor.c. True in a new process, which must become mpirun. This one passes signals on until that has ended, and
+ * then gets false, with *code. Ranks that `may_save` decide for themselves what a request to stop means. */
+bool cli_fork_mpirun(bool may_save, int *code);
+void cli_report_death(int signal_number);
+
+/* banners.c */
+typedef struct cli_banners {
+    enum { CLI_IN_TEXT, CLI_AFTER_RULE, CLI_IN_BANNER, CLI_AFTER_BANNER } place;
+    char line[1024]; /* so far */
+    size_t length;
+} cli_banners;
+
+/* Passes what one read gives on to stderr. If it gives nothing, that is the end: false. */
+bool cli_copy_without_banners(cli_banners *banners, int from);
 
 /* signals.c. Open MPI's mpirun kills its ranks on SIGINT and SIGTERM, but passes these on. */
 enum { CLI_RELAYED_INT = SIGUSR2, CLI_RELAYED_TERM = SIGALRM };
@@ -59,7 +73,7 @@ typedef struct cli_console cli_console;
 typedef struct cli_session {
     ms_interp *interp;
     cli_console *console; /* NULL unless it listens */
-    bool uses_mpi;
+    bool uses_mpi, at_terminal;
 } cli_session;
 
 bool cli_open(cli_session *session, const cli_flags *flags, int *code);

@@ -1,27 +1,28 @@
 /* Runs mpirun for -n. */
 #include "bindings/cli/cli.h"
-#include "bindings/cli/wire.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
 #include <mpi.h>
-#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/signalfd.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #ifdef OPEN_MPI
 #define OWN_MPIRUN "mpirun.openmpi"
-static const bool open_mpi = true;
 #else
 #define OWN_MPIRUN "mpirun.mpich"
-static const bool open_mpi = false;
+#endif
+
+#if OMPI_MAJOR_VERSION >= 5
+#define LOCAL_TRANSPORTS "self,sm" /* its TCP complains of each pair of ranks that it cannot connect */
+#else
+#define LOCAL_TRANSPORTS "self,vader,tcp"
 #endif
 
 /* mpirun takes words such as ":" and "--mca" for its own wherever they stand. So the ranks get this word first, and
@@ -34,25 +35,44 @@ bool cli_started_by_us(void) {
     return started_by_us;
 }
 
-static void forget_parents_job(void) {
+static bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+/* Drops the variables that make this process a rank. mpirun adds MCA settings to those, while srun leaves the user's.
+ */
+static void leave_job(bool keep_settings) {
     static const char *const prefixes[] = {"OMPI_", "PMI_", "PMIX_", "SLURM_STEP_NUM_TASKS", MS_RANK_MARK};
     char **kept = environ;
     for (char **entry = environ; *entry; entry++) {
         bool keep = true;
         for (int i = 0; i < MS_COUNT(prefixes); i++)
-            keep &= strncmp(*entry, prefixes[i], strlen(prefixes[i])) != 0;
-        if (keep)
+            keep &= !starts_with(*entry, prefixes[i]);
+        if (keep || (keep_settings && (starts_with(*entry, "OMPI_") || starts_with(*entry, "PMIX_MCA_"))))
             *kept++ = *entry;
     }
     *kept = NULL;
 }
 
+/* It is srun's only task, or a command typed in `srun --pty bash`. There the shell is the task and leads the session,
+ * and gives each command a process group of its own. */
+static bool is_alone_under_srun(void) {
+    const char *tasks = getenv("SLURM_STEP_NUM_TASKS"), *task = getenv("SLURM_TASK_PID");
+    if (!tasks || getenv("OMPI_COMM_WORLD_SIZE") || getenv("MPI_LOCALNRANKS")) /* an mpirun has come between */
+        return false;
+    return strcmp(tasks, "1") == 0 ||
+           (getenv("SLURM_PTY_PORT") && task && strtol(task, NULL, 10) == getsid(0) && getpgrp() != getsid(0));
+}
+
 int cli_prepare(int argc, char **argv) {
-    if (getenv(MS_RANK_MARK))
-        forget_parents_job();
     started_by_us = argc > 1 && strcmp(argv[1], ESCAPED) == 0;
+    if (getenv(MS_RANK_MARK))
+        leave_job(false);
+    else if (is_alone_under_srun())
+        leave_job(true);
     if (!started_by_us)
         return argc;
+    prctl(PR_SET_PDEATHSIG, SIGKILL); /* an mpirun that is killed leaves its ranks running */
     for (int i = 2; i < argc; i++)
         argv[i - 1] = argv[i] + (argv[i][0] == '+');
     argv[argc - 1] = NULL;
@@ -64,20 +84,27 @@ static void apply_settings(const cli_flags *flags) {
     static const char *const settings[][2] = {
         {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
         {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
-        {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
-        {"OMPI_MCA_hwloc_base_binding_policy", "none"},
         {"OMPI_MCA_mpi_yield_when_idle", "1"},
-        {"OMPI_MCA_orte_execute_quiet", "1"},
-        {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
-        {"EVENT_NOEPOLL", "1"},
+#if OMPI_MAJOR_VERSION >= 5
         {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
         {"PRTE_MCA_hwloc_default_binding_policy", "none"},
+        {"PRTE_MCA_prte_execute_quiet", "1"},
+#else
+        {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
+        {"OMPI_MCA_hwloc_base_binding_policy", "none"},
+        {"OMPI_MCA_orte_execute_quiet", "1"},
+        {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+        {"EVENT_NOEPOLL", "1"}, /* Open MPI 5 cannot start with it */
+#endif
     };
     for (int i = 0; i < MS_COUNT(settings); i++)
         setenv(settings[i][0], settings[i][1], 0);
-    if (!getenv("SLURM_JOB_ID") && !getenv("PBS_JOBID") && !getenv("LSB_JOBID")) { /* so on this host alone */
+    bool on_this_host =
+        !getenv("SLURM_JOB_ID") && !getenv("PBS_JOBID") && !getenv("LSB_JOBID") && !getenv("PE_HOSTFILE");
+    const char *nodes = getenv("SLURM_JOB_NUM_NODES");
+    if (on_this_host || (nodes && strcmp(nodes, "1") == 0)) {
         setenv("OMPI_MCA_pml", "ob1", 0);
-        setenv("OMPI_MCA_btl", "self,vader,tcp", 0);
+        setenv("OMPI_MCA_btl", LOCAL_TRANSPORTS, 0);
     }
     cpu_set_t cores;
     const char *preset = getenv("OMP_NUM_THREADS");
@@ -86,13 +113,21 @@ static void apply_settings(const cli_flags *flags) {
         setenv("OMP_WAIT_POLICY", "passive", 0);
 }
 
+static void join_to_folder(char out[PATH_MAX], const char *file, const char *name) {
+    const char *slash = strrchr(file, '/');
+    snprintf(out, PATH_MAX, "%.*s/%s", slash ? (int)(slash - file) : 0, file, name);
+}
+
 /* Returns only on failure. words[0] is left for the launcher's name, and words[3] is this program's path. */
 static void exec_mpirun(char **words) {
-    char beside[PATH_MAX + sizeof "mpirun"];
-    snprintf(beside, sizeof beside, "%.*s/mpirun", (int)(strrchr(words[3], '/') - words[3]), words[3]);
+    char beside[PATH_MAX], of_library[PATH_MAX];
+    Dl_info library = {.dli_fname = ""};
+    dladdr(dlsym(RTLD_NEXT, "PMPI_Init"), &library);
+    join_to_folder(beside, words[3], "mpirun");
+    join_to_folder(of_library, library.dli_fname, "../bin/mpirun");
     char *chosen = getenv("MOONSHARD_MPIRUN");
-    /* Debian's plain mpirun may belong to the other MPI. */
-    char *candidates[] = {chosen ? chosen : beside, OWN_MPIRUN, "mpirun"};
+    /* The mpirun on the PATH may belong to another MPI, or to another version. */
+    char *candidates[] = {chosen ? chosen : beside, of_library, OWN_MPIRUN, "mpirun"};
     for (int i = 0; i < (chosen ? 1 : MS_COUNT(candidates)); i++) {
         words[0] = candidates[i];
         execvp(words[0], words);
@@ -100,95 +135,6 @@ static void exec_mpirun(char **words) {
     cli_refuse(EXIT_FAILURE,
                "-n needs MPI's launcher, but '%s' cannot be run (%s); install it, or set MOONSHARD_MPIRUN", words[0],
                strerror(errno));
-}
-
-enum { HANGUP_SECONDS = 5 }; /* mpirun can deadlock if it is told to end while its ranks start MPI */
-
-/* The next signal, or 0 after that many milliseconds. That nobody reads stdout any more, as after `| head`, counts once
- * as SIGPIPE. */
-static int next_signal(struct pollfd watched[2], int milliseconds, bool *from_terminal) {
-    if (poll(watched, 2, milliseconds) <= 0)
-        return 0;
-    if (watched[1].revents) {
-        watched[1].fd = -1;
-        return watched[1].revents & POLLERR ? SIGPIPE : 0;
-    }
-    struct signalfd_siginfo info;
-    if (read(watched[0].fd, &info, sizeof info) != sizeof info)
-        return 0;
-    *from_terminal = info.ssi_code == SI_KERNEL;
-    return (int)info.ssi_signo;
-}
-
-void cli_report_death(int number) {
-    cli_refuse(0, "the job ended because a process was killed by signal %d (%s)%s", number, strsignal(number),
-               number == SIGKILL ? "; this host may have run out of memory" : "");
-}
-
-/* Open MPI's mpirun kills the ranks on SIGINT and SIGTERM and crashes on SIGPIPE, so it sees none of them, even when
- * the whole process group does. Ranks that `may_save` decide for themselves what SIGTERM means. It is repeated, since
- * mpirun drops what comes before they have started. */
-static int supervise(pid_t mpirun, int signals, bool may_save) {
-    struct pollfd watched[2] = {{.fd = signals, .events = POLLIN}, {.fd = STDOUT_FILENO}};
-    int status, interrupts = 0, ended_by = 0;
-    bool terminating = false;
-    double ended_at = 0;
-    while (waitpid(mpirun, &status, WNOHANG) != mpirun) {
-        bool from_terminal = false;
-        int number = next_signal(watched, ended_by || (terminating && open_mpi) ? 1000 : -1, &from_terminal);
-        if (ended_by != 0 && cli_now() - ended_at > HANGUP_SECONDS) {
-            kill(mpirun, SIGKILL);
-        } else if (number == SIGUSR1) {
-            kill(mpirun, SIGUSR1);
-        } else if (number == SIGINT && interrupts++ == 0) {
-            if (open_mpi || !from_terminal)
-                kill(mpirun, open_mpi ? CLI_RELAYED_INT : SIGINT);
-        } else if (may_save && (number == SIGTERM || (number == 0 && terminating))) {
-            terminating = true;
-            kill(mpirun, open_mpi ? CLI_RELAYED_TERM : SIGTERM);
-        } else if (number != 0 && number != SIGCHLD && ended_by == 0) {
-            ended_by = number;
-            ended_at = cli_now();
-            kill(mpirun, SIGHUP);
-        }
-    }
-    int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-    if (ended_by != 0)
-        return 128 + ended_by;
-    if (terminating && code > EXIT_FAILURE)
-        return 128 + SIGTERM;
-    if (interrupts > 0 && code == 128 + CLI_RELAYED_INT) /* before the ranks had set their handler */
-        return EXIT_INTERRUPTED;
-    if (code > 128 && code <= 128 + SIGSYS && code != EXIT_INTERRUPTED)
-        cli_report_death(code - 128);
-    return code;
-}
-
-static int run_mpirun(char **words, const cli_flags *flags, bool may_save) {
-    static const int numbers[] = {SIGINT, SIGTERM, SIGUSR1, SIGCHLD};
-    sigset_t watched, before;
-    sigemptyset(&watched);
-    for (int i = 0; i < MS_COUNT(numbers); i++)
-        sigaddset(&watched, numbers[i]);
-    signal(SIGCHLD, SIG_DFL);
-    sigprocmask(SIG_BLOCK, &watched, &before);
-    int signals = signalfd(-1, &watched, SFD_CLOEXEC);
-    pid_t child = signals < 0 ? -1 : fork();
-    if (child < 0)
-        return cli_refuse(EXIT_FAILURE, "cannot start mpirun: %s", strerror(errno));
-    if (child > 0)
-        return supervise(child, signals, may_save);
-
-    prctl(PR_SET_PDEATHSIG, SIGHUP);
-    if (open_mpi) {
-        sigaddset(&before, SIGINT);
-        sigaddset(&before, SIGTERM);
-        sigaddset(&before, SIGPIPE);
-    }
-    sigprocmask(SIG_SETMASK, &before, NULL);
-    apply_settings(flags);
-    exec_mpirun(words);
-    _exit(EXIT_FAILURE);
 }
 
 static int start_ranks(const char *command, int argc, char **argv, const cli_flags *flags) {
@@ -210,7 +156,12 @@ static int start_ranks(const char *command, int argc, char **argv, const cli_fla
         words[MS_COUNT(first) + i] = text;
         text += sprintf(text, "+%s", argv[i]) + 1;
     }
-    int code = run_mpirun(words, flags, strcmp(command, "run") == 0);
+    int code;
+    if (cli_fork_mpirun(strcmp(command, "run") == 0, &code)) {
+        apply_settings(flags);
+        exec_mpirun(words);
+        _exit(EXIT_FAILURE);
+    }
     free(words);
     return code;
 }

@@ -1,6 +1,7 @@
 /* One rank's interpreter, from the start of MPI to the job's exit code. */
 #include "bindings/cli/cli.h"
 #include "bindings/cli/world.h"
+#include "bindings/embed/interp.h"
 #include "bindings/embed/moonshard_mpi.h"
 
 #include <stdio.h>
@@ -8,6 +9,21 @@
 #include <unistd.h>
 
 enum { REPORTER_PATIENCE = 15 }; /* seconds; longer than the slowest ms_join after a failure */
+
+static ms_context *_Atomic running;
+static atomic_bool lost_reader;
+
+/* Whatever stops a job, such as Ctrl-C, also ends the `tee` that reads it, and that must not cut its save short. */
+static void on_broken_pipe(int number) {
+    ms_context *ctx = running;
+    if (ctx && atomic_load(&ctx->stoppable)) {
+        atomic_store(&ctx->stop, true);
+        lost_reader = true;
+    } else if (!lost_reader) {
+        signal(number, SIG_DFL);
+        raise(number);
+    }
+}
 
 static void write_text(void *user, bool is_notice, const char *text, size_t length) {
     if (cli_console_write(((cli_session *)user)->console, is_notice, text, length))
@@ -29,7 +45,8 @@ static void report(const ms_outcome *outcome, const ms_error *err) {
 static int end_session(cli_session *session, ms_status status, int asked_code, ms_error *err) {
     cli_console_close(session->console);
     session->console = NULL;
-    if ((fflush(stdout) != 0 || ferror(stdout)) && status == MS_OK)
+    /* A terminal fails only once it has been closed. */
+    if ((fflush(stdout) != 0 || ferror(stdout)) && status == MS_OK && !lost_reader && !session->at_terminal)
         status = ms_fail(err, MS_EIO, "moonshard: some of the output could not be written");
     ms_outcome outcome;
     status = ms_join(session->interp, status, &outcome, err);
@@ -45,6 +62,9 @@ static int end_session(cli_session *session, ms_status status, int asked_code, m
     if (!outcome.complete)
         cli_abort_world(code);
 
+    if (code == 0 && lost_reader)
+        code = 128 + SIGPIPE;
+    running = NULL;
     cli_direct_signals(NULL);
     ms_close(session->interp);
     fflush(NULL);
@@ -65,7 +85,7 @@ static void on_exit_call(void *user, int code, const char *line) {
 
 bool cli_open(cli_session *session, const cli_flags *flags, int *code) {
     ms_origin origin = ms_find_origin();
-    *session = (cli_session){.uses_mpi = origin.size != 1};
+    *session = (cli_session){.uses_mpi = origin.size != 1, .at_terminal = isatty(STDOUT_FILENO)};
     ms_error err;
     if (session->uses_mpi && origin.offers_mpi)
         setenv(MS_RANK_MARK, "1", 1);
@@ -89,6 +109,9 @@ bool cli_open(cli_session *session, const cli_flags *flags, int *code) {
             cli_abort_world(*code);
         return false;
     }
+    running = session->interp->ctx;
+    if (signal(SIGPIPE, on_broken_pipe) == SIG_IGN)
+        signal(SIGPIPE, SIG_IGN);
     cli_direct_signals(session->interp);
     return true;
 }

@@ -11,9 +11,8 @@
 
 enum { DRAIN_MILLISECONDS = 1000 };
 
-#ifdef MPICH
-/* Merely loading MPICH takes SIGHUP, so the program would outlive its terminal. These run before and after the
- * libraries' constructors, and keep what `nohup` has asked for. */
+/* Merely loading an MPI that is linked with UCX takes SIGHUP, so the program would outlive its terminal. These run
+ * before and after the libraries' constructors, and keep what `nohup` has asked for. */
 static struct sigaction on_hangup;
 
 static void note_hangup(void) {
@@ -25,7 +24,6 @@ __attribute__((used, section(".preinit_array"))) static void (*const before_libr
 __attribute__((constructor)) static void restore_hangup(void) {
     sigaction(SIGHUP, &on_hangup, NULL);
 }
-#endif
 
 /* The socket to MPICH's launcher, or -1. Once that launcher has passed a signal on, it may exit with 0 after anything
  * but an abort. */

@@ -100,6 +100,12 @@ t.test("os.exit gives the job's exit code, and closes files first", function()
     { code = 4, stdout = "", stderr = "rank 1: script:2: the script called os.exit(4)\n" })
 end)
 
+t.test("lines that look like a launcher's banner reach stderr", function()
+  local text = ("-"):rep(74) .. "\nmine\n" .. ("-"):rep(74) .. "\n"
+  t.equal(run(2, "if ms.rank() == 0 then io.stderr:write(...) end os.exit(75)", text),
+    { code = 75, stdout = "", stderr = text })
+end)
+
 t.test("a killed rank ends the job", function()
   local result = run(2, "if ms.rank() == 1 then os.execute('kill -KILL $PPID') end ms.barrier()")
   require("tests.check.processes").check_killed(result)
@@ -115,6 +121,25 @@ t.test("processes that are not one MPI job are refused", function()
   refuses({ "run", "-n", "2", path, options = { env = { MOONSHARD_MPIRUN = t.path() } } }, 1, "cannot be run")
   t.equal(t.run({ "run", path }, { ranks = 2 }).stdout, "ran\nran\n")
   t.equal(t.run({ "run", path }, { env = { SLURM_PROCID = "0", SLURM_NTASKS = "4" } }).stdout, "ran\n")
+end)
+
+t.test("-n starts ranks from srun's only task, and from a command typed in its shell", function()
+  local path = script("ms.print(ms.world_size(), os.getenv 'PMIX_MCA_mine')")
+  local step = { SLURM_PROCID = "0", SLURM_STEP_NUM_TASKS = "1", PMIX_MCA_mine = "kept" }
+  for _, plugin in ipairs { { PMIX_RANK = "0" }, { PMI_RANK = "0", PMI_SIZE = "1", PMI_FD = "99" } } do
+    for name, value in pairs(step) do
+      plugin[name] = value
+    end
+    t.equal(t.run({ "run", "-n", 2, path }, { env = plugin }), { code = 0, stdout = "2\tkept\n", stderr = "" })
+  end
+  -- As in `srun -n 4 --pty bash`, where `set -m` is the shell's job control. A task's own script has none.
+  local function typed(job_control)
+    local line = job_control .. 'SLURM_TASK_PID=$$ "$0" run "$1"; exit'
+    local env = { SLURM_PROCID = "0", SLURM_STEP_NUM_TASKS = "4", SLURM_PTY_PORT = "1" }
+    return t.run({ "-w", "bash", "-c", line, t.program, path }, { program = "setsid", env = env })
+  end
+  t.equal(typed("set -m; ").stdout, "1\tnil\n")
+  t.contains(typed("").stderr, "srun started 4 processes")
 end)
 
 t.test("a rank can start a job of its own", { ranks = 2 }, function()
