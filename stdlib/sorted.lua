@@ -1,4 +1,4 @@
--- Lua's `pairs` gives a different order in each process, so anything that ranks must agree on is walked in this one.
+-- In a host's own Lua state `pairs` differs between processes, so what ranks must agree on is walked in this order.
 local core = require "moonshard.core"
 
 local sorted = {}

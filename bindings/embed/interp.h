@@ -58,6 +58,9 @@ void ms_interp_leave(ms_interp *interp, const ms_visit *visit);
 /* libraries.c: opens Lua's standard libraries in a state of our own, as far as the options allow. May raise. */
 void ms_interp_open_libraries(lua_State *L);
 
+/* pairs.c: replaces the global `pairs`. May raise. */
+void ms_interp_order_pairs(lua_State *L);
+
 /* run.c */
 
 /* Calls `body` with `data` as a light userdata, and turns whatever it raises into *err. Calls may nest. */
