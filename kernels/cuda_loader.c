@@ -25,26 +25,45 @@ static ms_status path_beside_this_code(char path[PATH_MAX], ms_error *err) {
     return MS_OK;
 }
 
-/* The driver comes first: asking for it is instant, while loading CUDA's libraries maps hundreds of megabytes. */
-static ms_status find_own_object(char path[PATH_MAX], ms_error *err) {
+static ms_status find_object(char path[PATH_MAX], bool *is_own, ms_error *err) {
+    const char *chosen = getenv("MOONSHARD_CUDA_OBJECT");
+    *is_own = !chosen || !chosen[0];
+    if (!*is_own) {
+        snprintf(path, PATH_MAX, "%s", chosen);
+        return MS_OK;
+    }
     MS_TRY(path_beside_this_code(path, err));
     if (access(path, F_OK) != 0)
         return ms_fail(err, MS_EDEVICE, "this build has no CUDA back end (%s is missing); build with nvcc on the PATH",
                        path);
-    if (!dlopen(DRIVER, RTLD_LAZY | RTLD_LOCAL))
-        return ms_fail(err, MS_EDEVICE, "no NVIDIA driver is installed (%s)", dlerror());
     return MS_OK;
 }
 
-static ms_status open_cuda(const ms_device_options *options, ms_device **out, ms_error *err) {
-    char own[PATH_MAX];
-    const char *path = getenv("MOONSHARD_CUDA_OBJECT");
-    if (!path || !path[0]) {
-        MS_TRY(find_own_object(own, err));
-        path = own;
-    } else if (access(path, F_OK) != 0) {
+bool ms_has_cuda_back_end(void) {
+    char path[PATH_MAX];
+    bool is_own;
+    return find_object(path, &is_own, &(ms_error){0}) == MS_OK;
+}
+
+/* Its number does not tell which GPU a rank has, since a scheduler may show each rank only its own. */
+static void describe_slot(void *object, ms_device *gpu) {
+    int (*get_slot)(char *text, int length, int ordinal);
+    *(void **)&get_slot = dlsym(object, "cudaDeviceGetPCIBusId");
+    char slot[24];
+    size_t used = strlen(gpu->description);
+    if (get_slot && get_slot(slot, sizeof slot, gpu->ordinal) == 0)
+        snprintf(gpu->description + used, sizeof gpu->description - used, " at %s", slot);
+}
+
+ms_status ms_open_cuda(const ms_device_options *options, ms_device **out, ms_error *err) {
+    char path[PATH_MAX];
+    bool is_own;
+    MS_TRY(find_object(path, &is_own, err));
+    if (access(path, F_OK) != 0)
         return ms_fail(err, MS_EDEVICE, "MOONSHARD_CUDA_OBJECT names %s, which does not exist", path);
-    }
+    /* The driver comes first: asking for it is instant, while loading CUDA's libraries maps hundreds of megabytes. */
+    if (is_own && !dlopen(DRIVER, RTLD_LAZY | RTLD_LOCAL))
+        return ms_fail(err, MS_EDEVICE, "no NVIDIA driver is installed (%s)", dlerror());
 
     void *object = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!object)
@@ -55,23 +74,19 @@ static ms_status open_cuda(const ms_device_options *options, ms_device **out, ms
     *(void **)&opener = dlsym(object, "ms_cuda_open");
     if (!opener)
         return ms_fail(err, MS_EDEVICE, "%s is not Moonshard's CUDA back end: it lacks ms_cuda_open", path);
-    return opener(options, out, err);
+    MS_TRY(opener(options, out, err));
+    describe_slot(object, *out);
+    return MS_OK;
 }
 
 ms_status ms_open_device(const char *name, ms_device *host, const ms_device_options *options, ms_device **out,
                          ms_error *err) {
-    static const char *const names[] = {"auto", "cpu", "cuda"};
-    bool automatic = strcmp(name, "auto") == 0;
-    if (automatic || strcmp(name, "cuda") == 0) {
-        ms_status status = open_cuda(options, out, err);
-        if (status != MS_EDEVICE)
-            return status;
-        if (!automatic)
-            return ms_wrap(err, "device 'cuda' is not available, though 'cpu' is");
-    } else if (strcmp(name, "cpu") != 0) {
-        return ms_fail(err, MS_EINVAL, "device '%s' is not one of 'auto', 'cpu' and 'cuda'%s", name,
-                       ms_suggest(name, names, MS_COUNT(names)).text);
+    if (strcmp(name, "cuda") == 0) {
+        ms_status status = ms_open_cuda(options, out, err);
+        return status == MS_EDEVICE ? ms_wrap(err, "device 'cuda' is not available, though 'cpu' is") : status;
     }
+    if (strcmp(name, "cpu") != 0)
+        return ms_fail(err, MS_EINVAL, "device '%s' is neither 'cpu' nor 'cuda'", name);
     *out = host;
     return MS_OK;
 }

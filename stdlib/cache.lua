@@ -1,4 +1,5 @@
 -- A bounded table of things that are costly to make. The one unused for longest is closed to make room.
+local sorted = require "moonshard.sorted"
 
 ---@class ms.Cache
 ---@field private limit integer
@@ -38,11 +39,28 @@ function Cache:add(key, value)
         oldest, earliest = other, time
       end
     end
-    self.values[oldest]:close()
-    self.values[oldest], self.used[oldest], self.count = nil, nil, self.count - 1
+    self:take(oldest):close()
   end
   self.values[key], self.count = value, self.count + 1
   return self:get(key)
+end
+
+---Removes a value without closing it.
+---@param key string
+---@return any
+function Cache:take(key)
+  local value = self.values[key]
+  self.values[key], self.used[key], self.count = nil, nil, self.count - (value and 1 or 0)
+  return value
+end
+
+---@return any[] values in the order of their keys
+function Cache:list()
+  local values = {}
+  for _, value in sorted.pairs(self.values) do
+    values[#values + 1] = value
+  end
+  return values
 end
 
 function Cache:close()

@@ -60,6 +60,7 @@ function Executor:run(program, given)
   if options.fetch and options.fetch_list then
     check.fail "run: fetch and fetch_list are one option; give either"
   end
+  mesh.settle_device "run"
   local feeds, fetched_names, tensors, shapes, key = {}, {}, {}, {}, { mesh.epoch() }
   for name, value in sorted.pairs(options.feed) do
     local variable = program.block:var(name)

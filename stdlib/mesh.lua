@@ -49,6 +49,7 @@ local RINGS = { world = 0, tp = -1, dp = -2, pp = -3, model = -4 }
 local current ---@type ms.Mesh?
 local epoch = 0
 local chosen_device ---@type string? the options that opened the device in use
+local has_rings, is_settled = false, false
 local pretence ---@type { size: integer, tp: integer, pp: integer }?
 
 ---Rank 0's group in the job that is pretended.
@@ -151,6 +152,23 @@ local function replace(tp, pp, seed, deadline)
   current, epoch = nil, epoch + 1
 end
 
+local function announce_shared_gpus()
+  local own = ("%s on %s"):format(select(2, core.device()), core.host_name())
+  local first_user, gpus, example = {}, 0, nil
+  for i, gpu in ipairs(core.gather_strings(own, "comparing GPUs")) do
+    if first_user[gpu] then
+      example = example or ("ranks %d and %d both have the %s"):format(first_user[gpu], i - 1, gpu)
+    else
+      first_user[gpu], gpus = i - 1, gpus + 1
+    end
+  end
+  if example then
+    local message = "%d ranks share %d GPU%s, which is slow: %s. A host has more ranks than the GPUs that they see; "
+      .. "start one for each, and check CUDA_VISIBLE_DEVICES"
+    core.notice(message:format(process.size, gpus, gpus > 1 and "s" or "", example))
+  end
+end
+
 ---@param name string
 ---@param options table
 local function use_device(name, options)
@@ -159,6 +177,9 @@ local function use_device(name, options)
     core.use_device(name, options.tf32, options.attention)
     chosen_device, current, epoch = choice, nil, epoch + 1
     mesh.tf32 = options.tf32 and core.device() ~= "cpu"
+    if core.device() ~= "cpu" and process.size > 1 then
+      announce_shared_gpus()
+    end
   end
 end
 
@@ -188,6 +209,23 @@ local INIT = {
 function mesh.preferred_device(asker)
   local variable = os and os.getenv "MOONSHARD_DEVICE"
   return variable and variable ~= "" and check.argument(asker, "MOONSHARD_DEVICE", variable, DEVICE) or nil
+end
+
+---Gives a script that has not called ms.init the device of MOONSHARD_DEVICE, before it first runs a program.
+---@param what string
+function mesh.settle_device(what)
+  if is_settled or chosen_device or pretence or launched then
+    return
+  end
+  local device, kept = mesh.preferred_device(what) or "cpu", current
+  if device == "cpu" then
+    is_settled = true
+  elseif has_rings then
+    check.fail("%s: MOONSHARD_DEVICE is '%s', so call ms.init before ms.new_group", what, device)
+  else
+    use_device(device, { tf32 = false, attention = "auto" })
+    current = kept -- the ranks are where they were, and its Trainers have nothing on a device yet
+  end
 end
 
 ---@class ms.InitOptions
@@ -263,6 +301,7 @@ end
 ---@return ms.Group
 function mesh.new_group(ring_id, ranks)
   local group = core.new_group(ring_id, ranks)
+  has_rings = true
   group.name = "ring " .. group.ring_id
   return group
 end

@@ -145,28 +145,15 @@ static int l_built_in(lua_State *L) {
     return 2;
 }
 
-/* generator(random, state): the state of Lua's math.random, which is its upvalue; `state` replaces it. */
-static int l_generator(lua_State *L) {
-    size_t length = 0;
-    const char *given = luaL_optlstring(L, 2, NULL, &length);
-    void *state = lua_getupvalue(L, 1, 1) ? lua_touserdata(L, -1) : NULL;
-    size_t size = state ? lua_rawlen(L, -1) : 0;
-    if (state && given && length == size)
-        memcpy(state, given, size);
-    lua_pushlstring(L, state, size);
-    return 1;
-}
-
 typedef struct start_call {
     cli_console *console;
     const cli_flags *flags;
 } start_call;
 
 static int start(lua_State *L) {
-    static const luaL_Reg link[] = {
-        {"wanted", l_wanted},       {"next", l_next},     {"begin", l_begin},     {"emit", l_emit},
-        {"finish", l_finish},       {"resume", l_resume}, {"dismiss", l_dismiss}, {"built_in", l_built_in},
-        {"generator", l_generator}, {NULL, NULL}};
+    static const luaL_Reg link[] = {{"wanted", l_wanted},   {"next", l_next},         {"begin", l_begin},
+                                    {"emit", l_emit},       {"finish", l_finish},     {"resume", l_resume},
+                                    {"dismiss", l_dismiss}, {"built_in", l_built_in}, {NULL, NULL}};
     const start_call *call = lua_touserdata(L, 1);
     lua_getglobal(L, "require");
     lua_pushliteral(L, "moonshard.console");

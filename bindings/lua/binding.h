@@ -108,6 +108,7 @@ void ms_lua_open_tokenizer(lua_State *L);
 void ms_lua_open_dataset(lua_State *L);
 void ms_lua_open_console(lua_State *L);
 void ms_lua_open_host(lua_State *L);
+void ms_lua_open_random(lua_State *L);
 void ms_lua_open_reports(lua_State *L);
 
 #endif

@@ -5,6 +5,8 @@
 #include "vm/base/interrupt.h"
 #include "vm/runtime/lockstep.h"
 
+#include <sys/utsname.h>
+
 static ms_group *check_group(lua_State *L, int index) {
     ms_group *group;
     ms_error err;
@@ -73,11 +75,30 @@ static int l_init_mesh(lua_State *L) {
     return 0;
 }
 
+/* A GPU on every rank, or else the CPU on every rank. */
+static ms_status open_best(ms_context *ctx, const ms_group *world, const ms_device_options *options, ms_device **out,
+                           ms_error *err) {
+    ms_status status = ms_agree_group(ctx, world, ms_open_cuda(options, out, err), err);
+    if (status != MS_EDEVICE)
+        return status;
+    ms_error reason = *err;
+    bool any_gpu = *out != ctx->host;
+    MS_TRY(ms_vote(ctx, "choosing device 'auto'", &any_gpu, err));
+    if (any_gpu)
+        return ms_fail(err, MS_EDEVICE, "only some ranks have a GPU; give each one, or use the device 'cpu': %s",
+                       reason.message);
+    if (ms_has_cuda_back_end())
+        ms_notice(ctx, "device 'auto' is the CPU: %s", reason.message);
+    return MS_OK;
+}
+
 static ms_status use_device(ms_context *ctx, const char *name, const ms_device_options *options, ms_error *err) {
     ms_group *world;
     MS_TRY(ms_find_group(ctx, MS_RING_WORLD, &world, err));
     ms_device *device = ctx->host;
-    ms_status status = ms_agree_group(ctx, world, ms_open_device(name, ctx->host, options, &device, err), err);
+    ms_status status = strcmp(name, "auto") == 0
+                           ? open_best(ctx, world, options, &device, err)
+                           : ms_agree_group(ctx, world, ms_open_device(name, ctx->host, options, &device, err), err);
     if (status == MS_OK)
         return ms_context_use_device(ctx, device, err);
     if (device != ctx->host)
@@ -104,6 +125,13 @@ static int l_device(lua_State *L) {
     lua_pushstring(L, device->name);
     lua_pushstring(L, device->description);
     return 2;
+}
+
+static int l_host_name(lua_State *L) {
+    struct utsname system;
+    uname(&system);
+    lua_pushstring(L, system.nodename);
+    return 1;
 }
 
 static int l_free_memory(lua_State *L) {
@@ -201,6 +229,7 @@ void ms_lua_open_mesh(lua_State *L) {
                                          {"init_mesh", l_init_mesh},
                                          {"use_device", l_use_device},
                                          {"device", l_device},
+                                         {"host_name", l_host_name},
                                          {"free_memory", l_free_memory},
                                          {"usage", l_usage},
                                          {"hash", l_hash},

@@ -139,6 +139,7 @@ static void open_core(lua_State *L) {
     ms_lua_open_dataset(L);
     ms_lua_open_console(L);
     ms_lua_open_host(L);
+    ms_lua_open_random(L);
     ms_lua_open_reports(L);
 }
 

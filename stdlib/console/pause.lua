@@ -6,7 +6,8 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"
 local process = require("moonshard.mesh").process
-local streams = require "moonshard.console.streams"
+local revision = require "moonshard.console.revision"
+local streams = require "moonshard.streams"
 
 local own_print = _G.print
 
@@ -39,6 +40,28 @@ end
 ---@param value any
 local function is_closable(value)
   return rawget(debug.getmetatable(value) or {}, "__close") ~= nil
+end
+
+---Joins the cells of locals to the functions that have captured those, so that they see an assignment at once.
+---@param variables table<string, ms.console.Local>
+---@param cells table<string, function>
+---@param functions function[]
+local function share(variables, cells, functions)
+  local marker = {}
+  for _, f in ipairs(functions) do
+    for i = 1, debug.getinfo(f, "u").nups do
+      local name = debug.getupvalue(f, i)
+      local variable = cells[name] and variables[name]
+      if variable and not is_closable(variable.value) then
+        debug.setlocal(variable.level, variable.index, marker) -- since another variable may have the same name
+        local is_same = rawequal(select(2, debug.getupvalue(f, i)), marker)
+        debug.setlocal(variable.level, variable.index, variable.value)
+        if is_same then
+          debug.upvaluejoin(cells[name], 1, f, i)
+        end
+      end
+    end
+  end
 end
 
 ---@param variables table<string, ms.console.Local>
@@ -124,8 +147,11 @@ return function(session, globals)
         return Session.DETACH
       end
       log(trainer, "> " .. entry:gsub("\n", "\n>> "))
+      local before, model = revision.before(trainer, variables), trainer.options.model
+      share(variables, cells, before.functions)
       wish = session:run(entry)
       write_back(variables, cells)
+      revision.review(trainer, before, model)
     end
     return wish
   end
@@ -139,10 +165,10 @@ return function(session, globals)
       return
     end
     boundary.paused, counted = trainer, nil
-    local since, drawn = core.time(), streams.save(link)
+    local since, drawn = core.time(), streams.save()
     log(trainer, "paused")
     local wish = converse(trainer)
-    streams.restore(link, drawn)
+    streams.restore(drawn)
     log(trainer, ("resumed after %.1f s"):format(core.time() - since))
     boundary.paused, session.outer = nil, {}
     if wish == Session.DETACH then

@@ -5,7 +5,7 @@ local core = require "moonshard.core"
 local guard = require "moonshard.console.guard"
 local process = require("moonshard.mesh").process
 local show = require "moonshard.console.show"
-local streams = require "moonshard.console.streams"
+local streams = require "moonshard.streams"
 local syntax = require "moonshard.console.syntax"
 
 ---The program's side of the socket: bindings/cli/console.c.
@@ -18,7 +18,6 @@ local syntax = require "moonshard.console.syntax"
 ---@field resume fun(stays: boolean)
 ---@field dismiss fun()
 ---@field built_in fun(name: string): string?, string?
----@field generator fun(random: function, state: string?): string
 
 ---@class ms.console.Session
 ---@field link ms.console.Link
@@ -64,20 +63,20 @@ end
 ---@return integer wish the largest of any rank's
 function Session:perform(body, uneven)
   self.wish = Session.STAY
-  local before = streams.save(self.link)
+  local before = streams.save()
   self.link.begin()
   local ran, failure = pcall(body)
   if not ran then
     failure = tostring(failure)
     self.link.emit("failure", failure .. "\n")
   end
-  local drew = streams.have_moved(self.link, before)
+  local drew = streams.have_moved(before)
   local exit_code, wish, any_failed, any_drew =
     self.link.finish(failure, ran and self.wish or Session.STAY, ran and 0 or 1, drew and 1 or 0)
   if exit_code then
     os.exit(exit_code)
   elseif any_drew == 1 and (uneven or any_failed == 1) then -- the ranks would go on to make different batches
-    streams.leap(self.link, before)
+    streams.leap(before)
   end
   return wish
 end

@@ -1,13 +1,14 @@
 -- From a batch to the plan that runs it, making the parameters and the optimizer's state on the way.
 local Carried = require "moonshard.trainer.carried"
-local Graph = require "moonshard.trainer.graph"
 local History = require "moonshard.trainer.history"
 local Plan = require "moonshard.trainer.plan"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local feeds = require "moonshard.trainer.feeds"
+local graphs = require "moonshard.trainer.graphs"
 local guards = require "moonshard.trainer.guards"
+local mesh = require "moonshard.mesh"
 
 local planning = {}
 
@@ -44,24 +45,31 @@ function planning.binding(options, graph, scope)
   return binding
 end
 
----Binds the optimizer to the first graph's parameters, or checks a later graph against them.
+---Checks a later graph against the parameters that the optimizer has.
 ---@param self ms.Trainer
 ---@param graph ms.Graph
-local function bind_optimizer(self, graph)
-  if not self.optimizer then
-    local binding = planning.binding(self.options, graph, self.scope)
-    self.optimizer = require("moonshard.optim.state").new(self.options.optimizer, binding)
-    self.trained = binding.params
-    self.optimizer:set(self.settings)
-    return
-  end
+function planning.check_trained(self, graph)
   for _, spec in ipairs(reaching(graph)) do
     if not self.optimizer:has(spec.name) then
       local message = "step: this batch trains '%s', which the first one did not; the first step fixes the optimizer's "
-        .. "parameters, so prepare with a batch that reaches them all, or use a second Trainer with scope = this.scope"
+        .. "parameters, so prepare with a batch that reaches them all, or use a second Trainer with scope = "
+        .. "this.scope. If the model has changed, call trainer:set_model"
       check.fail(message, spec.name)
     end
   end
+end
+
+---Binds the optimizer to the first graph's parameters.
+---@param self ms.Trainer
+---@param graph ms.Graph
+local function bind_optimizer(self, graph)
+  if self.optimizer then
+    return planning.check_trained(self, graph)
+  end
+  local binding = planning.binding(self.options, graph, self.scope)
+  self.optimizer = require("moonshard.optim.state").new(self.options.optimizer, binding)
+  self.trained = binding.params
+  self.optimizer:set(self.settings)
 end
 
 ---Until it is closed, an error that says that this batch does not fit gains a layout that would.
@@ -121,17 +129,7 @@ local function compile(self, graph, batch, use, outputs)
   return plan
 end
 
----@param self ms.Trainer
----@param batch ms.Batch
----@param training boolean
----@return ms.Graph
-local function graph_for(self, batch, training)
-  -- What a rank does alone is kept apart, so that all ranks rebuild the rest at the same moments.
-  local graphs = self.graphs[training and "training" or batch.alone and "alone" or "inference"]
-  return graphs:get(batch.key) or graphs:add(batch.key, Graph.build(self, batch, training))
-end
-
----Everything up to the run. It costs two look-ups when the batch has a shape that was seen before.
+---Everything up to the run. For a shape that was seen before, that is two look-ups and a look at what the model read.
 ---@param self ms.Trainer
 ---@param what string
 ---@param given table
@@ -144,12 +142,13 @@ function planning.plan_for(self, what, given, use, outputs, cache)
   if use == "step" and not self.options.optimizer then
     check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
   end
+  mesh.settle_device(what)
   self.loads:advance()
   local batch = feeds.read(what, given, self.mesh, use == "predict")
   if cache then
     History.attach(cache, self, batch)
   end
-  local graph = graph_for(self, batch, use == "step")
+  local graph = graphs.find(self, batch, use == "step")
   local rows = batch.has_own and table.concat(batch.first_row, " ") or ""
   local key = use .. rows .. (outputs and "\0" .. table.concat(outputs, "\0") or "")
   local plan = graph.plans:get(key) or graph.plans:add(key, compile(self, graph, batch, use, outputs))
@@ -169,8 +168,9 @@ function planning.prepare(self, given)
   if self.options.optimizer then
     planning.plan_for(self, "prepare", given, "step")
   else
+    mesh.settle_device "prepare"
     local batch = feeds.read("prepare", given, self.mesh, false)
-    initialise(self, graph_for(self, batch, false), batch)
+    initialise(self, graphs.find(self, batch, false), batch)
   end
 end
 

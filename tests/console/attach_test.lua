@@ -153,6 +153,32 @@ t.test("piped entries reach a job under a launcher, slips are refused, and a sig
   t.equal(code, 0)
 end)
 
+t.test("a paused script's model sees what an entry assigns, unless that would end the job", function()
+  local script = t.file [[
+    local ms = require "moonshard"
+    local beta, width, done = 1, 1, false
+    local batch = { x = ms.ones { 2, 1 } }
+    local trainer = ms.Trainer { optimizer = ms.optim.sgd { lr = 0 }, model = function(b)
+      if deeper then return ms.param("new", { 1 }):sum() end
+      return beta * (b.x * ms.param("w", { width }, { init = 1 })):mean()
+    end }
+    trainer:step(batch)
+    ms.print "started"
+    repeat local loss = trainer:step(batch).loss until done
+    ms.print("last", trainer.losses[trainer.steps])]]
+  local socket = t.path()
+  local job <close> = Process.piped { "run", "-n", "2", "--listen", socket, script }
+  job:await "started\n"
+  local entries = { "beta = 100 ms.print(trainer:step(batch, { update = false }).loss)", "beta = nil", "@0 beta = 5",
+    "width = 2", "deeper = true", "beta, width, deeper", "done = true" }
+  local result = t.run({ "attach", socket }, { stdin = table.concat(entries, "\n") })
+  t.equal(result.stdout, "100.0\n100\t1\tnil\n")
+  t.equal(select(2, result.stderr:gsub("has been put back", "")), 4, result.stderr)
+  local code, log = job:finish()
+  t.contains(log, "last\t100.0\n")
+  t.equal(code, 0)
+end)
+
 t.test("a prompt under a launcher waits for front ends", { slow = true }, function()
   local socket = t.path()
   local words = { "launch", "-n", "2", t.program, "repl", "--listen", socket, t.file "local x = 4 ms.print 'set'" }

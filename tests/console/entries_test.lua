@@ -32,6 +32,19 @@ t.test("top-level locals last as they would in one file", function()
   t.equal(printed { table.concat(many, "\n"), "v300" }, "300\n")
 end)
 
+t.test("a model sees the present value of what it reads, also within an entry", function()
+  t.equal(printed({
+    "beta = 1",
+    "local gain = 1",
+    "t = ms.Trainer { model = function(b) return beta * gain * b.x:mean() end }",
+    "function loss() return t:evaluate({ x = ms.ones { 2, 1 } }).loss end",
+    "loss()",
+    "beta = 100",
+    "loss()",
+    "for i = 2, 3 do gain = i ms.print(loss()) end",
+  }, "-n", "2"), "1.0\n100.0\n200.0\n300.0\n")
+end)
+
 t.test("an entry that fails keeps the locals that it had made, and not those of its blocks", function()
   local failing = "local a, c <const> = 1, {} if a then local x = 2 error 'no' end"
   local result = piped { "x = 'global'", failing, "a, c, x", "local b = a + {}", "b" }

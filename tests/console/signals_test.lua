@@ -12,10 +12,10 @@ local SCRIPT = [[
   repeat until ... and core.stop_requested()
   ms.barrier()
   ms.print "stopped"
-  os.exit(tonumber(...) or 0)
+  os.exit(... == "75" and 75 or 0)
 ]]
 
--- `stoppable` may be the code to exit with.
+-- `stoppable` may be "75", to exit with that.
 local function signalled(ranks, signal, stoppable)
   local job <close> = Process.piped { "run", "-n", ranks, t.file(SCRIPT), stoppable }
   job:await "started\n"

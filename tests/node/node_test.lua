@@ -13,11 +13,29 @@ local function succeed(program, arguments, env)
   return result.stdout
 end
 
-t.test("'cuda' says what is missing, where 'auto' quietly uses the CPU", function()
+t.test("'cuda' says what is missing, and so does 'auto' as it takes the CPU", function()
   local reasons = { [t.path ".so"] = "which does not exist", [t.file "not a library"] = "needs CUDA's libraries" }
   for object, reason in pairs(reasons) do
     t.contains(open("cuda", object).stderr, "device 'cuda' is not available", object, reason)
-    t.equal(open("auto", object), { code = 0, stdout = "cpu\n", stderr = "" })
+    local result = open("auto", object)
+    t.equal({ result.code, result.stdout }, { 0, "cpu\n" })
+    t.contains(result.stderr, "device 'auto' is the CPU: ", object, reason)
+  end
+end)
+
+t.test("'auto' has nothing to say in a build with no GPU back end", function()
+  local program = t.path()
+  succeed("cp", { t.program, program })
+  local script = t.file [[require("moonshard").init { device = "auto" }]]
+  t.equal(t.run({ "run", script }, { program = program }), { code = 0, stdout = "", stderr = "" })
+end)
+
+t.test("MOONSHARD_DEVICE holds for a script that never calls ms.init", function()
+  local env = { MOONSHARD_DEVICE = "cuda", MOONSHARD_CUDA_OBJECT = t.path ".so" }
+  local trainer = "ms.Trainer { model = function(b) return b.x:mean() end }:evaluate { x = ms.ones { 2 } }"
+  for _, code in ipairs { trainer, "ms.Executor():run(ms.Program())" } do
+    local result = t.run({ "run", t.file('local ms = require "moonshard" ' .. code) }, { env = env })
+    t.contains(result.stderr, ":1: device 'cuda' is not available")
   end
 end)
 

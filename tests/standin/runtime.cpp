@@ -148,6 +148,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
     return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int ordinal) {
+    snprintf(text, (size_t)length, "0000:%02x:00.0", ordinal);
+    return cudaSuccess;
+}
+
 cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute attribute, int value) {
     STANDIN_REQUIRE(attribute == cudaFuncAttributeMaxDynamicSharedMemorySize, "attribute %d is not modelled",
                     attribute);

@@ -73,8 +73,32 @@ t.test("a missing driver and a missing GPU are told apart, and 'auto' then uses 
   local script = t.file [[local ms = require "moonshard"; ms.init { device = arg[1] }; print("on " .. ms.device())]]
   fails("no NVIDIA driver", run(t.program, { "run", script, "cuda" }, { STANDIN_GPUS = -1 }))
   fails("sees no GPU", run(t.program, { "run", script, "cuda" }, { STANDIN_GPUS = 0 }))
-  t.equal({ run(t.program, { "run", script, "auto" }, { STANDIN_GPUS = 0 }) }, { 0, "on cpu\n" })
+  passes("on cpu\ndevice 'auto' is the CPU: the NVIDIA driver sees no GPU",
+    run(t.program, { "run", script, "auto" }, { STANDIN_GPUS = 0 }))
   t.equal({ run(t.program, { "run", script, "auto" }) }, { 0, "on cuda\n" })
+end)
+
+t.test("ranks that share a GPU are told so, also by a script that never calls ms.init", function()
+  local script = t.file [[
+    local ms = require "moonshard"
+    local function model(b) return (b.x * ms.param("w", { 1 }, { init = 3 })):mean() end
+    local trainer = ms.Trainer { model = model, optimizer = ms.optim.sgd { lr = 1 } }
+    trainer:step { x = ms.ones { 2, 1 } }
+    ms.print(trainer:param("w"):item(), (ms.device()))]]
+  local function output(gpus)
+    local env = { STANDIN_GPUS = gpus, MOONSHARD_DEVICE = "auto" }
+    return select(2, run(t.program, { "run", script }, env, { ranks = 2 }))
+  end
+  t.equal(output(2), "2.0\tcuda\n")
+  t.contains(output(1), "2.0\tcuda\n", "2 ranks share 1 GPU", "ranks 0 and 1 both have the stand-in")
+end)
+
+t.test("where only some ranks have a GPU, 'auto' is an error with the others' reason", SLOW, function()
+  local line = 'STANDIN_GPUS=$((1 - ${OMPI_COMM_WORLD_RANK-$PMI_RANK})) exec "$0" run "$1"'
+  local script = t.file [[require("moonshard").init { device = "auto" }]]
+  local code, output = run("sh", { "-c", line, t.program, script }, {}, { ranks = 2 })
+  fails("only some ranks have a GPU", code, output)
+  t.contains(output, "sees no GPU")
 end)
 
 t.test("running out of device memory gives the sizes", function()

@@ -1,0 +1,207 @@
+-- The present values of what a script's functions can reach: their upvalues, the fields of the tables there, and so on.
+
+local getinfo, getupvalue, setupvalue = debug.getinfo, debug.getupvalue, debug.setupvalue
+
+local MOST_FIELDS, MOST_SLOTS = 1024, 8192 -- so that a dataset within reach costs little
+local SIZE = {} -- the key of a table's slot for its number of fields
+
+---@class ms.Slot
+---@field holder table|function
+---@field key any a field, or the index of an upvalue
+---@field value any
+---@field name string as a script would write it
+---@field guess? ms.Slot the last field on the way here that no function names, so that they may never read this
+
+---@class ms.Snapshot
+---@field slots ms.Slot[]
+---@field functions function[] the script's own
+---@field private words table<string, boolean> the strings in their code
+---@field private skipped table<any, table<any, boolean>> slots, by holder and key
+---@field private seen table<any, boolean>
+local Snapshot = {}
+Snapshot.__index = Snapshot
+
+---@param fields table
+---@return integer size of which the count stops above MOST_FIELDS
+local function size_of(fields)
+  local size = 0
+  for _ in next, fields do
+    size = size + 1
+    if size > MOST_FIELDS then
+      break
+    end
+  end
+  return size
+end
+
+---@param holder table|function
+---@param key any
+---@return any
+local function value_at(holder, key)
+  if type(holder) == "function" then
+    return (select(2, getupvalue(holder, key)))
+  elseif key == SIZE then
+    return size_of(holder)
+  end
+  return rawget(holder, key)
+end
+
+---@param value any
+---@return boolean
+function Snapshot.is_script(value)
+  if type(value) ~= "function" or not getinfo then -- a restricted script has no debug library
+    return false
+  end
+  local about = getinfo(value, "S")
+  return about.what ~= "C" and not about.source:find "^@stdlib/"
+end
+
+---Lua's libraries and ours, and our objects. They hold much that changes, so only what the script names is followed.
+---@param fields table
+---@return boolean
+local function is_library(fields)
+  local metatable = getmetatable(fields)
+  if type(metatable) == "table" and tostring(rawget(metatable, "__name")):find "^ms%." then
+    return true
+  end
+  for name, module in next, package.loaded do
+    if rawequal(module, fields) and (name:find "^moonshard" or name:find "^%l+$" and rawequal(fields, _ENV[name])) then
+      return true
+    end
+  end
+  return false
+end
+
+---@param words? table<string, boolean> those of an earlier snapshot, which this one adds to
+---@param skipped? table<any, table<any, boolean>>
+---@return ms.Snapshot
+function Snapshot.new(words, skipped)
+  return setmetatable({ slots = {}, functions = {}, words = words or {}, skipped = skipped or {}, seen = {} }, Snapshot)
+end
+
+---@private
+---@param holder table|function
+---@param key any
+---@param name string
+---@param guess? ms.Slot
+---@return ms.Slot?
+function Snapshot:record(holder, key, name, guess)
+  local skipped = self.skipped[holder]
+  if #self.slots < MOST_SLOTS and not (skipped and skipped[key]) then
+    local slot = { holder = holder, key = key, value = value_at(holder, key), name = name, guess = guess }
+    self.slots[#self.slots + 1] = slot
+    return slot
+  end
+end
+
+---@private
+---@param f function
+function Snapshot:open_function(f)
+  self.functions[#self.functions + 1] = f
+  for word in string.dump(f, true):gmatch "[%a_][%w_]*" do
+    self.words[word] = true
+  end
+  for i = 1, getinfo(f, "u").nups do
+    local name = getupvalue(f, i)
+    if name ~= "_ENV" then
+      self:record(f, i, name)
+    end
+  end
+end
+
+---@private
+---@param fields table
+---@param name string
+---@param guess? ms.Slot
+function Snapshot:open_table(fields, name, guess)
+  local whole = size_of(fields) <= math.min(MOST_FIELDS, MOST_SLOTS - #self.slots - 1) and not is_library(fields)
+  for key in pairs(self.words) do
+    if rawget(fields, key) ~= nil then
+      self:record(fields, key, name .. "." .. key, guess)
+    end
+  end
+  if not whole then
+    return
+  end
+  self:record(fields, SIZE, name, guess)
+  for key in next, fields do
+    if type(key) ~= "string" then
+      self:record(fields, key, name, guess)
+    elseif not self.words[key] then
+      local slot = self:record(fields, key, name .. "." .. key)
+      if slot then
+        slot.guess = slot
+      end
+    end
+  end
+  self:open(getmetatable(fields), name, guess)
+end
+
+---@private
+---@param value any
+---@param name string
+---@param guess? ms.Slot
+function Snapshot:open(value, name, guess)
+  if (type(value) == "table" or Snapshot.is_script(value)) and not self.seen[value] then
+    self.seen[value] = true
+    if type(value) == "table" then
+      self:open_table(value, name, guess)
+    else
+      self:open_function(value)
+    end
+  end
+end
+
+---Adds a field and all that it leads to, the nearest first. Globals are not followed, but for those that are added so.
+---@param holder table
+---@param key any
+---@param name string
+function Snapshot:add(holder, key, name)
+  local at = #self.slots + 1
+  self:record(holder, key, name)
+  while self.slots[at] do
+    self:open(self.slots[at].value, self.slots[at].name, self.slots[at].guess)
+    at = at + 1
+  end
+end
+
+---@return ms.Slot[]? slots whose values are others now
+function Snapshot:changes()
+  local found
+  for _, slot in ipairs(self.slots) do
+    local was, now = slot.value, value_at(slot.holder, slot.key)
+    if not rawequal(was, now) and not (was ~= was and now ~= now) then -- NaN
+      found = found or {}
+      found[#found + 1] = slot
+    end
+  end
+  return found
+end
+
+---Puts the values back, and clears the fields that have been added.
+function Snapshot:restore()
+  local known = {} -- by table, the keys that it had
+  for _, slot in ipairs(self.slots) do
+    if type(slot.holder) == "function" then
+      setupvalue(slot.holder, slot.key, slot.value)
+    elseif slot.key == SIZE then
+      known[slot.holder] = {}
+    else
+      rawset(slot.holder, slot.key, slot.value)
+    end
+  end
+  for _, slot in ipairs(self.slots) do
+    if known[slot.holder] then
+      known[slot.holder][slot.key] = true
+    end
+  end
+  for fields, keys in next, known do
+    for key in next, fields do
+      if not keys[key] then
+        rawset(fields, key, nil)
+      end
+    end
+  end
+end
+
+return Snapshot
