@@ -1,6 +1,7 @@
 # make test-interchange   .bin and .idx files, to and from megatron-core. A PYTHON of your own needs it and tokenizers
 # make bench-data         the time and memory of `moonshard tokenize`, for a corpus and for ten times as much
 FUZZ_SEEDS_idx := tests/data/fixtures
+FUZZ_SEEDS_records := tests/data/fixtures/records
 FUZZ_SEEDS_npy := tests/data/fixtures
 
 .PHONY: test-interchange bench-data
