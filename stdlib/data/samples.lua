@@ -33,7 +33,7 @@ local OPTIONS = {
 ---@field reset_attention? boolean adds the feed `key_start`, which keeps attention within a document
 ---@field reset_positions? boolean adds the feed `positions`, which starts at 0 in each document
 ---@field mask_eod? boolean leaves the token after an eod unscored
----@field long_pairs? "drop"|"cut" by default they are left out, unless that would leave out most
+---@field long_pairs? "drop"|"cut" by default they are dropped, since they have no end; it is an error if most are
 ---@field streams? integer for a model that carries state: the batch size. Each row then reads on from batch to batch
 ---@field restart? "pass"|"sample"|"never" where such a row's feed `reset` is true; reset_attention adds documents
 
@@ -136,29 +136,28 @@ local function windows(corpus, options)
 end
 
 ---@class ms.data.PairSurvey
----@field kept integer
----@field cut integer of those
+---@field long integer pairs above the length
+---@field scored integer pairs that are kept, and keep some of their completion
 ---@field gaps integer[] for each pair that is left out, how many are kept before it
 ---@field longest integer the length that fits all
 
----A pair that is cut has no end to learn from, and one with none of its completion has nothing.
 ---@param corpus ms.data.Corpus
 ---@param length integer
 ---@param long_pairs? "drop"|"cut"
 ---@return ms.data.PairSurvey
 function samples.survey_pairs(corpus, length, long_pairs)
-  local kept, cut, gaps, longest = 0, 0, {}, 0
+  local long, scored, gaps, longest = 0, 0, {}, 0
   for i = 0, corpus.documents - 1 do
     local start, ending, completion = corpus.document(i, i > 0)
     local fits = ending - start - 1 <= length
-    if fits or long_pairs == "cut" and completion - start <= length then
-      kept, cut = kept + 1, cut + (fits and 0 or 1)
-    else
-      gaps[#gaps + 1] = kept
+    if not fits and long_pairs ~= "cut" then
+      gaps[#gaps + 1] = i - #gaps
+    elseif completion - start <= length then
+      scored = scored + 1
     end
-    longest = math.max(longest, ending - start - 1)
+    long, longest = long + (fits and 0 or 1), math.max(longest, ending - start - 1)
   end
-  return { kept = kept, cut = cut, gaps = gaps, longest = longest }
+  return { long = long, scored = scored, gaps = gaps, longest = longest }
 end
 
 ---Says at the start what the length will cost, rather than at some step of a long run.
@@ -167,22 +166,18 @@ end
 ---@return ms.data.PairSurvey
 local function check_pairs(corpus, options)
   local survey = samples.survey_pairs(corpus, options.length, options.long_pairs)
-  local left_out, cut = #survey.gaps, survey.cut
-  local text = ("%d of the %d pairs of %s are above the length %d, and %d fits all"):format(
-    left_out + cut,
-    corpus.documents,
-    corpus.name,
-    options.length,
-    survey.longest
-  )
+  local message = "%d of the %d pairs of %s are above the length %d, and %d fits all"
+  local text = message:format(survey.long, corpus.documents, corpus.name, options.length, survey.longest)
   if corpus.documents == 0 then
     check.fail("%s has no pairs; give more of them", corpus.name)
-  elseif survey.kept == 0 then
+  elseif survey.scored == 0 then
     check.fail("%s; nothing would be scored, so raise --seq-length", text)
-  elseif left_out > survey.kept and not options.long_pairs then
+  elseif survey.long > survey.scored and not options.long_pairs then
     check.fail("%s; raise --seq-length, or give --long-pairs drop or --long-pairs cut", text)
-  elseif left_out + cut > 0 then
-    ms.notice(("%s; left out: %d, cut at the end: %d"):format(text, left_out, cut))
+  elseif survey.gaps[1] then
+    ms.notice(text .. "; they are left out")
+  elseif survey.long > 0 then
+    ms.notice(("%s; they lose their end, and %d their whole completion"):format(text, corpus.documents - survey.scored))
   end
   return survey
 end
@@ -210,7 +205,7 @@ end
 ---@return fun(first: integer, size: integer): ms.data.Batch
 local function completions(corpus, options)
   local survey = check_pairs(corpus, options)
-  local length, count = options.length, survey.kept
+  local length, count = options.length, corpus.documents - #survey.gaps
   local order = dataset.order(count, options --[[@as table]])
   return count, function(first, size)
     local rows, prompts, lengths = {}, {}, {}

@@ -192,7 +192,7 @@ end
 ---@return string? reason why it gives no sample
 local function shortfall(args, name, member)
   local part, whole = member.corpus, member.whole
-  if part.pairs and next_token.survey_pairs(part, args.seq_length, args.long_pairs).kept > 0 then
+  if part.pairs and next_token.survey_pairs(part, args.seq_length, args.long_pairs).scored > 0 then
     return nil
   elseif not part.pairs and length.room(args, part) >= args.seq_length then
     return nil
@@ -243,23 +243,8 @@ local function filled(args, name, members)
   return kept
 end
 
----@param args table
----@param count integer samples in a pass
----@return integer
-local function steps_of_epochs(args, count)
-  local steps = math.max(math.floor(args.epochs * count / setup.global_batch_size(args) + 1e-9), 1)
-  if steps > 1 << 53 then
-    check.fail("--epochs %g makes more than 2^53 steps; give fewer", args.epochs)
-  elseif not args.lr_decay_iters and (args.lr_warmup_iters or 0) >= steps then
-    local message = "--lr-warmup-iters %d is not below the %d steps of --epochs %g; shorten it, or give a share of the "
-      .. "run with --lr-warmup-fraction"
-    check.fail(message, args.lr_warmup_iters, steps, args.epochs)
-  end
-  return steps
-end
-
----The samples of each part of the data. This also settles the default of --seq-length, sets `args.fingerprints`, and
----turns --epochs into steps.
+---The samples of each part of the data. This also settles the default of --seq-length, and sets `args.fingerprints`
+---and `args.samples_per_pass`.
 ---@param args table
 ---@return ms.training.Datasets
 function data.datasets(args)
@@ -283,9 +268,6 @@ function data.datasets(args)
     datasets[name] = kept[1] and blend(args, kept, name == "train" and name or "held out")
   end
   args.samples_per_pass = datasets.train.count
-  if args.epochs then
-    args.train_iters = steps_of_epochs(args, datasets.train.count)
-  end
   return datasets
 end
 

@@ -9,6 +9,31 @@ local tokenizers = require "moonshard.training.flags.tokenizer"
 
 local SWITCH, TEXT = rules.SWITCH, rules.TEXT
 
+---A save with no hash of its tokenizer is from a release that cut long pairs, and decoded no text without a tokenizer.
+---@param args table
+---@return boolean
+local function resumes_former(args)
+  return args.resumed == true and not args.loaded.recipe.tokenizer
+end
+
+---@param args table
+---@return string?
+local function former_format(args)
+  local is_bytes = resumes_former(args) and args.data_path and not (args.json_keys or args.pair_keys)
+  for _, word in ipairs(is_bytes and args.data_path or {}) do
+    is_bytes = is_bytes and (tonumber(word) or formats.extension(word) == "txt")
+  end
+  return is_bytes and not next(tokenizers.tokenizer(args).files) and "bytes" or nil
+end
+
+---@param args table
+---@return string?
+local function former_cut(args)
+  return resumes_former(args) and "cut" or nil
+end
+
+local FORMAT, LONG = { "string", choices = formats.CHOICES }, { "string", choices = { "drop", "cut" } }
+
 local group = {
   "Data",
   { "--data-path", TEXT, "Text, records, a folder, tokens, or a blend WEIGHT PATH... (built-in text)", args = "+" },
@@ -16,13 +41,13 @@ local group = {
   { "--train-data-path", TEXT, "In place of those two: the data to train on, which may be a blend", args = "+" },
   { "--valid-data-path", TEXT, "With it: the data to validate on", args = "+" },
   { "--test-data-path", TEXT, "With it: the data to score at the end", args = "+" },
-  { "--data-format", { "string", choices = formats.CHOICES }, "What the files hold, if not what they seem to" },
+  { "--data-format", FORMAT, "What the files hold, if not what they seem to", derive = former_format },
   { "--no-shuffle", SWITCH, "Take samples in file order" },
   { "--json-keys --json-key", TEXT, "The key of the text in records (text)" },
   { "--pair-keys", TEXT, "In place of that: the keys of an unscored prompt, then of its completion", args = "2+" },
   { "--ignore-keys", TEXT, "Keys such as system, context or input that are to stay out of the prompt", args = "+" },
-  { "--long-pairs", { "string", choices = { "drop", "cut" } }, "For pairs above --seq-length; drop unless most are" },
-  { "--data-cache-path", TEXT, "The folder for the tokens of texts (~/.cache/moonshard/tokens)" },
+  { "--long-pairs", LONG, "For pairs above --seq-length; by default a few are dropped", derive = former_cut },
+  { "--data-cache-path", TEXT, "The folder for the tokens of texts (~/.cache/moonshard/tokens)", neutral = true },
   { "--reset-attention-mask", SWITCH, "Attend only within a document" },
   { "--reset-position-ids", SWITCH, "Start the positions again in each document" },
   { "--eod-mask-loss", SWITCH, "Do not score the token after the end of a document" },
