@@ -2,6 +2,7 @@
 local ms = require "moonshard"
 local check = require "moonshard.check"
 local corpora = require "moonshard.data.corpus"
+local duration = require "moonshard.training.duration"
 local fingerprint = require "moonshard.data.fingerprint"
 local folder = require "moonshard.data.folder"
 local length = require "moonshard.training.length"
@@ -268,6 +269,7 @@ function data.datasets(args)
     datasets[name] = kept[1] and blend(args, kept, name == "train" and name or "held out")
   end
   args.samples_per_pass = datasets.train.count
+  duration.follow_data(args)
   return datasets
 end
 
@@ -287,7 +289,10 @@ function data.dataset(args)
   end
   check_kinds(args, members)
   length.settle(args, members)
-  return blend(args, members, "whole")
+  local whole = blend(args, members, "whole")
+  args.samples_per_pass = whole.count
+  duration.follow_data(args)
+  return whole
 end
 
 return data

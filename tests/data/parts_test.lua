@@ -139,6 +139,25 @@ t.test("the default length fits the longest pair of all parts, and one above the
   t.equal(training.datasets(parse(flags .. " --long-pairs drop")).train.count, 1)
 end)
 
+t.test("a new model gets the positions that its pairs need", function()
+  local args = parse("--train-data-path", t.file(pairs_of("a", 1, { 300 })))
+  training.datasets(args)
+  t.equal({ args.seq_length, args.max_position_embeddings }, { 300, 300 })
+end)
+
+t.test("text is refused for a loaded model whose tokenizer is missing", function()
+  local save, text = t.path(), t.file(("ab"):rep(99))
+  local args = parse "--vocab-size 300 --num-layers 1 --hidden-size 8 --num-attention-heads 1 --seq-length 4"
+  local trainer = training.trainer(args, training.model(args))
+  trainer:prepare(training.dataset(args):batch(0, 1))
+  trainer:save(save)
+  local flags = ("--finetune --load %s --data-path %s"):format(save, text)
+  t.fails(function()
+    training.datasets(parse(flags))
+  end, "a vocabulary of 300 but no tokenizer")
+  t.equal(letters(training.dataset(parse(flags .. " --data-format bytes"))), { a = 49 })
+end)
+
 t.test("the default length is lowered for a short text", function()
   for size, length in pairs { [100000] = 100, [2000] = 59, [80] = 76 } do
     t.equal(select(2, with_limit(1000, "--data-path", t.file(("a"):rep(size)))), length, size)
