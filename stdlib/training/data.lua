@@ -98,23 +98,34 @@ end
 ---@param args table
 ---@param members table<string, ms.training.Member[]> by part, to add to
 local function split_paths(args, members)
-  local paths, is_cut = args.data_path or { false }, false
-  check_unsplit(args.data_path or {})
-  for i, path in ipairs(paths) do
-    local named, weight = path and named_parts(args, path), args.data_weights and args.data_weights[i]
-    local whole = not path and builtin(args) or not named and open(args, path) or nil
-    local cuts = whole and { ms.data.split(whole, args.split) }
-    for n, name in ipairs(folder.PARTS) do
-      if cuts and args.split[n] > 0 then
-        table.insert(members[name], { corpus = cuts[n], weight = weight, whole = whole })
-      elseif named and (named[name] or name == "train") then
-        table.insert(members[name], { corpus = open(args, path, name), weight = weight })
+  local function cut(whole, weight)
+    for n, part in ipairs { ms.data.split(whole, args.split) } do
+      if args.split[n] > 0 then
+        table.insert(members[folder.PARTS[n]], { corpus = part, weight = weight, whole = whole })
       end
     end
-    is_cut = is_cut or not named
+  end
+  if not args.data_path then
+    return cut(builtin(args))
+  end
+  check_unsplit(args.data_path)
+  local is_cut = false
+  for i, path in ipairs(args.data_path) do
+    local named, weight = named_parts(args, path), args.data_weights and args.data_weights[i]
+    if named then
+      for _, name in ipairs(folder.PARTS) do
+        if named[name] or name == "train" then -- which is an error if it has none
+          table.insert(members[name], { corpus = open(args, path, name), weight = weight })
+        end
+      end
+    else
+      cut(open(args, path), weight)
+      is_cut = true
+    end
   end
   if args.given.split and not is_cut then
-    check.fail("'%s' is split by the names of its files, so --split has nothing to cut; leave it out", paths[1])
+    local message = "'%s' is split by the names of its files, so --split has nothing to cut; leave it out"
+    check.fail(message, args.data_path[1])
   end
 end
 
@@ -279,8 +290,8 @@ end
 ---@return ms.data.Samples
 function data.dataset(args)
   local members = {}
-  for i, path in ipairs(args.data_path or { false }) do
-    local corpus = path and open_first(args, path, { "test", "validation" }) or builtin(args)
+  for i = 1, args.data_path and #args.data_path or 1 do
+    local corpus = args.data_path and open_first(args, args.data_path[i], { "test", "validation" }) or builtin(args)
     local room = length.room(args, corpus)
     if room > args.seq_length and room % args.seq_length > room // MOST_UNSCORED then
       room = room // (room // args.seq_length + 1) -- one more sample, so that the text's end is scored too

@@ -181,7 +181,7 @@ end)
 
 t.test("a prompt has the ids that generation starts from, wherever it ends", function()
   local text, records = "the  cat's 123 猫\n sat.", {}
-  for at in text:gmatch "()[\1-\127\194-\244]" do
+  for at in utf8.codes(text) do
     records[#records + 1] = at > 1 and { prompt = text:sub(1, at - 1), completion = text:sub(at) } or nil
   end
   for _, name in ipairs { "gpt2", "llama2", "llama3" } do
