@@ -175,7 +175,7 @@ classes.GemmaTokenizer = {
 ---@return table
 local function unigram(file, unknown, scheme)
   local marks = { type = "Metaspace", replacement = MARK, prepend_scheme = scheme }
-  local built = { model = { unk_id = unknown }, decoder = marks }
+  local built = { model = { unk_id = unknown, exact_scores = true }, decoder = marks }
   built.pre_tokenizer = { type = "Sequence", pretokenizers = { { type = "WhitespaceSplit" }, marks } }
   for _, step in ipairs(components.flat(file.normalizer)) do
     if step.type == "Precompiled" then

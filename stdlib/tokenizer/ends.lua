@@ -24,7 +24,7 @@ local USUAL = { "<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>", "[SEP]" }
 ---@param path? string
 ---@return integer[]?
 local function listed_in(path)
-  local ids = path and core.stat(path) and files.object(path).eos_token_id
+  local ids = files.object(path).eos_token_id
   if not ids or ids == json.null then
     return nil
   end
@@ -41,10 +41,10 @@ end
 ---@param source ms.tokenizer.Owner
 ---@return ms.tokenizer.Claims
 function ends.of_source(source)
-  local path, folder = source.files["generation_config.json"], files.folder(source.files)
+  local path = source.files["generation_config.json"]
   local listed = listed_in(path)
   if not listed then
-    path = source.files["config.json"] or folder and folder .. "config.json"
+    path = files.model_config(source.files)
     listed = listed_in(path)
   end
   return { trained = source.end_tokens, listed = listed, listed_in = path }

@@ -76,6 +76,14 @@ function files.folder(found)
   end
 end
 
+---The config.json of the model that the files go with, if there is one.
+---@param found ms.TokenizerFiles
+---@return string? path
+function files.model_config(found)
+  local folder = files.folder(found)
+  return found["config.json"] or folder and gather(folder, { "config.json" }, {})["config.json"]
+end
+
 ---@param found ms.TokenizerFiles
 ---@return ms.TokenizerFiles found
 function files.with_companions(found)

@@ -47,10 +47,16 @@ local function named_class(name, file)
   end
 end
 
----With no class named, transformers takes the model's. Those differ from the file only in these settings.
+local UNIGRAM_MODELS = { t5 = true, mt5 = true, ["xlm-roberta"] = true }
+
+---With no class named, transformers takes the model's. Where that suits the file, it changes only these things.
 ---@param file table
 ---@param values table
-local function apply_settings(file, values)
+---@param found ms.TokenizerFiles
+local function apply_settings(file, values, found)
+  if model_type(file) == "Unigram" then
+    file.model.exact_scores = UNIGRAM_MODELS[files.object(files.model_config(found)).model_type]
+  end
   local function set(component, kind, key, value)
     if value ~= nil and type(component) == "table" and component.type == kind then
       component[key] = value
@@ -111,7 +117,7 @@ local function amend(file, found, given, usual)
   if class then
     amended.model.type = class.model
   elseif type(given.tokenizer_class) ~= "string" then
-    apply_settings(file, values)
+    apply_settings(file, values, found)
   end
   if class and class.template then
     local before, after = class.template(values)

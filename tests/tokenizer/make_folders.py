@@ -4,10 +4,13 @@ A folder's file is a JSON object, or the name of a fixture to copy. Run it with 
 """
 
 import json
+import random
 import shutil
+import struct
 import tempfile
 from pathlib import Path
 
+from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -19,6 +22,7 @@ TEXTS = [
     "Café Ünï 日本 e\u0301",
     "a<|endoftext|>b [MASK] <mask> c<extra_id_1> <extra_id_0>",
     "<new> the<pad> <tool> x<other> <eos>▁<EOT>",
+    "-------",
 ]
 
 
@@ -48,6 +52,24 @@ def decoder(**by_id):
 
 LLAMAS = decoder(_0=token("<unk>", special=True), _1=token("<s>", special=True), _2=token("</s>", special=True))
 OLDER = {"__type": "AddedToken"} | token("</s>", normalized=True, rstrip=True)
+
+
+def ties():
+    """Cuts of dashes that tie but for the last bit, in which `tokenizers` and Python read these scores apart."""
+    rng, spec = random.Random(0), json.loads((FIXTURES / "t5.json").read_text()) | {"normalizer": None}
+    spec["added_tokens"].pop()
+    while True:
+        scores = [-struct.unpack("f", struct.pack("f", rng.uniform(3, 9)))[0] for _ in range(3)]
+        vocab = list(zip(["<pad>", "</s>", "<unk>", "▁", "-", "---"], [0.0, 0.0, 0.0, *scores], strict=True))
+        spec["model"]["vocab"] = vocab
+        parsed = Tokenizer.from_str(json.dumps(spec))
+        ids = parsed.encode("-" * 7).ids
+        parsed.model = models.Unigram(vocab, 2)
+        if parsed.encode("-" * 7).ids != ids:
+            return {"tokenizer.json": spec}
+
+
+TIES = ties()
 FOLDERS = {
     "Llama 2": llama2(legacy=False, add_bos_token=True, add_eos_token=False, added_tokens_decoder=LLAMAS),
     "Llama 2, silent on legacy": llama2("LlamaTokenizerFast", eos_token=OLDER, pad_token=None),
@@ -96,6 +118,9 @@ FOLDERS = {
     "BERT's class": folder("bert.json", "bert", "BertTokenizerFast", tokenize_chinese_chars=False, cls_token="[MASK]"),
     "BERT's file": folder("bert", "bert", "DistilBertTokenizer", do_lower_case=False, extra_special_tokens=["<new>"]),
     "T5": folder("t5.json", "t5", "T5Tokenizer", extra_ids=2),
+    "T5, whose ties go by exact scores": folder("t5.json", "t5", "T5Tokenizer", extra_ids=0, more=TIES),
+    "T5 with no class": folder("t5.json", "t5", extra_ids=0, more=TIES),
+    "Unigram as it stands": folder("t5.json", "t5", "PreTrainedTokenizerFast", more=TIES),
     "XLM-RoBERTa": folder("t5.json", "xlm-roberta", "XLMRobertaTokenizer", add_prefix_space=False),
 }
 

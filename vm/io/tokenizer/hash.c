@@ -13,7 +13,8 @@ static uint64_t hash_ids(uint64_t hash, const ms_ids *ids) {
 static uint64_t hash_token(uint64_t hash, const ms_token *token, bool split_special) {
     bool hidden = split_special && token->special;
     bool flags[] = {token->added, hidden, token->single_word, token->lstrip, token->rstrip, token->normalized};
-    hash = ms_hash_bytes(hash_text(hash, token->text), &token->score, sizeof token->score);
+    float score = (float)token->score; /* the last bit depends on who read it */
+    hash = ms_hash_bytes(hash_text(hash, token->text), &score, sizeof score);
     return ms_hash_bytes(hash, flags, sizeof flags);
 }
 

@@ -69,7 +69,8 @@ static ms_status encode(const ms_tokenizer *t, ms_slice word, ms_scratch *scratc
 }
 
 /* `tokenizers` reads a number as its digits times a power of ten, rounding twice. Paths through the same tokens in
- * another order, as in "-------", tie but for the last bit, so we must have the very same scores. */
+ * another order, as in "-------", tie but for the last bit, so we must have the very same scores. transformers'
+ * classes read them exactly, which "exact_scores" asks for. */
 static double as_they_read_it(double score) {
     char text[32];
     int decimals = 13;
@@ -91,8 +92,9 @@ ms_status ms_load_unigram(ms_tokenizer *t, json_t *json, ms_steps *steps, ms_err
     (void)steps;
     json_t *vocab, *entry;
     json_int_t unknown = -1;
-    int fallback = 0;
-    MS_TRY(ms_unpack(json, err, "{so s?I s?b}", "vocab", &vocab, "unk_id", &unknown, "byte_fallback", &fallback));
+    int fallback = 0, exact = 0;
+    MS_TRY(ms_unpack(json, err, "{so s?I s?b s?b}", "vocab", &vocab, "unk_id", &unknown, "byte_fallback", &fallback,
+                     "exact_scores", &exact));
     double lowest = INFINITY;
     size_t id;
     json_array_foreach(vocab, id, entry) {
@@ -101,7 +103,7 @@ ms_status ms_load_unigram(ms_tokenizer *t, json_t *json, ms_steps *steps, ms_err
         if (ms_unpack(entry, err, "[s%F!]", &text.data, &text.length, &score) != MS_OK)
             return ms_wrap(err, "the token with id %zu", id);
         MS_TRY(ms_add_token(t, &t->vocabulary, text, (json_int_t)id, err));
-        t->tokens[id].score = as_they_read_it(score);
+        t->tokens[id].score = exact ? score : as_they_read_it(score);
         lowest = fmin(lowest, t->tokens[id].score);
     }
     if (t->size == 0)
