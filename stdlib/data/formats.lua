@@ -147,7 +147,7 @@ function formats.of(path, head, wanted)
   if wanted.format == "text" then
     return { format = "text" }
   end
-  local has_returns = head:find "\r." and not head:find "\n."
+  local has_returns = head:find "^[^\r\n]*\r[^\r\n]"
   local format = guess(formats.extension(path), has_returns and head:gsub("\r", "\n") or head, wanted)
   if has_returns and (format.format == "jsonl" or format.format == "table") then
     check.fail("the lines of '%s' end with a carriage return alone; save it with LF or CRLF", path)

@@ -103,7 +103,7 @@ t.test("records that cannot be read are refused with the cause, and never taken 
     [("Go.\tVa !\n"):rep(9)] = "the keys 'Go.', 'Va !'",
     ["id,text\n1,a\n2,b, c\n"] = ":3: the row has 3 cells",
     ['id,text\n1,"a" b\n'] = ":2: cell 2 starts with a quote",
-    ["id,text\r1,a\r"] = "end with a carriage return alone",
+    ['id,text\r1,"a\nb"\r'] = "end with a carriage return alone",
     ["text,text\na,b\n"] = "two columns are named 'text'",
   } do
     refused(text, ".txt", {}, cause)
