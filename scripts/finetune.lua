@@ -24,7 +24,7 @@ local args = training.parse(arg, {
 if not args then
   return -- --help
 elseif not args.data_path then
-  error "give --data-path the text or JSON Lines to train on"
+  error "give --data-path or --train-data-path the text or records to train on"
 end
 local lora = {
   rank = args.lora_rank,

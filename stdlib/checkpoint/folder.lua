@@ -72,7 +72,7 @@ end
 
 ---What a path holds. A save's own folder counts as a checkpoint of one save.
 ---@param path string
----@return "moonshard"|"hf"|"megatron"|nil kind
+---@return "moonshard"|"hf"|"megatron"|"unreadable"|nil kind
 ---@return string[]? saves if it is Moonshard's
 function folder.kind(path)
   local saves = folder.saves(path)
@@ -100,9 +100,8 @@ function folder.make(dir)
   if saves and saves[1] == dir then
     check.fail("save: '%s' has a %s, as one save does; give the folder that holds the saves", dir, folder.MANIFEST)
   elseif kind and not saves then
-    local message = "save: '%s' holds a %s model, which a save there would hide from every later load; choose "
-      .. "another folder"
-    check.fail(message, dir, kind == "hf" and "Hugging Face" or "Megatron")
+    local message = "save: '%s' holds %s, which a save there would hide from every later load; choose another folder"
+    check.fail(message, dir, select(2, require("moonshard.formats").kind(dir)))
   end
   core.make_folders(dir)
 end

@@ -11,6 +11,7 @@ local folder = require "moonshard.checkpoint.folder"
 local guards = require "moonshard.trainer.guards"
 local json = require "moonshard.json"
 local mesh = require "moonshard.mesh"
+local parts = require "moonshard.formats.parts"
 local scopes = require "moonshard.checkpoint.scopes"
 local sorted = require "moonshard.sorted"
 local together = require "moonshard.together"
@@ -272,7 +273,7 @@ local function grown(source, trainer)
   if not (model and source.model) then
     check.fail "load: only the token tables of a model from ms.models can grow"
   end
-  return require "moonshard.formats.grown"(source, model.vocabulary)
+  return require "moonshard.formats.grown"(parts.precise(source), model.vocabulary)
 end
 
 ---Stored adapters were trained at their scale, so it holds, and an alpha that says otherwise cannot.

@@ -45,7 +45,7 @@ return function(named, given)
   end
 
   local order = dataset.order(arrays[leader].size, options)
-  return dataset.new(arrays[leader].size, function(first, size)
+  local made = dataset.new(arrays[leader].size, function(first, size)
     local batch = {}
     for name, array in pairs(arrays) do
       local rows = {}
@@ -56,4 +56,8 @@ return function(named, given)
     end
     return batch
   end)
+  function made.row_of(_, sample)
+    return order(sample) + 1
+  end
+  return made
 end

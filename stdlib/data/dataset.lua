@@ -11,6 +11,7 @@ local sorted = require "moonshard.sorted"
 ---@field count integer samples in one pass; higher indices start another pass
 ---@field length? integer tokens in a sample
 ---@field rows? integer the batch size with which each row reads on from the batch before
+---@field row_of? fun(self: ms.data.Samples, sample: integer): integer the row of its arrays, from 1, that a sample is
 ---@field batch fun(self: ms.data.Samples, first: integer, size: integer): ms.data.Batch samples from `first`, from 0
 
 local dataset = {}

@@ -155,7 +155,7 @@ end
 local function refuse_feed(trainer, feed, dataset, first)
   local where = ""
   if feed.row and dataset.row_of then
-    where = (", which is row %d of the training data"):format(dataset:row_of(first + feed.row - 1))
+    where = (", which is row %d of the training data, counting from 1"):format(dataset:row_of(first + feed.row - 1))
   end
   local message = "step %d is not finite: %s%s%s; fill in such values, or leave their rows out"
   check.fail(message, trainer.steps, finite.describe(feed), feed.row and " of the batch" or "", where)

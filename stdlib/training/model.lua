@@ -92,7 +92,7 @@ local function settle_loaded(args, strict)
   if strict and kind_of(loaded.family) ~= args.kind then
     check.fail("'%s' holds a %s model; train it with pretrain_%s", path, loaded.family, kind_of(loaded.family))
   end
-  if loaded.masked_lm == false and args.data_path then
+  if loaded.masked_lm == false and (args.data_path or args.train_data_path) then
     check.fail("'%s' holds a BERT with no masked-LM head, so text gives it no loss; write a script for it", path)
   end
   local free = { memory = loaded.family == "xl" }

@@ -149,7 +149,7 @@ local PARTS = { train = "training", validation = "validation", test = "test" }
 ---@param args table
 function recipe.compare(args)
   local saved, now, lines = args.loaded.recipe, recipe.of(args), {}
-  if saved.data and (saved.flags.data_path or saved.flags.train_data_path) and not args.data_path then
+  if saved.data and saved.flags.data_path and not args.data_path then
     check.fail("'%s' would go on with the built-in text in place of its data; give --data-path", args.loaded.path)
   end
   check_tokenizer(args, saved, now)

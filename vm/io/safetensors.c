@@ -179,11 +179,20 @@ static ms_status write_header(ms_safetensors *s, ms_error *err) {
     return ms_file_write(&s->file, 0, text, LENGTH_BYTES + padded, err);
 }
 
+/* A copy whose keys are in one order, so that equal contents make equal files. NULL when out of memory. */
+static json_t *sorted(const json_t *object) {
+    char *text = json_dumps(object, JSON_SORT_KEYS);
+    json_t *copy = text ? json_loads(text, JSON_ALLOW_NUL, NULL) : NULL;
+    free(text);
+    return copy;
+}
+
 ms_status ms_safetensors_create(const char *path, const ms_stored_tensor *tensors, int count, json_t *metadata,
                                 ms_safetensors *out, ms_error *err) {
     *out = (ms_safetensors){.header = json_object()};
     out->tensors = MS_NEW(&out->pool, ms_stored_tensor, count + 1);
-    if (!out->header || !out->tensors || (metadata && json_object_set(out->header, METADATA, metadata) != 0))
+    if (!out->header || !out->tensors ||
+        (metadata && json_object_set_new(out->header, METADATA, sorted(metadata)) != 0))
         return ms_no_memory(err);
     int64_t at = 0;
     for (size_t width = 8; width > 0; width /= 2) /* wider dtypes first, so that every tensor is aligned */
