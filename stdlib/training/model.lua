@@ -5,7 +5,6 @@ local core = require "moonshard.core"
 local groups = require "moonshard.training.flags.groups"
 local kinds = require "moonshard.training.flags.model"
 local models = require "moonshard.models"
-local recipe = require "moonshard.training.recipe"
 local sorted = require "moonshard.sorted"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
@@ -177,7 +176,7 @@ function model.fit_tokenizer(args)
     return
   end
   local size = tokenizers.tokenizer(args).size
-  if not recipe.keeps_ids(args) then
+  if not tokenizers.keeps_ids(args) then
     core.notice(("the tokenizer has other ids than that of '%s', which must learn them anew"):format(args.loaded.path))
   end
   if args.tokenizer_files and size > args.vocab_size then

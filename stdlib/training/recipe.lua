@@ -1,11 +1,8 @@
 -- What a save records of how it was trained, and what a resumed run makes of that.
-local ms = require "moonshard"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local duration = require "moonshard.training.duration"
-local files = require "moonshard.tokenizer.files"
 local groups = require "moonshard.training.flags.groups"
-local json = require "moonshard.json"
 local sorted = require "moonshard.sorted"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
@@ -109,30 +106,13 @@ function recipe.change(key, before, now)
   return ("%s was %s, and is now %s"):format(groups.spelled(key), shown(before), shown(now))
 end
 
----Whether a tokenizer that the flags name gives the loaded model's tokens their ids. It may have more.
----@param args table
----@return boolean
-function recipe.keeps_ids(args)
-  local folder, tokenizer = files.folder(args.loaded.files), tokenizers.tokenizer(args)
-  if not (folder and (args.tokenizer or args.vocab_file)) then
-    return true
-  end
-  local is_read, own = pcall(ms.tokenizer.load, folder) -- one that we cannot read is a reason to name another
-  for id = 0, is_read and own.size - 1 or -1 do
-    if own:token(id) and own:token(id) ~= tokenizer:token(id) then
-      return false
-    end
-  end
-  return true
-end
-
 ---@param args table
 ---@param saved ms.training.Recipe
 ---@param now ms.training.Recipe
 local function check_tokenizer(args, saved, now)
   local path, is_same = args.loaded.path, saved.tokenizer == now.tokenizer
   if not saved.tokenizer then
-    is_same = recipe.keeps_ids(args)
+    is_same = tokenizers.keeps_ids(args)
   elseif not next(args.loaded.files) and saved.data and now.data then -- files of tokens may gain their tokenizer
     is_same = is_same or saved.data.train == now.data.train
   end
@@ -162,8 +142,11 @@ function recipe.compare(args)
   end
   for part, fingerprint in sorted.pairs(saved.data or {}) do
     if now.data and now.data[part] and now.data[part] ~= fingerprint then
-      lines[#lines + 1] = ("the %s data has other contents"):format(PARTS[part] or json.encode(part))
+      lines[#lines + 1] = ("the %s data has other contents"):format(PARTS[part] or part)
     end
+  end
+  if not saved.tokenizer and args.data_path then
+    core.notice(("'%s' has no fingerprint of its data, so a change in that is not seen"):format(args.loaded.path))
   end
   if lines[1] then
     core.notice(("this run differs from the one that it resumes:\n  %s"):format(table.concat(lines, "\n  ")))

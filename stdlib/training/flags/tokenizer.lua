@@ -6,13 +6,21 @@ local files = require "moonshard.tokenizer.files"
 local hf = require "moonshard.formats.hf"
 local rules = require "moonshard.training.flags.rules"
 
+---A save records the tokenizer's hash in place of such a flag.
+---@param names string
+---@param help string
+---@return ms.training.Flag
+local function naming(names, help)
+  return { names, rules.TEXT, help, neutral = true }
+end
+
 local group = {
   "Tokenizer",
-  { "--tokenizer --tokenizer-model", rules.TEXT, "A model's folder, tokenizer.json or vocab.txt (a token is a byte)" },
-  { "--vocab-file", rules.TEXT, "In place of that: GPT-2's vocab.json, or BERT's vocab.txt" },
-  { "--merge-file", rules.TEXT, "GPT-2's merges.txt" },
-  { "--tokenizer-type", rules.TEXT, "Megatron's name for it; BERT's two say whether to lower-case" },
-  { "--eod-id", rules.count(nil, 0), "The id that ends a document (the model's or the tokenizer's)" },
+  naming("--tokenizer --tokenizer-model", "A model's folder, tokenizer.json or vocab.txt (a token is a byte)"),
+  naming("--vocab-file", "In place of that: GPT-2's vocab.json, or BERT's vocab.txt"),
+  naming("--merge-file", "GPT-2's merges.txt"),
+  naming("--tokenizer-type", "Megatron's name for it; BERT's two say whether to lower-case"),
+  { "--eod-id", rules.count(nil, 0), "The id that ends a document (the model's)", derive = rules.from_save },
 }
 
 -- Which of the files each type needs.
@@ -89,6 +97,23 @@ local chosen = setmetatable({}, { __mode = "k" })
 function group.tokenizer(args)
   chosen[args] = chosen[args] or load(args)
   return chosen[args]
+end
+
+---Whether a tokenizer that the flags name gives the loaded model's tokens their ids. It may have more.
+---@param args table
+---@return boolean
+function group.keeps_ids(args)
+  local folder, tokenizer = files.folder(args.loaded.files), group.tokenizer(args)
+  if not (folder and (args.tokenizer or args.vocab_file)) then
+    return true
+  end
+  local is_read, own = pcall(ms.tokenizer.load, folder) -- one that we cannot read is a reason to name another
+  for id = 0, is_read and own.size - 1 or -1 do
+    if own:token(id) and own:token(id) ~= tokenizer:token(id) then
+      return false
+    end
+  end
+  return true
 end
 
 ---@param args table
