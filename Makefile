@@ -47,6 +47,11 @@ EXPORTS := $(BUILD)/exports.list
 VERSION := $(shell sed -n 's/^.define MS_VERSION "\(.*\)"/\1/p' bindings/embed/moonshard.h)
 SONAME := libmoonshard.so.$(firstword $(subst ., ,$(VERSION)))
 
+# `sudo make install` has another PATH, and must not drop the GPU back end that `make` has built.
+ifeq ($(CUDA)$(shell command -v nvcc),auto)
+NVCC ?= $(wildcard $(file <$(BUILD)/nvcc))
+endif
+
 # A folder's own .mk file may add to these, to `all`, and to a target's EXTRA_CFLAGS or EXTRA_LIBS.
 NOT_IN_LIBRARY := bindings/cli/% kernels/cuda/% kernels/comm/nccl%
 OWN_TEST_AREAS :=
@@ -74,13 +79,16 @@ PROGRAM_OBJECTS := $(call objects,$(filter bindings/cli/%,$(SOURCES)))
 
 .PHONY: all run test test-full test-sanitize test-programs full-test-programs lint check format clean packages FORCE
 
-all: $(PROGRAM) $(STATIC_LIBRARY) $(SHARED_LIBRARY) $(LUA_MODULE)
+all: $(PROGRAM) $(STATIC_LIBRARY) $(SHARED_LIBRARY) $(LUA_MODULE) $(BUILD)/nvcc
 
 packages:
 	@$(SETUP) check build
 
 $(BUILD)/flags: FORCE | packages
 	$(call record,$(CC) $(SOURCE_FLAGS) $(CFLAGS) $(SANITIZE_FLAGS) $(LDFLAGS) $(LIBS))
+
+$(BUILD)/nvcc: FORCE
+	$(call record,$(NVCC))
 
 $(BUILD)/members: FORCE
 	$(call record,$(LIBRARY_OBJECTS))
