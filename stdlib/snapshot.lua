@@ -2,7 +2,7 @@
 
 local getinfo, getupvalue, setupvalue = debug.getinfo, debug.getupvalue, debug.setupvalue
 
-local MOST_FIELDS, MOST_SLOTS = 1024, 8192 -- so that a dataset within reach costs little
+local MOST_FIELDS, MOST_SLOTS = 1024, 4096 -- in a table, and behind one name; a dataset within reach costs little
 local SIZE = {} -- the key of a table's slot for its number of fields
 
 ---@class ms.Slot
@@ -17,6 +17,7 @@ local SIZE = {} -- the key of a table's slot for its number of fields
 ---@field functions function[] the script's own
 ---@field private words table<string, boolean> the strings in their code
 ---@field private skipped table<any, table<any, boolean>> slots, by holder and key
+---@field private limit integer of the slots
 ---@field private seen table<any, boolean>
 local Snapshot = {}
 Snapshot.__index = Snapshot
@@ -56,26 +57,29 @@ function Snapshot.is_script(value)
   return about.what ~= "C" and not about.source:find "^@stdlib/"
 end
 
+local libraries = setmetatable({}, { __mode = "k" })
+
 ---Lua's libraries and ours, and our objects. They hold much that changes, so only what the script names is followed.
 ---@param fields table
 ---@return boolean
 local function is_library(fields)
   local metatable = getmetatable(fields)
-  if type(metatable) == "table" and tostring(rawget(metatable, "__name")):find "^ms%." then
-    return true
-  end
-  for name, module in next, package.loaded do
-    if rawequal(module, fields) and (name:find "^moonshard" or name:find "^%l+$" and rawequal(fields, _ENV[name])) then
-      return true
+  return libraries[fields] or type(metatable) == "table" and tostring(rawget(metatable, "__name")):find "^ms%." ~= nil
+end
+
+local function list_libraries()
+  for name, module in pairs(package.loaded) do
+    if libraries[module] == nil and type(name) == "string" then
+      libraries[module] = name:find "^moonshard" ~= nil or name ~= "_G" and rawequal(module, _ENV[name])
     end
   end
-  return false
 end
 
 ---@param words? table<string, boolean> those of an earlier snapshot, which this one adds to
 ---@param skipped? table<any, table<any, boolean>>
 ---@return ms.Snapshot
 function Snapshot.new(words, skipped)
+  list_libraries()
   return setmetatable({ slots = {}, functions = {}, words = words or {}, skipped = skipped or {}, seen = {} }, Snapshot)
 end
 
@@ -87,7 +91,7 @@ end
 ---@return ms.Slot?
 function Snapshot:record(holder, key, name, guess)
   local skipped = self.skipped[holder]
-  if #self.slots < MOST_SLOTS and not (skipped and skipped[key]) then
+  if #self.slots < self.limit and not (skipped and skipped[key]) then
     local slot = { holder = holder, key = key, value = value_at(holder, key), name = name, guess = guess }
     self.slots[#self.slots + 1] = slot
     return slot
@@ -114,24 +118,19 @@ end
 ---@param name string
 ---@param guess? ms.Slot
 function Snapshot:open_table(fields, name, guess)
-  local whole = size_of(fields) <= math.min(MOST_FIELDS, MOST_SLOTS - #self.slots - 1) and not is_library(fields)
-  for key in pairs(self.words) do
-    if rawget(fields, key) ~= nil then
-      self:record(fields, key, name .. "." .. key, guess)
+  if is_library(fields) or size_of(fields) > math.min(MOST_FIELDS, self.limit - #self.slots - 1) then
+    for key in pairs(#self.slots < self.limit and self.words or {}) do
+      if rawget(fields, key) ~= nil then
+        self:record(fields, key, name .. "." .. key, guess)
+      end
     end
-  end
-  if not whole then
     return
   end
   self:record(fields, SIZE, name, guess)
   for key in next, fields do
-    if type(key) ~= "string" then
-      self:record(fields, key, name, guess)
-    elseif not self.words[key] then
-      local slot = self:record(fields, key, name .. "." .. key)
-      if slot then
-        slot.guess = slot
-      end
+    local slot = self:record(fields, key, type(key) == "string" and name .. "." .. key or name, guess)
+    if slot and type(key) == "string" and not self.words[key] then
+      slot.guess = slot
     end
   end
   self:open(getmetatable(fields), name, guess)
@@ -158,6 +157,7 @@ end
 ---@param name string
 function Snapshot:add(holder, key, name)
   local at = #self.slots + 1
+  self.limit = at + MOST_SLOTS
   self:record(holder, key, name)
   while self.slots[at] do
     self:open(self.slots[at].value, self.slots[at].name, self.slots[at].guess)

@@ -1,4 +1,5 @@
--- In a host's own Lua state `pairs` differs between processes, so what ranks must agree on is walked in this order.
+-- The stdlib, and a host's own state, have Lua's `pairs`, whose order differs between processes. So anything that ranks
+-- must agree on is walked in this one.
 local core = require "moonshard.core"
 
 local sorted = {}

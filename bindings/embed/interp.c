@@ -108,6 +108,8 @@ static int install(lua_State *L) {
     if (!o->interp->options.lua)
         ms_interp_open_libraries(L);
     ms_lua_install(L, o->interp->ctx);
+    if (!o->interp->options.lua) /* only now: the stdlib keeps Lua's faster one, and sorts where the order matters */
+        ms_interp_order_pairs(L);
     ms_interp_offer_ops(L);
     return 0;
 }

@@ -128,7 +128,6 @@ void ms_interp_open_libraries(lua_State *L) {
     lua_getglobal(L, LUA_OSLIBNAME);
     luaL_setfuncs(L, os, 0);
     ms_interp_watch_coroutines(L);
-    ms_interp_order_pairs(L);
     if (interp->options.restricted)
         restrict_libraries(L);
     lua_settop(L, top);
