@@ -7,22 +7,26 @@
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { DRAIN_MILLISECONDS = 1000 };
 
 /* Merely loading an MPI that is linked with UCX takes SIGHUP, so the program would outlive its terminal. These run
  * before and after the libraries' constructors, and keep what `nohup` has asked for. */
-static struct sigaction on_hangup;
+static struct {
+    void (*handler)(int);
+    unsigned long rest[4];
+} on_hangup; /* as the kernel has it */
 
 static void note_hangup(void) {
-    sigaction(SIGHUP, NULL, &on_hangup);
+    syscall(SYS_rt_sigaction, SIGHUP, NULL, &on_hangup, _NSIG / 8); /* a sanitizer's sigaction does not work yet */
 }
 
 __attribute__((used, section(".preinit_array"))) static void (*const before_libraries)(void) = note_hangup;
 
 __attribute__((constructor)) static void restore_hangup(void) {
-    sigaction(SIGHUP, &on_hangup, NULL);
+    signal(SIGHUP, on_hangup.handler);
 }
 
 /* The socket to MPICH's launcher, or -1. Once that launcher has passed a signal on, it may exit with 0 after anything
