@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <mpi.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -21,7 +22,7 @@ static const bool open_mpi = false, has_banners = false;
 #endif
 
 enum { ENDING_SECONDS = 5 }; /* mpirun can deadlock if it is told to end while its ranks start MPI */
-enum { SIGNALS, OUTPUT, ERRORS, WATCHED };
+enum { SIGNALS, OUTPUT, ERRORS, READER, WATCHED }; /* OUTPUT and ERRORS are their streams' numbers */
 
 typedef struct job {
     pid_t mpirun;
@@ -35,23 +36,37 @@ typedef struct job {
     cli_banners banners;
 } job;
 
+/* Passes what one read gives on, whether or not it can be written. False if it gave nothing. */
+static bool relay(job *j, int stream) {
+    if (stream == ERRORS)
+        return cli_copy_without_banners(&j->banners, j->watched[ERRORS].fd);
+    char text[BUFSIZ];
+    ssize_t length = read(j->watched[OUTPUT].fd, text, sizeof text);
+    fwrite(text, 1, length > 0 ? (size_t)length : 0, stdout);
+    fflush(stdout);
+    return length > 0;
+}
+
 /* The next signal, or 0 after that many milliseconds. That nobody reads stdout any more, as after `| head`, counts once
  * as SIGPIPE. */
 static int next_signal(job *j, int milliseconds, bool *from_terminal) {
     struct pollfd *watched = j->watched;
-    while (poll(watched, WATCHED, milliseconds) > 0) {
+    for (double since = cli_now(); poll(watched, WATCHED, milliseconds) > 0;) {
         struct signalfd_siginfo info;
         if (watched[SIGNALS].revents && read(watched[SIGNALS].fd, &info, sizeof info) == sizeof info) {
             *from_terminal = info.ssi_code == SI_KERNEL;
             return (int)info.ssi_signo;
         }
-        if (watched[OUTPUT].revents) {
-            watched[OUTPUT].fd = -1;
+        if (watched[READER].revents) {
+            watched[READER].fd = -1;
             j->lost_reader = true;
             return SIGPIPE;
         }
-        if (watched[ERRORS].revents && !cli_copy_without_banners(&j->banners, watched[ERRORS].fd))
-            watched[ERRORS].fd = -1;
+        for (int stream = OUTPUT; stream <= ERRORS; stream++)
+            if (watched[stream].revents && !relay(j, stream))
+                watched[stream].fd = -1;
+        if (milliseconds >= 0 && cli_now() - since > 1e-3 * milliseconds)
+            break;
     }
     return 0;
 }
@@ -101,12 +116,11 @@ static int exit_code(const job *j, int status) {
     return code;
 }
 
-static int supervise(job *j, int signals, int errors) {
+static int supervise(job *j, int signals) {
     struct stat output; /* a terminal that has closed reports an error too, but only its SIGHUP may stop the job */
     bool is_pipe = fstat(STDOUT_FILENO, &output) == 0 && S_ISFIFO(output.st_mode);
     j->watched[SIGNALS] = (struct pollfd){.fd = signals, .events = POLLIN};
-    j->watched[OUTPUT] = (struct pollfd){.fd = is_pipe ? STDOUT_FILENO : -1};
-    j->watched[ERRORS] = (struct pollfd){.fd = errors, .events = POLLIN};
+    j->watched[READER] = (struct pollfd){.fd = is_pipe ? STDOUT_FILENO : -1};
     signal(SIGPIPE, SIG_IGN);
     int status;
     while (waitpid(j->mpirun, &status, WNOHANG) != j->mpirun) {
@@ -115,9 +129,10 @@ static int supervise(job *j, int signals, int errors) {
         if (number != SIGCHLD)
             pass_on(j, number, from_terminal);
     }
-    if (errors >= 0 && fcntl(errors, F_SETFL, O_NONBLOCK) == 0) /* a process that mpirun left may hold the pipe */
-        while (cli_copy_without_banners(&j->banners, errors)) {
-        }
+    for (int stream = OUTPUT; stream <= ERRORS; stream++) /* a process that mpirun has left may hold the pipe */
+        if (fcntl(j->watched[stream].fd, F_SETFL, O_NONBLOCK) == 0)
+            while (relay(j, stream)) {
+            }
     return exit_code(j, status);
 }
 
@@ -156,20 +171,26 @@ bool cli_fork_mpirun(bool may_save, int *code) {
         sigaddset(&watched, SIGHUP);
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &watched, &before);
-    int signals = signalfd(-1, &watched, SFD_CLOEXEC), errors[2] = {-1, -1};
-    j.mpirun = signals < 0 || (has_banners && pipe2(errors, O_CLOEXEC) != 0) ? -1 : fork();
+    int signals = signalfd(-1, &watched, SFD_CLOEXEC), pipes[][2] = {[OUTPUT] = {-1, -1}, [ERRORS] = {-1, -1}};
+    bool ready = signals >= 0;
+    for (int stream = OUTPUT; stream <= ERRORS; stream++) /* MPICH's launcher ends the job at the first failed write */
+        if ((!open_mpi && may_save) || (has_banners && stream == ERRORS))
+            ready &= pipe2(pipes[stream], O_CLOEXEC) == 0;
+    j.mpirun = ready ? fork() : -1;
     if (j.mpirun < 0) {
         *code = cli_refuse(EXIT_FAILURE, "cannot start mpirun: %s", strerror(errno));
         return false;
     }
-    if (j.mpirun == 0) {
-        if (has_banners)
-            dup2(errors[1], STDERR_FILENO);
-        shield_mpirun(&j, before);
-        return true;
+    for (int stream = OUTPUT; stream <= ERRORS; stream++) {
+        j.watched[stream] = (struct pollfd){.fd = pipes[stream][0], .events = POLLIN};
+        if (pipes[stream][1] >= 0 && j.mpirun == 0)
+            dup2(pipes[stream][1], stream);
+        else if (pipes[stream][1] >= 0)
+            close(pipes[stream][1]);
     }
-    if (has_banners)
-        close(errors[1]);
-    *code = supervise(&j, signals, errors[0]);
-    return false;
+    if (j.mpirun == 0)
+        shield_mpirun(&j, before);
+    else
+        *code = supervise(&j, signals);
+    return j.mpirun == 0;
 }
