@@ -324,7 +324,7 @@ function checkpoint.load(from, given, options)
       result = source:extra()
     end
     local state = not o.weights_only and getmetatable(source) == Saved and source.steps and source.state or nil
-    local weights = trainer.options.lora and source or require("moonshard.lora").merged(source)
+    local weights = trainer.options.lora and source or require("moonshard.lora").merged(source) ---@type ms.Source
     if weights ~= source and state and trainer.options.optimizer then
       local message = "load: '%s' was trained with LoRA, and this Trainer has none; give it the same adapters, or take "
         .. "the merged weights with { weights_only = true } (--finetune)"
@@ -347,7 +347,7 @@ function checkpoint.load(from, given, options)
   end)
   for title, trainer in pairs(trainers) do
     if getmetatable(sources[title]) == Saved and not o.weights_only then
-      Run.of(trainer):resume(sources[title].run)
+      Run.of(trainer):resume((sources[title] --[[@as ms.SavedSource]]).run)
     end
   end
   return result, path

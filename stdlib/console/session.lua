@@ -1,5 +1,6 @@
 -- Runs entries, on every rank together.
 local Locals = require "moonshard.console.locals"
+local boundary = require "moonshard.trainer.boundary"
 local complete = require "moonshard.console.complete"
 local core = require "moonshard.core"
 local guard = require "moonshard.console.guard"
@@ -62,7 +63,7 @@ end
 ---@param uneven? boolean only some ranks will do anything
 ---@return integer wish the largest of any rank's
 function Session:perform(body, uneven)
-  self.wish = Session.STAY
+  self.wish, boundary.entries = Session.STAY, boundary.entries + 1
   local before = streams.save()
   self.link.begin()
   local ran, failure = pcall(body)

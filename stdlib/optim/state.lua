@@ -1,5 +1,6 @@
 -- An optimizer bound to a Trainer's parameters: the native buffers, and the clocks that schedules read.
 local Buffers = require "moonshard.optim.buffers"
+local boundary = require "moonshard.trainer.boundary"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"
@@ -31,7 +32,7 @@ local BUCKET_SIZE = 1 << 23
 ---@field private method string
 ---@field private lowest_scale? number of a dynamic one
 ---@field private exhausted? boolean whether the latest step overflowed at every scale
----@field private stalled? boolean whether the script has been told that the rate is 0
+---@field private stalled? integer|false the prompt's entry in which a step has said that the rate is 0
 ---@field private rates table<string, ms.Rate>
 ---@field private names table<string, boolean>
 ---@field private max_skips integer
@@ -176,12 +177,12 @@ end
 function State:watch_rate(hyper)
   local is_scheduled = type(self.rates.lr) ~= "number"
   local stalled = hyper.lr == 0 and not (is_scheduled and self.updates == 0)
-  if stalled and not self.stalled then
+  if stalled and self.stalled ~= boundary.entries then
     local advice = is_scheduled and "its schedule may have ended, and " or ""
     local message = "step %d has a learning rate of 0, so it changes no weight; %strainer:set { lr = X } sets another"
     ms.notice(message:format(hyper.step, advice))
   end
-  self.stalled = stalled
+  self.stalled = stalled and boundary.entries
 end
 
 ---Advances the clocks and completes the step's result. Raises if overflows persist.

@@ -3,8 +3,9 @@
 ---@class ms.Boundary
 ---@field listener? fun(trainer: ms.Trainer) set by `run --listen`
 ---@field paused? ms.Trainer whose step is waiting for a prompt
+---@field entries integer that any prompt has run, so that each is told what a script is told once
 ---@overload fun(trainer: ms.Trainer)
-local boundary = {}
+local boundary = { entries = 0 }
 
 return setmetatable(boundary --[[@as table]], {
   __call = function(_, trainer)

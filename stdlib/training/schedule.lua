@@ -69,7 +69,7 @@ function schedule.settle(args)
   local wanted, saved = of_flags(args), not args.finetune and args.loaded and args.loaded.schedule
   local endless = wanted.lr_decay_style == "constant" and not wanted.lr_warmup_fraction -- so it may be made longer
   local lines = saved and differences(saved, wanted, endless and "lr_decay_samples" or nil) or {}
-  if #lines == 0 then
+  if not saved or #lines == 0 then
     return wanted
   end
   local text = ("the schedule differs from that in '%s':\n  %s\n"):format(args.loaded.path, table.concat(lines, "\n  "))

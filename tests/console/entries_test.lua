@@ -45,6 +45,21 @@ t.test("a model sees the present value of what it reads, also within an entry", 
   }, "-n", "2"), "1.0\n100.0\n200.0\n300.0\n")
 end)
 
+t.test("each entry that steps at rate 0 says so", function()
+  local result = piped {
+    "sgd = ms.optim.sgd { lr = ms.schedules.decay { lr = 0.1, total = 1 } }",
+    "t = ms.Trainer { optimizer = sgd, model = function(b) return ms.nn.linear('f', b.x, 1):mean() end }",
+    "function train(steps) for _ = 1, steps do t:step { x = ms.ones { 2, 1 } } end end",
+    "train(3)",
+    "train(1)",
+  }
+  local steps = {}
+  for step in (result.stdout .. result.stderr):gmatch "step (%d) has a learning rate of 0" do
+    steps[#steps + 1] = step
+  end
+  t.equal(steps, { "2", "4" })
+end)
+
 t.test("an entry that fails keeps the locals that it had made, and not those of its blocks", function()
   local failing = "local a, c <const> = 1, {} if a then local x = 2 error 'no' end"
   local result = piped { "x = 'global'", failing, "a, c, x", "local b = a + {}", "b" }
