@@ -171,12 +171,13 @@ function State:retry(result, attempt)
   return result
 end
 
----Says so when steps stop changing the weights. A warm-up's first step is meant not to.
+---Says so when steps stop changing the weights. A warm-up's first step is meant not to, nor a script's own 0.
 ---@private
 ---@param hyper table
 function State:watch_rate(hyper)
   local is_scheduled = type(self.rates.lr) ~= "number"
-  local stalled = hyper.lr == 0 and not (is_scheduled and self.updates == 0)
+  local is_meant = boundary.entries == 0 and (not is_scheduled or self.updates == 0)
+  local stalled = hyper.lr == 0 and not is_meant
   if stalled and self.stalled ~= boundary.entries then
     local advice = is_scheduled and "its schedule may have ended, and " or ""
     local message = "step %d has a learning rate of 0, so it changes no weight; %strainer:set { lr = X } sets another"

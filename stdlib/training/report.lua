@@ -75,6 +75,7 @@ function report.progress(steps, timing)
     local left = clock((steps - step) * time / taken)
     local norm = result.found_inf and math.huge or result.grad_norm -- rather than a signed NaN
     local line = format:format(step, steps, loss / taken, result.lr, norm, grouped(tokens / time), left)
+    line = line:gsub("%-nan", "nan")
     if skipped > 0 then
       line = ("%s  (%d skipped, loss scale %.10g)"):format(line, skipped, result.loss_scale)
     end
