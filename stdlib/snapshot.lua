@@ -6,7 +6,7 @@ local MOST_FIELDS, MOST_SLOTS = 1024, 4096 -- in a table, and behind one name; a
 local SIZE = {} -- the key of a table's slot for its number of fields
 
 ---@class ms.Slot
----@field holder table|function
+---@field holder any a table or a function
 ---@field key any a field, or the index of an upvalue
 ---@field value any
 ---@field name string as a script would write it

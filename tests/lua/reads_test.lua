@@ -10,7 +10,7 @@ local function base(batch)
 end
 
 t.test("globals, upvalues, fields and redefined functions are read anew", { ranks = { 1, 2 } }, function()
-  local factor, config, key = 1, { inner = { 1 } }, "ex" .. "tra"
+  local factor, config, key = 1, { inner = { 1 } }, "ex" .. "tra" ---@type number, table<string, any>, string
   weight, helper = nil, function(x)
     return x
   end
