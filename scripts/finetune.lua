@@ -15,10 +15,10 @@ local args = training.parse(arg, {
   flags = {
     { "--export", { "string" }, "A new folder for the result, in Hugging Face's format", neutral = true },
     { "--export-dtype", DTYPE, "Its weights' type", neutral = true },
-    { "--lora-rank", { "integer", min = 1 }, "Freeze the model, and train adapters of this rank" },
+    { "--lora-rank", { "integer", min = 1 }, "Freeze the model, and train adapters of this rank", fixed = true },
     { "--lora-alpha", { "number", above = 0 }, "Scales them by this over the rank (twice the rank)", neutral = true },
     { "--lora-dropout", { "number", min = 0, below = 1 }, "Dropout on their inputs (0)" },
-    { "--lora-targets", { "string" }, "The layers to adapt, such as query value (every linear)", args = "+" },
+    { "--lora-targets", { "string" }, "Those to adapt, as in query value (every linear)", args = "+", fixed = true },
   },
 })
 if not args then
@@ -36,7 +36,7 @@ if next(lora) and not lora.rank then
   error "the other --lora flags need --lora-rank; add it"
 elseif args.export_dtype and not args.export then
   error "--export-dtype needs --export; add it"
-elseif not (args.export or args.save) then
+elseif not (args.export or args.save or args.resumed) then
   ms.notice "without --export or --save, the result will not be kept"
 end
 

@@ -16,8 +16,6 @@ static void on_signal(int number) {
     if (number == SIGUSR1 || atomic_load(&interp->ctx->stoppable)) {
         atomic_store(&interp->ctx->stop, true);
         atomic_store(&stopping, stopping || terminates);
-        if (terminates) /* whatever reads the output may be ending too */
-            signal(SIGPIPE, SIG_IGN);
     } else if (!terminates) {
         ms_interrupt(interp); /* NOLINT(bugprone-signal-handler): it only sets flags */
     } else if (!stopping && number == SIGHUP) {

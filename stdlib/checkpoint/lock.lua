@@ -5,7 +5,7 @@ local folder = require "moonshard.checkpoint.folder"
 
 local lock = {}
 
----By the folder's real path. The Trainers of one job share a lock, as when a new one resumes an old one's saves.
+---By the real path of the lock's file. The Trainers of one job share a lock, as when one resumes another's saves.
 ---@type table<string, { file: any, holders: table<table, boolean> }>
 local held = {}
 
@@ -16,18 +16,20 @@ local function take(dir, path)
   local file, result = core.lock_file(path)
   if result == "busy" then
     file:close()
-    check.fail("save: another job is saving to '%s'; wait until it has ended, or choose another folder", dir)
+    check.fail("another job is saving to '%s'; wait until it has ended, or choose another folder", dir)
   elseif result == "unsupported" then
     core.notice(("the file system of '%s' has no locks, so nothing keeps a second job from saving there"):format(dir))
   end
   return file
 end
 
----Locks a folder that exists, until all its holders have released it.
+---Locks a folder until all its holders have released it.
 ---@param dir string
 ---@param holder table
-function lock.acquire(dir, holder)
-  local key, path = core.real_path(dir) or dir, folder.join(dir, folder.LOCK)
+---@param path? string of the lock's file, if that cannot be in the folder
+function lock.acquire(dir, holder, path)
+  path = path or folder.join(dir, folder.LOCK)
+  local key = folder.canonical(path)
   local old = held[key]
   if not (old and core.stat(path)) then -- the folder may have been removed and made again
     held[key] = { file = take(dir, path), holders = old and old.holders or setmetatable({}, { __mode = "k" }) }

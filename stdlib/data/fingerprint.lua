@@ -44,7 +44,7 @@ end
 ---Hosts may each have a copy of their own, and ranks that read different samples would train on without a sign.
 ---@param corpus ms.data.Corpus
 function fingerprint.check_copies(corpus)
-  if ms.world_size() == 1 or corpus.blank then
+  if ms.world_size() == 1 or ms.mesh().pretended then
     return
   end
   local _ <close> = ms.eager()

@@ -205,7 +205,7 @@ function Store:confirm(graph)
   end
   if count > 0 then
     local hint = "every rank must make the same parameters, from the same initial values; "
-      .. "walk tables with ms.sorted_pairs, and let nothing depend on the rank or the clock"
+      .. "let nothing depend on the rank or the clock"
     core.handshake(0, hash, ("making %d parameter%s"):format(count, count > 1 and "s" or ""), hint)
   end
   for _, spec in ipairs(graph.params) do

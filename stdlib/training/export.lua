@@ -2,7 +2,9 @@
 local ms = require "moonshard"
 local Run = require "moonshard.checkpoint.run"
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 local folder = require "moonshard.checkpoint.folder"
+local lock = require "moonshard.checkpoint.lock"
 local loop = require "moonshard.training.loop"
 local together = require "moonshard.together"
 
@@ -17,7 +19,25 @@ local function origin(args, save, steps)
   return ("%s step %d %s"):format(save, steps, args.export_dtype or "default")
 end
 
----Raises now if the export could not be written at the end. Every rank calls it.
+---Beside the folder, which must stay empty.
+---@param args table
+---@return string path
+local function lock_path(args)
+  return (folder.canonical(args.export):gsub("([^/]*)$", ".%1.lock", 1))
+end
+
+---Without this, the slower of two runs would find the folder taken at its end, with nowhere to put its weights.
+---@param args table
+local function reserve(args)
+  together("reserving the export's folder", function()
+    local file <close> = ms.rank() == 0 and not folder.spared(args.export) and io.open(lock_path(args), "a") or nil
+    if file then -- an empty folder may lie in one that cannot be written
+      lock.acquire(args.export, args, lock_path(args))
+    end
+  end)
+end
+
+---Raises now if the export could not be written at the end, and keeps other runs from its folder. Every rank calls it.
 ---@param args table
 ---@param model function
 ---@param plan ms.training.Plan
@@ -28,6 +48,9 @@ function export.check(args, model, plan)
       check.fail("--export needs a folder to itself, but the run writes '%s' there; choose another", path)
     end
   end
+  if (args.exit_interval or args.exit_duration_in_mins) and not args.save then
+    check.fail "a run that stops early needs --save, or it could never reach its --export; add it"
+  end
   local loaded = args.loaded
   if args.resumed and loop.count_steps(plan, loaded) <= loaded.steps then
     local found = together("looking for an export", function()
@@ -37,6 +60,7 @@ function export.check(args, model, plan)
   end
   if not args.exported then
     ms.formats.check_export(ms.models.describe(model), args.export)
+    reserve(args)
   end
 end
 
@@ -51,6 +75,10 @@ function export.write(args, trainer)
   local save = Run.of(trainer).latest
   local options = { dtype = args.export_dtype, origin = save and origin(args, save, trainer.steps) }
   ms.formats.export(trainer:source(), args.export, options)
+  if ms.rank() == 0 and not folder.spared(args.export) then
+    core.remove(lock_path(args))
+  end
+  lock.release(args)
   ms.print("exported to " .. args.export)
 end
 

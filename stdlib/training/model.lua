@@ -172,7 +172,9 @@ end
 ---@param args table
 function model.fit_tokenizer(args)
   args.grown = args.resumed and args.loaded.recipe.grown or nil
-  if not (args.pretrained and args.loaded.model) then
+  if args.loaded and not (args.pretrained or args.resumed or tokenizers.keeps_ids(args)) then
+    check.fail("the tokenizer has other ids than that of '%s', which would make nonsense of them", args.loaded.path)
+  elseif not (args.pretrained and args.loaded.model) then
     return
   end
   local size = tokenizers.tokenizer(args).size

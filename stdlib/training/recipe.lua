@@ -10,6 +10,7 @@ local tokenizers = require "moonshard.training.flags.tokenizer"
 ---@field flags table<string, number|string|boolean> by key, false where one is unset
 ---@field tokenizer? string its hash
 ---@field data? table<string, string> the fingerprints of the training, validation and test data
+---@field pretrained? string the --pretrained-checkpoint that it started from
 ---@field grown? boolean whether its token tables were given more rows at its start
 
 local recipe = {}
@@ -84,7 +85,13 @@ function recipe.of(args)
     end
   end
   flags.global_batch_size = duration.batch_size(args)
-  return { flags = flags, tokenizer = tokenizers.tokenizer(args).hash, data = args.fingerprints, grown = args.grown }
+  return {
+    flags = flags,
+    tokenizer = tokenizers.tokenizer(args).hash,
+    data = args.fingerprints,
+    grown = args.grown,
+    pretrained = args.resumed and args.loaded.recipe.pretrained or plain(args.pretrained_checkpoint) or nil,
+  }
 end
 
 ---@param value any
@@ -125,14 +132,45 @@ end
 
 local PARTS = { train = "training", validation = "validation", test = "test" }
 
+local NEW_RUN = "to start a new run from its weights, give --finetune, and another --save"
+
+---Refuses a change with which the command would not do what it says.
+---@param args table
+---@param saved ms.training.Recipe
+---@param now ms.training.Recipe
+---@param is_finished boolean
+local function check_same_run(args, saved, now, is_finished)
+  local path, has_other_data = args.loaded.path, saved.flags.data_path and saved.flags.data_path ~= now.flags.data_path
+  if saved.data and now.data then
+    has_other_data = args.data_path and saved.data.train ~= now.data.train
+  end
+  if has_other_data and is_finished then
+    check.fail("'%s' has ended, so resuming it would not train on this other data; %s", path, NEW_RUN)
+  elseif has_other_data and saved.data and args.epochs then
+    check.fail("'%s' has spent part of --epochs on other data; give that data, or, %s", path, NEW_RUN)
+  elseif saved.pretrained and args.pretrained_checkpoint and saved.pretrained ~= plain(args.pretrained_checkpoint) then
+    local message = "'%s' started from '%s', so --pretrained-checkpoint %s would not be read; leave it out, or start "
+      .. "a new run in another folder"
+    check.fail(message, path, saved.pretrained, args.pretrained_checkpoint)
+  end
+  for key, flag in groups.each(saved.tokenizer and tables[args] or {}) do
+    if flag.fixed and (saved.flags[key] or false) ~= now.flags[key] then
+      local change = recipe.change(key, saved.flags[key], now.flags[key])
+      check.fail("%s, which resuming '%s' cannot change; give it as it was, or, %s", change, path, NEW_RUN)
+    end
+  end
+end
+
 ---Refuses what a resumed run cannot change, and announces the rest.
 ---@param args table
-function recipe.compare(args)
+---@param is_finished boolean
+function recipe.compare(args, is_finished)
   local saved, now, lines = args.loaded.recipe, recipe.of(args), {}
   if saved.data and saved.flags.data_path and not args.data_path then
     check.fail("'%s' would go on with the built-in text in place of its data; give --data-path", args.loaded.path)
   end
   check_tokenizer(args, saved, now)
+  check_same_run(args, saved, now, is_finished)
   for key, flag, group in groups.each(tables[args] or {}) do
     local before = saved.flags[key]
     local is_elsewhere = flag.in_schedule or group.in_schedule or flag.sets and not args.given[key] -- in the model

@@ -81,8 +81,14 @@ function schedule.settle(args)
   elseif args.use_checkpoint_opt_param_scheduler and has_ended(saved, args.loaded.samples) then
     check.fail("%sthe saved one has ended at a rate of 0, so nothing would be learned; %s", text, EXTEND)
   end
-  ms.notice(text .. (args.override_opt_param_scheduler and "following the flags" or "following the checkpoint"))
-  return args.override_opt_param_scheduler and wanted or saved
+  if args.override_opt_param_scheduler then
+    ms.notice(text .. "following the flags")
+    return wanted
+  end
+  local stalls = wanted.lr_decay_samples > saved.lr_decay_samples and has_ended(saved, saved.lr_decay_samples)
+  local ending = (", whose rate is 0 after %.15g samples; to learn on, %s"):format(saved.lr_decay_samples, EXTEND)
+  ms.notice(text .. "following the checkpoint" .. (stalls and ending or ""))
+  return saved
 end
 
 ---@param s table<string, any> settings

@@ -3,6 +3,7 @@ local ms = require "moonshard"
 local Run = require "moonshard.checkpoint.run"
 local Writer = require "moonshard.checkpoint.writer"
 local duration = require "moonshard.training.duration"
+local loop = require "moonshard.training.loop"
 local recipe = require "moonshard.training.recipe"
 local schedule = require "moonshard.training.schedule"
 
@@ -56,7 +57,11 @@ end
 local function load(args, trainer)
   local resumes = args.resumed and not args.finetune and not ms.mesh().pretended
   if resumes then
-    recipe.compare(args)
+    local is_finished = loop.count_steps(setup.plan(args), args.loaded) <= args.loaded.steps
+    recipe.compare(args, is_finished)
+    if not (is_finished or args.save or args.export) then
+      ms.notice "without --save, what this run adds will not be kept"
+    end
   end
   local _, path = trainer:load(args.load, {
     weights_only = args.finetune,

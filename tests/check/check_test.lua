@@ -42,13 +42,29 @@ t.test("a GPT with dropout and a key bias agrees, where the batch follows from d
   assert(not exists(metrics))
 end)
 
-t.test("16-bit types have their own tolerances, and steps that overflow do not count", function()
+t.test("16-bit types have their own tolerances, and a step that is retried is compared at its last scale", function()
   local result = gpt(2, "--tp 2 --fp16 --initial-loss-scale 4194304 --hysteresis 1")
   agrees(result, 3)
-  t.contains(result.stdout, "step 1 of Trainer 1", "is not compared: the loss scale of 4194304", "float16 tolerances")
+  t.contains(result.stdout, "step 3 of Trainer 1", "float16 tolerances")
+  assert(not result.stdout:find "step 4", result.stdout)
   result = gpt(2, "--pp 2 --bf16 --global-batch-size 6")
   agrees(result, 3)
   t.contains(result.stdout, "bfloat16 tolerances")
+end)
+
+t.test("steps that overflow do not count", function()
+  local loop = t.file [[
+    local ms = require "moonshard"
+    local trainer = ms.Trainer {
+      model = function(b) return ms.nn.linear("f", b.x, 2):square():mean() end,
+      optimizer = ms.optim.sgd {},
+      dtype = "float16",
+      loss_scale = { initial = 2 ^ 22, hysteresis = 1 },
+    }
+    for _ = 1, 30 do trainer:step { x = ms.ones { 4, 3 } } end]]
+  local result = t.run { "check", "-n", 2, loop }
+  agrees(result, 3)
+  t.contains(result.stdout, "step 1 of Trainer 1", "is not compared: the loss scale of 4194304")
 end)
 
 t.test("every kind of parallelism at once agrees", { slow = true }, function()

@@ -111,6 +111,36 @@ t.test("a stop owes its export, and a finished run writes only what is missing",
   t.equal({ launch("").code, t.read(out .. "/model.safetensors"), #ms.checkpoint.saves(saves) }, { 0, weights, 2 })
 end)
 
+t.test("a resume that would not do what its command says is refused", function()
+  local base, saves, text = published(), t.path(), support.text_file()
+  local other = t.file(t.read(text):upper())
+  local flags = "--epochs 0.01 --lr-decay-style constant --eval-iters 0 --lora-rank 2 --lora-targets value "
+    .. "--data-path %s "
+  local first = flags .. "--pretrained-checkpoint %s --save %s --load %s"
+  local function refused(reason, more, ...)
+    local out = t.path()
+    local result = start(1, "finetune", flags .. "--export %s --load %s " .. more, text, out, saves, ...)
+    t.equal({ result.code, ms.checkpoint.exists(out) }, { 1, false }, more)
+    t.contains(result.stderr, reason)
+  end
+  run(1, "finetune", first, text, base, saves, saves)
+  refused("would not train on this other data", "--epochs 0.001 --data-path %s", other)
+  refused("part of --epochs on other data", "--epochs 1 --data-path %s", other)
+  refused("--lora-targets was value, and is now query", "--lora-targets query")
+  refused("would not be read", "--pretrained-checkpoint %s", published())
+  refused("could never reach its --export", "--exit-interval 5")
+end)
+
+t.test("a second run that names the same export is refused at its start", function()
+  local out, holder = t.path(), {}
+  local lock = require "moonshard.checkpoint.lock"
+  lock.acquire(out, holder, (out:gsub("([^/]*)$", ".%1.lock", 1)))
+  local result = start(1, "finetune", "--load %s --data-path %s --export %s", published(), support.text_file(), out)
+  lock.release(holder)
+  t.equal({ result.code, result.stdout }, { 1, "" })
+  t.contains(result.stderr, "another job is saving to")
+end)
+
 t.test("a run that diverges exports nothing", function()
   local out = t.path()
   local flags = "--load %s --data-path %s --lr 1e30 --train-iters 2 --export %s"
@@ -158,6 +188,7 @@ t.test("mistakes are reported before any training", function()
     { "finetune", "--data-path %s --load %s --export " .. base, base, "empty" },
     { "finetune", "--data-path %s --load %s --export out/ --metrics out/steps.jsonl", "a folder to itself" },
     { "finetune", "--data-path %s --load %s --export " .. path .. "/out", "cannot" },
+    { "evaluate", "--data-path %s --load %s --tokenizer tests/tokenizer/fixtures/gpt2.json", "has other ids" },
     { "evaluate", "--data-path %s", "give --load a model's folder" },
     { "evaluate", "--data-path %s --load %s --split 9,1", "unknown option '--split'" },
   } do

@@ -115,8 +115,8 @@ t.test("a bad id on one rank stops the step on all, with the weights as they wer
 end)
 
 t.test("ranks that build different graphs or feed different data are stopped", { ranks = 2 }, function()
-  in_call("new(function(b) return plain(b) * (1 + ms.rank()) end):step(batch)", "ms.sorted_pairs")
-  in_call("new(function(b) return (b.x * ms.param('w' .. ms.rank(), { 2 })):sum() end):step(batch)", "ms.sorted_pairs")
+  in_call("new(function(b) return plain(b) * (1 + ms.rank()) end):step(batch)", "on the rank")
+  in_call("new(function(b) return (b.x * ms.param('w' .. ms.rank(), { 2 })):sum() end):step(batch)", "on the rank")
   local own_start = "ms.param('w', { 2 }, { init = ms.tensor { 1, ms.rank() } })"
   in_call("new(function(b) return (b.x * " .. own_start .. "):sum() end):step(batch)", "same initial values")
   in_call("batch.x = batch.x * ms.rank() new():step(batch)", "ms.from_rows")

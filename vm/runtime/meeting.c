@@ -143,8 +143,8 @@ static ms_status meet_logical(ms_job *job, const ms_run *run, ms_error *err) {
     snprintf(what, sizeof what, "%s graph %08" PRIx32 "%s at %s", hyper ? "training" : "running", (uint32_t)job->hash,
              rate, origin_of(run));
     MS_TRY(ms_handshake_group(job->ctx, group, hash, what,
-                              "every rank must build the same model and take the same steps; the order of pairs() "
-                              "differs between processes, so use ms.sorted_pairs",
+                              "every rank must build the same model and take the same steps; let nothing that the "
+                              "model reads depend on the rank",
                               err));
     return job->feeds_checked == ms_chapter(job->ctx) ? MS_OK : compare_feeds(job, run, group, err);
 }

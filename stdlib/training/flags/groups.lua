@@ -5,6 +5,7 @@ local sorted = require "moonshard.sorted"
 ---@class ms.training.Flag
 ---@field args? integer|string how many words follow it
 ---@field neutral? boolean it changes the result by rounding at most, so a save does not record it. Groups have this too
+---@field fixed? boolean a resumed run cannot change it
 ---@field in_schedule? boolean a save's schedule has it, and that is compared by itself. Groups have this too
 ---@field derive? fun(args: table): any its default, where that is not the rule's. A resumed run takes the saved value
 ---@field shown? string what --help says of such a default
