@@ -2,7 +2,7 @@
 #ifndef MS_CUDA_LOADER_H
 #define MS_CUDA_LOADER_H
 
-#include "vm/runtime/device.h"
+#include "vm/device/device.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -3,6 +3,7 @@
 #define MS_COLLECTIVE_H
 
 #include "vm/graph/builder.h"
+#include "vm/ranks/context.h"
 
 enum { MS_RING_ATTR }; /* the first attribute of each */
 #define MS_RING_ID                                                                                                     \

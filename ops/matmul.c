@@ -131,6 +131,7 @@ static const ms_attr_def attrs[] = {[TRANSPOSE_X] = {.name = "transpose_x", .typ
 
 const ms_op_def ms_op_matmul = {
     .name = "matmul",
+    .flags = MS_OP_COSTLY | MS_OP_CONTRACTS,
     .inputs = {OPERANDS},
     .outputs = {{.name = "out"}},
     .attrs = attrs,

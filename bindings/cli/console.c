@@ -4,8 +4,8 @@
 #include "bindings/lua/binding.h"
 #include "bindings/lua/module.h"
 #include "bindings/lua/sources.h"
-#include "vm/runtime/lockstep.h"
-#include "vm/runtime/wait.h"
+#include "vm/ranks/lockstep.h"
+#include "vm/ranks/wait.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -6,6 +6,7 @@
 #include "bindings/cli/cli.h"
 #include "bindings/cli/wire.h"
 #include "bindings/embed/interp.h"
+#include "vm/ranks/context.h"
 
 #include <mpi.h>
 #include <sys/stat.h>

@@ -3,7 +3,7 @@
 #include "bindings/cli/cli.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda_loader.h"
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 #include <cblas.h>
 #include <dlfcn.h>

@@ -2,8 +2,8 @@
  * waits. That moves each rank's output to the front end, and its Ctrl-C to each rank. */
 #include "bindings/cli/console.h"
 #include "bindings/cli/world.h"
-#include "vm/runtime/lockstep.h"
-#include "vm/runtime/wait.h"
+#include "vm/ranks/lockstep.h"
+#include "vm/ranks/wait.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -4,8 +4,8 @@
 #include "bindings/lua/module.h"
 #include "kernels/cpu/cpu.h"
 #include "ops/registry.h"
-#include "vm/runtime/lockstep.h"
-#include "vm/runtime/network.h"
+#include "vm/ranks/lockstep.h"
+#include "vm/ranks/network.h"
 
 #include <stdlib.h>
 

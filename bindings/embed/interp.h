@@ -5,6 +5,7 @@
 #include "bindings/embed/moonshard_lua.h"
 #include "vm/base/habits.h"
 #include "vm/graph/op.h"
+#include "vm/ranks/context.h"
 
 /* A host's stay inside a public call. */
 typedef struct ms_visit {

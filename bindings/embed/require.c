@@ -4,7 +4,7 @@
 #include "bindings/lua/module.h"
 #include "kernels/comm/mpi.h"
 #include "kernels/comm/origin.h"
-#include "vm/runtime/network.h"
+#include "vm/ranks/network.h"
 
 #include <stdlib.h>
 

@@ -3,8 +3,8 @@
 #ifndef MS_LUA_BINDING_H
 #define MS_LUA_BINDING_H
 
-#include "vm/runtime/context.h"
-#include "vm/runtime/scope.h"
+#include "vm/ranks/context.h"
+#include "vm/run/scope.h"
 
 #include <lauxlib.h>
 

@@ -3,7 +3,7 @@
  * A part is a table that says where it lies, and is looked up afresh by each call: { scope, name } for a parameter,
  * with { optimizer, quantity } for its master or a moment, or with { first_row, rows } if the entry is this dp rank's
  * rows of so many; or { tensor } for a whole one on the host. */
-#include "vm/io/checkpoint.h"
+#include "vm/files/checkpoint.h"
 
 #include "bindings/lua/files.h"
 #include "bindings/lua/optimizer.h"

@@ -1,6 +1,6 @@
 /* Requests from outside the script that a training loop should stop. */
 #include "bindings/lua/binding.h"
-#include "vm/runtime/lockstep.h"
+#include "vm/ranks/lockstep.h"
 
 #define GUARD "ms.StopGuard"
 

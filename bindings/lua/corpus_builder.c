@@ -1,5 +1,5 @@
 /* Tokenizing files into an indexed dataset. */
-#include "vm/io/corpus_builder.h"
+#include "vm/text/corpus_builder.h"
 
 #include "bindings/lua/corpus_input.h"
 #include "bindings/lua/dataset.h"

@@ -2,7 +2,7 @@
 
 #include "bindings/lua/files.h"
 #include "vm/base/hash.h"
-#include "vm/io/file.h"
+#include "vm/files/file.h"
 
 #include <inttypes.h>
 #include <sys/stat.h>

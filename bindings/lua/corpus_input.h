@@ -3,7 +3,7 @@
 #define MS_LUA_CORPUS_INPUT_H
 
 #include "bindings/lua/binding.h"
-#include "vm/io/corpus_builder.h"
+#include "vm/text/corpus_builder.h"
 
 /* Pushes a userdata with that many closed inputs. It closes them when it is collected. */
 ms_corpus_input *ms_lua_new_inputs(lua_State *L, int count);

@@ -2,7 +2,7 @@
 #include "bindings/lua/dataset.h"
 
 #include "bindings/lua/files.h"
-#include "vm/io/corpus.h"
+#include "vm/text/corpus.h"
 
 #include <inttypes.h>
 

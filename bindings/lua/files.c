@@ -1,7 +1,7 @@
 /* Files and folders. */
 #include "bindings/lua/files.h"
 
-#include "vm/io/file.h"
+#include "vm/files/file.h"
 
 #include <dirent.h>
 #include <errno.h>

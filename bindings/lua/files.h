@@ -3,7 +3,7 @@
 #define MS_LUA_FILES_H
 
 #include "bindings/lua/binding.h"
-#include "vm/io/safetensors.h"
+#include "vm/files/safetensors.h"
 
 /* A path that is not empty, in an interpreter that may touch files. `what` is the function's name. */
 const char *ms_lua_check_path(lua_State *L, int index, const char *what);

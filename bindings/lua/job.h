@@ -2,7 +2,7 @@
 #ifndef MS_LUA_JOB_H
 #define MS_LUA_JOB_H
 
-#include "vm/runtime/job.h"
+#include "vm/run/job.h"
 
 #include <lua.h>
 

@@ -3,7 +3,7 @@
 #include "kernels/cuda_loader.h"
 #include "vm/base/hash.h"
 #include "vm/base/interrupt.h"
-#include "vm/runtime/lockstep.h"
+#include "vm/ranks/lockstep.h"
 
 #include <sys/utsname.h>
 

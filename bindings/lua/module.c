@@ -4,7 +4,7 @@
 #include "bindings/lua/binding.h"
 #include "bindings/lua/optimizer.h"
 #include "bindings/lua/sources.h"
-#include "vm/runtime/wait.h"
+#include "vm/ranks/wait.h"
 
 #include <lualib.h>
 

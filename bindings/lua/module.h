@@ -2,7 +2,7 @@
 #ifndef MS_LUA_MODULE_H
 #define MS_LUA_MODULE_H
 
-#include "vm/runtime/context.h"
+#include "vm/ranks/context.h"
 
 #include <lua.h>
 

@@ -1,6 +1,6 @@
 /* The registry and the ops of a program as tables, and eager calls. */
 #include "bindings/lua/graph.h"
-#include "vm/runtime/eager.h"
+#include "vm/run/eager.h"
 
 const ms_op_def *ms_lua_check_op(lua_State *L, int index) {
     const ms_op_def *def;

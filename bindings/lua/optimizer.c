@@ -2,8 +2,8 @@
 #include "bindings/lua/optimizer.h"
 
 #include "bindings/lua/binding.h"
-#include "ops/fused_lamb.h"
-#include "vm/runtime/optimizer_layout.h"
+#include "ops/paddle/fused_lamb.h"
+#include "vm/run/optimizer_layout.h"
 
 #define OPTIMIZER "ms.Optimizer"
 

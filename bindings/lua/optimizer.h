@@ -2,7 +2,7 @@
 #ifndef MS_LUA_OPTIMIZER_H
 #define MS_LUA_OPTIMIZER_H
 
-#include "vm/runtime/optimizer.h"
+#include "vm/run/optimizer.h"
 
 #include <lua.h>
 

@@ -1,6 +1,6 @@
 /* Pipelines, between the Trainer's tables and vm/passes/pipeline.h. */
 #include "bindings/lua/graph.h"
-#include "vm/runtime/scope.h"
+#include "vm/run/scope.h"
 
 /* The list table[key]. Leaves it, and the scratch memory of the result, on the stack. */
 static const int *read_ints(lua_State *L, int table, const char *key, int *count) {

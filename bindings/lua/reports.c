@@ -1,6 +1,6 @@
 /* What timers, metrics and event files need of the machine. */
 #include "bindings/lua/files.h"
-#include "vm/io/file.h"
+#include "vm/files/file.h"
 
 #include <sys/utsname.h>
 #include <time.h>

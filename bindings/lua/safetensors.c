@@ -1,5 +1,5 @@
 /* Reading and writing safetensors files. */
-#include "vm/io/safetensors.h"
+#include "vm/files/safetensors.h"
 
 #include "bindings/lua/files.h"
 

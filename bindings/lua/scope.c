@@ -1,7 +1,7 @@
 /* The scope userdata. Each one holds a reference of its own, so closing one leaves the other holders' alone. */
 #include "bindings/lua/binding.h"
 #include "vm/base/hash.h"
-#include "vm/runtime/shard.h"
+#include "vm/run/shard.h"
 
 #define SCOPE "ms.Scope"
 

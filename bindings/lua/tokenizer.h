@@ -2,7 +2,7 @@
 #ifndef MS_LUA_TOKENIZER_H
 #define MS_LUA_TOKENIZER_H
 
-#include "vm/io/tokenizer/tokenizer.h"
+#include "vm/text/tokenizer/tokenizer.h"
 
 #include <lua.h>
 

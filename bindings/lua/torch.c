@@ -1,5 +1,5 @@
 /* Files of torch.save, for stdlib/formats/torch.lua. */
-#include "vm/io/torch.h"
+#include "vm/files/torch.h"
 #include "bindings/lua/binding.h"
 
 #include <string.h>

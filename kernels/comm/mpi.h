@@ -2,7 +2,7 @@
 #ifndef MS_MPI_H
 #define MS_MPI_H
 
-#include "vm/runtime/network.h"
+#include "vm/ranks/network.h"
 
 #include <mpi.h>
 

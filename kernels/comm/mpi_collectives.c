@@ -6,8 +6,8 @@
  * within an int and a reduction's inputs within the cache. */
 #include "kernels/comm/combine.h"
 #include "kernels/comm/mpi_private.h"
-#include "vm/runtime/solo.h"
-#include "vm/runtime/wait.h"
+#include "vm/device/solo.h"
+#include "vm/ranks/wait.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef MS_CPU_H
 #define MS_CPU_H
 
-#include "vm/runtime/device.h"
+#include "vm/device/device.h"
 
 #ifdef __cplusplus
 extern "C" {

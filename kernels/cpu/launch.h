@@ -6,7 +6,7 @@
 #define MS_CPU_LAUNCH_H
 
 #include "kernels/formulas/convert.h"
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 #ifndef MS_ISA
 #define MS_ISA portable

@@ -3,7 +3,7 @@
 #define MS_CUDA_COMM_H
 
 #include "kernels/cuda/cuda_device.h"
-#include "vm/runtime/transport.h"
+#include "vm/device/transport.h"
 
 /* Over NCCL. Collective over `host`, which only carries the start-up. */
 ms_status ms_nccl_connect(ms_cuda *d, ms_comm *host, ms_comm **out, ms_error *err);

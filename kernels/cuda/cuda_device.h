@@ -2,7 +2,7 @@
 #ifndef MS_CUDA_DEVICE_H
 #define MS_CUDA_DEVICE_H
 
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 #include <cuda_runtime_api.h>
 

@@ -3,7 +3,7 @@
 #define MS_FORMULAS_ATTENTION_H
 
 #include "kernels/formulas/convert.h"
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 /* [begin, end). An empty one is always {0, 0}. */
 typedef struct ms_key_range {

@@ -4,7 +4,7 @@
 #define MS_FUNCTIONS_H
 
 #include "kernels/formulas/elementary.h"
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 MS_FORMULA int ms_operand_count(ms_function fn) {
 #define MS_OPERANDS_IF(name, operands) fn == MS_FN_##name ? (operands):

@@ -3,7 +3,7 @@
 #define MS_FORMULAS_LSTM_H
 
 #include "kernels/formulas/elementary.h"
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 typedef struct ms_gates {
     float i, f, g, o;

@@ -3,7 +3,7 @@
 #define MS_RANDOM_H
 
 #include "kernels/formulas/convert.h"
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 typedef struct ms_random_block {
     uint32_t words[4];

@@ -3,7 +3,7 @@
 #define MS_UPDATE_H
 
 #include "kernels/formulas/convert.h"
-#include "vm/runtime/update_kernels.h"
+#include "vm/device/update_kernels.h"
 
 #include <float.h>
 

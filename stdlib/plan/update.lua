@@ -35,7 +35,7 @@ local function flat_tensors(trainer, params)
   return tensors
 end
 
----In the order of vm/runtime/optimizer_step.c.
+---In the order of vm/run/optimizer_step.c.
 ---@param trainer ms.Trainer
 ---@param settings ms.OptimizerSettings
 ---@param buckets table[]

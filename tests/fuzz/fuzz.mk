@@ -6,7 +6,7 @@ SECONDS ?= 60
 FUZZ_CC ?= clang
 FUZZ := $(BUILD)/fuzz
 FUZZ_NAMES := $(patsubst tests/fuzz/%_fuzz.c,%,$(wildcard tests/fuzz/*_fuzz.c))
-FUZZ_OBJECTS := $(patsubst %.c,$(FUZZ)/obj/%.o,$(call find,vm/base vm/io,*.c))
+FUZZ_OBJECTS := $(patsubst %.c,$(FUZZ)/obj/%.o,$(call find,vm/base vm/files vm/text,*.c))
 FUZZ_CFLAGS := $(filter-out -fopenmp,$(SOURCE_FLAGS)) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all \
     -D__SANITIZE_ADDRESS__
 FUZZ_LIMITS := -max_len=65536 -timeout=25 -rss_limit_mb=2048

@@ -1,6 +1,6 @@
 /* An index that is accepted must have documents that tile its tokens. */
 #include "tests/fuzz/fuzz.h"
-#include "vm/io/indexed.h"
+#include "vm/text/indexed.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     ms_index index;

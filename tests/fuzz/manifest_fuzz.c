@@ -1,6 +1,6 @@
 /* The input stands for the manifest of the format-1 fixture, and gets a good checksum so that it is parsed. */
 #include "tests/fuzz/fuzz.h"
-#include "vm/io/checkpoint.h"
+#include "vm/files/checkpoint.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Every row of an array that is accepted must lie within its file. */
 #include "tests/fuzz/fuzz.h"
-#include "vm/io/npy.h"
+#include "vm/text/npy.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     ms_array array;

@@ -1,6 +1,6 @@
 /* Any file, taken for any container, gives records or an error, and comes to an end. */
 #include "tests/fuzz/fuzz.h"
-#include "vm/io/records.h"
+#include "vm/text/records.h"
 
 static ms_status read_all(ms_records *records, ms_text_input *input, ms_error *err) {
     for (size_t length;; ms_text_input_take(input, length)) {

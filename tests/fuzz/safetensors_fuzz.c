@@ -1,5 +1,5 @@
 #include "tests/fuzz/fuzz.h"
-#include "vm/io/safetensors.h"
+#include "vm/files/safetensors.h"
 
 /* Into memory of exactly the size that the header promises. */
 static void read_slice(const ms_safetensors *s, const ms_stored_tensor *t, int dim) {

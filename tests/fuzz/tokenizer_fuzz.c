@@ -1,6 +1,6 @@
 /* The input is a tokenizer.json. If it loads, it encodes some texts and the end of the input, and decodes them. */
 #include "tests/fuzz/fuzz.h"
-#include "vm/io/tokenizer/tokenizer.h"
+#include "vm/text/tokenizer/tokenizer.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* The pickle reader, both containers of torch.save, and the reading of strided tensors. */
 #include "tests/fuzz/fuzz.h"
-#include "vm/io/torch_private.h"
+#include "vm/files/torch_private.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda_loader.h"
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 #include <stdio.h>
 #include <stdlib.h>

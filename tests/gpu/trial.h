@@ -3,7 +3,7 @@
 #ifndef MS_TRIAL_H
 #define MS_TRIAL_H
 
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 typedef enum trial_size { SMALL, NORMAL, LARGE } trial_size;
 

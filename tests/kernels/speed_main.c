@@ -2,7 +2,7 @@
  *     build/tests/kernels_speed LAYERS HEADS WIDTH CONTEXT BATCH VOCABULARY [THREADS] [ROUNDS] [DTYPE]
  * Every layer has its own arrays, so weights come from memory as they do in training. A figure is the fastest round. */
 #include "kernels/cpu/cpu.h"
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 #include <cblas.h>
 #include <math.h>

@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/formulas/convert.h"
-#include "vm/runtime/kernels.h"
+#include "vm/device/kernels.h"
 
 #include <criterion/criterion.h>
 

@@ -11,7 +11,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda_loader.h"
 #include "kernels/formulas/convert.h"
-#include "vm/runtime/context.h"
+#include "vm/ranks/context.h"
 
 #include <math.h>
 #include <stdio.h>

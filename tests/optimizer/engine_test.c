@@ -1,6 +1,6 @@
 /* What a Lua script cannot see: the calls that a step makes of its device and its rings, and its use of threads. */
 #include "kernels/cpu/cpu.h"
-#include "vm/runtime/optimizer.h"
+#include "vm/run/optimizer.h"
 
 #include <criterion/criterion.h>
 #include <math.h>

@@ -1,5 +1,5 @@
 #include "tests/ranks/support.h"
-#include "vm/runtime/lockstep.h"
+#include "vm/ranks/lockstep.h"
 
 static ms_status meet(uint64_t hash, const char *what) {
     return ms_handshake_group(ctx, ring(0), hash, what, "the hint", &err);

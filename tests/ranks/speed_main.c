@@ -1,6 +1,6 @@
 /* A benchmark, not a test: build/moonshard launch -n 2 build/tests/ranks_speed all_reduce handshake */
 #include "tests/ranks/support.h"
-#include "vm/runtime/lockstep.h"
+#include "vm/ranks/lockstep.h"
 
 enum { REPEATS = 31 };
 

@@ -4,7 +4,7 @@
 
 #include "kernels/comm/mpi.h"
 #include "kernels/cpu/cpu.h"
-#include "vm/runtime/context.h"
+#include "vm/ranks/context.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* tokenizer_speed TOKENIZER.json CORPUS: the seconds, at best, that OpenMP's threads take to encode the documents of a
  * corpus, which NULs separate, and the number of ids. Each try starts with empty caches. */
-#include "vm/io/file.h"
-#include "vm/io/tokenizer/tokenizer.h"
+#include "vm/files/file.h"
+#include "vm/text/tokenizer/tokenizer.h"
 
 #include <math.h>
 #include <omp.h>

@@ -3,7 +3,7 @@
 #define MS_ATTR_H
 
 #include "vm/base/pool.h"
-#include "vm/runtime/tensor.h"
+#include "vm/device/tensor.h"
 
 /* The field that holds each type is in its comment. Axes count from 0, or from -1 at the end; the Lua binding converts
  * from 1, and messages add 1 again. */

@@ -2,10 +2,12 @@
 #ifndef MS_OP_H
 #define MS_OP_H
 
-#include "vm/base/placement.h"
+#include "vm/base/mesh.h"
+#include "vm/device/kernels.h"
 #include "vm/graph/attr.h"
-#include "vm/runtime/context.h"
 
+typedef struct ms_context ms_context;
+typedef struct ms_registry ms_registry;
 typedef struct ms_op ms_op;
 typedef struct ms_value ms_value;
 typedef struct ms_builder ms_builder;
@@ -113,7 +115,9 @@ typedef enum ms_op_flags {
     MS_OP_CONSTANT = 16,    /* its gradient is zero by nature (sign, floor, detach), rather than unknown */
     MS_OP_RANDOM = 32,      /* has a string attribute `name` that keys its stream; the program fills it in if absent */
     MS_OP_INTERNAL = 64,    /* emitted by gradients and passes; left out of suggestions */
-    MS_OP_REDUCES = 128     /* sums many elements into few, so its partial sums can afford to travel in fp32 */
+    MS_OP_REDUCES = 128,    /* sums many elements into few, so its partial sums can afford to travel in fp32 */
+    MS_OP_COSTLY = 256,     /* selective recomputation keeps its result */
+    MS_OP_CONTRACTS = 512   /* its inputs' gradients are sums over a dimension that may be split, as a product's are */
 } ms_op_flags;
 
 typedef struct ms_op_def {

@@ -136,7 +136,7 @@ static void differentiate_op(tape *t, const ms_op *op) {
     op->def->grad(&(ms_grad){b, op, op->in, op->out, dout, wanted, din});
     for (int i = 0; i < op->n_in && b->status == MS_OK; i++)
         if (wanted[i] && din[i])
-            add_part(t, op->in[i], din[i], ms_op_is(op, "matmul"));
+            add_part(t, op->in[i], din[i], op->def->flags & MS_OP_CONTRACTS);
 }
 
 static ms_source source_of(const ms_value *value, unsigned role) {

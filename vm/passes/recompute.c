@@ -29,7 +29,7 @@ static bool is_cheap(const recomputer *r, const ms_op *op) {
     for (int i = 0; i < op->n_in; i++)
         if (is_activation(op->in[i]) && !r->values[op->in[i]->id].saved)
             return false;
-    return !ms_op_is(op, "matmul") && !ms_op_is(op, "place");
+    return !(op->def->flags & MS_OP_COSTLY) && !ms_op_is(op, "place");
 }
 
 static bool is_repeated(const recomputer *r, const ms_value *value, const ms_op *reader) {

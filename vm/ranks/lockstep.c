@@ -1,0 +1,465 @@
+/* A meeting is one or two rounds in which each rank posts a letter to every peer and reads one from each. Every pair of
+ * ranks numbers its meetings, so a rank can leave one early: the letters that it did not read are dropped later.
+ *
+ * A handshake has two rounds, HELLO and VERDICT. Until its verdict a rank may withdraw, and since nobody starts without
+ * every peer's verdict, nobody is left alone inside a collective.
+ *
+ * Ranks can also wait in a circle, each for a meeting that the next has not come to. So one that has waited a while
+ * tells everyone its chain: the lowest rank that it is waiting for, through others or being that rank itself. A chain
+ * that comes back to its first rank, still in the same wait, is a circle. */
+#include "vm/ranks/lockstep.h"
+
+#include "vm/base/hash.h"
+#include "vm/base/interrupt.h"
+#include "vm/ranks/network.h"
+#include "vm/ranks/wait.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    PATIENCE = 1,   /* seconds before a rank looks for a circle */
+    GRACE = 2,      /* seconds that other ranks get to end, once one has failed */
+    LONG_GRACE = 10 /* after a deadline, when several are silent: all but one may only have begun to wait later */
+};
+
+typedef enum letter_kind { HELLO, VERDICT, OUTCOME, END, CHAIN } letter_kind;
+
+typedef struct chain {
+    int first;
+    uint64_t wait; /* which of that rank's, from 1; 0 is no chain */
+} chain;
+
+typedef struct letter {
+    uint64_t meeting, hash;
+    chain chain;
+    letter_kind kind;
+    ms_status status;
+    bool rehearses;                         /* of a HELLO: see ms_peer; ms_vote's ballot travels in it too */
+    int overdue;                            /* of an END: see ms_network */
+    bool echo;                              /* the failure only follows from another rank's */
+    char text[sizeof(ms_error){0}.message]; /* the failure, or else what the sender is doing */
+} letter;
+
+typedef struct contact {
+    uint64_t meeting;
+    chain chain; /* its latest in this round */
+    bool awaited, ended, rehearses;
+    int overdue; /* from its END */
+} contact;
+
+struct ms_lockstep {
+    bool echo;
+    void (*attend)(void *user);
+    void *attend_user;
+
+    /* What the END letters have said so far. */
+    int culprit, equal_failures;
+    bool culprit_echoes;
+    ms_error failure;
+    ms_error *last_words; /* by world rank: the text of its chain, or of an END with an `overdue` */
+    uint64_t waits, endings;
+
+    int count; /* of the current meeting's peers, the caller excluded */
+    ms_peer *peers;
+    contact contacts[]; /* by world rank */
+};
+
+_Static_assert(sizeof(letter) <= MS_MAX_LETTER, "a letter must fit the network's limit");
+
+ms_lockstep *ms_lockstep_new(int ranks) {
+    ms_lockstep *s = calloc(1, sizeof *s + (sizeof(contact) + sizeof(ms_peer) + sizeof(ms_error)) * (size_t)ranks);
+    if (s) {
+        s->peers = (ms_peer *)(s->contacts + ranks);
+        s->last_words = (ms_error *)(s->peers + ranks);
+        s->culprit = -1;
+    }
+    return s;
+}
+
+void ms_lockstep_attend(ms_context *ctx, void (*attend)(void *user), void *user) {
+    ctx->lockstep->attend = attend;
+    ctx->lockstep->attend_user = user;
+}
+
+static double pause_attended(const ms_lockstep *s, ms_wait *wait) {
+    double waited = ms_pause(wait);
+    if (s->attend)
+        s->attend(s->attend_user);
+    return waited;
+}
+
+static void invite(ms_context *ctx, ms_peer peer) {
+    ms_lockstep *s = ctx->lockstep;
+    if (peer.rank != ctx->rank && !s->contacts[peer.rank].awaited) {
+        s->contacts[peer.rank].awaited = true;
+        s->contacts[peer.rank].meeting++;
+        s->peers[s->count++] = peer;
+    }
+}
+
+/* A meeting with `peers`, or else with the members of `group`, or else with everyone. */
+static void open_meeting(ms_context *ctx, const ms_peer *peers, const ms_group *group, int count, uint64_t hash) {
+    ms_lockstep *s = ctx->lockstep;
+    while (s->count > 0)
+        s->contacts[s->peers[--s->count].rank].awaited = false;
+    for (int i = 0; i < count; i++)
+        invite(ctx, peers ? peers[i] : (ms_peer){.rank = group ? group->ranks[i] : i, .hash = hash});
+}
+
+static void write_letter(const ms_context *ctx, letter *l, letter_kind kind, ms_status status, const char *text) {
+    memset(l, 0, offsetof(letter, text));
+    l->kind = kind;
+    l->status = status;
+    l->echo = ctx->lockstep->echo;
+    snprintf(l->text, sizeof l->text, "%s", text);
+}
+
+static ms_status post_round(ms_context *ctx, letter *l, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    size_t bytes = offsetof(letter, text) + strlen(l->text) + 1;
+    for (int i = 0; i < s->count; i++) {
+        contact *c = &s->contacts[s->peers[i].rank];
+        c->awaited = true;
+        c->chain = (chain){0};
+        l->meeting = c->meeting;
+        l->rehearses = s->peers[i].rehearses;
+        l->hash = s->peers[i].hash;
+        MS_TRY(ctx->network->ops->post(ctx->network, s->peers[i].rank, l, bytes, err));
+    }
+    return MS_OK;
+}
+
+static void record_end(ms_lockstep *s, int rank, const letter *l) {
+    s->contacts[rank].ended = true;
+    if (l->status == MS_OK)
+        return;
+    s->contacts[rank].overdue = l->overdue;
+    if (l->overdue)
+        ms_error_set(&s->last_words[rank], l->status, "%s", l->text);
+    bool equal = s->culprit >= 0 && strcmp(s->failure.message, l->text) == 0;
+    s->equal_failures += s->culprit < 0 || equal;
+    if (s->culprit < 0 || (l->echo == s->culprit_echoes ? rank < s->culprit : s->culprit_echoes)) {
+        s->culprit = rank;
+        s->culprit_echoes = l->echo;
+        ms_error_set(&s->failure, l->status, "%s", l->text);
+    }
+}
+
+/* The next letter of the current meeting from `rank`, if it has come. An END or a CHAIN is only recorded. */
+static ms_status read_letter(ms_context *ctx, int rank, letter *l, bool *found, ms_error *err) {
+    contact *c = &ctx->lockstep->contacts[rank];
+    union {
+        letter l;
+        char bytes[MS_MAX_LETTER];
+    } in;
+    while (!c->ended) {
+        MS_TRY(ctx->network->ops->poll(ctx->network, rank, &in, found, err));
+        if (!*found)
+            return MS_OK;
+        if (in.l.kind == END) {
+            record_end(ctx->lockstep, rank, &in.l);
+        } else if (in.l.kind == CHAIN) {
+            c->chain = in.l.chain;
+            ms_error_set(&ctx->lockstep->last_words[rank], MS_EMISMATCH, "%s", in.l.text);
+        } else if (in.l.meeting == c->meeting) {
+            memcpy(l, &in.l, offsetof(letter, text) + strlen(in.l.text) + 1);
+            return MS_OK;
+        }
+    }
+    *found = false;
+    return MS_OK;
+}
+
+/* "rank 1", "ranks 1, 3" */
+static ms_text awaited_str(const ms_lockstep *s) {
+    enum { SHOWN = 8 };
+    char list[SHOWN * 16] = "";
+    int count = 0, used = 0;
+    for (int i = 0; i < s->count; i++)
+        if (s->contacts[s->peers[i].rank].awaited && count++ < SHOWN)
+            used += snprintf(list + used, sizeof list - (size_t)used, "%s%d", used ? ", " : "", s->peers[i].rank);
+    ms_text out;
+    snprintf(out.text, sizeof out.text, "rank%s %s%s", count > 1 ? "s" : "", list, count > SHOWN ? ", ..." : "");
+    return out;
+}
+
+static ms_status peer_ended(ms_context *ctx, int rank, const char *what, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    if (s->culprit < 0)
+        return ms_fail(
+            err, MS_EMISMATCH,
+            "rank %d has ended %swhile rank %d waits for it, %s; every member of a group must make the same calls",
+            rank, s->attend ? "the entry " : "", ctx->rank, what);
+    s->echo = true;
+    return ms_fail(err, MS_EMISMATCH, "rank %d has failed: %s", s->culprit, s->failure.message);
+}
+
+/* Worded alike on both sides. */
+static ms_status mismatch(int rank, const char *what, int peer, const char *theirs, const char *hint, ms_error *err) {
+    if (peer < rank)
+        return mismatch(peer, theirs, rank, what, hint, err);
+    const char *gap = hint ? "; " : "";
+    hint = hint ? hint : "";
+    if (strcmp(what, theirs) == 0)
+        return ms_fail(err, MS_EMISMATCH, "ranks %d and %d disagree while %s%s%s", rank, peer, what, gap, hint);
+    return ms_fail(err, MS_EMISMATCH, "rank %d is %s, but rank %d is %s%s%s", rank, what, peer, theirs, gap, hint);
+}
+
+typedef struct round_state {
+    letter_kind kind;
+    const char *what, *hint;
+    double deadline;
+    int failed_rank; /* the lowest whose letter tells of a failure, which is then in `failure`; else -1 */
+    ms_error *failure;
+} round_state;
+
+static ms_status accept_letter(ms_context *ctx, round_state *r, ms_peer peer, const letter *l, ms_error *err) {
+    if (l->kind != r->kind || (r->kind == HELLO && l->hash != peer.hash))
+        return mismatch(ctx->rank, r->what, peer.rank, l->text, r->hint, err);
+    if (r->kind == HELLO)
+        ctx->lockstep->contacts[peer.rank].rehearses = l->rehearses;
+    if (l->status != MS_OK && (r->failed_rank < 0 || peer.rank < r->failed_rank)) {
+        r->failed_rank = peer.rank;
+        ctx->lockstep->echo |= l->echo;
+        ms_error_set(r->failure, l->status, "%s", l->text);
+    }
+    return MS_OK;
+}
+
+/* Tells everyone this rank's chain, if it is not the one that they were `told`. */
+static ms_status look_for_circle(ms_context *ctx, const char *what, chain *told, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    chain lowest = {ctx->rank, s->waits};
+    const char *rest = NULL;
+    for (int i = 0; i < s->count; i++) {
+        const contact *c = &s->contacts[s->peers[i].rank];
+        const char *text = s->last_words[s->peers[i].rank].message;
+        if (c->awaited && c->chain.first == ctx->rank && c->chain.wait == s->waits)
+            return ms_fail(err, MS_EMISMATCH,
+                           "ranks wait for each other in a circle: rank %d, %s, waits for %s; a send waits for its "
+                           "recv, so change the order of the calls on one of them",
+                           ctx->rank, what, text);
+        if (c->awaited && c->chain.wait && c->chain.first < lowest.first) {
+            lowest = c->chain;
+            rest = text;
+        }
+    }
+    if (lowest.first == told->first && lowest.wait == told->wait)
+        return MS_OK;
+    letter l;
+    write_letter(ctx, &l, CHAIN, MS_OK, "");
+    l.chain = *told = lowest;
+    if (rest)
+        snprintf(l.text, sizeof l.text, "rank %d, %.300s, which waits for %.1200s", ctx->rank, what, rest);
+    else
+        snprintf(l.text, sizeof l.text, "rank %d", ctx->rank);
+    for (int rank = 0; rank < ctx->size; rank++)
+        if (rank != ctx->rank)
+            MS_TRY(ctx->network->ops->post(ctx->network, rank, &l, offsetof(letter, text) + strlen(l.text) + 1, err));
+    return MS_OK;
+}
+
+static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    ms_wait wait = {0};
+    chain told = {0};
+    s->waits++;
+    for (int missing = s->count;;) {
+        if (r->kind == HELLO)
+            MS_TRY(ms_check_interrupt(&ctx->interrupt, err));
+        for (int i = 0; i < s->count; i++) {
+            contact *c = &s->contacts[s->peers[i].rank];
+            if (!c->awaited)
+                continue;
+            letter l;
+            bool found = false;
+            MS_TRY(read_letter(ctx, s->peers[i].rank, &l, &found, err));
+            if (c->ended)
+                return peer_ended(ctx, s->peers[i].rank, r->what, err);
+            if (found) {
+                c->awaited = false;
+                missing--;
+                MS_TRY(accept_letter(ctx, r, s->peers[i], &l, err));
+            }
+        }
+        if (missing == 0)
+            return r->failed_rank < 0 ? MS_OK : r->failure->code;
+        double waited = pause_attended(s, &wait);
+        if (waited > PATIENCE && s->count < ctx->size - 1) /* nobody waits for a rank that has written to all */
+            MS_TRY(look_for_circle(ctx, r->what, &told, err));
+        if (waited > r->deadline && s->attend && r->kind == HELLO)
+            return ms_fail(err, MS_EMISMATCH, MS_DEADLINE_FORMAT("%s while %s"), ctx->rank, r->deadline,
+                           awaited_str(s).text, r->what);
+        if (waited > r->deadline * (s->attend && r->kind == VERDICT ? 2 : 1)) { /* a peer withdraws first */
+            ctx->network->broken = true;
+            for (int i = 0; i < s->count; i++)
+                if (s->contacts[s->peers[i].rank].awaited)
+                    ctx->network->overdue = s->peers[i].rank + 1;
+            return ms_fail(err, MS_ECOMM, MS_DEADLINE_FORMAT("%s while %s"), ctx->rank, r->deadline,
+                           awaited_str(s).text, r->what);
+        }
+    }
+}
+
+static ms_status handshake(ms_context *ctx, const char *what, const char *hint, double deadline, ms_error *err) {
+    if (ctx->lockstep->count == 0)
+        return ms_check_interrupt(&ctx->interrupt, err);
+    MS_TRY(ms_network_check(ctx->network, err));
+    letter l;
+    round_state r = {HELLO, what, hint, deadline, -1, err};
+    write_letter(ctx, &l, HELLO, MS_OK, what);
+    MS_TRY(post_round(ctx, &l, err));
+    ms_status status = read_round(ctx, &r, err);
+
+    write_letter(ctx, &l, VERDICT, status, status == MS_OK ? "" : err->message);
+    MS_TRY(post_round(ctx, &l, err));
+    MS_TRY(status);
+    r.kind = VERDICT;
+    status = read_round(ctx, &r, err);
+    if (status == MS_EINTERRUPT) /* one signal often reaches every rank, and should stop them once */
+        atomic_store(&ctx->interrupt, false);
+    return status;
+}
+
+ms_status ms_handshake(ms_context *ctx, const ms_peer *peers, int count, const char *what, const char *hint,
+                       ms_error *err) {
+    open_meeting(ctx, peers, NULL, count, 0);
+    return handshake(ctx, what, hint, ctx->deadline, err);
+}
+
+ms_status ms_handshake_group(ms_context *ctx, const ms_group *group, uint64_t hash, const char *what, const char *hint,
+                             ms_error *err) {
+    open_meeting(ctx, NULL, group, group->size, hash);
+    return handshake(ctx, what, hint, ctx->deadline, err);
+}
+
+ms_status ms_vote(ms_context *ctx, const char *what, bool *yes, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    open_meeting(ctx, NULL, NULL, ctx->size, ms_hash_string(0, what));
+    for (int i = 0; i < s->count; i++)
+        s->peers[i].rehearses = *yes;
+    MS_TRY(handshake(ctx, what, "every rank must take the same steps", ctx->deadline, err));
+    for (int i = 0; i < s->count; i++)
+        *yes |= s->contacts[s->peers[i].rank].rehearses;
+    return MS_OK;
+}
+
+bool ms_rehearses(const ms_context *ctx, int rank) {
+    return ctx->lockstep->contacts[rank].rehearses;
+}
+
+static ms_status agree(ms_context *ctx, ms_status mine, ms_error *err) {
+    if (ctx->lockstep->count == 0)
+        return mine;
+    letter l;
+    round_state r = {OUTCOME, "ending a run", NULL, ctx->deadline, mine == MS_OK ? -1 : ctx->rank, err};
+    write_letter(ctx, &l, OUTCOME, mine, mine == MS_OK ? r.what : err->message);
+    MS_TRY(post_round(ctx, &l, err));
+    if (mine == MS_ECOMM) /* some peer will not answer */
+        return mine;
+    err->code = mine;
+    return read_round(ctx, &r, err);
+}
+
+ms_status ms_agree(ms_context *ctx, const ms_peer *peers, int count, ms_status mine, ms_error *err) {
+    open_meeting(ctx, peers, NULL, count, 0);
+    return agree(ctx, mine, err);
+}
+
+ms_status ms_agree_group(ms_context *ctx, const ms_group *group, ms_status mine, ms_error *err) {
+    open_meeting(ctx, NULL, group, group->size, 0);
+    return agree(ctx, mine, err);
+}
+
+/* One stuck rank makes many pass the deadline, most of them waiting for one that is waiting too. So this prefers the
+ * error of a rank that waited for a silent one. */
+static void blame_silent(ms_context *ctx) {
+    ms_lockstep *s = ctx->lockstep;
+    for (int rank = 0; rank < ctx->size; rank++) {
+        int overdue = s->contacts[rank].overdue;
+        if (overdue && !s->contacts[overdue - 1].ended) {
+            s->culprit = rank;
+            s->failure = s->last_words[rank];
+            break;
+        }
+    }
+    size_t used = strlen(s->failure.message);
+    snprintf(s->failure.message + used, sizeof s->failure.message - used, " (no answer from %s)", awaited_str(s).text);
+}
+
+/* Drops every letter up to each peer's END. */
+static ms_status read_ends(ms_context *ctx, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    ms_wait wait = {0};
+    for (double deadline = INFINITY;;) {
+        int missing = 0;
+        for (int i = 0; i < s->count; i++) {
+            letter l;
+            for (bool found = true; found;)
+                MS_TRY(read_letter(ctx, s->peers[i].rank, &l, &found, err));
+            contact *c = &s->contacts[s->peers[i].rank];
+            c->awaited = !c->ended;
+            missing += c->awaited;
+        }
+        if (missing == 0)
+            return MS_OK;
+        double waited = pause_attended(s, &wait);
+        bool lost = s->culprit >= 0 && s->failure.code == MS_ECOMM;
+        if (ctx->network->broken || (s->attend ? lost : s->culprit >= 0 || atomic_load(&ctx->interrupt)))
+            deadline = fmin(deadline, waited + GRACE);
+        if (waited > deadline + (lost && missing > 1 ? fmax(0, fmin(ctx->deadline, LONG_GRACE) - GRACE) : 0)) {
+            if (lost)
+                blame_silent(ctx);
+            return ms_fail(err, MS_ECOMM, "no answer from %s", awaited_str(s).text);
+        }
+    }
+}
+
+static ms_status end(ms_context *ctx, letter *l, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    open_meeting(ctx, NULL, NULL, ctx->size, 0);
+    MS_TRY(post_round(ctx, l, err));
+    MS_TRY(read_ends(ctx, err));
+    for (int rank = 0; rank < ctx->size; rank++)
+        s->contacts[rank] = (contact){0};
+
+    /* A rank that has given up on the others posts nothing more, so all of them find the ending incomplete. */
+    if (s->count > 0)
+        MS_TRY(ms_network_check(ctx->network, err));
+    open_meeting(ctx, NULL, NULL, ctx->size, 0);
+    write_letter(ctx, l, OUTCOME, MS_OK, "ending the script");
+    MS_TRY(post_round(ctx, l, err));
+    double deadline = s->attend ? fmax(ctx->deadline, 5 * GRACE) : 5 * GRACE;
+    return read_round(ctx, &(round_state){OUTCOME, l->text, NULL, deadline, -1, err}, err);
+}
+
+ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms_error *err) {
+    ms_lockstep *s = ctx->lockstep;
+    letter l;
+    write_letter(ctx, &l, END, mine, mine == MS_OK ? "" : err->message);
+    l.overdue = ctx->size > 1 ? ctx->network->overdue : 0;
+    record_end(s, ctx->rank, &l);
+    ms_status status = end(ctx, &l, err);
+
+    *ending = (ms_ending){s->culprit, s->equal_failures == ctx->size, status == MS_OK};
+    if (!ending->complete)
+        ctx->network->broken = true;
+    if (s->culprit >= 0) {
+        *err = s->failure;
+        status = err->code;
+    } else if (status != MS_OK) {
+        ending->rank = ctx->rank;
+    }
+    s->culprit = -1;
+    s->equal_failures = 0;
+    s->echo = false;
+    s->endings++;
+    return status;
+}
+
+uint64_t ms_chapter(const ms_context *ctx) {
+    return ctx->lockstep->endings + 1;
+}

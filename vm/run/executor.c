@@ -1,0 +1,205 @@
+/* Replays a job's launches. It allocates nothing, and waits for the device only in a profile. */
+#include "vm/run/executor.h"
+
+#include "vm/ranks/wait.h"
+#include "vm/run/optimizer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static char *slot(const ms_job *job, ms_slots slots, int index) {
+    return job->arena + slots.start + (size_t)index * slots.bytes;
+}
+
+void *ms_job_address(const ms_job *job, const ms_run *run, const ms_value *value) {
+    const ms_location *at = &job->memory.values[value->id];
+    switch (at->home) {
+    case MS_IN_FRAME: return slot(job, job->memory.frames[at->index], job->action.frame) + at->offset;
+    case MS_IN_INBOX: return slot(job, job->memory.boxes, job->action.inbox) + at->offset;
+    case MS_IN_OUTBOX: return slot(job, job->memory.boxes, job->action.outbox) + at->offset;
+    case MS_IN_SCOPE: return job->entries[at->index]->tensor->data;
+    case MS_IN_GRADIENT: return ms_optimizer_gradient(run->optimizer, at->index);
+    case MS_IN_LOSS_SCALE: return (void *)ms_optimizer_loss_scale(run->optimizer);
+    default: return job->arena + at->offset;
+    }
+}
+
+ms_arg ms_arg_of(const ms_value *value, void *data) {
+    ms_arg arg = {.data = data, .desc = value->desc};
+    memcpy(arg.offset, value->offset, sizeof arg.offset);
+    memcpy(arg.whole, value->whole, sizeof arg.whole);
+    arg.pitch = arg.desc.ndim ? arg.desc.dims[arg.desc.ndim - 1] : 1;
+    return arg;
+}
+
+static ms_arg arg_for(const ms_job *job, const ms_run *run, const ms_value *value) {
+    if (!value)
+        return (ms_arg){0};
+    ms_arg arg = ms_arg_of(value, ms_job_address(job, run, value));
+    if (value->batch_dim >= 0) {
+        int64_t full = job->lowered.micro_rows, all = job->lowered.rows, first = job->action.microbatch * full;
+        first = first < all ? first : all;
+        arg.desc.dims[value->batch_dim] = (all - first < full ? all - first : full) * value->batch_unit;
+        arg.offset[value->batch_dim] += first * value->batch_unit;
+        arg.pitch = arg.desc.dims[arg.desc.ndim - 1];
+    }
+    if (job->memory.values[value->id].pitch)
+        arg.pitch = job->memory.values[value->id].pitch;
+    return arg;
+}
+
+bool ms_needs_launch(const ms_launch *call) {
+    bool writes = ms_has_effect(call->op);
+    for (int i = 0; i < call->n_out; i++)
+        writes |= call->out[i].data && ms_numel(&call->out[i].desc) > 0;
+    return writes && !(call->op->def->flags & MS_OP_VIEW);
+}
+
+ms_status ms_explain_fault(const ms_op *op, const ms_fault *fault, ms_error *err) {
+    if (op->def->explain)
+        return op->def->explain(op, err);
+    const char *text = op->def->fault ? op->def->fault : "index", *way_out = strchr(text, '|');
+    return ms_fail(err, MS_EDATA, "%.*s %" PRId64 " is outside 0 to %" PRId64 "%s%s", (int)strcspn(text, "|"), text,
+                   fault->value, fault->limit - 1, way_out ? "; " : "", way_out ? way_out + 1 : "");
+}
+
+/* The parameter whose gradient this is a part of, or -1. */
+static int gradient_index(const ms_job *job, const ms_value *value) {
+    const ms_location *at = value ? &job->memory.values[value->id] : NULL;
+    return at && at->home == MS_IN_GRADIENT ? at->index : -1;
+}
+
+/* A sum's first term replaces what the last run left there. */
+static bool continues_sum(const ms_job *job, const ms_op *op, const ms_value *value) {
+    int parameter = gradient_index(job, value);
+    return parameter >= 0 ? job->parts_done[parameter] > 0
+                          : value && value->carry == MS_CARRY_SUM && job->begun[op->segment];
+}
+
+size_t ms_job_most_laps(const ms_job *job) {
+    const ms_lowered *l = &job->lowered;
+    size_t each = 2 * (size_t)l->program->n_ops; /* an op, and the reduction that follows it */
+    return each * (size_t)l->microbatches + (size_t)(l->pipeline ? l->pipeline->n_actions : 0) - MS_LAP_FETCH;
+}
+
+ms_status ms_end_lap(const ms_job *job, const ms_run *run, int what, ms_error *err) {
+    if (!run->laps)
+        return MS_OK;
+    MS_TRY(job->device->ops->sync(job->device, err));
+    run->laps[(*run->n_laps)++] = (ms_lap){ms_now(), what, job->action.microbatch};
+    return MS_OK;
+}
+
+static ms_status launch(ms_job *job, const ms_run *run, int at, ms_error *err) {
+    const ms_op *op = job->lowered.program->ops[at];
+    ms_context *ctx = job->ctx;
+    ms_arg *in = job->args, *out = job->args + op->n_in;
+    for (int i = 0; i < op->n_in; i++)
+        in[i] = arg_for(job, run, op->in[i]);
+    for (int i = 0; i < op->n_out; i++) {
+        out[i] = arg_for(job, run, op->out[i]);
+        if (op->addend && op->addend[i])
+            out[i].addend = ms_job_address(job, run, op->addend[i]);
+        else if (continues_sum(job, op, op->out[i]))
+            out[i].addend = out[i].data;
+    }
+    const ms_launch call = {.in = in,
+                            .out = out,
+                            .n_in = op->n_in,
+                            .n_out = op->n_out,
+                            .attrs = op->attrs,
+                            .device = ctx->device,
+                            .kernels = ctx->device->kernels,
+                            .workspace = job->arena + job->memory.workspaces[at],
+                            .guard = {(ms_fault *)(void *)job->arena, at},
+                            .seed = ctx->seed,
+                            .step = run->step,
+                            .first_microbatch = job->action.microbatch == 0,
+                            .context = ctx,
+                            .scope = run->scope,
+                            .optimizer = run->optimizer,
+                            .op = op};
+    if (!ms_needs_launch(&call))
+        return MS_OK;
+    if (op->def->launch(&call, err) != MS_OK)
+        return ms_blame(op, err);
+    return ms_end_lap(job, run, at, err);
+}
+
+/* Gradients are handed over as they are finished, so that their reduction overlaps the rest of backward. */
+static ms_status hand_over(ms_job *job, const ms_run *run, const ms_op *op, ms_error *err) {
+    for (int i = 0; i < op->n_out; i++) {
+        int parameter = gradient_index(job, op->out[i]);
+        if (parameter >= 0 && ++job->parts_done[parameter] == job->parts[parameter] * job->lowered.microbatches) {
+            MS_TRY(ms_optimizer_ready(run->optimizer, parameter, err));
+            job->reducing = true;
+        }
+    }
+    if (!job->reducing)
+        return MS_OK;
+    MS_TRY(ms_optimizer_progress(run->optimizer, err));
+    return job->together ? ms_end_lap(job, run, MS_LAP_REDUCE, err) : MS_OK;
+}
+
+static ms_status run_range(ms_job *job, const ms_run *run, ms_range range, ms_error *err) {
+    for (int at = range.begin; at < range.end; at++) {
+        MS_TRY(launch(job, run, at, err));
+        MS_TRY(hand_over(job, run, job->lowered.program->ops[at], err));
+    }
+    return MS_OK;
+}
+
+static ms_status run_part(ms_job *job, const ms_run *run, ms_part part, ms_error *err) {
+    int segment = ms_segment_of(job->action.stage, part);
+    MS_TRY(run_range(job, run, job->segments[segment], err));
+    job->begun[segment] = true;
+    return MS_OK;
+}
+
+static ms_status transfer(ms_job *job, const ms_run *run, ms_error *err) {
+    const ms_action *a = &job->action;
+    bool sends = a->kind == MS_SEND_FORWARD || a->kind == MS_SEND_BACKWARD;
+    bool back = a->kind == MS_SEND_BACKWARD || a->kind == MS_RECV_BACKWARD;
+    int other = sends == back ? a->stage - 1 : a->stage + 1;
+    size_t bytes = job->lowered.box_bytes[ms_crossing(other < a->stage ? other : a->stage, back)];
+    char *box = slot(job, job->memory.boxes, sends ? a->outbox : a->inbox);
+    const ms_collective call = {.kind = sends ? MS_SEND : MS_RECV,
+                                .dtype = MS_I32,
+                                .in = sends ? box : NULL,
+                                .out = sends ? NULL : box,
+                                .count = (int64_t)(bytes / sizeof(int32_t)),
+                                .peer = job->lowered.pipeline->stage_rank[other]};
+    ms_group *pp = NULL;
+    MS_TRY(ms_find_group(job->ctx, MS_RING_PP, &pp, err));
+    if (bytes && ms_comm_run(pp->device, &call, err) != MS_OK)
+        return ms_wrap(err, "stage %d, %s the %s of microbatch %d", a->stage, sends ? "sending" : "waiting for",
+                       back ? "gradients" : "activations", a->microbatch + 1);
+    return ms_end_lap(job, run, sends ? MS_LAP_SEND : MS_LAP_RECV, err);
+}
+
+static ms_status act(ms_job *job, const ms_run *run, ms_error *err) {
+    switch (job->action.kind) {
+    case MS_RUN_FORWARD: return run_part(job, run, MS_PART_FORWARD, err);
+    case MS_RUN_BACKWARD_INPUT: return run_part(job, run, MS_PART_INPUT, err);
+    case MS_RUN_BACKWARD_WEIGHT: return run_part(job, run, MS_PART_WEIGHT, err);
+    case MS_RUN_BACKWARD:
+        MS_TRY(run_part(job, run, MS_PART_INPUT, err));
+        return run_part(job, run, MS_PART_WEIGHT, err);
+    default: return transfer(job, run, err);
+    }
+}
+
+ms_status ms_execute(ms_job *job, const ms_run *run, ms_error *err) {
+    const ms_pipeline *pipeline = job->lowered.pipeline;
+    memset(job->parts_done, 0, (size_t)job->n_trainable * sizeof *job->parts_done);
+    memset(job->begun, 0, (size_t)job->n_segments * sizeof *job->begun);
+    job->reducing = false;
+    job->action = (ms_action){0};
+    MS_TRY(run_range(job, run, job->before, err));
+    /* Without a pipeline the whole loop, backward too, is one segment. */
+    for (int i = 0; i < (pipeline ? pipeline->n_actions : job->lowered.microbatches); i++) {
+        job->action = pipeline ? pipeline->actions[i] : (ms_action){.kind = MS_RUN_FORWARD, .microbatch = i};
+        MS_TRY(act(job, run, err));
+    }
+    return run_range(job, run, job->after, err);
+}
