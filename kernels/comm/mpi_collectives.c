@@ -16,6 +16,7 @@ enum {
     COPY_SEGMENT = 4 << 20,
     REDUCE_SEGMENTS = 512 << 10, /* of all other members together */
     SHORTEST_SEGMENT = 32 << 10,
+    TRANSFERS_PER_MEMBER = 4,   /* in one round */
     SMALL_ALL_REDUCE = 16 << 10 /* traffic up to which every member takes all inputs, which saves a round */
 };
 
@@ -28,21 +29,24 @@ typedef struct exchange {
     span in, out; /* what a member gets from this one, and where its contribution goes */
 } exchange;
 
-typedef struct task {
-    struct task *next;
-    ms_collective call; /* without its lists */
-    bool reduces, gathers;
-    size_t segment;
-    int64_t round, rounds;
-    char token; /* a barrier's data */
-    exchange with[];
-} task;
-
 typedef struct transfer {
     MPI_Request request;
     int member, bytes;
     bool incoming;
 } transfer;
+
+typedef struct task {
+    struct task *next;
+    ms_collective call; /* without its lists */
+    ms_ticket ticket;
+    bool reduces, gathers;
+    size_t segment;
+    int64_t round, rounds;
+    transfer *transfers; /* of this round; they lie after `with` */
+    int posted, completed;
+    char token; /* a barrier's data */
+    exchange with[];
+} task;
 
 typedef struct mpi_comm {
     ms_comm base;
@@ -50,9 +54,8 @@ typedef struct mpi_comm {
     struct mpi_comm *next;
     int ring_id;
     const int *ranks;
-    task *queue, *spare; /* the first in the queue is running */
-    transfer *transfers; /* of its round */
-    int posted, completed;
+    task *queue, *spare; /* in the order of their starts; the first of each line is running */
+    ms_ticket tickets;   /* given so far */
     size_t reduce_segment;
     char *scratch; /* a segment for each member */
     const void **parts;
@@ -114,6 +117,7 @@ static void plan_pieces(const mpi_comm *c, task *t) {
 static void plan(const mpi_comm *c, const ms_collective *call, task *t) {
     memset(t, 0, sizeof *t + sizeof *t->with * (size_t)c->base.size);
     t->call = *call;
+    t->transfers = (transfer *)(void *)(t->with + c->base.size);
     t->reduces = call->kind == MS_ALL_REDUCE || call->kind == MS_REDUCE_SCATTER || call->kind == MS_BARRIER;
     t->segment = t->reduces ? c->reduce_segment : COPY_SEGMENT;
     span in = cut(call->in, 0, call->count, call->dtype), out = cut(call->out, 0, call->count, call->dtype);
@@ -142,19 +146,19 @@ static void plan(const mpi_comm *c, const ms_collective *call, task *t) {
     t->rounds = (int64_t)((longest + t->segment - 1) / t->segment) + (t->gathers || call->kind == MS_BROADCAST);
 }
 
-static ms_status post(mpi_comm *c, bool incoming, int member, span s, ms_error *err) {
+static ms_status post(mpi_comm *c, task *t, bool incoming, int member, span s, ms_error *err) {
     if (s.bytes == 0)
         return MS_OK;
     ms_mpi_network *n = c->network;
     /* Sends have their own tag, since the two ends may place one differently among the group's collectives. */
-    bool pairwise = c->queue->call.kind == MS_SEND || c->queue->call.kind == MS_RECV;
+    bool pairwise = ms_line_of(&t->call) > 0;
     int tag = MS_LETTER_TAG + 1 + 2 * (c->ring_id - MS_FIRST_RING_ID) + pairwise, rank = c->ranks[member];
-    transfer *x = &c->transfers[c->posted];
+    transfer *x = &t->transfers[t->posted];
     *x = (transfer){.member = member, .bytes = (int)s.bytes, .incoming = incoming};
     int code = incoming        ? MPI_Irecv(s.data, x->bytes, MPI_BYTE, rank, tag, n->comm, &x->request)
                : n->unbuffered ? MPI_Issend(s.data, x->bytes, MPI_BYTE, rank, tag, n->comm, &x->request)
                                : MPI_Isend(s.data, x->bytes, MPI_BYTE, rank, tag, n->comm, &x->request);
-    c->posted += code == MPI_SUCCESS;
+    t->posted += code == MPI_SUCCESS;
     return ms_mpi_check(n, code, err);
 }
 
@@ -162,7 +166,7 @@ static char *scratch_of(const mpi_comm *c, int member) {
     return c->scratch + c->reduce_segment * (size_t)member;
 }
 
-static ms_status post_round(mpi_comm *c, const task *t, ms_error *err) {
+static ms_status post_round(mpi_comm *c, task *t, ms_error *err) {
     int me = c->base.rank, n = c->base.size;
     span own = t->with[me].out;
     for (int step = 1; step < n; step++) { /* each starts at its neighbour, so that no member gets everyone at once */
@@ -170,17 +174,17 @@ static ms_status post_round(mpi_comm *c, const task *t, ms_error *err) {
         span landing = segment_of(t->reduces ? own : t->with[from].out, t, t->round);
         if (t->reduces)
             landing.data = scratch_of(c, from);
-        MS_TRY(post(c, true, from, landing, err));
-        MS_TRY(post(c, false, to, segment_of(t->with[to].in, t, t->round), err));
+        MS_TRY(post(c, t, true, from, landing, err));
+        MS_TRY(post(c, t, false, to, segment_of(t->with[to].in, t, t->round), err));
         if (t->gathers) {
-            MS_TRY(post(c, true, from, segment_of(t->with[from].out, t, t->round - 1), err));
-            MS_TRY(post(c, false, to, segment_of(own, t, t->round - 1), err));
+            MS_TRY(post(c, t, true, from, segment_of(t->with[from].out, t, t->round - 1), err));
+            MS_TRY(post(c, t, false, to, segment_of(own, t, t->round - 1), err));
         }
     }
     if (t->call.kind == MS_BROADCAST) {
         span done = segment_of(cut(t->call.out, 0, t->call.count, t->call.dtype), t, t->round - 1);
         for (int first = 2 * tree_position(c, t) + 1, child = first; child < first + 2 && child < n; child++)
-            MS_TRY(post(c, false, tree_member(c, t, child), done, err));
+            MS_TRY(post(c, t, false, tree_member(c, t, child), done, err));
     }
     return MS_OK;
 }
@@ -200,7 +204,7 @@ static void finish_round(mpi_comm *c, const task *t) {
     }
 }
 
-static ms_status test(mpi_comm *c, transfer *x, int *done, ms_error *err) {
+static ms_status test(mpi_comm *c, const task *t, transfer *x, int *done, ms_error *err) {
     MPI_Status status;
     int code = MPI_Test(&x->request, done, &status), kind, bytes = x->bytes;
     MPI_Error_class(code, &kind);
@@ -211,49 +215,68 @@ static ms_status test(mpi_comm *c, transfer *x, int *done, ms_error *err) {
     c->network->base.broken = true;
     return ms_fail(err, MS_ECOMM, "rank %d sent %s than rank %d expected in %s; members must agree on the sizes",
                    c->ranks[x->member], bytes < x->bytes ? "less" : "more", c->network->base.rank,
-                   kind_names[c->queue->call.kind]);
+                   kind_names[t->call.kind]);
 }
 
 /* Does all that can be done without waiting. Sets *moved if any message went or came. */
-static ms_status advance(mpi_comm *c, bool *moved, ms_error *err) {
-    for (task *t; (t = c->queue);) {
-        for (; t->round < t->rounds; t->round++) {
-            if (c->posted == 0)
-                MS_TRY(post_round(c, t, err));
-            for (; c->completed < c->posted; c->completed++) {
-                int done;
-                MS_TRY(test(c, &c->transfers[c->completed], &done, err));
-                if (!done)
-                    return MS_OK;
-                *moved = true;
-            }
-            finish_round(c, t);
-            c->posted = c->completed = 0;
+static ms_status advance_task(mpi_comm *c, task *t, bool *moved, ms_error *err) {
+    for (; t->round < t->rounds; t->round++) {
+        if (t->posted == 0)
+            MS_TRY(post_round(c, t, err));
+        for (; t->completed < t->posted; t->completed++) {
+            int done;
+            MS_TRY(test(c, t, &t->transfers[t->completed], &done, err));
+            if (!done)
+                return MS_OK;
+            *moved = true;
         }
-        c->queue = t->next;
-        t->next = c->spare;
-        c->spare = t;
+        finish_round(c, t);
+        t->posted = t->completed = 0;
     }
     return MS_OK;
 }
 
-static void abandon(mpi_comm *c) {
-    for (int i = c->completed; i < c->posted; i++) {
-        transfer *x = &c->transfers[i];
+static const task *first_in_line(const mpi_comm *c, const task *t) {
+    const task *first = c->queue;
+    while (ms_line_of(&first->call) != ms_line_of(&t->call))
+        first = first->next;
+    return first;
+}
+
+static ms_status advance(mpi_comm *c, bool *moved, ms_error *err) {
+    for (task **link = &c->queue, *t; (t = *link);) {
+        bool running = first_in_line(c, t) == t;
+        if (running)
+            MS_TRY(advance_task(c, t, moved, err));
+        if (running && t->round == t->rounds) {
+            *link = t->next;
+            t->next = c->spare;
+            c->spare = t;
+        } else {
+            link = &t->next;
+        }
+    }
+    return MS_OK;
+}
+
+static void abandon(task *t) {
+    for (int i = t->completed; i < t->posted; i++) {
+        transfer *x = &t->transfers[i];
         if (x->request == MPI_REQUEST_NULL)
             continue;
         if (x->incoming)
             MPI_Cancel(&x->request);
         MPI_Request_free(&x->request);
     }
-    c->posted = c->completed = 0;
+    t->posted = t->completed = 0;
 }
 
 /* The caller is about to free its buffers, so MPI must let go of them. */
 static ms_status give_up(ms_mpi_network *n, ms_status status) {
     n->base.broken = true;
     for (mpi_comm *c = n->comms; c; c = c->next)
-        abandon(c);
+        for (task *t = c->queue; t; t = t->next)
+            abandon(t);
     return status;
 }
 
@@ -270,14 +293,16 @@ static ms_status progress(ms_comm *comm, ms_error *err) {
     return advance_all(((mpi_comm *)comm)->network, &moved, err);
 }
 
-static ms_status start(ms_comm *comm, const ms_collective *call, ms_error *err) {
+static ms_status start(ms_comm *comm, const ms_collective *call, ms_ticket *ticket, ms_error *err) {
     mpi_comm *c = (mpi_comm *)comm;
     MS_TRY(ms_collective_check(comm, call, err));
-    task *t = c->spare ? c->spare : calloc(1, sizeof *t + sizeof *t->with * (size_t)comm->size);
+    size_t each = sizeof(exchange) + TRANSFERS_PER_MEMBER * sizeof(transfer);
+    task *t = c->spare ? c->spare : calloc(1, sizeof *t + each * (size_t)comm->size);
     if (!t)
         return ms_no_memory(err);
     c->spare = t->next;
     plan(c, call, t);
+    *ticket = t->ticket = ++c->tickets;
     task **end = &c->queue;
     while (*end)
         end = &(*end)->next;
@@ -285,28 +310,41 @@ static ms_status start(ms_comm *comm, const ms_collective *call, ms_error *err) 
     return progress(comm, err);
 }
 
-static ms_status finish(ms_comm *comm, ms_error *err) {
+/* NULL once it is done. */
+static const task *task_of(const mpi_comm *c, ms_ticket ticket) {
+    const task *t = c->queue;
+    while (t && t->ticket != ticket)
+        t = t->next;
+    return t;
+}
+
+static ms_status overdue(mpi_comm *c, const task *t, ms_error *err) {
+    ms_network *n = &c->network->base;
+    int awaited = c->ranks[t->transfers[t->completed].member];
+    n->overdue = awaited + 1;
+    ms_error_set(err, MS_ECOMM, MS_DEADLINE_FORMAT("rank %d in %s"), n->rank, *n->deadline, awaited,
+                 kind_names[t->call.kind]);
+    return give_up(c->network, MS_ECOMM);
+}
+
+static ms_status wait_for(ms_comm *comm, ms_ticket ticket, ms_error *err) {
     mpi_comm *c = (mpi_comm *)comm;
-    const ms_network *n = &c->network->base;
-    for (ms_wait wait = {0}; c->queue;) {
+    for (ms_wait wait = {0}; task_of(c, ticket);) {
         bool moved = false;
         MS_TRY(advance_all(c->network, &moved, err));
-        if (moved) {
+        const task *t = task_of(c, ticket);
+        if (moved)
             wait = (ms_wait){0};
-        } else if (c->queue && ms_pause(&wait) > *n->deadline) {
-            int awaited = c->ranks[c->transfers[c->completed].member];
-            c->network->base.overdue = awaited + 1;
-            ms_error_set(err, MS_ECOMM, MS_DEADLINE_FORMAT("rank %d in %s"), n->rank, *n->deadline, awaited,
-                         kind_names[c->queue->call.kind]);
-            return give_up(c->network, MS_ECOMM);
-        }
+        else if (t && ms_pause(&wait) > *c->network->base.deadline)
+            return overdue(c, first_in_line(c, t), err);
     }
     return MS_OK;
 }
 
 static ms_status run(ms_comm *comm, const ms_collective *call, ms_error *err) {
-    MS_TRY(start(comm, call, err));
-    return finish(comm, err);
+    ms_ticket ticket = 0;
+    MS_TRY(start(comm, call, &ticket, err));
+    return wait_for(comm, ticket, err);
 }
 
 static void free_tasks(task *t) {
@@ -326,7 +364,6 @@ static void release(ms_comm *comm) {
     *link = c->next;
     free_tasks(c->queue);
     free_tasks(c->spare);
-    free(c->transfers);
     free(c->scratch);
     free(c->parts);
     free(c);
@@ -334,7 +371,7 @@ static void release(ms_comm *comm) {
 
 ms_status ms_mpi_connect(ms_network *network, int ring_id, const int *ranks, int size, ms_comm **out, ms_error *err) {
     static const ms_comm_ops ops = {
-        .run = run, .start = start, .progress = progress, .finish = finish, .free = release};
+        .run = run, .start = start, .wait = wait_for, .progress = progress, .free = release};
     ms_mpi_network *n = (ms_mpi_network *)network;
     if (size < 2)
         return ms_fail(err, MS_EINVAL, "a group of %d needs no network", size);
@@ -348,12 +385,11 @@ ms_status ms_mpi_connect(ms_network *network, int ring_id, const int *ranks, int
                     .next = n->comms,
                     .ring_id = ring_id,
                     .ranks = ranks,
-                    .transfers = calloc(4 * (size_t)size, sizeof(transfer)),
                     .reduce_segment = segment,
                     .scratch = aligned_alloc(MS_ALIGNMENT, segment * (size_t)size),
                     .parts = calloc((size_t)size, sizeof(void *))};
     n->comms = c;
-    if (!c->transfers || !c->scratch || !c->parts) {
+    if (!c->scratch || !c->parts) {
         release(&c->base);
         return ms_no_memory(err);
     }

@@ -17,6 +17,8 @@
     X(GroupStart) X(GroupEnd) X(AllReduce) X(Reduce) X(ReduceScatter) X(AllGather) X(Broadcast) X(Send) X(Recv)
 /* clang-format on */
 
+enum { EVENTS = 16 };
+
 typedef struct nccl_comm nccl_comm;
 
 /* What the communicators of one device share. It lives in the device's list of watchers until the last one is freed. */
@@ -24,6 +26,7 @@ typedef struct nccl_lane {
     ms_cuda_watcher watcher;
     ms_cuda *device;
     cudaStream_t stream;
+    ms_cuda beside; /* the device, with this stream for its queue and scratch memory of its own */
     cudaEvent_t inputs_ready;
     void *token; /* an int32 for barriers to reduce */
     void *parts; /* every member's values, for a reduction that NCCL cannot be left to do */
@@ -38,8 +41,9 @@ struct nccl_comm {
     ms_comm base;
     nccl_lane *lane;
     ncclComm_t handle;
-    cudaEvent_t outputs_ready;
-    bool started, failed;
+    cudaEvent_t done[EVENTS]; /* by ticket, in a ring */
+    ms_ticket tickets;
+    bool failed;
     nccl_comm *next;
     int64_t pieces[]; /* by member */
 };
@@ -140,35 +144,6 @@ static ncclResult_t issue(const nccl_comm *c, const ms_collective *call) {
 
 /* ---- Taking turns with the device's queue ---- */
 
-static ms_status hand_over(nccl_comm *c, const ms_collective *call, ms_error *err) {
-    nccl_lane *lane = c->lane;
-    if (!c->handle)
-        return ms_fail(err, MS_ECOMM, "NCCL was aborted after a collective that did not finish");
-    MS_TRY(ms_cuda_enter(lane->device, err));
-    MS_CUDA_TRY(cudaEventRecord(lane->inputs_ready, lane->device->stream), err);
-    MS_CUDA_TRY(cudaStreamWaitEvent(lane->stream, lane->inputs_ready, 0), err);
-    MS_TRY(check(c, issue(c, call), "a collective", err));
-    MS_CUDA_TRY(cudaEventRecord(c->outputs_ready, lane->stream), err);
-    c->started = true;
-    return MS_OK;
-}
-
-/* The GPU needs no help; failures show when the host next waits for it. */
-static ms_status progress(ms_comm *comm, ms_error *err) {
-    (void)comm, (void)err;
-    return MS_OK;
-}
-
-static ms_status finish(ms_comm *comm, ms_error *err) {
-    nccl_comm *c = (nccl_comm *)comm;
-    if (!c->started)
-        return MS_OK;
-    c->started = false;
-    MS_TRY(ms_cuda_enter(c->lane->device, err));
-    MS_CUDA_TRY(cudaStreamWaitEvent(c->lane->device->stream, c->outputs_ready, 0), err);
-    return MS_OK;
-}
-
 /* Gathers every member's values, for our own kernel to reduce. */
 static ms_status reduce_here(nccl_comm *c, const ms_collective *call, ms_error *err) {
     nccl_lane *lane = c->lane;
@@ -186,8 +161,7 @@ static ms_status reduce_here(nccl_comm *c, const ms_collective *call, ms_error *
         lane->parts_bytes = bytes;
     }
     gather.out = lane->parts;
-    MS_TRY(hand_over(c, &gather, err));
-    MS_TRY(finish(&c->base, err));
+    MS_TRY(check(c, issue(c, &gather), "a collective", err));
     ms_reduce_args fold = {.how = call->reduction,
                            .outer = 1,
                            .count = c->base.size,
@@ -196,7 +170,7 @@ static ms_status reduce_here(nccl_comm *c, const ms_collective *call, ms_error *
                            .dtype = call->dtype,
                            .scale = 1,
                            .out = {.data = call->out, .dtype = call->dtype}};
-    return d->kernels->reduce(d, &fold, err);
+    return d->kernels->reduce(&lane->beside.base, &fold, err);
 }
 
 /* Each member sums one piece, and they exchange the results: the bytes of a ring's all-reduce. */
@@ -208,26 +182,48 @@ static ms_status all_reduce_by_pieces(nccl_comm *c, const ms_collective *call, m
     const ms_collective scatter = {MS_REDUCE_SCATTER, call->dtype, MS_SUM, call->in, own, .in_counts = c->pieces};
     const ms_collective gather = {MS_ALL_GATHER, call->dtype, .in = own, .out = call->out, .out_counts = c->pieces};
     MS_TRY(reduce_here(c, &scatter, err));
-    return hand_over(c, &gather, err);
+    return check(c, issue(c, &gather), "a collective", err);
 }
 
 static bool reduces_floats(const ms_collective *call) {
     return (call->kind == MS_ALL_REDUCE || call->kind == MS_REDUCE_SCATTER) && ms_is_float(call->dtype);
 }
 
-/* NCCL's maximum and minimum drop a NaN, which must win. */
-static ms_status start(ms_comm *comm, const ms_collective *call, ms_error *err) {
-    bool extreme = reduces_floats(call) && (call->reduction == MS_MAX || call->reduction == MS_MIN);
-    return (extreme ? reduce_here : hand_over)((nccl_comm *)comm, call, err);
+/* NCCL's maximum and minimum drop a NaN, which must win. Its ring rounds a 16-bit sum after each member, which is once
+ * only if there are two. */
+static ms_status launch(nccl_comm *c, const ms_collective *call, ms_error *err) {
+    if (reduces_floats(call) && (call->reduction == MS_MAX || call->reduction == MS_MIN))
+        return reduce_here(c, call, err);
+    if (reduces_floats(call) && call->reduction == MS_SUM && ms_is_16_bit(call->dtype) && c->base.size > 2)
+        return (call->kind == MS_ALL_REDUCE ? all_reduce_by_pieces : reduce_here)(c, call, err);
+    return check(c, issue(c, call), "a collective", err);
 }
 
-/* NCCL's ring rounds a 16-bit sum after each member, which is once only if there are two. */
+static ms_status start(ms_comm *comm, const ms_collective *call, ms_ticket *ticket, ms_error *err) {
+    nccl_comm *c = (nccl_comm *)comm;
+    nccl_lane *lane = c->lane;
+    if (!c->handle)
+        return ms_fail(err, MS_ECOMM, "NCCL was aborted after a collective that did not finish");
+    MS_TRY(ms_cuda_enter(lane->device, err));
+    MS_CUDA_TRY(cudaEventRecord(lane->inputs_ready, lane->device->stream), err);
+    MS_CUDA_TRY(cudaStreamWaitEvent(lane->stream, lane->inputs_ready, 0), err);
+    MS_TRY(launch(c, call, err));
+    *ticket = ++c->tickets;
+    MS_CUDA_TRY(cudaEventRecord(c->done[*ticket % EVENTS], lane->stream), err);
+    return MS_OK;
+}
+
+static ms_status wait_for(ms_comm *comm, ms_ticket ticket, ms_error *err) {
+    nccl_comm *c = (nccl_comm *)comm;
+    MS_TRY(ms_cuda_enter(c->lane->device, err));
+    MS_CUDA_TRY(cudaStreamWaitEvent(c->lane->device->stream, c->done[ticket % EVENTS], 0), err);
+    return MS_OK;
+}
+
 static ms_status run(ms_comm *comm, const ms_collective *call, ms_error *err) {
-    if (reduces_floats(call) && call->reduction == MS_SUM && ms_is_16_bit(call->dtype) && comm->size > 2)
-        MS_TRY((call->kind == MS_ALL_REDUCE ? all_reduce_by_pieces : reduce_here)((nccl_comm *)comm, call, err));
-    else
-        MS_TRY(start(comm, call, err));
-    return finish(comm, err);
+    ms_ticket ticket = 0;
+    MS_TRY(start(comm, call, &ticket, err));
+    return wait_for(comm, ticket, err);
 }
 
 /* A collective that has failed may simply never end. */
@@ -264,6 +260,9 @@ static ms_status open_lane(nccl_lane *lane, ms_error *err) {
     int lowest, highest;
     MS_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&lowest, &highest), err);
     MS_CUDA_TRY(cudaStreamCreateWithPriority(&lane->stream, cudaStreamNonBlocking, highest), err);
+    lane->beside = *lane->device;
+    lane->beside.stream = lane->stream;
+    lane->beside.scratch = NULL;
     MS_CUDA_TRY(cudaEventCreateWithFlags(&lane->inputs_ready, cudaEventDisableTiming), err);
     MS_CUDA_TRY(cudaMalloc(&lane->token, sizeof(int32_t)), err);
     MS_CUDA_TRY(cudaMemsetAsync(lane->token, 0, sizeof(int32_t), lane->stream), err);
@@ -276,6 +275,7 @@ static void close_lane(nccl_lane *lane) {
         link = &(*link)->next;
     *link = lane->watcher.next;
     cudaFree(lane->parts);
+    cudaFree(lane->beside.scratch);
     cudaFree(lane->token);
     if (lane->inputs_ready)
         cudaEventDestroy(lane->inputs_ready);
@@ -324,8 +324,8 @@ static void leave_lane(nccl_comm *c) {
     if (c->handle)
         lane->CommDestroy(c->handle);
     *link = c->next;
-    if (c->outputs_ready)
-        cudaEventDestroy(c->outputs_ready);
+    for (int i = 0; i < EVENTS && c->done[i]; i++)
+        cudaEventDestroy(c->done[i]);
     if (!lane->comms)
         close_lane(lane);
 }
@@ -340,7 +340,8 @@ static void free_comm(ms_comm *comm) {
 static ms_status prepare(nccl_comm *c, ms_cuda *d, ncclUniqueId *id, ms_error *err) {
     MS_TRY(ms_cuda_enter(d, err));
     MS_TRY(join_lane(c, d, err));
-    MS_CUDA_TRY(cudaEventCreateWithFlags(&c->outputs_ready, cudaEventDisableTiming), err);
+    for (int i = 0; i < EVENTS; i++)
+        MS_CUDA_TRY(cudaEventCreateWithFlags(&c->done[i], cudaEventDisableTiming), err);
     MS_TRY(ms_cuda_wait(d, c->lane->stream, err)); /* starting a communicator may wait for the GPU, with no deadline */
     return c->base.rank == 0 ? check(c, c->lane->GetUniqueId(id), "ncclGetUniqueId", err) : MS_OK;
 }
@@ -368,8 +369,7 @@ static ms_status connect(nccl_comm *c, ms_cuda *d, ms_comm *host, ms_error *err)
 }
 
 ms_status ms_nccl_connect(ms_cuda *d, ms_comm *host, ms_comm **out, ms_error *err) {
-    static const ms_comm_ops ops = {
-        .run = run, .start = start, .progress = progress, .finish = finish, .free = free_comm};
+    static const ms_comm_ops ops = {.run = run, .start = start, .wait = wait_for, .free = free_comm};
     nccl_comm *c = calloc(1, sizeof *c + sizeof *c->pieces * (size_t)host->size);
     if (!c)
         return ms_no_memory(err);

@@ -73,11 +73,6 @@ static ms_status run(ms_comm *c, const ms_collective *call, ms_error *err) {
     return d->ops->upload(d, call->out, on_host.out, out_bytes, err);
 }
 
-static ms_status nothing_is_pending(ms_comm *c, ms_error *err) {
-    (void)c, (void)err;
-    return MS_OK;
-}
-
 static void free_comm(ms_comm *c) {
     staged_comm *s = (staged_comm *)c;
     s->device->ops->free_staging(s->device, s->buffer);
@@ -85,8 +80,7 @@ static void free_comm(ms_comm *c) {
 }
 
 ms_status ms_staged_connect(ms_device *d, ms_comm *host, ms_comm **out, ms_error *err) {
-    static const ms_comm_ops ops = {
-        .run = run, .start = run, .progress = nothing_is_pending, .finish = nothing_is_pending, .free = free_comm};
+    static const ms_comm_ops ops = {.run = run, .free = free_comm};
     staged_comm *s = malloc(sizeof *s);
     if (!s)
         return ms_no_memory(err);

@@ -120,13 +120,15 @@ static ms_status perform(ms_comm *comm, ms_comm *beside, ms_collective call, cha
     call.out = buffer + where.out;
     if (call.kind == MS_SEND && comm->rank == call.peer)
         call = (ms_collective){.kind = MS_RECV, .dtype = call.dtype, .out = call.out, .count = call.count};
-    if (call.kind != MS_SEND || comm->rank == 0)
-        MS_TRY((beside ? comm->ops->start : comm->ops->run)(comm, &call, err));
+    bool takes_part = call.kind != MS_SEND || comm->rank == 0;
     if (!beside)
-        return MS_OK;
-    MS_TRY(comm->ops->progress(comm, err));
+        return takes_part ? ms_comm_run(comm, &call, err) : MS_OK;
+    ms_ticket ticket = 0;
+    if (takes_part)
+        MS_TRY(ms_comm_start(comm, &call, &ticket, err));
+    MS_TRY(ms_comm_progress(comm, err));
     MS_TRY(ms_comm_run(beside, &(ms_collective){.kind = MS_BARRIER}, err));
-    return comm->ops->finish(comm, err);
+    return ms_comm_wait(comm, ticket, err);
 }
 
 static ms_status compare(const bench *b, const trial *t, ms_error *err) {
@@ -165,7 +167,7 @@ static ms_status compare_rounding(const bench *b, ms_dtype dtype, ms_collective_
     const ms_collective call = {kind, dtype, MS_SUM, .count = COUNT};
     const extent where = {.out = BYTES};
     MS_TRY(d->ops->upload(d, b->on_device, b->expected, BYTES, err));
-    MS_TRY(perform(b->world->device, NULL, call, b->on_device, where, err));
+    MS_TRY(perform(b->world->device, b->other->device, call, b->on_device, where, err));
     MS_TRY(d->ops->download(d, b->got, b->on_device + BYTES, COUNT * sizeof(uint16_t), err));
     MS_TRY(d->ops->sync(d, err));
     MS_TRY(perform(b->world->host, NULL, call, b->expected, where, err));

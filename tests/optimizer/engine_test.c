@@ -212,20 +212,21 @@ static ms_status record(ms_comm *c, const ms_collective *call, ms_error *error) 
     return MS_OK;
 }
 
-static ms_status record_start(ms_comm *c, const ms_collective *call, ms_error *error) {
+static ms_status record_start(ms_comm *c, const ms_collective *call, ms_ticket *ticket, ms_error *error) {
+    *ticket = 1;
     note("start-");
     return record(c, call, error);
 }
 
-static ms_status record_finish(ms_comm *c, ms_error *error) {
-    (void)c, (void)error;
+static ms_status record_wait(ms_comm *c, ms_ticket ticket, ms_error *error) {
+    (void)c, (void)ticket, (void)error;
     note("finish ");
     return MS_OK;
 }
 
 /* Of one step over two buckets of 256 elements, on the first of 4 ranks. A dot is a gradient that backward finishes. */
 static const char *traffic_of(int shard, int across) {
-    static const ms_comm_ops ops = {.run = record, .start = record_start, .finish = record_finish};
+    static const ms_comm_ops ops = {.run = record, .start = record_start, .wait = record_wait};
     recorder rings[] = {{.group = {.id = 1, .size = 4}, .ranks = {0, 1, 2, 3}},
                         {.group = {.id = 2, .size = 2}, .ranks = {0, 1}},
                         {.group = {.id = 3, .size = 2}, .ranks = {0, 2}}};

@@ -19,6 +19,7 @@ end
 scenario("collectives need no buffered sends", "transport", 3, collectives, { env = unbuffered })
 scenario("sums run in member order and round once", "transport", 3, { "rounding" })
 scenario("started collectives of two groups finish in any order", "transport", 4, { "overlap" }, { env = unbuffered })
+scenario("an early receive holds nothing up", "transport", 2, { "early_receive" }, { env = unbuffered })
 scenario("members that reduce 100 and 98 floats both get an error", "transport", 2, { "unequal_sizes" })
 scenario("a collective's deadline names who waits for whom", "transport", 2, { "deadline" })
 scenario("an unbuffered send waits for its receiver", "transport", 2, { "unbuffered" }, { env = unbuffered })

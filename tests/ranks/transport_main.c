@@ -167,7 +167,7 @@ static void rounding(void) {
     EXPECT(big == ((int64_t)3 << 60) + 3);
 }
 
-/* On 4 ranks. Started collectives run in order, and finishing groups in different orders cannot deadlock. */
+/* On 4 ranks. Started collectives run in order, and waiting for groups in different orders cannot deadlock. */
 static void overlap(void) {
     OK(ms_mesh_init(ctx, 2, 1, &err));
     ms_comm *tp = ring(MS_RING_TP)->host, *dp = ring(MS_RING_DP)->host;
@@ -177,20 +177,46 @@ static void overlap(void) {
             a[i] = b[i] = (float)(1 << me);
         int64_t counts[] = {LONG - 7, 7};
         float *own = a + (dp->rank ? counts[0] : 0);
-        OK(dp->ops->start(dp, &(ms_collective){MS_REDUCE_SCATTER, MS_F32, MS_SUM, a, own, .in_counts = counts}, &err));
-        OK(dp->ops->start(dp, &(ms_collective){MS_ALL_GATHER, MS_F32, .in = own, .out = a, .out_counts = counts},
-                          &err));
+        ms_ticket on_dp, on_tp;
+        OK(ms_comm_start(dp, &(ms_collective){MS_REDUCE_SCATTER, MS_F32, MS_SUM, a, own, .in_counts = counts}, &on_dp,
+                         &err));
+        OK(ms_comm_start(dp, &(ms_collective){MS_ALL_GATHER, MS_F32, .in = own, .out = a, .out_counts = counts}, &on_dp,
+                         &err));
         counts[0] = counts[1] = -1; /* the lists were read during the calls */
-        OK(tp->ops->start(tp, &(ms_collective){MS_ALL_REDUCE, MS_F32, MS_SUM, b, b, .count = LONG}, &err));
-        OK(dp->ops->progress(dp, &err));
-        ms_comm *first = me == 0 || me == 3 ? tp : dp, *second = first == tp ? dp : tp;
-        OK(first->ops->finish(first, &err));
-        OK(second->ops->finish(second, &err));
+        OK(ms_comm_start(tp, &(ms_collective){MS_ALL_REDUCE, MS_F32, MS_SUM, b, b, .count = LONG}, &on_tp, &err));
+        OK(ms_comm_progress(dp, &err));
+        if (me == 0 || me == 3)
+            OK(ms_comm_wait(tp, on_tp, &err));
+        OK(ms_comm_wait(dp, on_dp, &err));
+        OK(ms_comm_wait(tp, on_tp, &err));
         for (int64_t i = 0; i < LONG; i++)
             EXPECT(a[i] == (me % 2 ? 10 : 5) && b[i] == (me / 2 ? 12 : 3));
     }
     free(a);
     free(b);
+}
+
+/* On 2 ranks. A receive whose sender is late holds up no send and no collective, nor the wait for either. */
+static void early_receive(void) {
+    ms_comm *c = ring(0)->host;
+    int32_t *mine = array(MS_I32, LONG), *theirs = array(MS_I32, LONG), sum = 1;
+    for (int64_t i = 0; i < LONG; i++)
+        mine[i] = label(me, 0, i);
+    const ms_collective send = {MS_SEND, MS_I32, .in = mine, .count = LONG, .peer = 1 - me};
+    ms_ticket received;
+    OK(ms_comm_start(c, &(ms_collective){MS_RECV, MS_I32, .out = theirs, .count = LONG, .peer = 1 - me}, &received,
+                     &err));
+    for (int sender = 0; sender < 2; sender++) {
+        run((ms_collective){MS_ALL_REDUCE, MS_I32, MS_SUM, &sum, &sum, .count = 1});
+        if (me == sender)
+            run(send);
+    }
+    OK(ms_comm_wait(c, received, &err));
+    EXPECT(sum == 4);
+    for (int64_t i = 0; i < LONG; i++)
+        EXPECT(theirs[i] == label(1 - me, 0, i));
+    free(mine);
+    free(theirs);
 }
 
 static void refusals(void) {
@@ -246,9 +272,16 @@ static void beyond_32_bits(void) {
 
 int main(int argc, char **argv) {
     static const scenario scenarios[] = {
-        {"reductions", reductions}, {"copies", copies},         {"rounding", rounding},
-        {"overlap", overlap},       {"refusals", refusals},     {"unequal_sizes", unequal_sizes},
-        {"deadline", deadline},     {"unbuffered", unbuffered}, {"beyond_32_bits", beyond_32_bits},
+        {"reductions", reductions},
+        {"copies", copies},
+        {"rounding", rounding},
+        {"overlap", overlap},
+        {"refusals", refusals},
+        {"unequal_sizes", unequal_sizes},
+        {"deadline", deadline},
+        {"unbuffered", unbuffered},
+        {"beyond_32_bits", beyond_32_bits},
+        {"early_receive", early_receive},
     };
     return run_scenario(argc, argv, scenarios, MS_COUNT(scenarios));
 }

@@ -69,7 +69,7 @@ endef
 NCCL_SOURCE := kernels/cuda/comm_nccl.c
 $(eval $(call standin_mutant,no_barrier,kernels/cuda/kernel.cuh,/of_warp.*= value;/{n;d},kernels/cuda/softmax.cu))
 $(eval $(call standin_mutant,no_wait_for_inputs,$(NCCL_SOURCE),/WaitEvent.*inputs_ready/d,$(NCCL_SOURCE)))
-$(eval $(call standin_mutant,no_wait_for_outputs,$(NCCL_SOURCE),/WaitEvent.*outputs_ready/d,$(NCCL_SOURCE)))
+$(eval $(call standin_mutant,no_wait_for_outputs,$(NCCL_SOURCE),/WaitEvent.*done/d,$(NCCL_SOURCE)))
 
 TEST_NEEDS += standin
 FULL_TEST_NEEDS += standin-mutants

@@ -39,18 +39,12 @@ static ms_status run(ms_comm *c, const ms_collective *call, ms_error *err) {
     return device->ops->copy(device, call->out, call->in, (size_t)count * ms_dtype_size(call->dtype), err);
 }
 
-static ms_status nothing_pending(ms_comm *c, ms_error *err) {
-    (void)c, (void)err;
-    return MS_OK;
-}
-
 static void release(ms_comm *c) {
     free(c);
 }
 
 ms_status ms_solo_comm(ms_device *device, ms_comm **out, ms_error *err) {
-    static const ms_comm_ops ops = {
-        .run = run, .start = run, .progress = nothing_pending, .finish = nothing_pending, .free = release};
+    static const ms_comm_ops ops = {.run = run, .free = release};
     solo *c = malloc(sizeof *c);
     if (!c)
         return ms_no_memory(err);

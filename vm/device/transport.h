@@ -21,7 +21,7 @@ typedef enum ms_collective_kind {
 } ms_collective_kind;
 
 /* Every member gets the same bits from an all-reduce, on every run. Counts may be 0, or above 2^31. NaN wins a maximum
- * or minimum, and a sum of bools is their `or`. `run` adds 16-bit floats in fp32, and rounds once. */
+ * or minimum, and a sum of bools is their `or`. 16-bit floats are added in fp32, and rounded once. */
 typedef struct ms_collective {
     ms_collective_kind kind;
     ms_dtype dtype;
@@ -33,16 +33,29 @@ typedef struct ms_collective {
     int peer;                              /* the root, receiver or sender, as a rank of this communicator */
 } ms_collective;
 
+typedef int64_t ms_ticket; /* names a started call to its communicator; 0 is a call that needs no wait */
+
+/* Calls keep their order within a line, and lines do not wait for each other. A communicator has one for its
+ * collectives, and one for each direction to each member. */
+static inline int ms_line_of(const ms_collective *call) {
+    if (call->kind != MS_SEND && call->kind != MS_RECV)
+        return 0;
+    return 1 + 2 * call->peer + (call->kind == MS_RECV);
+}
+
 typedef struct ms_comm_ops {
     /* Takes its turn in the device's queue, like a kernel. Every wait has the deadline, and then gives MS_ECOMM. */
     ms_status (*run)(ms_comm *c, const ms_collective *call, ms_error *err);
 
-    /* Overlap. A started collective follows what is queued so far and runs beside what is queued next; its buffers are
-     * out of bounds until `finish`, which puts all started ones back in the queue's order. Started collectives of one
-     * communicator run in order. `progress` is cheap, and is called between launches. */
-    ms_status (*start)(ms_comm *c, const ms_collective *call, ms_error *err);
-    ms_status (*progress)(ms_comm *c, ms_error *err);
-    ms_status (*finish)(ms_comm *c, ms_error *err);
+    /* A started call follows what is queued so far and runs beside what is queued next, with the same result as `run`.
+     * Its input may only be read, and its output is out of bounds, until `wait` puts it and the earlier calls of its
+     * line back in the queue's order. Waits may come in any order, and more than once.
+     *
+     * A transport may complete a call in `start`, as one does that leaves these three NULL. So the ranks' starts, over
+     * all communicators, must be in an order that would not deadlock if each were a `run`. */
+    ms_status (*start)(ms_comm *c, const ms_collective *call, ms_ticket *ticket, ms_error *err);
+    ms_status (*wait)(ms_comm *c, ms_ticket ticket, ms_error *err);
+    ms_status (*progress)(ms_comm *c, ms_error *err); /* moves every communicator's calls on; cheap */
 
     void (*free)(ms_comm *c); /* never waits for another rank */
 } ms_comm_ops;
@@ -72,9 +85,18 @@ static inline ms_status ms_comm_run(ms_comm *c, const ms_collective *call, ms_er
     return c->ops->run(c, call, err);
 }
 
-static inline ms_status ms_comm_start(ms_comm *c, const ms_collective *call, ms_error *err) {
+static inline ms_status ms_comm_start(ms_comm *c, const ms_collective *call, ms_ticket *ticket, ms_error *err) {
     ms_comm_count(c, call);
-    return c->ops->start(c, call, err);
+    *ticket = 0;
+    return c->ops->start ? c->ops->start(c, call, ticket, err) : c->ops->run(c, call, err);
+}
+
+static inline ms_status ms_comm_wait(ms_comm *c, ms_ticket ticket, ms_error *err) {
+    return ticket ? c->ops->wait(c, ticket, err) : MS_OK;
+}
+
+static inline ms_status ms_comm_progress(ms_comm *c, ms_error *err) {
+    return c->ops->progress ? c->ops->progress(c, err) : MS_OK;
 }
 
 #ifdef __cplusplus

@@ -3,20 +3,21 @@
 
 #include "vm/ranks/wait.h"
 #include "vm/run/optimizer.h"
+#include "vm/run/transfer.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-static char *slot(const ms_job *job, ms_slots slots, int index) {
+char *ms_job_slot(const ms_job *job, ms_slots slots, int index) {
     return job->arena + slots.start + (size_t)index * slots.bytes;
 }
 
 void *ms_job_address(const ms_job *job, const ms_run *run, const ms_value *value) {
     const ms_location *at = &job->memory.values[value->id];
     switch (at->home) {
-    case MS_IN_FRAME: return slot(job, job->memory.frames[at->index], job->action.frame) + at->offset;
-    case MS_IN_INBOX: return slot(job, job->memory.boxes, job->action.inbox) + at->offset;
-    case MS_IN_OUTBOX: return slot(job, job->memory.boxes, job->action.outbox) + at->offset;
+    case MS_IN_FRAME: return ms_job_slot(job, job->memory.frames[at->index], job->action.frame) + at->offset;
+    case MS_IN_INBOX: return ms_job_slot(job, job->memory.boxes, job->action.inbox) + at->offset;
+    case MS_IN_OUTBOX: return ms_job_slot(job, job->memory.boxes, job->action.outbox) + at->offset;
     case MS_IN_SCOPE: return job->entries[at->index]->tensor->data;
     case MS_IN_GRADIENT: return ms_optimizer_gradient(run->optimizer, at->index);
     case MS_IN_LOSS_SCALE: return (void *)ms_optimizer_loss_scale(run->optimizer);
@@ -90,6 +91,23 @@ ms_status ms_end_lap(const ms_job *job, const ms_run *run, int what, ms_error *e
     return MS_OK;
 }
 
+ms_status ms_job_start(ms_job *job, ms_comm *comm, const ms_collective *call, ms_started *out, ms_error *err) {
+    *out = (ms_started){.comm = comm};
+    MS_TRY(ms_comm_start(comm, call, &out->ticket, err));
+    if (out->ticket) {
+        job->in_flight++;
+        job->busy = comm;
+    }
+    return MS_OK;
+}
+
+ms_status ms_job_wait(ms_job *job, ms_started *started, ms_error *err) {
+    ms_ticket ticket = started->ticket;
+    started->ticket = 0;
+    job->in_flight -= ticket != 0;
+    return ms_comm_wait(started->comm, ticket, err);
+}
+
 static ms_status launch(ms_job *job, const ms_run *run, int at, ms_error *err) {
     const ms_op *op = job->lowered.program->ops[at];
     ms_context *ctx = job->ctx;
@@ -144,6 +162,8 @@ static ms_status hand_over(ms_job *job, const ms_run *run, const ms_op *op, ms_e
 static ms_status run_range(ms_job *job, const ms_run *run, ms_range range, ms_error *err) {
     for (int at = range.begin; at < range.end; at++) {
         MS_TRY(launch(job, run, at, err));
+        if (job->in_flight)
+            MS_TRY(ms_comm_progress(job->busy, err));
         MS_TRY(hand_over(job, run, job->lowered.program->ops[at], err));
     }
     return MS_OK;
@@ -151,30 +171,11 @@ static ms_status run_range(ms_job *job, const ms_run *run, ms_range range, ms_er
 
 static ms_status run_part(ms_job *job, const ms_run *run, ms_part part, ms_error *err) {
     int segment = ms_segment_of(job->action.stage, part);
+    if (job->lowered.pipeline)
+        MS_TRY(ms_await_boxes(job, run, err));
     MS_TRY(run_range(job, run, job->segments[segment], err));
     job->begun[segment] = true;
     return MS_OK;
-}
-
-static ms_status transfer(ms_job *job, const ms_run *run, ms_error *err) {
-    const ms_action *a = &job->action;
-    bool sends = a->kind == MS_SEND_FORWARD || a->kind == MS_SEND_BACKWARD;
-    bool back = a->kind == MS_SEND_BACKWARD || a->kind == MS_RECV_BACKWARD;
-    int other = sends == back ? a->stage - 1 : a->stage + 1;
-    size_t bytes = job->lowered.box_bytes[ms_crossing(other < a->stage ? other : a->stage, back)];
-    char *box = slot(job, job->memory.boxes, sends ? a->outbox : a->inbox);
-    const ms_collective call = {.kind = sends ? MS_SEND : MS_RECV,
-                                .dtype = MS_I32,
-                                .in = sends ? box : NULL,
-                                .out = sends ? NULL : box,
-                                .count = (int64_t)(bytes / sizeof(int32_t)),
-                                .peer = job->lowered.pipeline->stage_rank[other]};
-    ms_group *pp = NULL;
-    MS_TRY(ms_find_group(job->ctx, MS_RING_PP, &pp, err));
-    if (bytes && ms_comm_run(pp->device, &call, err) != MS_OK)
-        return ms_wrap(err, "stage %d, %s the %s of microbatch %d", a->stage, sends ? "sending" : "waiting for",
-                       back ? "gradients" : "activations", a->microbatch + 1);
-    return ms_end_lap(job, run, sends ? MS_LAP_SEND : MS_LAP_RECV, err);
 }
 
 static ms_status act(ms_job *job, const ms_run *run, ms_error *err) {
@@ -185,7 +186,7 @@ static ms_status act(ms_job *job, const ms_run *run, ms_error *err) {
     case MS_RUN_BACKWARD:
         MS_TRY(run_part(job, run, MS_PART_INPUT, err));
         return run_part(job, run, MS_PART_WEIGHT, err);
-    default: return transfer(job, run, err);
+    default: return ms_transfer(job, run, err);
     }
 }
 
@@ -194,12 +195,17 @@ ms_status ms_execute(ms_job *job, const ms_run *run, ms_error *err) {
     memset(job->parts_done, 0, (size_t)job->n_trainable * sizeof *job->parts_done);
     memset(job->begun, 0, (size_t)job->n_segments * sizeof *job->begun);
     job->reducing = false;
+    job->in_flight = 0;
     job->action = (ms_action){0};
     MS_TRY(run_range(job, run, job->before, err));
+    if (pipeline)
+        MS_TRY(ms_begin_transfers(job, run, err));
     /* Without a pipeline the whole loop, backward too, is one segment. */
     for (int i = 0; i < (pipeline ? pipeline->n_actions : job->lowered.microbatches); i++) {
         job->action = pipeline ? pipeline->actions[i] : (ms_action){.kind = MS_RUN_FORWARD, .microbatch = i};
         MS_TRY(act(job, run, err));
     }
+    if (pipeline)
+        MS_TRY(ms_end_transfers(job, run, err));
     return run_range(job, run, job->after, err);
 }

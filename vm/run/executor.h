@@ -12,6 +12,12 @@ typedef struct ms_range {
     int begin, end;
 } ms_range;
 
+/* A call that a run has started. Zeroed, or once waited for, it is done. */
+typedef struct ms_started {
+    ms_comm *comm;
+    ms_ticket ticket;
+} ms_started;
+
 struct ms_job {
     ms_context *ctx;
     ms_device *device;
@@ -25,6 +31,8 @@ struct ms_job {
     int64_t *unreached_bytes;          /* by parameter: of its gradient, if the loss does not depend on it; else -1 */
     ms_arg *args;                      /* room for any one launch's */
     char *staging;                     /* from the device: the fault record, then a slot per fetch */
+
+    struct ms_transfers *transfers; /* transfer.c's own */
 
     int ring; /* logical: the ranks that run it together, if `together` */
     bool together;
@@ -41,11 +49,18 @@ struct ms_job {
     int *parts_done;    /* by parameter */
     bool *begun;        /* by segment: it has run for some microbatch */
     bool reducing;      /* some gradient has been handed to the optimizer */
+    int in_flight;      /* calls started and not yet waited for */
+    ms_comm *busy;      /* the communicator of one of them */
     ms_entry **entries; /* by variable id */
     bool *created;      /* likewise */
 };
 
+char *ms_job_slot(const ms_job *job, ms_slots slots, int index);
 void *ms_job_address(const ms_job *job, const ms_run *run, const ms_value *value);
+
+/* The transport's start and wait. In between, the executor lets the call make progress after each launch. */
+ms_status ms_job_start(ms_job *job, ms_comm *comm, const ms_collective *call, ms_started *out, ms_error *err);
+ms_status ms_job_wait(ms_job *job, ms_started *started, ms_error *err);
 
 ms_status ms_end_lap(const ms_job *job, const ms_run *run, int what, ms_error *err);
 

@@ -1,6 +1,7 @@
 #include "vm/run/executor.h"
 #include "vm/run/optimizer.h"
 #include "vm/run/shard.h"
+#include "vm/run/transfer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -44,7 +45,7 @@ static ms_status index_job(ms_job *job, const ms_request *request, ms_error *err
         bool unreached = !job->parts[i] && (!request->held || request->held[i]);
         job->unreached_bytes[i] = unreached ? ms_numel(&slice) * (int64_t)sizeof(float) : -1;
     }
-    return MS_OK;
+    return job->lowered.pipeline ? ms_plan_transfers(job, err) : MS_OK;
 }
 
 ms_status ms_job_new(ms_context *ctx, ms_program *p, const ms_request *request, ms_job **out, ms_error *err) {

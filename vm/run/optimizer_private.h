@@ -59,7 +59,8 @@ struct ms_optimizer {
     /* The step in progress. */
     ms_bucket_progress *progress;
     int missing;
-    bool sum_over_tp, started;
+    ms_ticket started; /* the latest bucket's reduction */
+    bool sum_over_tp;
     bool has_gradients;
 };
 

@@ -142,15 +142,13 @@ static ms_status reduce_bucket(ms_optimizer *o, int index, bool overlap, ms_erro
         call.count = b->piece;
     }
     ms_comm *comm = reducer(o);
-    o->started |= overlap;
-    return overlap ? ms_comm_start(comm, &call, err) : ms_comm_run(comm, &call, err);
+    return overlap ? ms_comm_start(comm, &call, &o->started, err) : ms_comm_run(comm, &call, err);
 }
 
 static ms_status finish_started(ms_optimizer *o, ms_error *err) {
-    if (!o->started)
-        return MS_OK;
-    o->started = false;
-    return reducer(o)->ops->finish(reducer(o), err);
+    ms_ticket latest = o->started;
+    o->started = 0;
+    return ms_comm_wait(reducer(o), latest, err);
 }
 
 static ms_status finish_reduction(ms_optimizer *o, ms_error *err) {
@@ -204,7 +202,7 @@ ms_status ms_optimizer_ready(ms_optimizer *o, int i, ms_error *err) {
 }
 
 ms_status ms_optimizer_progress(ms_optimizer *o, ms_error *err) {
-    return o->started ? reducer(o)->ops->progress(reducer(o), err) : MS_OK;
+    return o->started ? ms_comm_progress(reducer(o), err) : MS_OK;
 }
 
 /* ---- The update ---- */
