@@ -35,17 +35,39 @@ static void grad_gelu(ms_grad *g) {
     emit_gradient(g, "gelu_grad", g->in[0]);
 }
 
-static ms_status launch_gelu(const ms_launch *c, ms_error *err) {
-    return ms_launch_function(c, c->attrs[0].i ? MS_FN_GELU_ERF : MS_FN_GELU, err);
+static ms_function gelu_form(const ms_op *op) {
+    return op->attrs[0].i ? MS_FN_GELU_ERF : MS_FN_GELU;
 }
 
-static ms_status launch_gelu_grad(const ms_launch *c, ms_error *err) {
-    return ms_launch_function(c, c->attrs[0].i ? MS_FN_GELU_ERF_GRAD : MS_FN_GELU_GRAD, err);
+static ms_function gelu_grad_form(const ms_op *op) {
+    return op->attrs[0].i ? MS_FN_GELU_ERF_GRAD : MS_FN_GELU_GRAD;
 }
 
-const ms_op_def ms_op_gelu = {ACTIVATION("gelu", GELU), .attrs = gelu_attrs, .infer = ms_infer_float, .grad = grad_gelu,
-                              .launch = launch_gelu};
-const ms_op_def ms_op_gelu_grad = {GRADIENT("gelu_grad", GELU_GRAD), .attrs = gelu_attrs, .launch = launch_gelu_grad};
+const ms_op_def ms_op_gelu = {
+    .name = "gelu",
+    .inputs = {{.name = "x"}},
+    .outputs = {{.name = "out"}},
+    .attrs = gelu_attrs,
+    .infer = ms_infer_float,
+    .place = ms_place_elementwise,
+    .grad = grad_gelu,
+    .launch = ms_launch_elementwise,
+    .computes = gelu_form,
+    .overwrites = MS_BIT(0),
+};
+
+const ms_op_def ms_op_gelu_grad = {
+    .name = "gelu_grad",
+    .inputs = {{.name = "dy"}, {.name = "saved"}},
+    .outputs = {{.name = "out"}},
+    .attrs = gelu_attrs,
+    .flags = MS_OP_INTERNAL,
+    .infer = infer_gradient,
+    .place = ms_place_linear,
+    .launch = ms_launch_elementwise,
+    .computes = gelu_grad_form,
+    .overwrites = MS_BIT(0) | MS_BIT(1),
+};
 
 static void grad_silu(ms_grad *g) {
     emit_gradient(g, "silu_grad", g->in[0]);

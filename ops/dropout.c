@@ -32,7 +32,7 @@ static ms_status launch(const ms_launch *c, ms_error *err) {
                                   .key = ms_random_key_of(c),
                                   .window = ms_window_of(&c->in[0]),
                                   .x = c->in[0].data,
-                                  .out = ms_sink_of(&c->out[0])};
+                                  .out = ms_accumulator_of(&c->out[0])};
     return c->kernels->dropout(c->device, &args, err);
 }
 
@@ -50,5 +50,5 @@ const ms_op_def ms_op_dropout = {
     .grad = grad,
     .launch = launch,
     .overwrites = MS_BIT(0),
-    .sinks = MS_BIT(0),
+    .accumulates = MS_BIT(0),
 };

@@ -67,7 +67,12 @@ ms_status ms_infer_bool(const ms_op_def *def, ms_infer *c, ms_error *err) {
     return MS_OK;
 }
 
-ms_status ms_launch_function(const ms_launch *c, ms_function fn, ms_error *err) {
+ms_function ms_variant_function(const ms_op *op) {
+    return (ms_function)op->def->variant;
+}
+
+ms_status ms_launch_elementwise(const ms_launch *c, ms_error *err) {
+    ms_function fn = c->op->def->computes(c->op);
     const ms_arg *out = &c->out[0];
     ms_map_args map = ms_map_into(fn, out);
     for (int i = 0; i < c->n_in; i++)
@@ -81,8 +86,4 @@ ms_status ms_launch_function(const ms_launch *c, ms_function fn, ms_error *err) 
         map.in[0] = map.out;
     }
     return c->kernels->map(c->device, &map, err);
-}
-
-ms_status ms_launch_elementwise(const ms_launch *c, ms_error *err) {
-    return ms_launch_function(c, (ms_function)c->op->def->variant, err);
 }

@@ -11,12 +11,13 @@ ms_status ms_infer_number(const ms_op_def *def, ms_infer *c, ms_error *err);   /
 ms_status ms_infer_float(const ms_op_def *def, ms_infer *c, ms_error *err);    /* but all others give float32 */
 ms_status ms_infer_bool(const ms_op_def *def, ms_infer *c, ms_error *err);
 
-ms_status ms_launch_function(const ms_launch *c, ms_function fn, ms_error *err);
+ms_function ms_variant_function(const ms_op *op);
 ms_status ms_launch_elementwise(const ms_launch *c, ms_error *err);
 
 /* The fields that such an op's definition starts with. */
 #define MS_ELEMENTWISE(op_name, function, ...)                                                                         \
-    .name = (op_name), .variant = MS_FN_##function, .inputs = {__VA_ARGS__}, .outputs = {{.name = "out"}}
+    .name = (op_name), .variant = MS_FN_##function, .computes = ms_variant_function, .inputs = {__VA_ARGS__},          \
+    .outputs = {{.name = "out"}}
 #define MS_UNARY(op_name, function) MS_ELEMENTWISE(op_name, function, {.name = "x"}), .overwrites = MS_BIT(0)
 #define MS_BINARY(op_name, function)                                                                                   \
     MS_ELEMENTWISE(op_name, function, {.name = "x"}, {.name = "y"}), .launch = ms_launch_elementwise

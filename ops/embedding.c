@@ -101,7 +101,7 @@ static ms_status launch_grad(const ms_launch *c, ms_error *err) {
     ms_embedding_args args;
     MS_TRY(args_of(c, &c->out[0], &args, err));
     args.dy = c->in[DY].data;
-    args.dtable = ms_sink_of(&c->out[0]);
+    args.dtable = ms_accumulator_of(&c->out[0]);
     return c->kernels->embedding_grad(c->device, &args, err);
 }
 
@@ -115,6 +115,6 @@ const ms_op_def ms_op_embedding_grad = {
     .place = place_grad,
     .workspace = workspace,
     .launch = launch_grad,
-    .sinks = MS_BIT(0),
-    .wide_sinks = MS_BIT(0),
+    .accumulates = MS_BIT(0),
+    .accumulates_wide = MS_BIT(0),
 };

@@ -131,7 +131,7 @@ static ms_status launch_grad(const ms_launch *c, ms_error *err) {
     MS_TRY(load_index(c, &c->out[0].desc, &args, err));
     MS_TRY(locate(c, &c->out[0].desc, err));
     args.dy = c->in[X].data;
-    args.dtable = ms_sink_of(&c->out[0]);
+    args.dtable = ms_accumulator_of(&c->out[0]);
     return c->kernels->embedding_grad(c->device, &args, err);
 }
 
@@ -147,6 +147,6 @@ const ms_op_def ms_op_gather_grad = {
     .place = place,
     .workspace = workspace,
     .launch = launch_grad,
-    .sinks = MS_BIT(0),
-    .wide_sinks = MS_BIT(0),
+    .accumulates = MS_BIT(0),
+    .accumulates_wide = MS_BIT(0),
 };

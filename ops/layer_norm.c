@@ -121,9 +121,9 @@ static ms_status launch_grad(const ms_launch *c, ms_error *err) {
     args.dy = c->in[DY].data;
     args.mean = c->in[SAVED_MEAN].data;
     args.rstd = c->in[SAVED_RSTD].data;
-    args.dx = ms_sink_of(&c->out[X]);
-    args.dgain = ms_sink_of(&c->out[GAIN]);
-    args.dbias = ms_sink_of(&c->out[BIAS]);
+    args.dx = ms_accumulator_of(&c->out[X]);
+    args.dgain = ms_accumulator_of(&c->out[GAIN]);
+    args.dbias = ms_accumulator_of(&c->out[BIAS]);
     return c->kernels->layer_norm_grad(c->device, &args, err);
 }
 
@@ -142,8 +142,8 @@ const ms_op_def ms_op_layer_norm_grad = {
     .place = place_grad,
     .launch = launch_grad,
     .overwrites = MS_BIT(DY),
-    .sinks = MS_BIT(X) | MS_BIT(GAIN) | MS_BIT(BIAS),
-    .wide_sinks = MS_BIT(GAIN) | MS_BIT(BIAS),
+    .accumulates = MS_BIT(X) | MS_BIT(GAIN) | MS_BIT(BIAS),
+    .accumulates_wide = MS_BIT(GAIN) | MS_BIT(BIAS),
 };
 
 static void grad_rms(ms_grad *g) {
@@ -178,8 +178,8 @@ static ms_status launch_rms_grad(const ms_launch *c, ms_error *err) {
     args.rms = true;
     args.dy = c->in[DY].data;
     args.rstd = c->in[RMS_SAVED_RSTD].data;
-    args.dx = ms_sink_of(&c->out[X]);
-    args.dgain = ms_sink_of(&c->out[GAIN]);
+    args.dx = ms_accumulator_of(&c->out[X]);
+    args.dgain = ms_accumulator_of(&c->out[GAIN]);
     return c->kernels->layer_norm_grad(c->device, &args, err);
 }
 
@@ -195,6 +195,6 @@ const ms_op_def ms_op_rms_norm_grad = {
     .place = place_grad,
     .launch = launch_rms_grad,
     .overwrites = MS_BIT(DY),
-    .sinks = MS_BIT(X) | MS_BIT(GAIN),
-    .wide_sinks = MS_BIT(GAIN),
+    .accumulates = MS_BIT(X) | MS_BIT(GAIN),
+    .accumulates_wide = MS_BIT(GAIN),
 };

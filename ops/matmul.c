@@ -115,7 +115,7 @@ static ms_status launch(const ms_launch *c, ms_error *err) {
                                  .a = matrix_of(x, transpose_x, batched),
                                  .b = matrix_of(y, c->attrs[TRANSPOSE_Y].i, y->desc.ndim > 2),
                                  .bias = c->in[BIAS].data,
-                                 .out = ms_sink_of(out),
+                                 .out = ms_accumulator_of(out),
                                  .out_pitch = out->pitch,
                                  .activated = c->n_out > 1 ? c->out[1].data : NULL,
                                  .gelu_input = c->n_in > GELU_INPUT ? c->in[GELU_INPUT].data : NULL,
@@ -129,6 +129,13 @@ static const ms_attr_def attrs[] = {[TRANSPOSE_X] = {.name = "transpose_x", .typ
 
 #define OPERANDS [X] = {.name = "x"}, [Y] = {.name = "y"}, [BIAS] = {.name = "bias", .optional = true}
 
+extern const ms_op_def ms_op_matmul, ms_op_matmul_gelu, ms_op_matmul_gelu_grad;
+
+static const ms_epilogue epilogues[] = {{MS_FN_ADD, &ms_op_matmul, .operand = BIAS},
+                                        {MS_FN_GELU, &ms_op_matmul_gelu, .keeps = true},
+                                        {MS_FN_GELU_GRAD, &ms_op_matmul_gelu_grad, .operand = GELU_INPUT},
+                                        {0}};
+
 const ms_op_def ms_op_matmul = {
     .name = "matmul",
     .flags = MS_OP_COSTLY | MS_OP_CONTRACTS,
@@ -140,13 +147,15 @@ const ms_op_def ms_op_matmul = {
     .grad = grad,
     .flops = flops,
     .launch = launch,
-    .sinks = MS_BIT(0),
-    .wide_sinks = MS_BIT(0),
+    .epilogues = epilogues,
+    .accumulates = MS_BIT(0),
+    .accumulates_wide = MS_BIT(0),
+    .forbids_wide = MS_BIT(BIAS),
     .pitched_inputs = MS_BIT(X) | MS_BIT(Y),
     .pitched_outputs = MS_BIT(0),
 };
 
-/* The fusion pass makes these two: a product that also gives its GELU, and one times GELU's slope at gelu_input. */
+/* The fused forms: a product that also gives its GELU, and one times GELU's slope at gelu_input. */
 static ms_status infer_with_gelu(const ms_op_def *def, ms_infer *c, ms_error *err) {
     MS_TRY(infer(def, c, err));
     c->out[c->n_out - 1] = c->out[0];
@@ -200,7 +209,7 @@ static ms_status launch_weight_grad(const ms_launch *c, ms_error *err) {
                                  .dtype = x->desc.dtype,
                                  .a = matrix_of(x, true, false),
                                  .b = matrix_of(y, false, false),
-                                 .out = ms_sink_of(out),
+                                 .out = ms_accumulator_of(out),
                                  .out_pitch = out->pitch,
                                  .of_gradient = true};
     return c->kernels->matmul(c->device, &args, err);
@@ -215,7 +224,7 @@ const ms_op_def ms_op_matmul_weight_grad = {
     .place = place_weight_grad,
     .flops = flops_weight_grad,
     .launch = launch_weight_grad,
-    .sinks = MS_BIT(0),
-    .wide_sinks = MS_BIT(0),
+    .accumulates = MS_BIT(0),
+    .accumulates_wide = MS_BIT(0),
     .pitched_inputs = MS_BIT(X) | MS_BIT(Y),
 };

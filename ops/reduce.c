@@ -191,7 +191,7 @@ static ms_status launch(const ms_launch *c, ms_error *err) {
                            .x = x->data,
                            .dtype = working_dtype(c->op),
                            .scale = 1,
-                           .out = ms_sink_of(&c->out[0])};
+                           .out = ms_accumulator_of(&c->out[0])};
     /* By the logical count, so that the means of slices add up to the whole mean. */
     if (how == MEAN) {
         int64_t count = count_of(x->whole, reduced);
@@ -211,7 +211,7 @@ static const ms_attr_def along_axis[] = {[AXES] = {.name = "axis", .type = MS_AT
 #define REDUCTION(op_name, how, schema)                                                                                \
     .name = (op_name), .inputs = {{.name = "x"}}, .outputs = {{.name = "out"}}, .attrs = (schema), .variant = (how),   \
     .infer = infer, .place = place, .workspace = workspace, .launch = launch
-#define SUMS .flags = MS_OP_REDUCES, .grad = grad_sum, .sinks = MS_BIT(0), .wide_sinks = MS_BIT(0)
+#define SUMS .flags = MS_OP_REDUCES, .grad = grad_sum, .accumulates = MS_BIT(0), .accumulates_wide = MS_BIT(0)
 #define INDEXES .flags = MS_OP_CONSTANT, .expand = expand_index
 
 const ms_op_def ms_op_reduce_sum = {REDUCTION("reduce_sum", MS_SUM, over_axes), SUMS};

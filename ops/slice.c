@@ -149,8 +149,8 @@ const ms_op_def ms_op_slice_grad = {
     .infer = infer_slice_grad,
     .place = place_slice,
     .launch = launch_slice_grad,
-    .sinks = MS_BIT(0),
-    .wide_sinks = MS_BIT(0),
+    .accumulates = MS_BIT(0),
+    .accumulates_wide = MS_BIT(0),
 };
 
 static ms_status infer_concat(const ms_op_def *def, ms_infer *c, ms_error *err) {

@@ -22,9 +22,9 @@ static cli_console *console_of(lua_State *L) {
 /* wanted(due): whether to pause the script. Collective. */
 static int l_wanted(lua_State *L) {
     cli_console *c = console_of(L);
-    while (cli_door_wait(c, 0).kind != CLI_KINDS) {
+    while (cli_server_wait(c, 0).kind != CLI_KINDS) {
     }
-    bool wanted = c->door.wanted || lua_toboolean(L, 1);
+    bool wanted = c->server.wanted || lua_toboolean(L, 1);
     ms_error err;
     ms_lua_try(L, ms_vote(c->ctx, "starting a step", &wanted, &err), &err);
     c->resumed = !wanted;
@@ -32,25 +32,25 @@ static int l_wanted(lua_State *L) {
     return 1;
 }
 
-/* On rank 0: the length of the entry in door.request, or -1. */
+/* On rank 0: the length of the entry in server.request, or -1. */
 static int await_entry(lua_State *L, cli_console *c, const char *label, int complete) {
-    cli_door_say(c, CLI_READY, label);
+    cli_server_say(c, CLI_READY, label);
     while (!cli_must_resume(c)) {
-        cli_header request = cli_door_wait(c, GLANCE);
+        cli_header request = cli_server_wait(c, GLANCE);
         if (request.kind == CLI_ENTRY)
             return (int)request.length;
         if (request.kind == CLI_QUIT)
             return -1;
         if (request.kind == CLI_HELLO)
-            cli_door_say(c, CLI_READY, label);
+            cli_server_say(c, CLI_READY, label);
         if (request.kind == CLI_COMPLETE) {
             lua_pushvalue(L, complete);
-            lua_pushstring(L, c->door.request);
-            cli_door_say(c, CLI_COMPLETE, lua_pcall(L, 1, 1, 0) == LUA_OK ? lua_tostring(L, -1) : "");
+            lua_pushstring(L, c->server.request);
+            cli_server_say(c, CLI_COMPLETE, lua_pcall(L, 1, 1, 0) == LUA_OK ? lua_tostring(L, -1) : "");
             lua_pop(L, 1);
         }
     }
-    cli_door_dismiss(c, "the job has had a signal, and goes on");
+    cli_server_dismiss(c, "the job has had a signal, and goes on");
     return -1;
 }
 
@@ -62,7 +62,7 @@ static int l_next(lua_State *L) {
     int bytes;
     if (c->ctx->rank == 0) {
         bytes = await_entry(L, c, luaL_checkstring(L, 1), 2) + 1;
-        text = c->door.request;
+        text = c->server.request;
         for (int rank = 1; rank < c->ctx->size; rank++)
             MPI_Send(text, bytes, MPI_BYTE, rank, CLI_ENTRY_TAG, MPI_COMM_WORLD);
     } else {
@@ -117,14 +117,14 @@ static int l_finish(lua_State *L) {
 static int l_resume(lua_State *L) {
     cli_console *c = console_of(L);
     c->resumed = true;
-    c->door.wanted = false;
+    c->server.wanted = false;
     if (lua_toboolean(L, 1))
-        cli_door_say(c, CLI_RESUMED, "");
+        cli_server_say(c, CLI_RESUMED, "");
     return 0;
 }
 
 static int l_dismiss(lua_State *L) {
-    cli_door_dismiss(console_of(L), "");
+    cli_server_dismiss(console_of(L), "");
     return 0;
 }
 
@@ -181,12 +181,12 @@ ms_status cli_console_open(cli_session *session, const cli_flags *flags, cli_rol
     *c = (cli_console){.interp = session->interp,
                        .ctx = ctx,
                        .is_prompt = role != CLI_PAUSABLE,
-                       .door = {.listener = -1, .client = -1}};
+                       .server = {.listener = -1, .client = -1}};
     c->resumed = !c->is_prompt;
     ms_status status = cli_relay_open(c, err);
-    MS_TRY(ms_agree_group(ctx, world, status == MS_OK ? cli_door_open(c, flags->listen, err) : status, err));
-    for (double since = cli_now(); role == CLI_OWN_PROMPT && ctx->rank == 0 && c->door.client < 0;
-         cli_door_wait(c, GLANCE))
+    MS_TRY(ms_agree_group(ctx, world, status == MS_OK ? cli_server_open(c, flags->listen, err) : status, err));
+    for (double since = cli_now(); role == CLI_OWN_PROMPT && ctx->rank == 0 && c->server.client < 0;
+         cli_server_wait(c, GLANCE))
         if (cli_now() - since > FIRST_WAIT)
             return ms_fail(err, MS_EIO,
                            "the front end has not attached; rank 0 must be on its host. Across hosts, start "
@@ -198,7 +198,7 @@ void cli_console_close(cli_console *c) {
     if (!c)
         return;
     cli_relay_close(c);
-    cli_door_close(c);
+    cli_server_close(c);
     free(c);
 }
 
@@ -207,7 +207,7 @@ bool cli_console_write(cli_console *c, bool is_notice, const char *text, size_t 
     if (c && c->relay.in_entry)
         cli_relay_emit(c, kind, text, length);
     else if (c && (c->resumed || is_notice) && length <= CLI_LONGEST_MESSAGE)
-        cli_door_tell(c, (cli_header){.kind = kind, .length = (uint32_t)length}, text);
+        cli_server_tell(c, (cli_header){.kind = kind, .length = (uint32_t)length}, text);
     return c && c->relay.in_entry;
 }
 

@@ -1,5 +1,5 @@
 /* A job's side of the prompt. Rank 0 talks to the front end, hands its entries to the other ranks and passes their
- * output back. door.c has the socket, relay.c an entry in progress, and console.c what stdlib/console calls. */
+ * output back. server.c has the socket, relay.c an entry in progress, and console.c what stdlib/console calls. */
 #ifndef MS_CLI_CONSOLE_H
 #define MS_CLI_CONSOLE_H
 
@@ -15,13 +15,13 @@
 /* On MPI_COMM_WORLD, which is the program's own: the library works on a copy. */
 enum { CLI_ENTRY_TAG, CLI_INTERRUPT_TAG, CLI_OUTPUT_TAG };
 
-typedef struct cli_door {
+typedef struct cli_server {
     const char *path;
     struct stat file;     /* of the socket, so that no other is removed */
     int listener, client; /* -1 if there is none, as on every rank but 0 */
     char *request;        /* the text of the latest */
     bool wanted;          /* someone has attached, or pressed Ctrl-C, since the script last paused */
-} cli_door;
+} cli_server;
 
 typedef struct cli_capture {
     int file, original;
@@ -51,23 +51,23 @@ struct cli_console {
     ms_context *ctx;
     bool is_prompt; /* the job only serves the prompt; otherwise it runs a script, which the prompt pauses */
     bool resumed;   /* that script is running */
-    cli_door door;
+    cli_server server;
     cli_relay relay;
 };
 
-/* door.c; on other ranks than 0 these do nothing. */
-ms_status cli_door_open(cli_console *c, const char *path, ms_error *err);
-void cli_door_close(cli_console *c);
-bool cli_door_tell(cli_console *c, cli_header header, const char *text); /* false if nobody is there */
-void cli_door_say(cli_console *c, cli_kind kind, const char *text);
-void cli_door_dismiss(cli_console *c, const char *why);
+/* server.c; on other ranks than 0 these do nothing. */
+ms_status cli_server_open(cli_console *c, const char *path, ms_error *err);
+void cli_server_close(cli_console *c);
+bool cli_server_tell(cli_console *c, cli_header header, const char *text); /* false if nobody is there */
+void cli_server_say(cli_console *c, cli_kind kind, const char *text);
+void cli_server_dismiss(cli_console *c, const char *why);
 
 /* On rank 0. A paused script must go on when its front end has gone, and to honour a signal. */
 bool cli_must_resume(const cli_console *c);
 
-/* The next request, with its text in door.request, or CLI_KINDS after `seconds`. A new front end replaces the old one,
- * and is reported as CLI_HELLO. */
-cli_header cli_door_wait(cli_console *c, double seconds);
+/* The next request, with its text in server.request, or CLI_KINDS after `seconds`. A new front end replaces the old
+ * one, and is reported as CLI_HELLO. */
+cli_header cli_server_wait(cli_console *c, double seconds);
 
 /* relay.c. Between begin and finish, output goes to the front end and its interrupts reach every rank. */
 ms_status cli_relay_open(cli_console *c, ms_error *err);

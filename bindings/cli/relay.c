@@ -26,7 +26,7 @@ static void deliver(cli_console *c, cli_header header, const char *text) {
     cli_relay *r = &c->relay;
     if (header.kind == CLI_FAILURE && r->failed_at == 0)
         r->failed_at = cli_now();
-    if (!cli_door_tell(c, header, text) && header.kind != CLI_VALUES)
+    if (!cli_server_tell(c, header, text) && header.kind != CLI_VALUES)
         dprintf(r->captures[0].original, "%.*s", (int)header.length, text);
 }
 
@@ -115,7 +115,7 @@ void cli_relay_interrupt(cli_console *c) {
 static void lead(cli_console *c) {
     cli_relay *r = &c->relay;
     receive_output(c);
-    bool asked = cli_door_wait(c, 0).kind == CLI_INTERRUPT || cli_must_resume(c);
+    bool asked = cli_server_wait(c, 0).kind == CLI_INTERRUPT || cli_must_resume(c);
     if (r->doomed == r->entry || !(asked || (r->failed_at > 0 && cli_now() - r->failed_at > GRACE)))
         return;
     r->doomed = r->entry;

@@ -193,10 +193,10 @@ static ms_status update_loan(ms_tensor *t, ms_error *err) {
         return make_loan(interp, &l->array, true, &t->mirror, err);
     if (interp->host && l->turn == interp->turn)
         return MS_OK;
-    ms_habits host;
-    ms_set_habits_aside(&host);
+    ms_thread_env host;
+    ms_thread_env_reset(&host);
     ms_status status = transfer(t->device, &l->array, l->copy, false, err);
-    ms_restore_habits(&host);
+    ms_thread_env_restore(&host);
     if (status == MS_OK)
         l->turn = interp->turn;
     return status;

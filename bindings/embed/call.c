@@ -126,9 +126,9 @@ static int l_call_host(lua_State *L) {
     ms_error_set(&err, MS_OK, "it failed");
     lua_State *outer = interp->caller;
     interp->caller = L;
-    ms_swap_habits(interp->host);
+    ms_thread_env_swap(interp->host);
     ms_status status = c->function(interp, c->user, args, n_args, &err);
-    ms_swap_habits(interp->host);
+    ms_thread_env_swap(interp->host);
     interp->caller = outer;
     interp->turn++;
     if (status == MS_OK)

@@ -25,23 +25,23 @@ ms_interp *ms_interp_of(lua_State *L) {
 }
 
 void ms_interp_enter(ms_interp *interp, ms_visit *visit) {
-    ms_set_habits_aside(&visit->habits);
+    ms_thread_env_reset(&visit->env);
     interp->turn++;
     visit->outer = interp->host;
-    interp->host = &visit->habits;
+    interp->host = &visit->env;
 }
 
 void ms_interp_leave(ms_interp *interp, const ms_visit *visit) {
     interp->host = visit->outer;
-    ms_restore_habits(&visit->habits);
+    ms_thread_env_restore(&visit->env);
 }
 
 static void write_text(void *user, ms_channel channel, const char *text, size_t length) {
     ms_interp *interp = user;
     if (interp->options.write) {
-        ms_swap_habits(interp->host);
+        ms_thread_env_swap(interp->host);
         interp->options.write(interp->options.user, channel == MS_NOTICE, text, length);
-        ms_swap_habits(interp->host);
+        ms_thread_env_swap(interp->host);
     } else if (channel == MS_OUTPUT) {
         fwrite(text, 1, length, stdout);
         fflush(stdout);
@@ -207,15 +207,15 @@ ms_status ms_interp_open(ms_network *network, int cores, const ms_options *optio
             network->ops->free(network);
         return ms_no_memory(err);
     }
-    ms_habits host;
-    ms_set_habits_aside(&host);
+    ms_thread_env host;
+    ms_thread_env_reset(&host);
     bool opened = open_context(o.interp, network, cores, options, err) == MS_OK && open_lua(o.interp, err) == MS_OK &&
                   ms_interp_protect(o.interp, install, &o, err) == MS_OK;
     if (opened)
         *out = o.interp;
     else if (!o.given_to_lua)
         close_interp(o.interp);
-    ms_restore_habits(&host);
+    ms_thread_env_restore(&host);
     return opened ? MS_OK : err->code;
 }
 
@@ -244,7 +244,7 @@ void ms_close(ms_interp *interp) {
     ms_visit visit;
     ms_interp_enter(interp, &visit);
     close_interp(interp);
-    ms_restore_habits(&visit.habits);
+    ms_thread_env_restore(&visit.env);
 }
 
 int ms_rank(const ms_interp *interp) {

@@ -3,14 +3,14 @@
 #define MS_INTERP_H
 
 #include "bindings/embed/moonshard_lua.h"
-#include "vm/base/habits.h"
+#include "vm/base/thread_env.h"
 #include "vm/graph/op.h"
 #include "vm/ranks/context.h"
 
 /* A host's stay inside a public call. */
 typedef struct ms_visit {
-    ms_habits habits;
-    ms_habits *outer;
+    ms_thread_env env;
+    ms_thread_env *outer;
 } ms_visit;
 
 /* The host's ops, in front of the built-in ones. */
@@ -27,10 +27,10 @@ struct ms_interp {
     ms_context *ctx;
     ms_options options;
     ms_custom_ops ops;
-    ms_habits *host;   /* the host's, while it is inside a call */
-    uint64_t turn;     /* grows whenever the host has had control, and so may have changed what it lends */
-    lua_State *caller; /* of the callback that is running */
-    bool warns;        /* Lua's warn("@on") */
+    ms_thread_env *host; /* the host's, while it is inside a call */
+    uint64_t turn;       /* grows whenever the host has had control, and so may have changed what it lends */
+    lua_State *caller;   /* of the callback that is running */
+    bool warns;          /* Lua's warn("@on") */
 
     /* interrupt.c */
     atomic_bool asked, poked;
@@ -52,7 +52,7 @@ ms_status ms_interp_connect(ms_interp *interp, ms_network *network, ms_error *er
 /* Copies a struct that starts with its size, from a caller built against an older or a newer header. */
 ms_status ms_copy_sized(const void *given, void *out, size_t size, const char *type, ms_error *err);
 
-/* Every public call that computes lies between these, and a callback between two ms_swap_habits(interp->host). */
+/* Every public call that computes lies between these, and a callback between two ms_thread_env_swap(interp->host). */
 void ms_interp_enter(ms_interp *interp, ms_visit *visit);
 void ms_interp_leave(ms_interp *interp, const ms_visit *visit);
 

@@ -38,9 +38,9 @@ static int l_exit(lua_State *L) {
     ms_interp *interp = ms_interp_of(L);
     if (interp->options.exit) {
         ms_text line = ms_lua_origin(L);
-        ms_swap_habits(interp->host);
+        ms_thread_env_swap(interp->host);
         interp->options.exit(interp->options.user, code, line.text);
-        ms_swap_habits(interp->host);
+        ms_thread_env_swap(interp->host);
     }
     return luaL_error(L, "os.exit(%d) cannot end the program that embeds Moonshard; return from the script instead",
                       code);

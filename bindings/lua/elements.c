@@ -235,7 +235,7 @@ static int l_from_bytes(lua_State *L) {
     const char *bytes = lua_tolstring(L, 1, &length);
     storage stored = check_storage(L, 3);
     ms_dtype dtype = lua_isnil(L, 4) ? stored.dtype : ms_lua_check_dtype(L, 4, "from_bytes: the dtype");
-    if (stored.read == read_float64 && (dtype == MS_I64 || dtype == MS_I32))
+    if (stored.read == read_float64 && ms_is_integer(dtype))
         stored = (storage){stored.name, stored.bytes, MS_I64, read_float64_whole};
     ms_desc desc = lua_isnil(L, 2) ? MS_DESC(stored.dtype, (int64_t)(length / stored.bytes))
                                    : ms_lua_check_shape(L, 2, stored.dtype, "from_bytes: the shape");

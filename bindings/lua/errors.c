@@ -1,7 +1,7 @@
 /* Raising errors at the script's own line. */
 #include "bindings/lua/binding.h"
 #include "bindings/lua/module.h"
-#include "vm/base/habits.h"
+#include "vm/base/thread_env.h"
 
 #include <ctype.h>
 #include <stdarg.h>
@@ -118,14 +118,14 @@ static int all_results(lua_State *L, int status, lua_KContext unused) {
 static int call_entry(lua_State *L) {
     lua_pushvalue(L, lua_upvalueindex(1));
     lua_insert(L, 1);
-    if (!ms_has_habits()) {
+    if (ms_thread_env_is_default()) {
         lua_callk(L, lua_gettop(L) - 1, LUA_MULTRET, 0, all_results);
         return lua_gettop(L);
     }
-    ms_habits host; /* it has called from its own lua_State, and not through the C API */
-    ms_set_habits_aside(&host);
+    ms_thread_env host; /* it has called from its own lua_State, and not through the C API */
+    ms_thread_env_reset(&host);
     int result = lua_pcall(L, lua_gettop(L) - 1, LUA_MULTRET, 0);
-    ms_restore_habits(&host);
+    ms_thread_env_restore(&host);
     return result == LUA_OK ? lua_gettop(L) : lua_error(L);
 }
 

@@ -152,7 +152,7 @@ static ms_status post(mpi_comm *c, task *t, bool incoming, int member, span s, m
     ms_mpi_network *n = c->network;
     /* Sends have their own tag, since the two ends may place one differently among the group's collectives. */
     bool pairwise = ms_line_of(&t->call) > 0;
-    int tag = MS_LETTER_TAG + 1 + 2 * (c->ring_id - MS_FIRST_RING_ID) + pairwise, rank = c->ranks[member];
+    int tag = MS_LOCKSTEP_TAG + 1 + 2 * (c->ring_id - MS_FIRST_RING_ID) + pairwise, rank = c->ranks[member];
     transfer *x = &t->transfers[t->posted];
     *x = (transfer){.member = member, .bytes = (int)s.bytes, .incoming = incoming};
     int code = incoming        ? MPI_Irecv(s.data, x->bytes, MPI_BYTE, rank, tag, n->comm, &x->request)

@@ -1,4 +1,4 @@
-/* Opens the network, and carries lockstep's letters. */
+/* Opens the network, and carries lockstep's messages. */
 #include "kernels/comm/mpi_private.h"
 
 #include <limits.h>
@@ -6,11 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A letter's bytes, kept until MPI has sent them. */
+/* A message's bytes, kept until MPI has sent them. */
 typedef struct envelope {
     struct envelope *next;
     MPI_Request request;
-    char bytes[MS_MAX_LETTER];
+    char bytes[MS_MAX_MESSAGE];
 } envelope;
 
 ms_status ms_mpi_check(ms_mpi_network *n, int code, ms_error *err) {
@@ -39,7 +39,7 @@ static ms_status reclaim_envelopes(ms_mpi_network *n, ms_error *err) {
     return MS_OK;
 }
 
-static ms_status post(ms_network *network, int to, const void *letter, size_t bytes, ms_error *err) {
+static ms_status post(ms_network *network, int to, const void *message, size_t bytes, ms_error *err) {
     ms_mpi_network *n = (ms_mpi_network *)network;
     while (!n->spare) { /* a rank that is out of memory must still be able to say so, and one envelope is its own */
         MS_TRY(reclaim_envelopes(n, err));
@@ -47,23 +47,23 @@ static ms_status post(ms_network *network, int to, const void *letter, size_t by
             n->spare = calloc(1, sizeof *n->spare);
     }
     envelope *e = n->spare;
-    memcpy(e->bytes, letter, bytes);
-    MS_TRY(ms_mpi_check(n, MPI_Isend(e->bytes, (int)bytes, MPI_BYTE, to, MS_LETTER_TAG, n->comm, &e->request), err));
+    memcpy(e->bytes, message, bytes);
+    MS_TRY(ms_mpi_check(n, MPI_Isend(e->bytes, (int)bytes, MPI_BYTE, to, MS_LOCKSTEP_TAG, n->comm, &e->request), err));
     n->spare = e->next;
     e->next = n->in_flight;
     n->in_flight = e;
     return MS_OK;
 }
 
-static ms_status poll(ms_network *network, int from, void *letter, bool *found, ms_error *err) {
+static ms_status poll(ms_network *network, int from, void *message, bool *found, ms_error *err) {
     ms_mpi_network *n = (ms_mpi_network *)network;
     int arrived;
-    MS_TRY(ms_mpi_check(n, MPI_Iprobe(from, MS_LETTER_TAG, n->comm, &arrived, MPI_STATUS_IGNORE), err));
+    MS_TRY(ms_mpi_check(n, MPI_Iprobe(from, MS_LOCKSTEP_TAG, n->comm, &arrived, MPI_STATUS_IGNORE), err));
     *found = arrived;
     if (!arrived)
         return MS_OK;
-    return ms_mpi_check(n, MPI_Recv(letter, MS_MAX_LETTER, MPI_BYTE, from, MS_LETTER_TAG, n->comm, MPI_STATUS_IGNORE),
-                        err);
+    return ms_mpi_check(
+        n, MPI_Recv(message, MS_MAX_MESSAGE, MPI_BYTE, from, MS_LOCKSTEP_TAG, n->comm, MPI_STATUS_IGNORE), err);
 }
 
 static void free_envelopes(envelope *e) {

@@ -12,7 +12,7 @@ typedef struct ms_mpi_network {
     struct mpi_comm *comms;
 } ms_mpi_network;
 
-enum { MS_LETTER_TAG = 0 }; /* rings have the tags above it */
+enum { MS_LOCKSTEP_TAG = 0 }; /* rings have the tags above it */
 
 /* Turns an MPI return code into a status; a failure breaks the network. */
 ms_status ms_mpi_check(ms_mpi_network *n, int code, ms_error *err);

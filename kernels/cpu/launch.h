@@ -67,8 +67,8 @@ float *ms_cpu_scratch(const ms_device *d, int index);
 void ms_cpu_widen(const void *data, ms_dtype dtype, int64_t offset, int64_t count, float *values);
 void ms_cpu_narrow(void *data, ms_dtype dtype, int64_t offset, int64_t count, const float *values);
 
-/* Writes addend + values to a sink's elements from `offset`. May overwrite `values`. */
-void ms_cpu_emit(const ms_sink *sink, int64_t offset, int64_t count, float *values);
+/* Writes addend + values to an accumulator's elements from `offset`. May overwrite `values`. */
+void ms_cpu_emit(const ms_accumulator *accumulator, int64_t offset, int64_t count, float *values);
 
 /* The elements as fp32: where they lie if they are that already, else in `buffer`. */
 static inline const float *ms_cpu_read(const void *data, ms_dtype dtype, int64_t offset, int64_t count, float *buffer) {

@@ -81,13 +81,14 @@ static void backward(const void *context, ms_cpu_part part) {
     }
 }
 
-static void join_parts(ms_device *d, const ms_layer_norm_args *a, int parts, int row, const ms_sink *sink) {
-    if (!sink->data)
+static void join_parts(ms_device *d, const ms_layer_norm_args *a, int parts, int row,
+                       const ms_accumulator *accumulator) {
+    if (!accumulator->data)
         return;
     float *sum = scratch_row(a, ms_cpu_scratch(d, 0), row);
     for (int i = 1; i < parts; i++)
         ms_add_row(scratch_row(a, ms_cpu_scratch(d, i), row), a->width, sum);
-    ms_cpu_emit(sink, 0, a->width, sum);
+    ms_cpu_emit(accumulator, 0, a->width, sum);
 }
 
 static int64_t row_cost(const ms_layer_norm_args *a) {

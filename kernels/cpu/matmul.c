@@ -371,7 +371,7 @@ static ms_status multiply_by_terms(ms_device *d, const ms_matmul_args *a, int th
     parts.k = a->k / threads;
     parts.a.batch_stride = offset_of(&a->a, 0, 0, parts.k);
     parts.b.batch_stride = offset_of(&a->b, 0, parts.k, 0);
-    parts.out = (ms_sink){.dtype = MS_F32};
+    parts.out = (ms_accumulator){.dtype = MS_F32};
     parts.out_pitch = a->n;
     plan p = make_plan(d, &parts, threads);
     MS_TRY(

@@ -53,14 +53,14 @@ MS_FORMULA void add_as(const void *addend, ms_dtype dtype, int64_t offset, int64
         sum[i] = ms_load_float(addend, dtype, offset + i) + x[i];
 }
 
-void ms_cpu_emit(const ms_sink *sink, int64_t offset, int64_t count, float *values) {
-    if (sink->addend && sink->dtype == MS_F32) {
-        add_as(sink->addend, MS_F32, offset, count, values, (float *)sink->data + offset);
+void ms_cpu_emit(const ms_accumulator *accumulator, int64_t offset, int64_t count, float *values) {
+    if (accumulator->addend && accumulator->dtype == MS_F32) {
+        add_as(accumulator->addend, MS_F32, offset, count, values, (float *)accumulator->data + offset);
         return;
     }
-    if (sink->addend && sink->dtype == MS_BF16)
-        add_as(sink->addend, MS_BF16, offset, count, values, values);
-    else if (sink->addend)
-        add_as(sink->addend, MS_F16, offset, count, values, values);
-    ms_cpu_write(sink->data, sink->dtype, offset, count, values);
+    if (accumulator->addend && accumulator->dtype == MS_BF16)
+        add_as(accumulator->addend, MS_BF16, offset, count, values, values);
+    else if (accumulator->addend)
+        add_as(accumulator->addend, MS_F16, offset, count, values, values);
+    ms_cpu_write(accumulator->data, accumulator->dtype, offset, count, values);
 }

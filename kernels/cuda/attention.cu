@@ -330,9 +330,9 @@ class Plain {
     }
 
     ms_status multiply(const View &out, const View &x, const View &y, bool add = false) const {
-        ms_sink sink = {(void *)out.data, add ? out.data : nullptr, out.dtype};
-        ms_matmul_args product = {t.rows,  x.rows, y.columns, x.columns, a.dtype, x.matrix(), y.matrix(),
-                                  nullptr, sink,   out.pitch, nullptr,   nullptr, false};
+        ms_accumulator accumulator = {(void *)out.data, add ? out.data : nullptr, out.dtype};
+        ms_matmul_args product = {t.rows,  x.rows,      y.columns, x.columns, a.dtype, x.matrix(), y.matrix(),
+                                  nullptr, accumulator, out.pitch, nullptr,   nullptr, false};
         return ms_cuda_product(d, &product, out.stride, err);
     }
 

@@ -163,28 +163,8 @@ static const ms_device_ops ops = {
     .close = close_device,
 };
 
-static const ms_kernels kernels = {
-    .map = ms_cuda_map,
-    .reduce = ms_cuda_reduce,
-    .matmul = ms_cuda_matmul,
-    .random = ms_cuda_random,
-    .dropout = ms_cuda_dropout,
-    .softmax = ms_cuda_softmax,
-    .softmax_grad = ms_cuda_softmax_grad,
-    .layer_norm = ms_cuda_layer_norm,
-    .layer_norm_grad = ms_cuda_layer_norm_grad,
-    .swiglu = ms_cuda_swiglu,
-    .swiglu_grad = ms_cuda_swiglu_grad,
-    .rotary = ms_cuda_rotary,
-    .embedding = ms_cuda_embedding,
-    .embedding_grad = ms_cuda_embedding_grad,
-    .attention = ms_cuda_attention,
-    .attention_grad = ms_cuda_attention_grad,
-    .lstm = ms_cuda_lstm,
-    .lstm_grad = ms_cuda_lstm_grad,
-    .cross_entropy = ms_cuda_cross_entropy,
-    .update = &ms_cuda_update_kernels,
-};
+#define MEMBER(name, args) .name = ms_cuda_##name,
+static const ms_kernels kernels = {.update = &ms_cuda_update_kernels, MS_KERNELS(MEMBER)};
 
 static ms_status count_gpus(int *count, ms_error *err) {
     cudaError_t code = cudaGetDeviceCount(count);

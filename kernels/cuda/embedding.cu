@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(THREADS)
             load(carries + i / CHUNK * a.width + column, carry);
             accumulate(sums, carry);
         }
-        store(ms_sink{a.dtable.data, a.dtable.data, a.dtable.dtype}, row * a.width + column, sums);
+        store(ms_accumulator{a.dtable.data, a.dtable.data, a.dtable.dtype}, row * a.width + column, sums);
     }
 }
 
@@ -154,7 +154,7 @@ ms_status ms_cuda_embedding_grad(ms_device *device, const ms_embedding_args *a, 
         return ms_fail(err, MS_ESHAPE,
                        "an embedding's gradient on a GPU takes under 2^31 ids and rows, not %lld and %lld",
                        (long long)a->count, (long long)a->rows);
-    const ms_sink &table = a->dtable;
+    const ms_accumulator &table = a->dtable;
     size_t table_bytes = (size_t)(a->rows * a->width) * ms_dtype_size(table.dtype);
     MS_TRY(table.addend ? device->ops->copy(device, table.data, table.addend, table_bytes, err)
                         : device->ops->zero(device, table.data, table_bytes, err));

@@ -148,8 +148,9 @@ __device__ inline void store_float(void *array, ms_dtype dtype, int64_t i, float
         ((f16 *)array)[i] = (f16)value;
 }
 
-__device__ inline void store_sink(const ms_sink &sink, int64_t i, float value) {
-    store_float(sink.data, sink.dtype, i, sink.addend ? load_float(sink.addend, sink.dtype, i) + value : value);
+__device__ inline void store_accumulator(const ms_accumulator &accumulator, int64_t i, float value) {
+    store_float(accumulator.data, accumulator.dtype, i,
+                accumulator.addend ? load_float(accumulator.addend, accumulator.dtype, i) + value : value);
 }
 
 /* ---- Wide accesses ---- */
@@ -272,13 +273,13 @@ __device__ inline void accumulate(float (&sums)[N], const float (&values)[N]) {
 
 /* Leaves the addend added to `values`. */
 template <int N>
-__device__ inline void store(const ms_sink &sink, int64_t i, float (&values)[N]) {
-    if (sink.addend) {
+__device__ inline void store(const ms_accumulator &accumulator, int64_t i, float (&values)[N]) {
+    if (accumulator.addend) {
         float addend[N];
-        load(sink.addend, sink.dtype, i, addend);
+        load(accumulator.addend, accumulator.dtype, i, addend);
         accumulate(values, addend);
     }
-    store(sink.data, sink.dtype, i, values);
+    store(accumulator.data, accumulator.dtype, i, values);
 }
 
 /* ---- Reductions. Every thread takes part and gets the result, which is the same on every run. ---- */

@@ -216,7 +216,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
         for (int64_t c = threadIdx.x; c < a.width && a.dx.data; c += blockDim.x) {
             float scaled = load_float(a.dy, a.dtype, start + c) * parameter_at(a.gain, a.param_dtype, c, 1);
             float normal = (load_float(a.x, a.dtype, start + c) - mean) * rstd;
-            store_sink(a.dx, start + c, (scaled - level - normal * slope) * rstd);
+            store_accumulator(a.dx, start + c, (scaled - level - normal * slope) * rstd);
         }
     }
 }

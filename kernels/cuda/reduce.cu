@@ -38,7 +38,7 @@ struct Arithmetic<float> {
     static __device__ float read(const ms_reduce_args &a, int64_t i) { return load_float(a.x, a.dtype, i); }
     static __device__ void write(const ms_reduce_args &a, int64_t i, float x) {
         if (a.how == MS_SUM)
-            store_sink(a.out, i, x * a.scale);
+            store_accumulator(a.out, i, x * a.scale);
         else
             store_float(a.out.data, a.out.dtype, i, x);
     }
@@ -195,8 +195,8 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
 }
 
 /* A block takes SECTOR columns of partials [gridDim.y, parts, columns]. */
-__global__ void __launch_bounds__(THREADS)
-    sum_partials(const float *partials, int64_t parts, int64_t columns, float scale, ms_sink first, ms_sink second) {
+__global__ void __launch_bounds__(THREADS) sum_partials(const float *partials, int64_t parts, int64_t columns,
+                                                        float scale, ms_accumulator first, ms_accumulator second) {
     __shared__ float of_thread[THREADS];
     int64_t column = (int64_t)blockIdx.x * SECTOR + threadIdx.x % SECTOR;
     float sum = 0;
@@ -205,13 +205,13 @@ __global__ void __launch_bounds__(THREADS)
         sum += partials[(blockIdx.y * parts + part) * columns + column];
     of_thread[threadIdx.x] = sum;
     __syncthreads();
-    ms_sink out = blockIdx.y == 0 ? first : second;
+    ms_accumulator out = blockIdx.y == 0 ? first : second;
     if (threadIdx.x >= SECTOR || column >= columns || !out.data)
         return;
 #pragma unroll
     for (int other = SECTOR; other < THREADS; other += SECTOR)
         sum += of_thread[threadIdx.x + other];
-    store_sink(out, column, sum * scale);
+    store_accumulator(out, column, sum * scale);
 }
 
 bool is_column_sum(const ms_reduce_args &a) {
@@ -230,13 +230,13 @@ ms_status launch_column_sum(ms_cuda *d, const ms_reduce_args &a, ms_error *err) 
                       (float *)partials);
     }));
     return launch(d, err, sum_partials, {blocks_for(a.inner, SECTOR), THREADS}, (const float *)partials, parts, a.inner,
-                  a.scale, a.out, ms_sink{});
+                  a.scale, a.out, ms_accumulator{});
 }
 
 } // namespace
 
-ms_status ms_cuda_sum_pair(ms_cuda *d, const float *partials, int64_t parts, int64_t columns, ms_sink first,
-                           ms_sink second, ms_error *err) {
+ms_status ms_cuda_sum_pair(ms_cuda *d, const float *partials, int64_t parts, int64_t columns, ms_accumulator first,
+                           ms_accumulator second, ms_error *err) {
     return launch(d, err, sum_partials, {dim3(blocks_for(columns, SECTOR), 2), THREADS}, partials, parts, columns, 1.0f,
                   first, second);
 }

@@ -61,7 +61,7 @@ static void use_decimal_comma(void) {
     cr_assert(setlocale(LC_ALL, "de_DE.UTF-8") && writes_commas());
 }
 
-static ms_status note_habits(ms_interp *interp, void *user, const ms_any *args, int n_args, ms_error *error) {
+static ms_status note_environment(ms_interp *interp, void *user, const ms_any *args, int n_args, ms_error *error) {
     (void)user, (void)args, (void)n_args;
     return ms_return(interp, ms_any_boolean(writes_commas() && fegetround() == FE_UPWARD), error);
 }
@@ -93,20 +93,20 @@ Test(manners, a_decimal_comma_changes_nothing_that_is_read_or_written) {
     free(want);
 }
 
-Test(manners, a_callback_has_the_hosts_habits_and_a_script_cannot_change_them) {
+Test(manners, a_callback_has_the_hosts_environment_and_a_script_cannot_change_it) {
     host h;
     use_decimal_comma();
     fesetround(FE_UPWARD);
     open_host(&h);
-    OK(ms_register(h.interp, "has_habits", note_habits, NULL, &err));
-    RUN(h, "print(has_habits(), 0.5, ('%.17g'):format(1 / 3), os.setlocale 'C', os.setlocale '')");
+    OK(ms_register(h.interp, "has_environment", note_environment, NULL, &err));
+    RUN(h, "print(has_environment(), 0.5, ('%.17g'):format(1 / 3), os.setlocale 'C', os.setlocale '')");
     cr_assert_str_eq(h.output, "true\t0.5\t0.33333333333333331\tC\tnil\n");
     RUN_FAILS(h, "error 'x'", MS_ELUA, "x");
     ms_close(h.interp);
     cr_assert(writes_commas() && fegetround() == FE_UPWARD && uselocale((locale_t)0) == LC_GLOBAL_LOCALE);
 }
 
-static void set_floating_point_habits(void) {
+static void set_floating_point_environment(void) {
     feclearexcept(FE_ALL_EXCEPT);
     fesetround(FE_TOWARDZERO);
     feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW);
@@ -136,7 +136,7 @@ Test(manners, the_floating_point_mode_is_kept_and_changes_no_result) {
     compute(&plain);
 
 #pragma omp parallel num_threads(2)
-    set_floating_point_habits();
+    set_floating_point_environment();
 #pragma omp parallel for num_threads(2) schedule(static, 1)
     for (int i = 0; i < 2; i++)
         fegetmode(&before[i]);

@@ -84,10 +84,10 @@ static ms_status run_reduce(trial *t, ms_reduce_args *a) {
     else if ((a->how == MS_MAX || a->how == MS_MIN) && one_in(t, 2))
         dtype = a->dtype;
     if (floats && a->how == MS_SUM) {
-        a->out = draw_sink(t, dtype, outputs);
+        a->out = draw_accumulator(t, dtype, outputs);
         a->scale = one_in(t, 2) ? 1 : 0.75f;
     } else {
-        a->out = (ms_sink){blank(t, dtype, outputs), NULL, dtype};
+        a->out = (ms_accumulator){blank(t, dtype, outputs), NULL, dtype};
     }
     if (a->how == MS_SUM || product)
         t->noise += 1e-7 * (double)a->count;
@@ -133,7 +133,7 @@ static ms_status input_gradient_case(trial *t) {
     t->misaligned = false;
     a.a = (ms_matrix){noisy(t, a.dtype, a.m * a.k, 0, 1), false, a.k, 0};
     a.b = (ms_matrix){noisy(t, a.dtype, a.k * a.n, 0, 1), false, a.n, 0};
-    a.out = (ms_sink){blank(t, a.dtype, a.m * a.n), NULL, a.dtype};
+    a.out = (ms_accumulator){blank(t, a.dtype, a.m * a.n), NULL, a.dtype};
     t->noise += 1e-6 * (double)a.k;
     describe(t, "an input gradient over 16384 rows");
     return RUN(matmul, &a);
@@ -155,7 +155,7 @@ ms_status matmul_case(trial *t) {
     a.a = draw_matrix(t, a.batch, a.m, a.k, padded);
     a.b = draw_matrix(t, a.batch, a.k, a.n, padded);
     a.out_pitch = draw_pitch(t, a.n, padded);
-    a.out = draw_sink(t, one_in(t, 3) ? MS_F32 : t->dtype, a.batch * a.m * a.out_pitch);
+    a.out = draw_accumulator(t, one_in(t, 3) ? MS_F32 : t->dtype, a.batch * a.m * a.out_pitch);
     a.bias = a.out.dtype == a.dtype && one_in(t, 2) ? noisy(t, a.dtype, a.n, 0, 1) : NULL;
     t->noise += 1e-6 * (double)a.k;
     /* A sum that is rounded before a term is added to it is off by half a unit in its own last place. It is no larger
@@ -181,7 +181,7 @@ ms_status matmul_gelu_case(trial *t) {
     a.b = draw_matrix(t, a.batch, a.k, a.n, fits);
     a.out_pitch = one_in(t, 2) ? a.n : draw_pitch(t, a.n, fits);
     int64_t count = a.batch * a.m * a.out_pitch;
-    a.out = (ms_sink){blank(t, a.dtype, count), NULL, a.dtype};
+    a.out = (ms_accumulator){blank(t, a.dtype, count), NULL, a.dtype};
     if (one_in(t, 2))
         a.gelu_input = pitched(t, a.dtype, a.batch * a.m, a.n, a.out_pitch, 2);
     else
@@ -229,7 +229,7 @@ ms_status dropout_case(trial *t) {
     a.window = draw_window(t, &count);
     void *x = noisy(t, t->dtype, count, 0, 1);
     a.x = x;
-    a.out = draw_sink(t, t->dtype, count);
+    a.out = draw_accumulator(t, t->dtype, count);
     if (one_in(t, 3))
         a.out.data = x;
     return RUN(dropout, &a);

@@ -31,13 +31,13 @@ static ms_status run_norm_grad(trial *t, bool rms) {
     a.rstd = noisy(t, MS_F32, a.rows, rms ? 0.28 : 0.5, rms ? 0.03 : 0.05);
     void *dy = noisy(t, a.dtype, a.rows * a.width, 0.1, 1);
     a.dy = dy;
-    a.dx = draw_sink(t, a.dtype, a.rows * a.width);
+    a.dx = draw_accumulator(t, a.dtype, a.rows * a.width);
     if (one_in(t, 3))
         a.dx.data = dy;
     if (!one_in(t, 5))
-        a.dgain = draw_sink(t, one_in(t, 2) ? MS_F32 : a.param_dtype, a.width);
+        a.dgain = draw_accumulator(t, one_in(t, 2) ? MS_F32 : a.param_dtype, a.width);
     if (!rms && !one_in(t, 5))
-        a.dbias = draw_sink(t, one_in(t, 2) ? MS_F32 : a.param_dtype, a.width);
+        a.dbias = draw_accumulator(t, one_in(t, 2) ? MS_F32 : a.param_dtype, a.width);
     t->noise += 2e-7 * (double)a.rows;
     return RUN(layer_norm_grad, &a);
 }
@@ -134,7 +134,7 @@ ms_status embedding_case(trial *t) {
 ms_status embedding_grad_case(trial *t) {
     ms_embedding_args a = draw_embedding(t);
     a.dy = noisy(t, a.dtype, a.count * a.width, 0, 1);
-    a.dtable = draw_sink(t, one_in(t, 2) ? MS_F32 : a.dtype, a.rows * a.width);
+    a.dtable = draw_accumulator(t, one_in(t, 2) ? MS_F32 : a.dtype, a.rows * a.width);
     t->noise += 1e-7 * (double)a.count;
     return RUN(embedding_grad, &a);
 }
@@ -332,7 +332,8 @@ ms_status huge_head_case(trial *t) {
     t->misaligned = false;
     ms_matrix x = {noisy(t, t->dtype, rows * width, 0.125, 0), false, width, 0};
     ms_matrix w = {noisy(t, t->dtype, classes * width, 0.125, 0), false, width, 0}, turned_w = {w.data, true, width, 0};
-    ms_sink dx = {blank(t, MS_F32, rows * width), NULL, MS_F32}, dw = {blank(t, MS_F32, classes * width), NULL, MS_F32};
+    ms_accumulator dx = {blank(t, MS_F32, rows * width), NULL, MS_F32},
+                   dw = {blank(t, MS_F32, classes * width), NULL, MS_F32};
     ms_cross_entropy_args loss = {rows,
                                   classes,
                                   0,

@@ -141,8 +141,8 @@ static void add_linear(bench *b, const char *name, int uses, int64_t in, int64_t
     int64_t pitch = head ? PITCH : out;
     const void *dy = head ? b->logits : b->y;
     ms_matrix x = {b->x, false, in, 0}, w = {b->weights, false, in, 0}, turned_w = {b->weights, true, in, 0};
-    ms_sink y = {head ? b->logits : b->out, residual ? b->z : NULL, MS_BF16}, dx = {b->out, NULL, MS_BF16};
-    ms_sink dw = {b->sums, b->sums, MS_F32};
+    ms_accumulator y = {head ? b->logits : b->out, residual ? b->z : NULL, MS_BF16}, dx = {b->out, NULL, MS_BF16};
+    ms_accumulator dw = {b->sums, b->sums, MS_F32};
     add_product(b, name, "", uses,
                 (ms_matmul_args){1, b->tokens, out, in, MS_BF16, x, turned_w, head || b->llama ? NULL : b->z, y,
                                  .out_pitch = pitch});
@@ -209,7 +209,7 @@ static void add_column_sum(bench *b, const char *name, int uses, int64_t width) 
 }
 
 static void add_norm(bench *b, const char *name) {
-    ms_sink sums = {b->sums, b->sums, MS_F32}, more_sums = {b->sums + WIDTH, b->sums + WIDTH, MS_F32};
+    ms_accumulator sums = {b->sums, b->sums, MS_F32}, more_sums = {b->sums + WIDTH, b->sums + WIDTH, MS_F32};
     ms_layer_norm_args norm = {b->tokens,
                                WIDTH,
                                1e-5f,
@@ -271,7 +271,7 @@ static void add_llama_layer(bench *b) {
 }
 
 static void add_memory_bound(bench *b) {
-    ms_sink sums = {b->sums, b->sums, MS_F32};
+    ms_accumulator sums = {b->sums, b->sums, MS_F32};
     int64_t count = b->tokens * WIDTH;
     add(b, "dropout + addend", "", DROPOUT, 0, 3 * WIDTH)->dropout =
         (ms_dropout_args){0.1f, {1, 1}, {1, {count}, {0}, {count}}, b->x, {b->out, b->y, MS_BF16}};

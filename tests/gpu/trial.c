@@ -92,10 +92,10 @@ void *pitched(trial *t, ms_dtype dtype, int64_t rows, int64_t width, int64_t pit
     return array;
 }
 
-ms_sink draw_sink(trial *t, ms_dtype dtype, int64_t count) {
+ms_accumulator draw_accumulator(trial *t, ms_dtype dtype, int64_t count) {
     int64_t kind = draw(t, 0, 2);
     void *addend = kind == 0 ? NULL : noisy(t, dtype, count, 0, 1);
-    return (ms_sink){kind == 1 ? addend : blank(t, dtype, count), addend, dtype};
+    return (ms_accumulator){kind == 1 ? addend : blank(t, dtype, count), addend, dtype};
 }
 
 ms_status send_arrays(trial *t) {

@@ -43,7 +43,7 @@ int64_t draw_extent(trial *t, int64_t small, int64_t normal, int64_t large);
 void *blank(trial *t, ms_dtype dtype, int64_t count);
 void *noisy(trial *t, ms_dtype dtype, int64_t count, double mean, double deviation);
 void *pitched(trial *t, ms_dtype dtype, int64_t rows, int64_t width, int64_t pitch, double deviation);
-ms_sink draw_sink(trial *t, ms_dtype dtype, int64_t count); /* with no addend, itself, or another array */
+ms_accumulator draw_accumulator(trial *t, ms_dtype dtype, int64_t count); /* with no addend, itself, or another array */
 void put(trial *t, void *array, int64_t i, double value);
 double get(trial *t, const void *array, int64_t i); /* after fetch_arrays */
 ms_status send_arrays(trial *t);

@@ -1,6 +1,6 @@
 #include "tests/kernels/support.h"
 
-static void check(rig *r, int64_t count, int64_t rows, int64_t width, int sink) {
+static void check(rig *r, int64_t count, int64_t rows, int64_t width, int accumulator) {
     int64_t *ids = noise(r, MS_I64, count, 40);
     for (int64_t i = 0; i < count; i++)
         ids[i] += 40;
@@ -10,7 +10,7 @@ static void check(rig *r, int64_t count, int64_t rows, int64_t width, int sink) 
     a.table = noise(r, r->dtype, rows * width, 1);
     a.y = poison(r, r->dtype, count * width);
     a.dy = noise(r, r->dtype, count * width, 1);
-    a.dtable = make_sink(r, sink, r->dtype, rows * width, &want);
+    a.dtable = make_accumulator(r, accumulator, r->dtype, rows * width, &want);
     RUN(r, embedding, &a);
     RUN(r, embedding_grad, &a);
     cr_assert_eq(fault.raised, 0);
@@ -28,9 +28,9 @@ static void check(rig *r, int64_t count, int64_t rows, int64_t width, int sink) 
 Test(embedding, repeated_ids_add_up_and_other_ranks_ids_give_zeros) {
     static const int64_t shapes[][3] = {{701, 79, 131}, {9, 50, 3}, {0, 5, 3}, {4, 0, 3}, {4, 5, 0}};
     for (rig r = {0}; next_rig(&r);)
-        for (int c = 0; c < MS_COUNT(shapes) * SINK_KINDS; c++) {
-            const int64_t *s = shapes[c / SINK_KINDS];
-            check(&r, s[0], s[1], s[2], c % SINK_KINDS);
+        for (int c = 0; c < MS_COUNT(shapes) * ACCUMULATOR_KINDS; c++) {
+            const int64_t *s = shapes[c / ACCUMULATOR_KINDS];
+            check(&r, s[0], s[1], s[2], c % ACCUMULATOR_KINDS);
         }
 }
 

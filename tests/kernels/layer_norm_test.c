@@ -46,9 +46,9 @@ static void check(rig *r, int64_t rows, int64_t width, int kind, double centre, 
     a.rstd = poison(r, MS_F32, rows);
     a.y = poison(r, r->dtype, count);
     sums want;
-    a.dx = make_sink(r, kind % WIDE_SINK, r->dtype, count, &want.dx);
-    a.dgain = make_sink(r, kind, a.param_dtype, width, &want.dgain);
-    a.dbias = make_sink(r, kind, a.param_dtype, width, &want.dbias);
+    a.dx = make_accumulator(r, kind % WIDE_ACCUMULATOR, r->dtype, count, &want.dx);
+    a.dgain = make_accumulator(r, kind, a.param_dtype, width, &want.dgain);
+    a.dbias = make_accumulator(r, kind, a.param_dtype, width, &want.dbias);
     if (kind < 2)
         a.dy = a.dx.data = twin(r, dy, r->dtype, count);
     if (!a.gain)
@@ -66,19 +66,20 @@ static void check(rig *r, int64_t rows, int64_t width, int kind, double centre, 
     }
 }
 
-static void check_sinks(bool rms) {
+static void check_accumulators(bool rms) {
     static const int64_t shapes[][2] = {{1, 1}, {5, 7}, {409, 45}, {17, 1100}, {0, 9}};
     for (rig r = {0}; next_rig(&r);)
-        for (int c = 0; c < MS_COUNT(shapes) * SINK_KINDS; c++)
-            check(&r, shapes[c / SINK_KINDS][0], shapes[c / SINK_KINDS][1], c % SINK_KINDS, 0, rms);
+        for (int c = 0; c < MS_COUNT(shapes) * ACCUMULATOR_KINDS; c++)
+            check(&r, shapes[c / ACCUMULATOR_KINDS][0], shapes[c / ACCUMULATOR_KINDS][1], c % ACCUMULATOR_KINDS, 0,
+                  rms);
 }
 
-Test(layer_norm, values_and_gradients_are_right_for_every_sink) {
-    check_sinks(false);
+Test(layer_norm, values_and_gradients_are_right_for_every_accumulator) {
+    check_accumulators(false);
 }
 
 Test(layer_norm, so_are_those_of_the_rms_form) {
-    check_sinks(true);
+    check_accumulators(true);
 }
 
 Test(layer_norm, a_large_mean_does_not_swamp_the_variance) {

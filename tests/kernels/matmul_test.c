@@ -17,15 +17,15 @@ static ms_matrix make_matrix(rig *r, int64_t batch, int64_t rows, int64_t column
     return (ms_matrix){data, transposed, pitch, batch > 1 ? stride : 0};
 }
 
-/* The bits of `variant` choose the transposes, the sink, the gaps, the bias, and whether b is repeated. */
+/* The bits of `variant` choose the transposes, the accumulator, the gaps, the bias, and whether b is repeated. */
 static void check(rig *r, int64_t batch, int64_t m, int64_t n, int64_t k, int variant) {
-    int sink = variant >> 2 & 3;
+    int accumulator = variant >> 2 & 3;
     int64_t gap = variant & 16 ? 3 : 0, b_batch = variant & 64 ? 1 : batch;
     double *x, *y, *want;
     ms_matmul_args a = {batch, m, n, k, r->dtype, .out_pitch = n + gap};
     a.a = make_matrix(r, batch, m, k, variant & 1, gap, &x);
     a.b = make_matrix(r, b_batch, k, n, variant & 2, gap, &y);
-    a.out = make_sink(r, sink, r->dtype, batch * m * a.out_pitch, &want);
+    a.out = make_accumulator(r, accumulator, r->dtype, batch * m * a.out_pitch, &want);
     a.bias = variant & 32 && a.out.dtype == a.dtype ? noise(r, r->dtype, n, 1) : NULL;
     RUN(r, matmul, &a);
     for (int64_t row = 0; row < batch * m; row++) {
@@ -41,7 +41,7 @@ static void check(rig *r, int64_t batch, int64_t m, int64_t n, int64_t k, int va
     }
 }
 
-Test(matmul, every_mix_of_transposes_pitches_sinks_and_bias_is_right) {
+Test(matmul, every_mix_of_transposes_pitches_accumulators_and_bias_is_right) {
     for (rig r = {0}; next_rig(&r);)
         for (int variant = 0; variant < 128; variant++)
             check(&r, 2, 1 + variant % 19, 1 + variant * 7 % 67, 1 + variant * 5 % 23, variant);
@@ -57,7 +57,7 @@ Test(matmul, sizes_beyond_one_block_in_each_direction_are_right) {
         }
 }
 
-Test(matmul, a_long_sum_that_threads_share_reaches_every_sink) {
+Test(matmul, a_long_sum_that_threads_share_reaches_every_accumulator) {
     for (rig r = {0}; next_rig(&r);)
         for (int variant = 1; variant < 32; variant += 2)
             check(&r, 1, 29 + variant, 70 - variant, 1203, variant);
@@ -108,7 +108,7 @@ Test(matmul, the_gradient_of_an_input_keeps_its_bits_when_rows_of_zeros_are_skip
             a.gelu_input = (c + r.round) % 2 ? noise(&r, r.dtype, count, 3) : NULL;
             thin_out(&a.a, r.dtype, m, k, cases[c][3]);
             void *full = poison(&r, r.dtype, count), *skipped = poison(&r, r.dtype, count);
-            a.out = (ms_sink){full, NULL, r.dtype};
+            a.out = (ms_accumulator){full, NULL, r.dtype};
             RUN(&r, matmul, &a);
             a.out.data = skipped;
             a.of_gradient = true;
@@ -135,7 +135,7 @@ Test(matmul, the_gradient_of_a_weight_skips_rows_of_zeros_in_either_factor) {
             ms_matmul_args a = {1, m, n, k, r.dtype, .out_pitch = n, .of_gradient = true};
             a.a = make_matrix(&r, 1, m, k, true, 5, &unused);
             a.b = make_matrix(&r, 1, k, n, false, 2, &unused);
-            a.out = make_sink(&r, (c + r.round) % 4, r.dtype, m * n, &want);
+            a.out = make_accumulator(&r, (c + r.round) % 4, r.dtype, m * n, &want);
             thin_out(left ? &a.a : &a.b, r.dtype, k, left ? m : n, period);
             ms_store_double((void *)(left ? a.b.data : a.a.data), r.dtype, 0, NAN); /* in a row that is skipped */
             RUN(&r, matmul, &a);
@@ -158,7 +158,7 @@ static void check_gelu(rig *r, int64_t m, int64_t n, int64_t k, bool gradient) {
     a.a = make_matrix(r, 1, m, k, false, 0, &x);
     a.b = make_matrix(r, 1, k, n, !gradient, 0, &y);
     int64_t count = m * a.out_pitch;
-    a.out = (ms_sink){poison(r, r->dtype, count), NULL, r->dtype};
+    a.out = (ms_accumulator){poison(r, r->dtype, count), NULL, r->dtype};
     a.activated = gradient ? NULL : poison(r, r->dtype, count);
     a.gelu_input = gradient ? noise(r, r->dtype, count, 3) : NULL;
     RUN(r, matmul, &a);

@@ -65,11 +65,11 @@ Test(random, a_slice_draws_the_same_numbers_as_the_whole) {
         }
 }
 
-static void check_dropout(rig *r, ms_window window, float rate, int sink) {
+static void check_dropout(rig *r, ms_window window, float rate, int accumulator) {
     int64_t count = ms_window_count(&window);
     double *before;
     void *x = noise(r, r->dtype, count, 1);
-    ms_dropout_args a = {rate, key, window, x, make_sink(r, sink, r->dtype, count, &before)};
+    ms_dropout_args a = {rate, key, window, x, make_accumulator(r, accumulator, r->dtype, count, &before)};
     if (!a.out.addend)
         a.x = a.out.data = twin(r, x, r->dtype, count);
     RUN(r, dropout, &a);
@@ -82,7 +82,7 @@ static void check_dropout(rig *r, ms_window window, float rate, int sink) {
 Test(random, dropout_follows_the_logical_mask) {
     for (rig r = {0}; next_rig(&r);) {
         for (int s = 0; s < MS_COUNT(slices); s++)
-            check_dropout(&r, slices[s], 0.3f, s % WIDE_SINK);
+            check_dropout(&r, slices[s], 0.3f, s % WIDE_ACCUMULATOR);
         check_dropout(&r, slices[0], 0, 0);
         check_dropout(&r, slices[2], 0.9999999f, 0);
         /* across block 2^32, where the counter carries into its second word */

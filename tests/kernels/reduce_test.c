@@ -12,13 +12,13 @@ static double term(const ms_reduce_args *a, int64_t out, int64_t i) {
     return at(a->x, a->dtype, (out / a->inner * a->count + i) * a->inner + out % a->inner);
 }
 
-Test(reduce, a_sum_is_scaled_and_added_to_its_sink) {
+Test(reduce, a_sum_is_scaled_and_added_to_its_accumulator) {
     for (rig r = {0}; next_rig(&r);)
-        for (int c = 0; c < MS_COUNT(shapes) * SINK_KINDS; c++) {
-            ms_reduce_args a = make(&r, MS_SUM, r.dtype, shapes[c / SINK_KINDS], 1);
+        for (int c = 0; c < MS_COUNT(shapes) * ACCUMULATOR_KINDS; c++) {
+            ms_reduce_args a = make(&r, MS_SUM, r.dtype, shapes[c / ACCUMULATOR_KINDS], 1);
             double *want;
             a.scale = 0.25f;
-            a.out = make_sink(&r, c % SINK_KINDS, r.dtype, a.outer * a.inner, &want);
+            a.out = make_accumulator(&r, c % ACCUMULATOR_KINDS, r.dtype, a.outer * a.inner, &want);
             RUN(&r, reduce, &a);
             for (int64_t out = 0; out < a.outer * a.inner; out++) {
                 for (int64_t i = 0; i < a.count; i++)

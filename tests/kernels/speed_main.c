@@ -40,7 +40,7 @@ typedef enum pass { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT } pass;
 
 static ms_matmul_args linear(const bench *b, pass which, int64_t in, int64_t out, void *w) {
     int64_t rows = b->batch * b->context;
-    ms_sink y = {b->y, NULL, b->dtype}, dw = {w, w, b->dtype};
+    ms_accumulator y = {b->y, NULL, b->dtype}, dw = {w, w, b->dtype};
     if (which == FORWARD)
         return (ms_matmul_args){
             1, rows, out, in, b->dtype, {b->x, false, in, 0}, {w, true, in, 0}, .out = y, .out_pitch = out};
@@ -130,7 +130,7 @@ static void time_attention(bench *b) {
 static void time_rows(bench *b) {
     int64_t rows = b->batch * b->context, count = rows * b->width;
     float *spare = b->statistics + 2 * rows;
-    ms_sink out = {b->y, NULL, b->dtype}, sum = {spare, spare, MS_F32};
+    ms_accumulator out = {b->y, NULL, b->dtype}, sum = {spare, spare, MS_F32};
     ms_layer_norm_args norm = {
         rows, b->width, 1e-5f, b->dtype, b->dtype, b->x, b->z, b->z, b->statistics, b->statistics + rows,
         b->y, b->z,     out,   sum,      sum,      false};

@@ -59,15 +59,15 @@ double at(const void *data, ms_dtype dtype, int64_t i) {
     return ms_is_float(dtype) ? ms_load_float(data, dtype, i) : (double)ms_load_integer(data, dtype, i);
 }
 
-ms_sink make_sink(rig *r, int kind, ms_dtype dtype, int64_t count, double **before) {
-    ms_sink sink = {.dtype = kind == WIDE_SINK ? MS_F32 : dtype};
-    void *addend = kind > 0 ? noise(r, sink.dtype, count, 1) : NULL;
-    sink.addend = addend;
-    sink.data = kind > 1 ? addend : poison(r, sink.dtype, count);
+ms_accumulator make_accumulator(rig *r, int kind, ms_dtype dtype, int64_t count, double **before) {
+    ms_accumulator accumulator = {.dtype = kind == WIDE_ACCUMULATOR ? MS_F32 : dtype};
+    void *addend = kind > 0 ? noise(r, accumulator.dtype, count, 1) : NULL;
+    accumulator.addend = addend;
+    accumulator.data = kind > 1 ? addend : poison(r, accumulator.dtype, count);
     *before = zeros(r, count);
     for (int64_t i = 0; addend && i < count; i++)
-        (*before)[i] = at(addend, sink.dtype, i);
-    return sink;
+        (*before)[i] = at(addend, accumulator.dtype, i);
+    return accumulator;
 }
 
 void expect_at(const rig *r, const char *name, int line, const void *data, ms_dtype dtype, int64_t i, double want,

@@ -35,9 +35,10 @@ void *twin(rig *r, const void *data, ms_dtype dtype, int64_t count);
 
 double at(const void *data, ms_dtype dtype, int64_t i);
 
-/* A sink of each kind: no addend, another array, in place, and in place in fp32. `before` gets the addend or zeros. */
-enum { SINK_KINDS = 4, WIDE_SINK = 3 };
-ms_sink make_sink(rig *r, int kind, ms_dtype dtype, int64_t count, double **before);
+/* An accumulator of each kind: no addend, another array, in place, and in place in fp32. `before` gets the addend or
+ * zeros. */
+enum { ACCUMULATOR_KINDS = 4, WIDE_ACCUMULATOR = 3 };
+ms_accumulator make_accumulator(rig *r, int kind, ms_dtype dtype, int64_t count, double **before);
 
 /* Allows one rounding to `dtype`, and a few in fp32 of terms as large as `terms`. */
 #define EXPECT(r, data, dtype, i, want, terms) expect_at(r, #data, __LINE__, data, dtype, i, want, terms)

@@ -4,20 +4,20 @@
 #include <stdio.h>
 #include <string.h>
 
-static const char *const names[MS_DTYPE_COUNT] = {"float32", "bfloat16", "float16", "int64", "int32", "bool"};
-
-const char *ms_dtype_name(ms_dtype t) {
-    return names[t];
-}
-
 ms_status ms_dtype_parse(const char *name, ms_dtype *out, ms_error *err) {
-    for (int t = 0; t < MS_DTYPE_COUNT; t++)
+    const char *names[MS_DTYPE_COUNT];
+    for (int t = 0; t < MS_DTYPE_COUNT; t++) {
+        names[t] = ms_dtypes[t].name;
         if (strcmp(name, names[t]) == 0) {
             *out = (ms_dtype)t;
             return MS_OK;
         }
-    return ms_fail(err, MS_EDTYPE, "unknown dtype '%s' (there are float32, bfloat16, float16, int64, int32 and bool)%s",
-                   name, ms_suggest(name, names, MS_DTYPE_COUNT).text);
+    }
+    ms_text known;
+    for (int t = 0, used = 0; t < MS_DTYPE_COUNT - 1; t++)
+        used += snprintf(known.text + used, sizeof known.text - (size_t)used, "%s%s", t ? ", " : "", names[t]);
+    return ms_fail(err, MS_EDTYPE, "unknown dtype '%s' (there are %s and %s)%s", name, known.text,
+                   names[MS_DTYPE_COUNT - 1], ms_suggest(name, names, MS_DTYPE_COUNT).text);
 }
 
 bool ms_same_shape(const ms_desc *a, const ms_desc *b) {
@@ -60,5 +60,5 @@ ms_text ms_shape_str(const ms_desc *x) {
 }
 
 ms_text ms_desc_str(const ms_desc *x) {
-    return describe(names[x->dtype], x);
+    return describe(ms_dtype_name(x->dtype), x);
 }

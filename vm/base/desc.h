@@ -15,8 +15,31 @@ extern "C" {
 enum { MS_MAX_DIMS = 8 };
 #define MS_MAX_ELEMENTS ((int64_t)1 << 56) /* so that a size in bytes cannot overflow */
 
-/* MS_BOOL is one byte, 0 or 1. */
-typedef enum ms_dtype { MS_F32, MS_BF16, MS_F16, MS_I64, MS_I32, MS_BOOL, MS_DTYPE_COUNT } ms_dtype;
+/* The dtypes, as X(constant, name, bytes, kind). A bool is 0 or 1. */
+#define MS_DTYPES(X)                                                                                                   \
+    X(MS_F32, "float32", 4, MS_FLOATING)                                                                               \
+    X(MS_BF16, "bfloat16", 2, MS_FLOATING)                                                                             \
+    X(MS_F16, "float16", 2, MS_FLOATING)                                                                               \
+    X(MS_I64, "int64", 8, MS_INTEGRAL)                                                                                 \
+    X(MS_I32, "int32", 4, MS_INTEGRAL)                                                                                 \
+    X(MS_BOOL, "bool", 1, MS_LOGICAL)
+
+#define MS_DTYPE_ENUM(constant, name, bytes, kind) constant,
+typedef enum ms_dtype { MS_DTYPES(MS_DTYPE_ENUM) MS_DTYPE_COUNT } ms_dtype;
+#undef MS_DTYPE_ENUM
+
+typedef enum ms_dtype_kind { MS_FLOATING, MS_INTEGRAL, MS_LOGICAL } ms_dtype_kind;
+
+typedef struct ms_dtype_info {
+    const char *name;
+    size_t bytes;
+    ms_dtype_kind kind;
+} ms_dtype_info;
+
+/* In the header, so that a kernel's constant dtype folds. */
+#define MS_DTYPE_ROW(constant, name, bytes, kind) {name, bytes, kind},
+static const ms_dtype_info ms_dtypes[MS_DTYPE_COUNT] = {MS_DTYPES(MS_DTYPE_ROW)};
+#undef MS_DTYPE_ROW
 
 typedef struct ms_desc {
     ms_dtype dtype;
@@ -26,20 +49,24 @@ typedef struct ms_desc {
 
 #define MS_DESC(dtype, ...) ((ms_desc){dtype, (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), {__VA_ARGS__}})
 
+static inline const char *ms_dtype_name(ms_dtype t) {
+    return ms_dtypes[t].name;
+}
+
 static inline size_t ms_dtype_size(ms_dtype t) {
-    return t == MS_I64 ? 8 : t == MS_F32 || t == MS_I32 ? 4 : t == MS_BOOL ? 1 : 2;
+    return ms_dtypes[t].bytes;
 }
 
 static inline bool ms_is_float(ms_dtype t) {
-    return t == MS_F32 || t == MS_BF16 || t == MS_F16;
+    return ms_dtypes[t].kind == MS_FLOATING;
 }
 
-static inline bool ms_is_16_bit(ms_dtype dtype) {
-    return dtype == MS_BF16 || dtype == MS_F16;
+static inline bool ms_is_16_bit(ms_dtype t) {
+    return ms_is_float(t) && ms_dtype_size(t) == 2;
 }
 
 static inline bool ms_is_integer(ms_dtype t) {
-    return t == MS_I64 || t == MS_I32;
+    return ms_dtypes[t].kind == MS_INTEGRAL;
 }
 
 /* The product of dimensions from <= d < to. */
@@ -58,7 +85,6 @@ static inline size_t ms_desc_bytes(const ms_desc *x) {
     return (size_t)ms_numel(x) * ms_dtype_size(x->dtype);
 }
 
-const char *ms_dtype_name(ms_dtype t); /* "float32" */
 ms_status ms_dtype_parse(const char *name, ms_dtype *out, ms_error *err);
 
 bool ms_same_shape(const ms_desc *a, const ms_desc *b);

@@ -18,11 +18,11 @@ extern "C" {
 #endif
 
 /* A result that can be added to something on its way out: data = addend + result. */
-typedef struct ms_sink {
+typedef struct ms_accumulator {
     void *data;
     const void *addend; /* NULL, `data` itself, or another array of the same dtype and layout */
     ms_dtype dtype;     /* that of the kernel's inputs, or MS_F32 */
-} ms_sink;
+} ms_accumulator;
 
 /* Where a rank's slice lies in the logical tensor, so that random numbers do not depend on the layout. */
 typedef struct ms_window {
@@ -103,7 +103,7 @@ typedef struct ms_reduce_args {
     const void *x;
     ms_dtype dtype;
     float scale;
-    ms_sink out;
+    ms_accumulator out;
 } ms_reduce_args;
 
 typedef struct ms_matrix {
@@ -119,8 +119,8 @@ typedef struct ms_matmul_args {
     int64_t batch, m, n, k;
     ms_dtype dtype; /* of a, b and bias */
     ms_matrix a, b;
-    const void *bias; /* may be NULL; is NULL when out has another dtype */
-    ms_sink out;      /* its matrices are m * out_pitch apart */
+    const void *bias;   /* may be NULL; is NULL when out has another dtype */
+    ms_accumulator out; /* its matrices are m * out_pitch apart */
     int64_t out_pitch;
     /* At most one of these, laid out like `out`, which then has the inputs' dtype and no addend. GELU's tanh form. */
     void *activated;        /* also gets gelu(out) */
@@ -151,7 +151,7 @@ typedef struct ms_dropout_args {
     ms_random_key key;
     ms_window window;
     const void *x;
-    ms_sink out;
+    ms_accumulator out;
 } ms_dropout_args;
 
 /* Over the middle of [outer, count, inner]. Forward: y from x. Gradient: dx from dy and y; dx may be dy. */
@@ -173,8 +173,8 @@ typedef struct ms_layer_norm_args {
     float *mean, *rstd;          /* [rows]; written forward, read by the gradient */
     void *y;                     /* forward only */
     const void *dy;              /* gradient only, like those below */
-    ms_sink dx;                  /* x's dtype; may be dy */
-    ms_sink dgain, dbias;        /* param_dtype or fp32; data may be NULL */
+    ms_accumulator dx;           /* x's dtype; may be dy */
+    ms_accumulator dgain, dbias; /* param_dtype or fp32; data may be NULL */
     bool rms;
 } ms_layer_norm_args;
 
@@ -209,7 +209,7 @@ typedef struct ms_embedding_args {
     void *y;
     ms_guard guard;
     const void *dy; /* gradient: dy [count, width] -> dtable [rows, width] */
-    ms_sink dtable;
+    ms_accumulator dtable;
 } ms_embedding_args;
 
 /* An optional array of int64 or int32. */
@@ -304,30 +304,36 @@ typedef struct ms_cross_entropy_args {
     void *dlogits;          /* dloss * (exp(logits - lse) - t); 0 for an ignored row. May be logits, at equal pitch */
 } ms_cross_entropy_args;
 
+/* The kernels, as X(name, its arguments). Each device defines them all, as ms_cpu_<name> and ms_cuda_<name>. */
+#define MS_KERNELS(X)                                                                                                  \
+    X(map, ms_map_args)                                                                                                \
+    X(reduce, ms_reduce_args)                                                                                          \
+    X(matmul, ms_matmul_args)                                                                                          \
+    X(random, ms_random_args)                                                                                          \
+    X(dropout, ms_dropout_args)                                                                                        \
+    X(softmax, ms_softmax_args)                                                                                        \
+    X(softmax_grad, ms_softmax_args)                                                                                   \
+    X(layer_norm, ms_layer_norm_args)                                                                                  \
+    X(layer_norm_grad, ms_layer_norm_args)                                                                             \
+    X(swiglu, ms_swiglu_args)                                                                                          \
+    X(swiglu_grad, ms_swiglu_args)                                                                                     \
+    X(rotary, ms_rotary_args)                                                                                          \
+    X(embedding, ms_embedding_args)                                                                                    \
+    X(embedding_grad, ms_embedding_args)                                                                               \
+    X(attention, ms_attention_args)                                                                                    \
+    X(attention_grad, ms_attention_args)                                                                               \
+    X(lstm, ms_lstm_args)                                                                                              \
+    X(lstm_grad, ms_lstm_args)                                                                                         \
+    X(cross_entropy, ms_cross_entropy_args)
+
 typedef struct ms_update_kernels ms_update_kernels; /* the optimizers': update_kernels.h */
 
+#define MS_KERNEL_MEMBER(name, args) ms_status (*name)(ms_device * d, const args *a, ms_error *err);
 struct ms_kernels {
-    ms_status (*map)(ms_device *d, const ms_map_args *a, ms_error *err);
-    ms_status (*reduce)(ms_device *d, const ms_reduce_args *a, ms_error *err);
-    ms_status (*matmul)(ms_device *d, const ms_matmul_args *a, ms_error *err);
-    ms_status (*random)(ms_device *d, const ms_random_args *a, ms_error *err);
-    ms_status (*dropout)(ms_device *d, const ms_dropout_args *a, ms_error *err);
-    ms_status (*softmax)(ms_device *d, const ms_softmax_args *a, ms_error *err);
-    ms_status (*softmax_grad)(ms_device *d, const ms_softmax_args *a, ms_error *err);
-    ms_status (*layer_norm)(ms_device *d, const ms_layer_norm_args *a, ms_error *err);
-    ms_status (*layer_norm_grad)(ms_device *d, const ms_layer_norm_args *a, ms_error *err);
-    ms_status (*swiglu)(ms_device *d, const ms_swiglu_args *a, ms_error *err);
-    ms_status (*swiglu_grad)(ms_device *d, const ms_swiglu_args *a, ms_error *err);
-    ms_status (*rotary)(ms_device *d, const ms_rotary_args *a, ms_error *err);
-    ms_status (*embedding)(ms_device *d, const ms_embedding_args *a, ms_error *err);
-    ms_status (*embedding_grad)(ms_device *d, const ms_embedding_args *a, ms_error *err);
-    ms_status (*attention)(ms_device *d, const ms_attention_args *a, ms_error *err);
-    ms_status (*attention_grad)(ms_device *d, const ms_attention_args *a, ms_error *err);
-    ms_status (*lstm)(ms_device *d, const ms_lstm_args *a, ms_error *err);
-    ms_status (*lstm_grad)(ms_device *d, const ms_lstm_args *a, ms_error *err);
-    ms_status (*cross_entropy)(ms_device *d, const ms_cross_entropy_args *a, ms_error *err);
+    MS_KERNELS(MS_KERNEL_MEMBER)
     const ms_update_kernels *update;
 };
+#undef MS_KERNEL_MEMBER
 
 #ifdef __cplusplus
 }

@@ -53,17 +53,43 @@ ms_value *ms_emit(ms_builder *b, const char *type, ms_value *const *in, int n_in
     return push(b, op);
 }
 
-ms_value *ms_emit_like(ms_builder *b, const char *type, ms_value *const *in, int n_in, const ms_op *like) {
-    const ms_op_def *def = find(b, type);
-    if (!def)
-        return NULL;
-    ms_attr attrs[MS_MAX_ATTRS + 1] = {{0}};
+/* Lists the attributes that `like` was given, and that `def` has too. `attrs` is zeroed. */
+static const ms_attr *shared_attrs(const ms_op_def *def, const ms_op *like, ms_attr *attrs) {
     for (int i = 0, n = 0, count = ms_attr_count(def); i < count; i++) {
         const ms_attr *attr = ms_op_attr(like, def->attrs[i].name);
         if (attr && attr->given)
             attrs[n++] = *attr;
     }
-    return ms_emit(b, type, in, n_in, attrs);
+    return attrs;
+}
+
+ms_value *ms_emit_like(ms_builder *b, const char *type, ms_value *const *in, int n_in, const ms_op *like) {
+    const ms_op_def *def = find(b, type);
+    ms_attr attrs[MS_MAX_ATTRS + 1] = {{0}};
+    return def ? ms_emit(b, type, in, n_in, shared_attrs(def, like, attrs)) : NULL;
+}
+
+ms_op *ms_substitute(ms_builder *b, const ms_op_def *def, ms_value *const *in, int n_in, ms_value *const *out,
+                     const ms_op *like) {
+    ms_attr attrs[MS_MAX_ATTRS + 1] = {{0}};
+    ms_op *op = NULL;
+    ms_error refusal;
+    ms_status status =
+        ms_make_op(b->program, def, in, n_in, NULL, 0, shared_attrs(def, like, attrs), &like->source, &op, &refusal);
+    if (status == MS_ENOMEM)
+        ms_builder_fail(b, MS_ENOMEM, "out of memory");
+    if (status != MS_OK)
+        return NULL;
+    for (int i = 0; i < op->n_out; i++)
+        if (!ms_same_desc(&op->out[i]->desc, &out[i]->desc))
+            return NULL;
+    for (int i = 0; i < op->n_out; i++) {
+        op->out[i] = out[i];
+        out[i]->producer = op;
+    }
+    op->phase = like->phase;
+    op->segment = like->segment;
+    return op;
 }
 
 /* A new output of `op` that is otherwise a copy of `like`. */

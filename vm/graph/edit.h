@@ -19,6 +19,12 @@ void *ms_builder_alloc(ms_builder *b, size_t bytes); /* zeroed, in the program's
 void ms_push_op(ms_builder *b, ms_op *op);
 ms_op *ms_duplicate_op(ms_builder *b, const ms_op *op); /* the same inputs and new outputs; not yet pushed */
 
+/* An op that takes over `out`, a value for each of its outputs, from the ops that made them. It runs where `like` does,
+ * with those of its attributes that `def` has, and is not yet pushed. If the shape rule refuses `in` or gives other
+ * results, this changes nothing and gives NULL, and the builder goes on. */
+ms_op *ms_substitute(ms_builder *b, const ms_op_def *def, ms_value *const *in, int n_in, ms_value *const *out,
+                     const ms_op *like);
+
 /* Appends an op with one output that is a copy of `like`, skipping the shape rule: for passes that know the result. */
 ms_value *ms_emit_as(ms_builder *b, const char *type, ms_value *const *in, int n_in, const ms_attr *attrs,
                      const ms_value *like);

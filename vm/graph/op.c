@@ -90,6 +90,15 @@ const ms_attr *ms_op_attr(const ms_op *op, const char *name) {
     return NULL;
 }
 
+bool ms_can_accumulate(const ms_op *op, int output, ms_dtype dtype) {
+    if (dtype == op->out[output]->desc.dtype)
+        return ms_in_mask(op->def->accumulates, output);
+    for (int i = 0; i < op->n_in; i++)
+        if (op->in[i] && ms_in_mask(op->def->forbids_wide, i))
+            return false;
+    return dtype == MS_F32 && ms_in_mask(op->def->accumulates_wide, output);
+}
+
 bool ms_op_is(const ms_op *op, const char *type) {
     return op && strcmp(op->def->name, type) == 0;
 }

@@ -84,7 +84,7 @@ typedef struct ms_arg {
     ms_desc desc;
     int64_t offset[MS_MAX_DIMS], whole[MS_MAX_DIMS]; /* its place in the logical tensor, and that one's shape */
     int64_t pitch;      /* between rows of the last dimension; larger than it only if the op is `pitched` here */
-    const void *addend; /* outputs in `sinks`: see ms_sink */
+    const void *addend; /* outputs in `accumulates`: see ms_accumulator */
 } ms_arg;
 
 typedef struct ms_launch {
@@ -120,14 +120,25 @@ typedef enum ms_op_flags {
     MS_OP_CONTRACTS = 512   /* its inputs' gradients are sums over a dimension that may be split, as a product's are */
 } ms_op_flags;
 
-typedef struct ms_op_def {
+typedef struct ms_op_def ms_op_def;
+
+/* An element-wise function that an op's kernel can apply to output 0 on its way out. `fused` then stands for both ops,
+ * if its shape rule accepts them: it has the first one's attributes and inputs, and the function's result. */
+typedef struct ms_epilogue {
+    ms_function function;
+    const ms_op_def *fused; /* NULL ends a list */
+    int operand;            /* the input of `fused` that takes the function's second operand, if it has one */
+    bool keeps;             /* `fused` gives the op's own result, and then the function's */
+} ms_epilogue;
+
+struct ms_op_def {
     const char *name;
     ms_slot inputs[MS_MAX_SLOTS], outputs[MS_MAX_SLOTS]; /* each ends at a NULL name */
     const ms_attr_def *attrs;                            /* likewise; may be NULL */
     unsigned flags;
     int variant; /* for a family that shares its functions, such as the ms_function */
 
-    ms_status (*infer)(const struct ms_op_def *def, ms_infer *c, ms_error *err);
+    ms_status (*infer)(const ms_op_def *def, ms_infer *c, ms_error *err);
     void (*place)(ms_rule *r); /* NULL: inputs are gathered, with a warning */
     /* Called instead when an input is split along a dimension with label 0: emits logical ops that give the same
      * outputs (a softmax from max, exp and sum). Returns false, having emitted nothing, to have the input gathered. */
@@ -137,15 +148,23 @@ typedef struct ms_op_def {
     size_t (*workspace)(const ms_op *op); /* from local shapes; may be NULL */
     ms_status (*launch)(const ms_launch *c, ms_error *err);
 
+    /* What the fusion pass may merge. Any of these may be NULL. */
+    ms_function (*computes)(const ms_op *op); /* an element-wise op's function of its inputs */
+    const ms_epilogue *epilogues;
+    /* For a gradient op: `with_forward` does its work and that of `forward` in one pass over the inputs that they
+     * share. Each of its slots stands for the slot of that name in either op. */
+    const ms_op_def *forward, *with_forward;
+
     /* What the launch can do for the fusion and memory passes, as bit masks of slots. */
-    uint32_t overwrites;     /* inputs that output 0 may be written over, given equal shape, element size and pitch */
-    uint32_t sinks;          /* outputs that honour `addend` */
-    uint32_t wide_sinks;     /* those of them that may also be fp32 when the inputs are 16-bit */
-    uint32_t pitched_inputs; /* these honour `pitch` */
+    uint32_t overwrites;       /* inputs that output 0 may be written over, given equal shape, element size and pitch */
+    uint32_t accumulates;      /* outputs that honour `addend` */
+    uint32_t accumulates_wide; /* those of them that may also be fp32 when the inputs are 16-bit */
+    uint32_t forbids_wide;     /* optional inputs whose presence rules that out */
+    uint32_t pitched_inputs;   /* these honour `pitch` */
     uint32_t pitched_outputs;
     const char *fault; /* with MS_OP_FAULTS: what the value is and a way out, as "id|raise the vocabulary size" */
     ms_status (*explain)(const ms_op *op, ms_error *err); /* instead of `fault`, for a fault that is not an index */
-} ms_op_def;
+};
 
 /* A table of ops. `parent` is searched next, so that a host can add its own. */
 struct ms_registry {
@@ -161,12 +180,15 @@ ms_status ms_find_attr(const ms_op_def *def, const char *name, int *out, ms_erro
 int ms_slot_count(const ms_slot *slots);
 int ms_attr_count(const ms_op_def *def);
 
+/* Whether the op can add this output to an array of `dtype`: its own, or fp32. */
+bool ms_can_accumulate(const ms_op *op, int output, ms_dtype dtype);
+
 /* Conveniences for launches. */
 ms_strided ms_strided_of(const ms_arg *x); /* dense */
 ms_window ms_window_of(const ms_arg *x);
 
-static inline ms_sink ms_sink_of(const ms_arg *x) {
-    return (ms_sink){x->data, x->addend, x->desc.dtype};
+static inline ms_accumulator ms_accumulator_of(const ms_arg *x) {
+    return (ms_accumulator){x->data, x->addend, x->desc.dtype};
 }
 
 /* The stream of an MS_OP_RANDOM op: keyed by its `name`, and by the run's seed and step; if the op has an int attribute

@@ -1,8 +1,9 @@
-/* Folds an op into the one that makes its input, where that saves a trip through memory. It works on the per-rank
- * program, so users' own layers gain as much as the built-in ones. */
+/* Folds an op into the one that makes its input, where that saves a trip through memory. Ops declare what they can take
+ * (see ms_op_def), and this pass decides where that is safe. It works on the per-rank program, so users' own layers
+ * gain as much as the built-in ones. */
 #include "vm/passes/passes.h"
 
-enum { MATMUL_BIAS = 2 };
+#include <string.h>
 
 typedef struct fusion {
     ms_lowering *l;
@@ -39,63 +40,81 @@ static void absorb(fusion *f, const ms_value *old, int at) {
     f->ops.at[at] = NULL;
 }
 
-/* x + y, where x's producer can add y itself: as a product's bias, or as an addend. */
-static bool fold_add(fusion *f, int at, ms_value *x, ms_value *y) {
+/* Whether the producer of x can read `operand` too: it exists by then, and a short microbatch shortens both alike. */
+static bool is_at_hand(const fusion *f, const ms_value *operand, const ms_value *x) {
+    int batch_dim = x->batch_dim - (x->desc.ndim - operand->desc.ndim); /* shapes are aligned at their ends */
+    return f->made_at[operand->id] < f->made_at[x->id] && operand->batch_dim == (batch_dim < 0 ? -1 : batch_dim);
+}
+
+/* x + y, where the producer of x accumulates onto y. */
+static bool fold_addend(fusion *f, int at, ms_value *x, ms_value *y) {
     const ms_op *add = f->ops.at[at];
-    if (!is_private(f, x, add) || f->made_at[y->id] >= f->made_at[x->id] || y->desc.dtype != x->desc.dtype ||
-        !ms_same_desc(&x->desc, &add->out[0]->desc))
-        return false;
     ms_op *op = x->producer;
-    if (ms_same_shape(&x->desc, &y->desc) && x->batch_dim == y->batch_dim && ms_is_float(x->desc.dtype) &&
-        ms_in_mask(op->def->sinks, output_index(x))) {
-        op->addend = op->addend ? op->addend : MS_BUILD_NEW(&f->l->b, ms_value *, op->n_out);
-        if (!op->addend)
-            return false;
-        op->addend[output_index(x)] = y;
-    } else if (ms_op_is(op, "matmul") && !op->in[MATMUL_BIAS] && y->desc.ndim == 1 &&
-               y->desc.dims[0] == x->desc.dims[x->desc.ndim - 1] &&
-               (y->batch_dim == 0) == (x->batch_dim == x->desc.ndim - 1)) {
-        op->in[MATMUL_BIAS] = y;
-    } else {
+    if (!is_private(f, x, add) || !is_at_hand(f, y, x) || !ms_is_float(x->desc.dtype) ||
+        !ms_same_desc(&x->desc, &y->desc) || !ms_can_accumulate(op, output_index(x), x->desc.dtype))
         return false;
-    }
+    op->addend = op->addend ? op->addend : MS_BUILD_NEW(&f->l->b, ms_value *, op->n_out);
+    if (!op->addend)
+        return false;
+    op->addend[output_index(x)] = y;
     absorb(f, x, at);
     return true;
 }
 
-/* Makes a product into a fused op with one more input or output, at the end of `*slots`. */
-static bool extend(fusion *f, ms_op *op, const char *type, ms_value ***slots, int *count, ms_value *extra) {
-    ms_builder *b = &f->l->b;
-    ms_value **longer = MS_BUILD_NEW(b, ms_value *, *count + 1);
-    if (!longer)
+/* How the producer of x would apply this function to it, or NULL. */
+static const ms_epilogue *find_epilogue(const ms_value *x, ms_function function) {
+    const ms_op *op = x->producer;
+    if (!op || op->out[0] != x || op->addend)
+        return NULL;
+    for (const ms_epilogue *e = op->def->epilogues; e && e->fused; e++)
+        if (e->function == function)
+            return e;
+    return NULL;
+}
+
+/* Writing both x and a function of it pays only if x has to be kept anyway. A reader that backward computes again stays
+ * where it is. */
+static bool is_worth_keeping(const fusion *f, const ms_value *x, const ms_op *reader) {
+    return f->readers[x->id] > 1 && ms_run_together(x->producer, reader) &&
+           !((x->producer->source.role ^ reader->source.role) & MS_BACKWARD);
+}
+
+/* function(x, operand), where the producer of x has that epilogue. `operand` may be NULL. */
+static bool fold_epilogue(fusion *f, int at, ms_function function, ms_value *x, ms_value *operand) {
+    const ms_op *op = x->producer, *reader = f->ops.at[at];
+    const ms_epilogue *e = find_epilogue(x, function);
+    if (!e || !(e->keeps ? is_worth_keeping(f, x, reader) : is_private(f, x, reader)))
         return false;
-    for (int i = 0; i < *count; i++)
-        longer[i] = (*slots)[i];
-    longer[(*count)++] = extra;
-    *slots = longer;
-    b->status = ms_find_op(b->program->registry, type, &op->def, b->err);
-    return b->status == MS_OK;
-}
-
-/* A product gives the GELU of its result too, when that result has to be kept anyway. One that backward computes again
- * stays where it is. */
-static void fold_gelu(fusion *f, const ms_op *gelu, int at) {
-    ms_value *x = gelu->in[0], *y = gelu->out[0];
-    ms_op *op = x->producer;
-    if (!ms_op_is(op, "matmul") || has_addend(x) || f->readers[x->id] == 1 || !ms_run_together(op, gelu) ||
-        ((op->source.role ^ gelu->source.role) & MS_BACKWARD) || !extend(f, op, "matmul_gelu", &op->out, &op->n_out, y))
-        return;
-    y->producer = op;
-    f->made_at[y->id] = f->made_at[x->id];
+    ms_value *in[MS_MAX_SLOTS] = {0}, *result = reader->out[0];
+    for (int i = 0; i < op->n_in; i++)
+        in[i] = op->in[i];
+    if (operand) {
+        if (in[e->operand] || !is_at_hand(f, operand, x))
+            return false;
+        in[e->operand] = operand;
+    }
+    ms_value *const out[] = {x, result};
+    ms_op *fused = ms_substitute(&f->l->b, e->fused, in, ms_slot_count(e->fused->inputs), e->keeps ? out : &result, op);
+    if (!fused)
+        return false;
+    f->ops.at[f->made_at[x->id]] = fused;
+    f->made_at[result->id] = f->made_at[x->id];
     f->ops.at[at] = NULL;
+    return true;
 }
 
-static void fold_gelu_grad(fusion *f, const ms_op *grad, int at) {
-    ms_value *dy = grad->in[0], *x = grad->in[1];
-    ms_op *op = dy->producer;
-    if (is_private(f, dy, grad) && ms_op_is(op, "matmul") && ms_same_desc(&dy->desc, &x->desc) &&
-        f->made_at[x->id] < f->made_at[dy->id] && extend(f, op, "matmul_gelu_grad", &op->in, &op->n_in, x))
-        absorb(f, dy, at);
+static bool fold_sum(fusion *f, int at, ms_value *x, ms_value *y) {
+    return fold_addend(f, at, x, y) || fold_epilogue(f, at, MS_FN_ADD, x, y);
+}
+
+static void fold_elementwise(fusion *f, const ms_op *op, int at) {
+    ms_function function = op->def->computes(op);
+    if (function == MS_FN_ADD) {
+        if (!fold_sum(f, at, op->in[0], op->in[1]))
+            fold_sum(f, at, op->in[1], op->in[0]);
+    } else if (op->n_in <= 2) {
+        fold_epilogue(f, at, function, op->in[0], op->n_in == 2 ? op->in[1] : NULL);
+    }
 }
 
 /* A part of a parameter's gradient is added to the fp32 accumulator by the op that computes it. */
@@ -106,9 +125,7 @@ static void fold_accumulation(fusion *f, const ms_op *accumulate, int at) {
     if (!is_private(f, part, accumulate))
         return;
     const ms_op *op = part->producer;
-    bool widens = part->desc.dtype != MS_F32;
-    if (!ms_in_mask(widens ? op->def->wide_sinks : op->def->sinks, output_index(part)) ||
-        (widens && ms_op_is(op, "matmul") && op->in[MATMUL_BIAS]))
+    if (!ms_can_accumulate(op, output_index(part), MS_F32))
         return;
     for (int i = 0; i < op->n_out; i++) /* two outputs into one accumulator would have no order */
         if (f->gradient[op->out[i]->id] && f->gradient[op->out[i]->id]->index == f->gradient[sum->id]->index)
@@ -122,53 +139,95 @@ static void fold_accumulation(fusion *f, const ms_op *accumulate, int at) {
     absorb(f, part, at);
 }
 
-/* Marks the ops after `from` and before `to` that `value` depends on. False if it depends on the op at `from`. */
-static bool mark_ancestors(const fusion *f, const ms_value *value, int from, int to, bool *marked) {
-    if (f->made_at[value->id] >= from)
-        marked[f->made_at[value->id] - from] = true;
-    for (int at = to - 1; at > from; at--)
-        for (int i = 0; marked[at - from] && i < f->ops.at[at]->n_in; i++) {
-            const ms_value *in = f->ops.at[at]->in[i];
-            if (in && f->made_at[in->id] >= from)
-                marked[f->made_at[in->id] - from] = true;
-        }
-    return !marked[0];
+/* The index of the slot of this name, or -1. */
+static int slot_named(const ms_slot *slots, const char *name) {
+    int index = ms_slot_count(slots) - 1;
+    while (index >= 0 && strcmp(slots[index].name, name) != 0)
+        index--;
+    return index;
 }
 
-/* The loss and its gradient in one pass over the logits. The gradient of a mean does not depend on the loss, so the ops
- * that compute it can go first. */
-static void fuse_cross_entropy(fusion *f, int to) {
-    enum { LOGITS, LABELS, LSE, DLOSS };
-    ms_builder *b = &f->l->b;
-    ms_op *grad = f->ops.at[to], *loss = grad->in[LSE]->producer;
-    if (!ms_op_is(loss, "cross_entropy") || !ms_run_together(loss, grad) || loss->in[LOGITS] != grad->in[LOGITS] ||
-        f->readers[grad->in[LSE]->id] != 1)
-        return;
-    int from = f->made_at[grad->in[LSE]->id], count = 0;
-    bool *first = MS_BUILD_NEW(b, bool, to - from);
-    ms_op **order = MS_BUILD_NEW(b, ms_op *, to - from + 1);
-    ms_value **out = MS_BUILD_NEW(b, ms_value *, 2);
-    if (!first || !order || !out || !mark_ancestors(f, grad->in[DLOSS], from, to, first))
-        return;
-    b->status = ms_find_op(b->program->registry, "cross_entropy_with_grad", &grad->def, b->err);
-    grad->in[LSE] = grad->in[DLOSS];
-    grad->n_in--;
-    out[0] = grad->out[0];
-    out[1] = loss->out[0];
-    out[1]->producer = grad;
-    grad->out = out;
-    grad->n_out = 2;
-    grad->source = loss->source;
+static ms_value *input_named(const ms_op *op, const char *name) {
+    int index = slot_named(op->def->inputs, name);
+    return index < 0 ? NULL : op->in[index];
+}
 
+static ms_value *output_named(const ms_op *op, const char *name) {
+    int index = slot_named(op->def->outputs, name);
+    return index < 0 ? NULL : op->out[index];
+}
+
+/* The op that `grad` can run together with, or NULL. Both must read the same inputs, and only `grad` may read the
+ * results that their joint form leaves out. */
+static const ms_op *find_forward(const fusion *f, const ms_op *grad) {
+    const ms_op_def *joint = grad->def->with_forward;
+    const ms_op *op = NULL;
+    for (int i = 0; i < grad->n_in; i++)
+        if (grad->in[i] && grad->in[i]->producer && grad->in[i]->producer->def == grad->def->forward)
+            op = grad->in[i]->producer;
+    if (!op || !ms_run_together(op, grad))
+        return NULL;
+    for (int i = 0; i < op->n_in; i++)
+        if (op->in[i] != input_named(grad, op->def->inputs[i].name))
+            return NULL;
+    for (int i = 0; i < op->n_out; i++)
+        if (slot_named(joint->outputs, op->def->outputs[i].name) < 0 && f->readers[op->out[i]->id] != 1)
+            return NULL;
+    return op;
+}
+
+/* Marks, from the op at `from` on, those that make any of these values. */
+static void mark_producers(const fusion *f, ms_value *const *values, int count, int from, bool *marked) {
+    for (int i = 0; i < count; i++)
+        if (values[i] && f->made_at[values[i]->id] >= from)
+            marked[f->made_at[values[i]->id] - from] = true;
+}
+
+/* Replaces the ops at `from` and `to` by one. Of those between them, the marked go before it and the others after. */
+static void replace_pair(fusion *f, int from, int to, ms_op *joint, const bool *marked) {
+    ms_op **order = MS_BUILD_NEW(&f->l->b, ms_op *, to - from + 1);
+    if (!order)
+        return;
+    int count = 0;
     for (int at = from + 1; at < to; at++)
-        if (first[at - from])
+        if (marked[at - from])
             order[count++] = f->ops.at[at];
-    order[count++] = grad;
+    order[count++] = joint;
     for (int at = from + 1; at < to; at++)
-        if (!first[at - from])
+        if (!marked[at - from])
             order[count++] = f->ops.at[at];
     for (int at = from; at <= to; at++)
         f->ops.at[at] = order[at - from];
+}
+
+/* A gradient op and its forward op in one pass. The gradient of a mean does not depend on the loss, for one, so the ops
+ * that compute it can go first. */
+static void join_forward(fusion *f, int to) {
+    const ms_op *grad = f->ops.at[to], *forward = find_forward(f, grad);
+    if (!forward)
+        return;
+    const ms_op_def *def = grad->def->with_forward;
+    ms_value *in[MS_MAX_SLOTS], *out[MS_MAX_SLOTS];
+    int n_in = ms_slot_count(def->inputs), from = f->made_at[forward->out[0]->id];
+    for (int i = 0; i < n_in; i++)
+        in[i] = input_named(grad, def->inputs[i].name);
+    for (int i = 0, n_out = ms_slot_count(def->outputs); i < n_out; i++) {
+        ms_value *own = output_named(grad, def->outputs[i].name);
+        out[i] = own ? own : output_named(forward, def->outputs[i].name);
+    }
+
+    bool *needed = MS_BUILD_NEW(&f->l->b, bool, to - from);
+    if (!needed)
+        return;
+    mark_producers(f, in, n_in, from, needed);
+    for (int at = to - 1; at > from; at--)
+        if (needed[at - from])
+            mark_producers(f, f->ops.at[at]->in, f->ops.at[at]->n_in, from, needed);
+    if (needed[0]) /* the gradient depends on the forward result */
+        return;
+    ms_op *joint = ms_substitute(&f->l->b, def, in, n_in, out, forward);
+    if (joint)
+        replace_pair(f, from, to, joint, needed);
 }
 
 /* Takes the program's ops, and indexes them. */
@@ -201,11 +260,10 @@ static void put_back(const fusion *f) {
 
 void ms_pass_fuse(ms_lowering *l) {
     fusion f = {.l = l};
-    /* This one moves ops, perhaps a collective, so it is for logical programs only, and needs a new survey each time.
-     */
+    /* Joining moves ops, perhaps a collective, so it is for logical programs only, and needs a new survey each time. */
     for (int at = 0; l->layout && at < l->b.program->n_ops; at++)
-        if (ms_op_is(l->b.program->ops[at], "cross_entropy_grad") && survey(&f)) {
-            fuse_cross_entropy(&f, at);
+        if (l->b.program->ops[at]->def->with_forward && survey(&f)) {
+            join_forward(&f, at);
             bool fused = !f.ops.at[at];
             put_back(&f);
             at -= fused;
@@ -216,12 +274,8 @@ void ms_pass_fuse(ms_lowering *l) {
         const ms_op *op = f.ops.at[at];
         if ((op->def->flags & MS_OP_EFFECT) && !(op->def->flags & MS_OP_COMMUNICATES))
             f.last_effect = at;
-        else if (ms_op_is(op, "add") && !fold_add(&f, at, op->in[0], op->in[1]))
-            fold_add(&f, at, op->in[1], op->in[0]);
-        else if (ms_op_is(op, "gelu") && !ms_op_attr(op, "exact")->i)
-            fold_gelu(&f, op, at);
-        else if (ms_op_is(op, "gelu_grad") && !ms_op_attr(op, "exact")->i)
-            fold_gelu_grad(&f, op, at);
+        else if (op->def->computes)
+            fold_elementwise(&f, op, at);
         else if (ms_op_is(op, "accumulate") && f.gradient[op->out[0]->id])
             fold_accumulation(&f, op, at);
     }

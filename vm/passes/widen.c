@@ -64,7 +64,7 @@ void ms_pass_widen(ms_lowering *l) {
         ms_push_op(&l->b, op);
         for (int i = 0; i < op->n_out; i++) {
             widening *out = &values[op->out[i]->id];
-            if (sums[at] || (out->wanted && ms_in_mask(op->def->wide_sinks, i)))
+            if (sums[at] || (out->wanted && ms_in_mask(op->def->accumulates_wide, i)))
                 out->wide = widen_output(l, op, i);
         }
     }

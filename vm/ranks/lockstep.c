@@ -1,5 +1,5 @@
-/* A meeting is one or two rounds in which each rank posts a letter to every peer and reads one from each. Every pair of
- * ranks numbers its meetings, so a rank can leave one early: the letters that it did not read are dropped later.
+/* A meeting is one or two rounds in which each rank posts a message to every peer and reads one from each. Every pair
+ * of ranks numbers its meetings, so a rank can leave one early: the messages that it did not read are dropped later.
  *
  * A handshake has two rounds, HELLO and VERDICT. Until its verdict a rank may withdraw, and since nobody starts without
  * every peer's verdict, nobody is left alone inside a collective.
@@ -25,23 +25,23 @@ enum {
     LONG_GRACE = 10 /* after a deadline, when several are silent: all but one may only have begun to wait later */
 };
 
-typedef enum letter_kind { HELLO, VERDICT, OUTCOME, END, CHAIN } letter_kind;
+typedef enum message_kind { HELLO, VERDICT, OUTCOME, END, CHAIN } message_kind;
 
 typedef struct chain {
     int first;
     uint64_t wait; /* which of that rank's, from 1; 0 is no chain */
 } chain;
 
-typedef struct letter {
+typedef struct message {
     uint64_t meeting, hash;
     chain chain;
-    letter_kind kind;
+    message_kind kind;
     ms_status status;
     bool rehearses;                         /* of a HELLO: see ms_peer; ms_vote's ballot travels in it too */
     int overdue;                            /* of an END: see ms_network */
     bool echo;                              /* the failure only follows from another rank's */
     char text[sizeof(ms_error){0}.message]; /* the failure, or else what the sender is doing */
-} letter;
+} message;
 
 typedef struct contact {
     uint64_t meeting;
@@ -55,7 +55,7 @@ struct ms_lockstep {
     void (*attend)(void *user);
     void *attend_user;
 
-    /* What the END letters have said so far. */
+    /* What the END messages have said so far. */
     int culprit, equal_failures;
     bool culprit_echoes;
     ms_error failure;
@@ -67,7 +67,7 @@ struct ms_lockstep {
     contact contacts[]; /* by world rank */
 };
 
-_Static_assert(sizeof(letter) <= MS_MAX_LETTER, "a letter must fit the network's limit");
+_Static_assert(sizeof(message) <= MS_MAX_MESSAGE, "a message must fit the network's limit");
 
 ms_lockstep *ms_lockstep_new(int ranks) {
     ms_lockstep *s = calloc(1, sizeof *s + (sizeof(contact) + sizeof(ms_peer) + sizeof(ms_error)) * (size_t)ranks);
@@ -109,63 +109,63 @@ static void open_meeting(ms_context *ctx, const ms_peer *peers, const ms_group *
         invite(ctx, peers ? peers[i] : (ms_peer){.rank = group ? group->ranks[i] : i, .hash = hash});
 }
 
-static void write_letter(const ms_context *ctx, letter *l, letter_kind kind, ms_status status, const char *text) {
-    memset(l, 0, offsetof(letter, text));
-    l->kind = kind;
-    l->status = status;
-    l->echo = ctx->lockstep->echo;
-    snprintf(l->text, sizeof l->text, "%s", text);
+static void write_message(const ms_context *ctx, message *m, message_kind kind, ms_status status, const char *text) {
+    memset(m, 0, offsetof(message, text));
+    m->kind = kind;
+    m->status = status;
+    m->echo = ctx->lockstep->echo;
+    snprintf(m->text, sizeof m->text, "%s", text);
 }
 
-static ms_status post_round(ms_context *ctx, letter *l, ms_error *err) {
+static ms_status post_round(ms_context *ctx, message *m, ms_error *err) {
     ms_lockstep *s = ctx->lockstep;
-    size_t bytes = offsetof(letter, text) + strlen(l->text) + 1;
+    size_t bytes = offsetof(message, text) + strlen(m->text) + 1;
     for (int i = 0; i < s->count; i++) {
         contact *c = &s->contacts[s->peers[i].rank];
         c->awaited = true;
         c->chain = (chain){0};
-        l->meeting = c->meeting;
-        l->rehearses = s->peers[i].rehearses;
-        l->hash = s->peers[i].hash;
-        MS_TRY(ctx->network->ops->post(ctx->network, s->peers[i].rank, l, bytes, err));
+        m->meeting = c->meeting;
+        m->rehearses = s->peers[i].rehearses;
+        m->hash = s->peers[i].hash;
+        MS_TRY(ctx->network->ops->post(ctx->network, s->peers[i].rank, m, bytes, err));
     }
     return MS_OK;
 }
 
-static void record_end(ms_lockstep *s, int rank, const letter *l) {
+static void record_end(ms_lockstep *s, int rank, const message *m) {
     s->contacts[rank].ended = true;
-    if (l->status == MS_OK)
+    if (m->status == MS_OK)
         return;
-    s->contacts[rank].overdue = l->overdue;
-    if (l->overdue)
-        ms_error_set(&s->last_words[rank], l->status, "%s", l->text);
-    bool equal = s->culprit >= 0 && strcmp(s->failure.message, l->text) == 0;
+    s->contacts[rank].overdue = m->overdue;
+    if (m->overdue)
+        ms_error_set(&s->last_words[rank], m->status, "%s", m->text);
+    bool equal = s->culprit >= 0 && strcmp(s->failure.message, m->text) == 0;
     s->equal_failures += s->culprit < 0 || equal;
-    if (s->culprit < 0 || (l->echo == s->culprit_echoes ? rank < s->culprit : s->culprit_echoes)) {
+    if (s->culprit < 0 || (m->echo == s->culprit_echoes ? rank < s->culprit : s->culprit_echoes)) {
         s->culprit = rank;
-        s->culprit_echoes = l->echo;
-        ms_error_set(&s->failure, l->status, "%s", l->text);
+        s->culprit_echoes = m->echo;
+        ms_error_set(&s->failure, m->status, "%s", m->text);
     }
 }
 
-/* The next letter of the current meeting from `rank`, if it has come. An END or a CHAIN is only recorded. */
-static ms_status read_letter(ms_context *ctx, int rank, letter *l, bool *found, ms_error *err) {
+/* The next message of the current meeting from `rank`, if it has come. An END or a CHAIN is only recorded. */
+static ms_status read_message(ms_context *ctx, int rank, message *m, bool *found, ms_error *err) {
     contact *c = &ctx->lockstep->contacts[rank];
     union {
-        letter l;
-        char bytes[MS_MAX_LETTER];
+        message m;
+        char bytes[MS_MAX_MESSAGE];
     } in;
     while (!c->ended) {
         MS_TRY(ctx->network->ops->poll(ctx->network, rank, &in, found, err));
         if (!*found)
             return MS_OK;
-        if (in.l.kind == END) {
-            record_end(ctx->lockstep, rank, &in.l);
-        } else if (in.l.kind == CHAIN) {
-            c->chain = in.l.chain;
-            ms_error_set(&ctx->lockstep->last_words[rank], MS_EMISMATCH, "%s", in.l.text);
-        } else if (in.l.meeting == c->meeting) {
-            memcpy(l, &in.l, offsetof(letter, text) + strlen(in.l.text) + 1);
+        if (in.m.kind == END) {
+            record_end(ctx->lockstep, rank, &in.m);
+        } else if (in.m.kind == CHAIN) {
+            c->chain = in.m.chain;
+            ms_error_set(&ctx->lockstep->last_words[rank], MS_EMISMATCH, "%s", in.m.text);
+        } else if (in.m.meeting == c->meeting) {
+            memcpy(m, &in.m, offsetof(message, text) + strlen(in.m.text) + 1);
             return MS_OK;
         }
     }
@@ -209,22 +209,22 @@ static ms_status mismatch(int rank, const char *what, int peer, const char *thei
 }
 
 typedef struct round_state {
-    letter_kind kind;
+    message_kind kind;
     const char *what, *hint;
     double deadline;
-    int failed_rank; /* the lowest whose letter tells of a failure, which is then in `failure`; else -1 */
+    int failed_rank; /* the lowest whose message tells of a failure, which is then in `failure`; else -1 */
     ms_error *failure;
 } round_state;
 
-static ms_status accept_letter(ms_context *ctx, round_state *r, ms_peer peer, const letter *l, ms_error *err) {
-    if (l->kind != r->kind || (r->kind == HELLO && l->hash != peer.hash))
-        return mismatch(ctx->rank, r->what, peer.rank, l->text, r->hint, err);
+static ms_status accept_message(ms_context *ctx, round_state *r, ms_peer peer, const message *m, ms_error *err) {
+    if (m->kind != r->kind || (r->kind == HELLO && m->hash != peer.hash))
+        return mismatch(ctx->rank, r->what, peer.rank, m->text, r->hint, err);
     if (r->kind == HELLO)
-        ctx->lockstep->contacts[peer.rank].rehearses = l->rehearses;
-    if (l->status != MS_OK && (r->failed_rank < 0 || peer.rank < r->failed_rank)) {
+        ctx->lockstep->contacts[peer.rank].rehearses = m->rehearses;
+    if (m->status != MS_OK && (r->failed_rank < 0 || peer.rank < r->failed_rank)) {
         r->failed_rank = peer.rank;
-        ctx->lockstep->echo |= l->echo;
-        ms_error_set(r->failure, l->status, "%s", l->text);
+        ctx->lockstep->echo |= m->echo;
+        ms_error_set(r->failure, m->status, "%s", m->text);
     }
     return MS_OK;
 }
@@ -249,16 +249,16 @@ static ms_status look_for_circle(ms_context *ctx, const char *what, chain *told,
     }
     if (lowest.first == told->first && lowest.wait == told->wait)
         return MS_OK;
-    letter l;
-    write_letter(ctx, &l, CHAIN, MS_OK, "");
-    l.chain = *told = lowest;
+    message m;
+    write_message(ctx, &m, CHAIN, MS_OK, "");
+    m.chain = *told = lowest;
     if (rest)
-        snprintf(l.text, sizeof l.text, "rank %d, %.300s, which waits for %.1200s", ctx->rank, what, rest);
+        snprintf(m.text, sizeof m.text, "rank %d, %.300s, which waits for %.1200s", ctx->rank, what, rest);
     else
-        snprintf(l.text, sizeof l.text, "rank %d", ctx->rank);
+        snprintf(m.text, sizeof m.text, "rank %d", ctx->rank);
     for (int rank = 0; rank < ctx->size; rank++)
         if (rank != ctx->rank)
-            MS_TRY(ctx->network->ops->post(ctx->network, rank, &l, offsetof(letter, text) + strlen(l.text) + 1, err));
+            MS_TRY(ctx->network->ops->post(ctx->network, rank, &m, offsetof(message, text) + strlen(m.text) + 1, err));
     return MS_OK;
 }
 
@@ -274,15 +274,15 @@ static ms_status read_round(ms_context *ctx, round_state *r, ms_error *err) {
             contact *c = &s->contacts[s->peers[i].rank];
             if (!c->awaited)
                 continue;
-            letter l;
+            message m;
             bool found = false;
-            MS_TRY(read_letter(ctx, s->peers[i].rank, &l, &found, err));
+            MS_TRY(read_message(ctx, s->peers[i].rank, &m, &found, err));
             if (c->ended)
                 return peer_ended(ctx, s->peers[i].rank, r->what, err);
             if (found) {
                 c->awaited = false;
                 missing--;
-                MS_TRY(accept_letter(ctx, r, s->peers[i], &l, err));
+                MS_TRY(accept_message(ctx, r, s->peers[i], &m, err));
             }
         }
         if (missing == 0)
@@ -308,14 +308,14 @@ static ms_status handshake(ms_context *ctx, const char *what, const char *hint, 
     if (ctx->lockstep->count == 0)
         return ms_check_interrupt(&ctx->interrupt, err);
     MS_TRY(ms_network_check(ctx->network, err));
-    letter l;
+    message m;
     round_state r = {HELLO, what, hint, deadline, -1, err};
-    write_letter(ctx, &l, HELLO, MS_OK, what);
-    MS_TRY(post_round(ctx, &l, err));
+    write_message(ctx, &m, HELLO, MS_OK, what);
+    MS_TRY(post_round(ctx, &m, err));
     ms_status status = read_round(ctx, &r, err);
 
-    write_letter(ctx, &l, VERDICT, status, status == MS_OK ? "" : err->message);
-    MS_TRY(post_round(ctx, &l, err));
+    write_message(ctx, &m, VERDICT, status, status == MS_OK ? "" : err->message);
+    MS_TRY(post_round(ctx, &m, err));
     MS_TRY(status);
     r.kind = VERDICT;
     status = read_round(ctx, &r, err);
@@ -354,10 +354,10 @@ bool ms_rehearses(const ms_context *ctx, int rank) {
 static ms_status agree(ms_context *ctx, ms_status mine, ms_error *err) {
     if (ctx->lockstep->count == 0)
         return mine;
-    letter l;
+    message m;
     round_state r = {OUTCOME, "ending a run", NULL, ctx->deadline, mine == MS_OK ? -1 : ctx->rank, err};
-    write_letter(ctx, &l, OUTCOME, mine, mine == MS_OK ? r.what : err->message);
-    MS_TRY(post_round(ctx, &l, err));
+    write_message(ctx, &m, OUTCOME, mine, mine == MS_OK ? r.what : err->message);
+    MS_TRY(post_round(ctx, &m, err));
     if (mine == MS_ECOMM) /* some peer will not answer */
         return mine;
     err->code = mine;
@@ -390,16 +390,16 @@ static void blame_silent(ms_context *ctx) {
     snprintf(s->failure.message + used, sizeof s->failure.message - used, " (no answer from %s)", awaited_str(s).text);
 }
 
-/* Drops every letter up to each peer's END. */
+/* Drops every message up to each peer's END. */
 static ms_status read_ends(ms_context *ctx, ms_error *err) {
     ms_lockstep *s = ctx->lockstep;
     ms_wait wait = {0};
     for (double deadline = INFINITY;;) {
         int missing = 0;
         for (int i = 0; i < s->count; i++) {
-            letter l;
+            message m;
             for (bool found = true; found;)
-                MS_TRY(read_letter(ctx, s->peers[i].rank, &l, &found, err));
+                MS_TRY(read_message(ctx, s->peers[i].rank, &m, &found, err));
             contact *c = &s->contacts[s->peers[i].rank];
             c->awaited = !c->ended;
             missing += c->awaited;
@@ -418,10 +418,10 @@ static ms_status read_ends(ms_context *ctx, ms_error *err) {
     }
 }
 
-static ms_status end(ms_context *ctx, letter *l, ms_error *err) {
+static ms_status end(ms_context *ctx, message *m, ms_error *err) {
     ms_lockstep *s = ctx->lockstep;
     open_meeting(ctx, NULL, NULL, ctx->size, 0);
-    MS_TRY(post_round(ctx, l, err));
+    MS_TRY(post_round(ctx, m, err));
     MS_TRY(read_ends(ctx, err));
     for (int rank = 0; rank < ctx->size; rank++)
         s->contacts[rank] = (contact){0};
@@ -430,19 +430,19 @@ static ms_status end(ms_context *ctx, letter *l, ms_error *err) {
     if (s->count > 0)
         MS_TRY(ms_network_check(ctx->network, err));
     open_meeting(ctx, NULL, NULL, ctx->size, 0);
-    write_letter(ctx, l, OUTCOME, MS_OK, "ending the script");
-    MS_TRY(post_round(ctx, l, err));
+    write_message(ctx, m, OUTCOME, MS_OK, "ending the script");
+    MS_TRY(post_round(ctx, m, err));
     double deadline = s->attend ? fmax(ctx->deadline, 5 * GRACE) : 5 * GRACE;
-    return read_round(ctx, &(round_state){OUTCOME, l->text, NULL, deadline, -1, err}, err);
+    return read_round(ctx, &(round_state){OUTCOME, m->text, NULL, deadline, -1, err}, err);
 }
 
 ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms_error *err) {
     ms_lockstep *s = ctx->lockstep;
-    letter l;
-    write_letter(ctx, &l, END, mine, mine == MS_OK ? "" : err->message);
-    l.overdue = ctx->size > 1 ? ctx->network->overdue : 0;
-    record_end(s, ctx->rank, &l);
-    ms_status status = end(ctx, &l, err);
+    message m;
+    write_message(ctx, &m, END, mine, mine == MS_OK ? "" : err->message);
+    m.overdue = ctx->size > 1 ? ctx->network->overdue : 0;
+    record_end(s, ctx->rank, &m);
+    ms_status status = end(ctx, &m, err);
 
     *ending = (ms_ending){s->culprit, s->equal_failures == ctx->size, status == MS_OK};
     if (!ending->complete)
@@ -460,6 +460,6 @@ ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms
     return status;
 }
 
-uint64_t ms_chapter(const ms_context *ctx) {
+uint64_t ms_script_number(const ms_context *ctx) {
     return ctx->lockstep->endings + 1;
 }

@@ -46,8 +46,8 @@ typedef struct ms_ending {
 ms_status ms_end_together(ms_context *ctx, ms_status mine, ms_ending *ending, ms_error *err);
 
 /* From 1, and one more after each ending. Ranks may have stopped at different lines, so what they compared in an
- * earlier chapter may no longer be equal. */
-uint64_t ms_chapter(const ms_context *ctx);
+ * earlier script may no longer be equal. */
+uint64_t ms_script_number(const ms_context *ctx);
 
 ms_lockstep *ms_lockstep_new(int ranks); /* NULL when out of memory; released with free */
 

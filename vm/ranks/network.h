@@ -7,7 +7,7 @@
 typedef struct ms_network ms_network;
 
 enum {
-    MS_MAX_LETTER = 2304,    /* bytes; below what any MPI sends without waiting for the receiver */
+    MS_MAX_MESSAGE = 2304,   /* bytes; below what any MPI sends without waiting for the receiver */
     MS_FIRST_RING_ID = -300, /* ring ids become message tags, of which MPI promises only 32768 */
     MS_LAST_RING_ID = 16000
 };
@@ -16,10 +16,10 @@ typedef struct ms_network_ops {
     /* Does not communicate: members find each other by `ring_id`. `ranks` include the caller and outlive *out. */
     ms_status (*connect)(ms_network *n, int ring_id, const int *ranks, int size, ms_comm **out, ms_error *err);
 
-    /* Neither waits. Letters from one rank to another arrive in order. `poll` takes the next one from `from` into
-     * MS_MAX_LETTER bytes, if there is one. */
-    ms_status (*post)(ms_network *n, int to, const void *letter, size_t bytes, ms_error *err);
-    ms_status (*poll)(ms_network *n, int from, void *letter, bool *found, ms_error *err);
+    /* Neither waits. Messages from one rank to another arrive in order. `poll` takes the next one from `from` into
+     * MS_MAX_MESSAGE bytes, if there is one. */
+    ms_status (*post)(ms_network *n, int to, const void *message, size_t bytes, ms_error *err);
+    ms_status (*poll)(ms_network *n, int from, void *message, bool *found, ms_error *err);
 
     void (*free)(ms_network *n); /* after its communicators; never waits for another rank */
 } ms_network_ops;

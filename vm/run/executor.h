@@ -36,7 +36,7 @@ struct ms_job {
 
     int ring; /* logical: the ranks that run it together, if `together` */
     bool together;
-    uint64_t feeds_checked; /* in which ms_chapter; 0 before the first run */
+    uint64_t feeds_checked; /* in which ms_script_number; 0 before the first run */
     uint64_t hash;
     ms_peer *peers; /* per-rank: those that this run communicates with */
     int n_peers;

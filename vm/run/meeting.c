@@ -125,7 +125,7 @@ static ms_status compare_feeds(ms_job *job, const ms_run *run, ms_group *all, ms
             err);
         MS_TRY(own_rows && status != MS_ECOMM ? ms_agree_group(job->ctx, all, status, err) : status);
     }
-    job->feeds_checked = ms_chapter(job->ctx);
+    job->feeds_checked = ms_script_number(job->ctx);
     return MS_OK;
 }
 
@@ -146,7 +146,7 @@ static ms_status meet_logical(ms_job *job, const ms_run *run, ms_error *err) {
                               "every rank must build the same model and take the same steps; let nothing that the "
                               "model reads depend on the rank",
                               err));
-    return job->feeds_checked == ms_chapter(job->ctx) ? MS_OK : compare_feeds(job, run, group, err);
+    return job->feeds_checked == ms_script_number(job->ctx) ? MS_OK : compare_feeds(job, run, group, err);
 }
 
 /* The world rank at the other end of a send or a receive; else -1. */
