@@ -21,32 +21,60 @@ static void read_stages(lua_State *L, int table, ms_pipeline *out) {
     out->layer_stage = read_ints(L, table, "cuts", &out->n_layers);
 }
 
-static ms_action read_move(lua_State *L, int move) {
-    static const char *const kinds[] = {"forward",         "backward",      "backward_input",
-                                        "backward_weight", "send_forward",  "recv_forward",
-                                        "send_backward",   "recv_backward", NULL};
-    lua_getfield(L, move, "kind");
-    return (ms_action){.kind = (ms_action_kind)luaL_checkoption(L, -1, NULL, kinds),
-                       .stage = (int)ms_lua_get_integer(L, move, "stage", 0),
-                       .microbatch = (int)ms_lua_get_integer(L, move, "microbatch", 0),
-                       .frame = (int)ms_lua_get_integer(L, move, "frame", 0),
-                       .inbox = (int)ms_lua_get_integer(L, move, "inbox", -1),
-                       .outbox = (int)ms_lua_get_integer(L, move, "outbox", -1)};
+static const char *const kinds[] = {"forward", "backward", "backward_input", "backward_weight", "transfer", NULL};
+enum { TRANSFER = 4 };
+
+static int kind_of(lua_State *L, int action) {
+    lua_getfield(L, action, "kind");
+    int kind = luaL_checkoption(L, -1, NULL, kinds);
+    lua_pop(L, 1);
+    return kind;
+}
+
+static ms_action read_pass(lua_State *L, int pass) {
+    return (ms_action){.kind = (ms_action_kind)kind_of(L, pass),
+                       .stage = (int)ms_lua_get_integer(L, pass, "stage", 0),
+                       .microbatch = (int)ms_lua_get_integer(L, pass, "microbatch", 1) - 1,
+                       .frame = (int)ms_lua_get_integer(L, pass, "frame", 0),
+                       .inbox = (int)ms_lua_get_integer(L, pass, "inbox", -1),
+                       .outbox = (int)ms_lua_get_integer(L, pass, "outbox", -1)};
+}
+
+/* This rank's end of a transfer. */
+static ms_action read_transfer(lua_State *L, int transfer, int rank) {
+    lua_getfield(L, transfer, "source");
+    lua_getfield(L, transfer, "reader");
+    int reader = lua_gettop(L), source = reader - 1;
+    bool sends = ms_lua_get_integer(L, source, "rank", 0) == rank;
+    ms_action end = read_pass(L, sends ? source : reader);
+    lua_pop(L, 2);
+    if (sends) {
+        end.kind = end.kind == MS_RUN_FORWARD ? MS_SEND_FORWARD : MS_SEND_BACKWARD;
+        end.inbox = -1;
+    } else {
+        end.kind = end.kind == MS_RUN_FORWARD ? MS_RECV_FORWARD : MS_RECV_BACKWARD;
+        end.outbox = -1;
+    }
+    return end;
 }
 
 void ms_lua_read_pipeline(lua_State *L, int table, ms_pipeline *out) {
     *out = (ms_pipeline){.rank = (int)ms_lua_get_integer(L, table, "rank", 0),
                          .microbatches = (int)ms_lua_get_integer(L, table, "microbatches", 1),
+                         .sharing_axis = (int)ms_lua_get_integer(L, table, "sharing_axis", 0),
+                         .sharers = (int)ms_lua_get_integer(L, table, "sharers", 1),
                          .hash = (uint64_t)ms_lua_get_integer(L, table, "hash", 0)};
     read_stages(L, table, out);
-    lua_getfield(L, table, "moves");
-    int moves = lua_gettop(L);
-    out->n_actions = (int)luaL_len(L, moves);
+    lua_getfield(L, table, "actions");
+    lua_geti(L, -1, out->rank + 1);
+    int list = lua_gettop(L);
+    out->n_actions = (int)luaL_len(L, list);
     ms_action *actions = ms_lua_scratch(L, (size_t)out->n_actions, sizeof *actions);
     for (int i = 0; i < out->n_actions; i++) {
-        lua_geti(L, moves, i + 1);
-        actions[i] = read_move(L, lua_gettop(L));
-        lua_pop(L, 2);
+        lua_geti(L, list, i + 1);
+        int action = lua_gettop(L);
+        actions[i] = kind_of(L, action) == TRANSFER ? read_transfer(L, action, out->rank) : read_pass(L, action);
+        lua_pop(L, 1);
     }
     out->actions = actions;
 }

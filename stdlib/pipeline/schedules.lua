@@ -8,16 +8,20 @@ local check = require "moonshard.check"
 ---@field chunks integer stages on each rank
 ---@field microbatches integer
 
----@alias ms.Action { [1]: "forward"|"backward"|"backward_input"|"backward_weight", [2]: integer, [3]: integer? }
+---An action as a schedule writes it: its kind, its microbatch and its chunk.
+---@class ms.WrittenAction
+---@field [1] "forward"|"backward"|"backward_input"|"backward_weight"
+---@field [2] integer
+---@field [3]? integer
 
 ---The second result, if any, says which rank owns each stage. By default that is stage % size.
----@alias ms.PipelineSchedule fun(p: ms.ScheduleInput): ms.Action[], (fun(stage: integer): integer)?
+---@alias ms.PipelineSchedule fun(p: ms.ScheduleInput): ms.WrittenAction[], (fun(stage: integer): integer)?
 
 ---@type table<string, ms.PipelineSchedule>
 local schedules = {}
 
 ---@param p ms.ScheduleInput
----@return ms.Action[] actions
+---@return ms.WrittenAction[] actions
 ---@return fun(kind: string, microbatch: integer, chunk: integer?) add leaves out microbatches past the last
 local function new_list(p)
   local actions = {}

@@ -1,26 +1,13 @@
 -- Checks a schedule for all ranks before any of them runs it, by playing it with unit costs.
 local check = require "moonshard.check"
+local play = require "moonshard.pipeline.play"
 
 local MOST_PASSES = 1 << 20 -- every rank plays the whole schedule, at about 1 KB for each
 local KINDS = { "forward", "backward", "backward_input", "backward_weight" }
 local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 1 }
 
----An action, once checked.
----@class ms.Task
----@field kind string
----@field microbatch integer from 1
----@field chunk integer from 1
----@field stage integer from 0
----@field rank integer
----@field start integer
----@field finish integer
----@field source? ms.Task the neighbouring stage's task whose result it reads
----@field reader? ms.Task the one that reads its own
----@field received? integer when its source's result comes, once transfers have to wait for both ends
----@field begun? integer when it then starts
-
 ---@class ms.Simulation
----@field tasks ms.Task[][] by rank + 1
+---@field tasks ms.Action[][] by rank + 1: its passes
 ---@field owners integer[] by stage + 1
 ---@field span integer the time that a step takes
 ---@field idle number the share of it that ranks wait
@@ -32,11 +19,11 @@ local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 
 ---@field microbatches integer
 ---@field forward_only? boolean
 
----@param task { kind: string, microbatch: integer, chunk: integer }
+---@param action table an ms.Action, or enough of one
 ---@param chunks integer
 ---@return string
-local function describe(task, chunks)
-  return ("%s %d%s"):format(task.kind, task.microbatch, chunks > 1 and " of chunk " .. task.chunk or "")
+local function describe(action, chunks)
+  return ("%s %d%s"):format(action.kind, action.microbatch, chunks > 1 and " of chunk " .. action.chunk or "")
 end
 
 ---@param value any
@@ -76,133 +63,144 @@ local function read_owners(owner, shape, fail)
   return owners, stages
 end
 
----@param action any
----@param where string
----@param shape ms.ScheduleShape
----@param fail fun(format: string, ...)
-local function check_action(action, where, shape, fail)
-  if type(action) ~= "table" or type(action[1]) ~= "string" then
-    fail('%s is %s; write it as { "forward", microbatch, chunk }', where, check.describe(action))
-  elseif not COST[action[1]] then
-    fail("%s is '%s'%s", where, action[1], check.nearest(action[1], KINDS, "; use " .. table.concat(KINDS, ", ")))
-  elseif not within(action[2], 1, shape.microbatches) then
-    fail("%s has %s as its microbatch; they are 1 to %d", where, check.describe(action[2]), shape.microbatches)
-  elseif not within(action[3] or 1, 1, shape.chunks) then
-    fail("%s has %s as its chunk; they are 1 to %d", where, check.describe(action[3]), shape.chunks)
-  end
-end
-
--- What each kind of action needs to have happened last to its microbatch on its stage.
+-- What each kind of pass needs to have happened last to its microbatch on its stage.
 local FOLLOWS =
   { forward = "nothing", backward = "forward", backward_input = "forward", backward_weight = "backward_input" }
 local ENDS = { backward = true, backward_weight = true }
 
----One rank's tasks, each of which happens once and in a possible order.
----@param actions any
+---@param written any
+---@param shape ms.ScheduleShape
+---@return string? mistake
+local function find_mistake(written, shape)
+  if type(written) ~= "table" or type(written[1]) ~= "string" then
+    return ('is %s; write it as { "forward", microbatch, chunk }'):format(check.describe(written))
+  elseif not FOLLOWS[written[1]] then
+    return ("is '%s'%s"):format(written[1], check.nearest(written[1], KINDS, "; use " .. table.concat(KINDS, ", ")))
+  elseif not within(written[2], 1, shape.microbatches) then
+    return ("has %s as its microbatch; they are 1 to %d"):format(check.describe(written[2]), shape.microbatches)
+  elseif written[3] and not within(written[3], 1, shape.chunks) then
+    return ("has %s as its chunk; they are 1 to %d"):format(check.describe(written[3]), shape.chunks)
+  end
+end
+
+---@param latest table<integer, string>[] by chunk and microbatch: the kind of its last pass
+---@param shape ms.ScheduleShape
+---@return string? pass the first that is missing
+local function find_missing(latest, shape)
+  local NEXT = { nothing = "forward", backward_input = "backward_weight" }
+  if not shape.forward_only then
+    NEXT.forward = "backward"
+  end
+  for chunk, kinds in ipairs(latest) do
+    for microbatch = 1, shape.microbatches do
+      local kind = NEXT[kinds[microbatch] or "nothing"]
+      if kind then
+        return describe({ kind = kind, microbatch = microbatch, chunk = chunk }, shape.chunks)
+      end
+    end
+  end
+end
+
+---One rank's passes, each of which happens once and in a possible order.
+---@param list any what the schedule returned
 ---@param rank integer
 ---@param stages integer[]
 ---@param shape ms.ScheduleShape
 ---@param fail fun(format: string, ...)
----@return ms.Task[] tasks
+---@return ms.Action[] passes
 ---@return integer peak
-local function read_actions(actions, rank, stages, shape, fail)
-  if type(actions) ~= "table" then
-    fail("it returned %s for rank %d, not a list of actions", check.describe(actions), rank)
+local function read_passes(list, rank, stages, shape, fail)
+  if type(list) ~= "table" then
+    fail("it returned %s for rank %d, not a list of actions", check.describe(list), rank)
   end
-  local tasks, latest, live, peak = {}, {}, 0, 0
-  for i, action in ipairs(actions) do
-    check_action(action, ("action %d of rank %d"):format(i, rank), shape, fail)
-    local task = { kind = action[1], microbatch = action[2], chunk = action[3] or 1, rank = rank }
-    local key = (task.chunk - 1) * shape.microbatches + task.microbatch
-    if (latest[key] or "nothing") ~= FOLLOWS[task.kind] then
-      local cause = latest[key] and "after its " .. latest[key] or "before its forward"
+  local passes, latest, live, peak = {}, {}, 0, 0
+  for chunk = 1, shape.chunks do
+    latest[chunk] = {}
+  end
+  for i, written in ipairs(list) do
+    local mistake = find_mistake(written, shape)
+    if mistake then
+      fail("action %d of rank %d %s", i, rank, mistake)
+    end
+    local kind, microbatch, chunk = written[1], written[2], written[3] or 1
+    passes[i] = {
+      kind = kind,
+      microbatch = microbatch,
+      chunk = chunk,
+      stage = stages[chunk],
+      rank = rank,
+      start = 0,
+      frame = 0,
+      inbox = -1,
+      outbox = -1,
+    }
+    local before = latest[chunk][microbatch]
+    if (before or "nothing") ~= FOLLOWS[kind] then
+      local cause = before and "after its " .. before or "before its forward"
       local rule = "each microbatch takes forward, then backward or backward_input and backward_weight"
-      fail("rank %d has %s %s; %s", rank, describe(task, shape.chunks), cause, rule)
+      fail("rank %d has %s %s; %s", rank, describe(passes[i], shape.chunks), cause, rule)
     end
-    task.stage, latest[key], tasks[i] = stages[task.chunk], task.kind, task
-    live = live + (task.kind == "forward" and 1 or ENDS[task.kind] and -1 or 0)
-    peak = math.max(peak, live)
-  end
-  for key = 1, shape.chunks * shape.microbatches do
-    if not (ENDS[latest[key]] or shape.forward_only and latest[key]) then
-      local kind = ({ forward = "backward", backward_input = "backward_weight" })[latest[key]] or "forward"
-      local microbatch, chunk = (key - 1) % shape.microbatches + 1, (key - 1) // shape.microbatches + 1
-      fail("rank %d has no %s", rank, describe({ kind = kind, microbatch = microbatch, chunk = chunk }, shape.chunks))
+    latest[chunk][microbatch] = kind
+    if kind == "forward" then
+      live = live + 1
+      peak = math.max(peak, live)
+    elseif ENDS[kind] then
+      live = live - 1
     end
   end
-  return tasks, peak
+  local missing = find_missing(latest, shape)
+  if missing then
+    fail("rank %d has no %s", rank, missing)
+  end
+  return passes, peak
 end
 
----Points each task at the neighbour's task that it waits for.
----@param lists ms.Task[][]
----@param microbatches integer
-local function link(lists, microbatches)
-  local forwards, backwards = {}, {}
-  for _, tasks in ipairs(lists) do
-    for _, task in ipairs(tasks) do
-      local made = task.kind == "forward" and forwards or task.kind ~= "backward_weight" and backwards or {}
-      made[task.stage * microbatches + task.microbatch] = task
-    end
+---Joins each pass to the neighbouring stage's whose result it reads.
+---@param lists ms.Action[][]
+---@param shape ms.ScheduleShape
+local function link(lists, shape)
+  local forwards, backwards = {}, {} -- by stage + 1 and microbatch
+  for s = 1, shape.size * shape.chunks do
+    forwards[s], backwards[s] = {}, {}
   end
-  for _, tasks in ipairs(lists) do
-    for _, task in ipairs(tasks) do
-      if task.kind == "forward" then
-        task.source = forwards[(task.stage - 1) * microbatches + task.microbatch]
-      elseif task.kind ~= "backward_weight" then
-        task.source = backwards[(task.stage + 1) * microbatches + task.microbatch]
-      end
-      if task.source then
-        task.source.reader = task
+  for _, passes in ipairs(lists) do
+    for _, pass in ipairs(passes) do
+      if pass.kind == "forward" then
+        forwards[pass.stage + 1][pass.microbatch] = pass
+      elseif pass.kind ~= "backward_weight" then
+        backwards[pass.stage + 1][pass.microbatch] = pass
       end
     end
   end
-end
-
----@param lists ms.Task[][]
----@param done integer[] by rank + 1: how many of its tasks could run
----@param stuck integer a rank + 1 that has tasks left
----@param chunks integer
----@return string
-local function describe_cycle(lists, done, stuck, chunks)
-  local seen, waits = {}, {}
-  while not seen[stuck] do
-    local task = lists[stuck][done[stuck] + 1]
-    local source = task.source --[[@as ms.Task]]
-    local wait = "rank %d, at %s, waits for rank %d's %s"
-    waits[#waits + 1] = wait:format(task.rank, describe(task, chunks), source.rank, describe(source, chunks))
-    seen[stuck], stuck = #waits, source.rank + 1
+  local function join(sources, readers)
+    for microbatch, source in ipairs(sources) do
+      source.reader, readers[microbatch].source = readers[microbatch], source
+    end
   end
-  return table.concat(waits, "; ", seen[stuck])
+  for s = 2, #forwards do
+    join(forwards[s - 1], forwards[s])
+    join(backwards[s], backwards[s - 1])
+  end
 end
 
----Gives each task its times.
----@param lists ms.Task[][]
+---@param action ms.Action
+---@return integer
+local function unit_cost(action)
+  return COST[action.kind]
+end
+
+---@param lists ms.Action[][]
 ---@param chunks integer
 ---@param fail fun(format: string, ...)
----@return integer span
----@return integer busy
-local function play(lists, chunks, fail)
-  local done, clock, busy = {}, {}, 0
-  for r = 1, #lists do
-    done[r], clock[r] = 0, 0
+local function check_deadlock(lists, chunks, fail)
+  local waits = {}
+  for i, wait in ipairs(play(lists, unit_cost) or {}) do
+    local pass, source = describe(wait.action, chunks), describe(wait.action.source, chunks)
+    waits[i] = ("rank %d, at %s, waits for rank %d's %s"):format(wait.rank, pass, wait.awaited, source)
   end
-  repeat
-    local moved, stuck = false, nil
-    for r, tasks in ipairs(lists) do
-      local task = tasks[done[r] + 1]
-      while task and (not task.source or task.source.finish) do
-        task.start = math.max(clock[r], task.source and task.source.finish or 0)
-        task.finish = task.start + COST[task.kind]
-        done[r], clock[r], busy, moved = done[r] + 1, task.finish, busy + COST[task.kind], true
-        task = tasks[done[r] + 1]
-      end
-      stuck = stuck or task and r
-    end
-    if stuck and not moved then
-      fail("it deadlocks: %s", describe_cycle(lists, done, stuck, chunks))
-    end
-  until not stuck
-  return math.max(table.unpack(clock)), busy
+  if #waits > 0 then
+    fail("it deadlocks: %s", table.concat(waits, "; "))
+  end
 end
 
 ---Calls `schedule` for every rank, and raises an error if the ranks could not carry it out.
@@ -223,16 +221,21 @@ return function(schedule, shape)
   end
   local lists, peaks, owners, stages = {}, {}, nil, nil
   for rank = 0, shape.size - 1 do
-    local actions, owner =
+    local list, owner =
       schedule { rank = rank, size = shape.size, chunks = shape.chunks, microbatches = shape.microbatches }
     local its_owners, its_stages = read_owners(owner, shape, fail)
     owners, stages = owners or its_owners, stages or its_stages
     if table.concat(its_owners, " ") ~= table.concat(owners, " ") then
       fail("ranks 0 and %d disagree on who owns the stages", rank)
     end
-    lists[rank + 1], peaks[rank + 1] = read_actions(actions, rank, stages[rank + 1], shape, fail)
+    lists[rank + 1], peaks[rank + 1] = read_passes(list, rank, stages[rank + 1], shape, fail)
   end
-  link(lists, shape.microbatches)
-  local span, busy = play(lists, shape.chunks, fail)
-  return { tasks = lists, owners = owners, span = span, idle = 1 - busy / (span * shape.size), peaks = peaks }
+  link(lists, shape)
+  check_deadlock(lists, shape.chunks, fail)
+
+  local span, busy = 0, shape.chunks * shape.microbatches * (shape.forward_only and 1 or 3)
+  for _, passes in ipairs(lists) do
+    span = math.max(span, passes[#passes].finish)
+  end
+  return { tasks = lists, owners = owners, span = span, idle = 1 - busy / span, peaks = peaks }
 end

@@ -55,7 +55,11 @@ end
 ---@param bottom number
 local function time_axis(body, seconds, bottom)
   local tick = 10 ^ math.floor(math.log(seconds / 2, 10))
-  tick = tick * (seconds / tick > 10 and 2 or seconds / tick < 4 and 0.5 or 1)
+  if seconds / tick > 10 then
+    tick = 2 * tick
+  elseif seconds / tick < 4 then
+    tick = tick / 2
+  end
   for i = 0, math.floor(seconds / tick) do
     local x = LEFT + PLOT * i * tick / seconds
     body[#body + 1] = ('<path d="M%.1f %dV%d" stroke="#ddd"/>'):format(x, TOP, bottom + 4)
@@ -63,18 +67,16 @@ local function time_axis(body, seconds, bottom)
   end
 end
 
----A row for each pipeline rank, with each pass as a box.
+---A row for each pipeline rank, with each pass as a box, and what the rank receives as a strip below them.
 ---@param tracks ms.plan.Track[]
 ---@param seconds number how much of the step to show
 ---@return string
 function charts.schedule(tracks, seconds)
   local body, paths, labels, entries = {}, {}, {}, {}
   local row = math.max(math.min(480 // #tracks, 30), 10)
-  time_axis(body, seconds, TOP + row * #tracks)
-  for r, track in ipairs(tracks) do
-    local y, drawn = TOP + row * (r - 1), {}
-    body[#body + 1] = (row >= 14 or r % 2 == 1) and label(LEFT - 8, y + row / 2 + 3, "stage " .. r - 1, "end") or nil
-    for _, span in ipairs(track.spans) do
+  local function draw(spans, y, height)
+    local drawn = {}
+    for _, span in ipairs(spans) do
       local kind, x = KINDS[span.kind], LEFT + PLOT * span.start / seconds
       local width = math.min(LEFT + PLOT * span.finish / seconds, LEFT + PLOT) - x
       -- Boxes are at least a quarter of a pixel apart, which bounds the size of the page.
@@ -82,13 +84,22 @@ function charts.schedule(tracks, seconds)
         local colour = kind[2 + (span.stage or 0) // #tracks % 2]
         paths[colour], entries[span.kind], drawn[kind] = paths[colour] or {}, kind, x + 0.25
         local shown = width > 4 and width - 0.8 or width
-        table.insert(paths[colour], ("M%.2f %dh%.2fv%dh-%.2fz"):format(x, y, shown, row - 3, shown))
+        table.insert(paths[colour], ("M%.2f %dh%.2fv%dh-%.2fz"):format(x, y, shown, height, shown))
         if span.microbatch and row >= 18 and width >= 7 * #tostring(span.microbatch) + 1 then
           local ink = colour == kind[2] and "#fff" or "#111"
           labels[#labels + 1] = label(x + shown / 2, y + row / 2 + 3, span.microbatch, "middle", ink)
         end
       end
     end
+  end
+  time_axis(body, seconds, TOP + row * #tracks)
+  for r, track in ipairs(tracks) do
+    local y = TOP + row * (r - 1)
+    if row >= 14 or r % 2 == 1 then
+      body[#body + 1] = label(LEFT - 8, y + row / 2 + 3, "stage " .. r - 1, "end")
+    end
+    draw(track.spans, y, row - 3)
+    draw(track.arrivals, y + row - 3, 3)
   end
   local shown = {}
   for _, name in ipairs(ORDER) do
@@ -109,18 +120,19 @@ end
 ---@param costs ms.plan.Costs
 ---@param add fun(start: number, finish: number, bytes: number)
 local function bytes_in_use(track, costs, add)
-  local rank, most = track.rank, 0
+  local rank, most, ops = track.rank, 0, track.parts[0] or track.parts[-1] or {}
+  local times = costs:sequence(ops, 1)
   for _, span in ipairs(track.spans) do
     most = math.max(most, span.held)
   end
   for _, span in ipairs(track.spans) do
-    if rank.moves then -- all but the frames of microbatches that are not in flight
+    if rank.actions then -- all but the frames of microbatches that are not in flight
       add(span.start, span.finish, rank.bytes - most + span.held)
     elseif span.microbatch and rank.summary.microbatches <= MOST_POINTS // 8 then
       local time = span.start
-      for _, op in ipairs(track.parts[0] or track.parts[-1]) do
+      for i, op in ipairs(ops) do
         if op.backward == (span.kind == "backward") then
-          local finish = math.min(time + costs:op(op, 1), span.finish)
+          local finish = math.min(time + times[i], span.finish)
           add(time, finish, rank.bytes - rank.summary.arena_bytes + op.in_use)
           time = finish
         end

@@ -78,13 +78,28 @@ function Costs:op(op, scale)
   end
   local seconds = self:memory(op.bytes + (scale - 1) * op.batched_bytes)
   if op.dtype then
-    local efficiency = Costs.is_plain_attention(op) and h.plain_attention_efficiency
-      or op.type:find "^attention" and h.attention_efficiency
-      or h.product_efficiency
+    local efficiency = h.product_efficiency
+    if Costs.is_plain_attention(op) then
+      efficiency = h.plain_attention_efficiency
+    elseif op.type:find "^attention" then
+      efficiency = h.attention_efficiency
+    end
     local most = op.dtype == "float32" and h.fp32_flops * h.product_efficiency or math.huge
     seconds = math.max(seconds, op.flops * growth / math.min(h.flops * efficiency, most))
   end
   return h.launch + seconds
+end
+
+---How long the rank stays at each of some ops that it runs in turn.
+---@param ops ms.OpCost[]
+---@param scale number
+---@return number[] seconds
+function Costs:sequence(ops, scale)
+  local times = {}
+  for i, op in ipairs(ops) do
+    times[i] = self:op(op, scale)
+  end
+  return times
 end
 
 ---@param update ms.plan.Update

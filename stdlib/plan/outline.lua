@@ -13,7 +13,6 @@ local feeds = require "moonshard.trainer.feeds"
 local mesh = require "moonshard.mesh"
 local outline_update = require "moonshard.plan.update"
 local planning = require "moonshard.trainer.planning"
-local timeline = require "moonshard.pipeline.timeline"
 
 ---@class ms.plan.Work what is to be done, on whatever layout
 ---@field options ms.TrainerOptions
@@ -62,7 +61,7 @@ local timeline = require "moonshard.pipeline.timeline"
 ---@class ms.plan.Rank
 ---@field summary ms.JobSummary
 ---@field ops ms.OpCost[]
----@field moves? ms.Move[] in a pipeline
+---@field actions? ms.Action[] in a pipeline
 ---@field update ms.plan.Update
 ---@field memory table<"parameters"|"gradients"|"optimizer"|"activations"|"workspace", integer>
 ---@field bytes integer their sum
@@ -187,9 +186,9 @@ function outline.make(work, layout)
   local made = { layout = layout, dp = trainer.mesh.dp.size, rows = batch.rows or 0, ranks = {}, cuts = {} }
   count_layers(graph, trainer.store, made)
 
-  local pipeline, simulation, settings, params, scaler
+  local pipeline, settings, params, scaler
   if trainer.stages then
-    pipeline, simulation = trainer.stages:request(graph, batch, training)
+    pipeline = trainer.stages:request(graph, batch, training)
     trainer.store:distribute(graph, pipeline)
     Carried.distribute(graph, pipeline)
     for _, spec in ipairs(graph.cached) do
@@ -207,11 +206,11 @@ function outline.make(work, layout)
   for r = 0, layout.pp - 1 do
     core.check_interrupt()
     trainer.mesh.pp.rank = r
-    if pipeline and r > 0 then
-      pipeline.rank, pipeline.moves = r, timeline(simulation, r, not training)
+    if pipeline then
+      pipeline.rank = r
     end
     local job <close> = Plan.compile(trainer, graph, batch, work.use, work.outputs, pipeline).job
-    local rank = { summary = job:summary(), ops = job:costs(), moves = pipeline and pipeline.moves }
+    local rank = { summary = job:summary(), ops = job:costs(), actions = pipeline and pipeline.actions[r + 1] }
     rank.update = outline_update(trainer, settings, params, rank.summary.sum_over_tp)
     weigh(trainer, graph, batch, rank)
     made.ranks[r + 1] = rank

@@ -1,15 +1,18 @@
--- A Trainer's pipeline: which stage each layer is on, which ranks hold each parameter, and this rank's moves.
+-- A Trainer's pipeline: which stage each layer is on, which ranks hold each parameter, and every rank's actions.
+local add_transfers = require "moonshard.pipeline.transfers"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local cut = require "moonshard.pipeline.cuts"
+local mesh = require "moonshard.mesh"
 local schedules = require "moonshard.pipeline.schedules"
 local simulate = require "moonshard.pipeline.simulate"
-local timeline = require "moonshard.pipeline.timeline"
 
 local MOST_RANKS = 64 -- a parameter's holders are the bits of one integer
+local SHARING_AXIS = 0 -- tp, whose ranks each send a share of what they all have
 
 ---@class ms.Stages
 ---@field private pp ms.Group
+---@field private sharers integer the size of SHARING_AXIS
 ---@field private schedule ms.PipelineSchedule
 ---@field private chunks integer
 ---@field private micro_batch_size? integer
@@ -27,10 +30,11 @@ function Stages.new(pp, options)
   elseif pp.size > MOST_RANKS then
     check.fail("Trainer: pp = %d is beyond the limit of %d; use chunks for more stages", pp.size, MOST_RANKS)
   end
-  local chunks = options.chunks or options.schedule == "zb-v" and 2 or 1
-  local schedule = options.schedule or chunks > 1 and "interleaved" or "1f1b"
+  local chunks = options.chunks or (options.schedule == "zb-v" and 2 or 1)
+  local schedule = options.schedule or (chunks > 1 and "interleaved" or "1f1b")
   return setmetatable({
     pp = pp,
+    sharers = mesh.current().tp.size,
     schedule = schedules[schedule] or schedule,
     chunks = chunks,
     micro_batch_size = options.micro_batch_size,
@@ -120,13 +124,15 @@ end
 ---@param simulation ms.Simulation
 ---@return integer
 local function fingerprint(simulation)
-  local words = {}
-  for _, tasks in ipairs(simulation.tasks) do
-    for _, task in ipairs(tasks) do
-      words[#words + 1] = ("%s %d %d"):format(task.kind, task.microbatch, task.stage)
+  local CODES, FNV_PRIME = { forward = 0, backward = 1, backward_input = 2, backward_weight = 3 }, 0x100000001b3
+  local hash = 1
+  for _, passes in ipairs(simulation.tasks) do
+    for _, pass in ipairs(passes) do
+      hash = (hash ~ (pass.microbatch << 32 | pass.stage << 2 | CODES[pass.kind])) * FNV_PRIME
+      hash = hash ~ hash >> 32
     end
   end
-  return core.hash(table.concat(words, " "))
+  return hash
 end
 
 ---@class ms.PipelineRequest
@@ -134,7 +140,9 @@ end
 ---@field owners integer[]
 ---@field cuts integer[]
 ---@field microbatches integer
----@field moves ms.Move[]
+---@field actions ms.Action[][] by rank + 1
+---@field sharing_axis integer
+---@field sharers integer
 ---@field hash integer
 ---@field holders table<string, integer> by parameter, a bit for each pp rank that needs it
 
@@ -143,7 +151,6 @@ end
 ---@param batch ms.Batch
 ---@param training boolean
 ---@return ms.PipelineRequest
----@return ms.Simulation
 function Stages:request(graph, batch, training)
   local simulation = self:simulate(batch, training)
   local request = {
@@ -151,11 +158,13 @@ function Stages:request(graph, batch, training)
     owners = self.owners,
     cuts = self:cuts(graph),
     microbatches = self:microbatches(batch),
-    moves = timeline(simulation, self.pp.rank, not training),
+    actions = add_transfers(simulation.tasks, not training),
+    sharing_axis = SHARING_AXIS,
+    sharers = self.sharers,
     hash = fingerprint(simulation),
   }
   request.holders = core.holders(graph.program.handle, request)
-  return request, simulation
+  return request
 end
 
 return Stages

@@ -1,9 +1,10 @@
 -- Schedules as data: their actions, their costs, and the checks that come before a run.
+local add_transfers = require "moonshard.pipeline.transfers"
 local blamed = require "tests.lua.blame"
 local cut = require "moonshard.pipeline.cuts"
 local ms = require "moonshard"
+local play = require "moonshard.pipeline.play"
 local t = require "tests.support"
-local timeline = require "moonshard.pipeline.timeline"
 
 local CHUNKS = { none = 2, gpipe = 1, ["1f1b"] = 1, interleaved = 2, ["zb-h1"] = 1, ["zb-v"] = 2 }
 local LETTERS = { forward = "F", backward = "B", backward_input = "I", backward_weight = "W" }
@@ -72,53 +73,100 @@ t.test("idle shares and peaks of live microbatches are the published ones", func
   end
 end)
 
--- Plays all ranks' moves, with sends that wait for their receivers. Gives the time, or false if they get stuck.
-local function ends_unbuffered(simulation)
-  local moves, at, clock = {}, {}, {}
-  for r = 1, #simulation.tasks do
-    moves[r], at[r], clock[r] = timeline(simulation, r - 1), 1, 0
+-- Goes through all ranks' actions with starts that block, and tracks what each box holds or is lent to.
+local function check_transfers(simulation, label)
+  local lists, at, boxes = add_transfers(simulation.tasks), {}, {}
+  for r = 1, #lists do
+    at[r], boxes[r] = 1, {}
   end
-  local moved, left
-  repeat
-    moved, left = false, false
-    for r = 1, #moves do
-      local move = moves[r][at[r]]
-      local direction = move and move.kind:match "^send_(.*)"
-      if direction then
-        local stage = move.stage + (direction == "forward" and 1 or -1)
-        local peer = simulation.owners[stage + 1] + 1
-        local other = moves[peer][at[peer]] or {}
-        if other.kind == "recv_" .. direction and other.stage == stage and other.microbatch == move.microbatch then
-          at[r], at[peer], moved = at[r] + 1, at[peer] + 1, true
-          clock[r] = math.max(clock[r], clock[peer])
-          clock[peer] = clock[r]
-        end
-      elseif move and not move.kind:find "^recv_" then
-        at[r], moved, clock[r] = at[r] + 1, true, clock[r] + (move.kind == "backward" and 2 or 1)
+  local function step(r)
+    local action, own = lists[r][at[r]], boxes[r]
+    if action.kind == "transfer" then
+      local from, to = action.source.rank + 1, action.reader.rank + 1
+      if lists[from][at[from]] ~= action or lists[to][at[to]] ~= action then
+        return false
       end
-      left = left or move ~= nil
+      assert(boxes[from][action.source.outbox] == action.source, label .. ": sends another pass's box")
+      assert(not boxes[to][action.reader.inbox], label .. ": receives into a box that is in use")
+      boxes[from][action.source.outbox], boxes[to][action.reader.inbox] = action, action.source
+      at[from], at[to] = at[from] + 1, at[to] + 1
+      return true
     end
-  until not moved
-  return not left and math.max(table.unpack(clock))
+    assert(own[action.inbox] == action.source, label .. ": reads another pass's box")
+    assert(own[action.outbox] == action.departure, label .. ": fills a box that is in use")
+    own[action.outbox], own[action.inbox], at[r] = action.reader and action, nil, at[r] + 1
+    return true
+  end
+  repeat
+    local moved, left = false, false
+    for r = 1, #lists do
+      while lists[r][at[r]] and step(r) do
+        moved = true
+      end
+      left = left or lists[r][at[r]] ~= nil
+    end
+    assert(moved or not left, label .. " deadlocks")
+  until not left
 end
 
-t.test("waiting for a transfer's other end makes no built-in schedule longer", function()
-  for _, name in ipairs { "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v" } do
-    for size = 2, 8 do
-      local simulation = simulate(name, size, 4 * size)
-      t.equal(ends_unbuffered(simulation), simulation.span, ("%s on %d"):format(name, size))
+t.test("every schedule takes any count of microbatches, keeps its boxes apart, and ends where starts block", function()
+  for name in pairs(CHUNKS) do
+    for _, size in ipairs { 2, 3, 4, 7 } do
+      for _, microbatches in ipairs { 1, 2, 3, 5, 8, 15 } do
+        check_transfers(simulate(name, size, microbatches), ("%s %d %d"):format(name, size, microbatches))
+      end
     end
   end
 end)
 
-t.test("every schedule takes any count of microbatches, and needs no buffer for its sends", function()
-  for name in pairs(CHUNKS) do
-    for _, size in ipairs { 2, 3, 4, 7 } do
-      for _, microbatches in ipairs { 1, 2, 3, 5, 8, 15 } do
-        assert(ends_unbuffered(simulate(name, size, microbatches)), ("%s %d %d"):format(name, size, microbatches))
-      end
+t.test("a send starts right after its pass, and a receive before the pass that its rank is then in", function()
+  local words = {}
+  for i, action in ipairs(add_transfers(simulate("1f1b", 2, 3).tasks)[2]) do
+    local pass = action.kind == "transfer" and action.source or action
+    words[i] = LETTERS[pass.kind] .. pass.microbatch
+    if pass ~= action then
+      words[i] = (pass.rank == 1 and "send:" or "recv:") .. words[i]
     end
   end
+  t.equal(table.concat(words, " "), "recv:F1 recv:F2 F1 B1 send:B1 F2 B2 send:B2 recv:F3 F3 B3 send:B3")
+end)
+
+local function span_with(simulation, transfer)
+  local costs, span = { forward = 1, backward = 2, backward_input = 1, backward_weight = 1, transfer = transfer }, 0
+  assert(not play(add_transfers(simulation.tasks), function(action)
+    return costs[action.kind]
+  end))
+  for _, passes in ipairs(simulation.tasks) do
+    span = math.max(span, passes[#passes].finish)
+  end
+  return span
+end
+
+t.test("the order of its transfers makes no built-in schedule longer", function()
+  for name in pairs(CHUNKS) do
+    for size = 2, 8 do
+      local simulation = simulate(name, size, 4 * size)
+      t.equal(span_with(simulation, 0), simulation.span, ("%s on %d"):format(name, size))
+    end
+  end
+end)
+
+t.test("transfers cost time only while a pipeline fills and drains, if its schedule has passes to spare", function()
+  for _, name in ipairs { "gpipe", "interleaved" } do
+    local function delay(microbatches)
+      return span_with(simulate(name, 4, microbatches), 1 / 16) - simulate(name, 4, microbatches).span
+    end
+    t.equal(delay(64), delay(16), name)
+  end
+end)
+
+t.test("the check finds transfers that two ranks start in different orders", function()
+  local lists = add_transfers(simulate("gpipe", 2, 2).tasks)
+  lists[2][1], lists[2][2] = lists[2][2], lists[2][1]
+  local cycle = play(lists, function()
+    return 1
+  end)
+  t.equal({ #cycle, cycle[1].action.source.microbatch, cycle[2].action.source.microbatch }, { 2, 1, 2 })
 end)
 
 local function refused(body, ...)

@@ -16,10 +16,10 @@ typedef enum ms_action_kind {
 } ms_action_kind;
 
 /* All the tensors that cross a cut for one microbatch travel together, in a box. A run reads its inbox and fills its
- * outbox; a send empties an outbox, and may wait for its receiver; a recv fills an inbox. Between two stages of one
- * rank there is no transfer: one's outbox is the other's inbox. A frame keeps a microbatch's activations from its
- * forward to its last backward. Boxes are numbered over the rank, and frames within each stage. Everything counts from
- * 0. */
+ * outbox; a send starts to empty an outbox, and a recv to fill an inbox. A run first waits for what was started on its
+ * boxes. Between two stages of one rank there is no transfer: one's outbox is the other's inbox. A frame keeps a
+ * microbatch's activations from its forward to its last backward. Boxes are numbered over the rank, and frames within
+ * each stage. Everything counts from 0. */
 typedef struct ms_action {
     ms_action_kind kind;
     int stage; /* this rank's own */
@@ -33,6 +33,8 @@ typedef struct ms_pipeline {
     const int *stage_rank;  /* [n_stages] */
     const int *layer_stage; /* [n_layers], never falling; indexed by ms_source.layer, and the last entry goes on */
     int microbatches;       /* on every dp rank; those past a rank's rows are empty */
+    int sharing_axis;       /* each rank along it sends only a share of a value that they all have */
+    int sharers;            /* its size */
     const ms_action *actions;
     int n_actions;
     uint64_t hash; /* of every rank's schedule */

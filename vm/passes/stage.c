@@ -2,7 +2,9 @@
  *
  * An op is pinned to the stage of its layer, or it floats: work on feeds alone, or forward work on parameters alone, is
  * repeated by each stage that reads it. Inside the loop, a pinned value is handed from each stage to its neighbour
- * until it reaches its last reader. Outside it, one that another rank needs is broadcast. */
+ * until it reaches its last reader. Outside it, one that another rank needs is broadcast.
+ *
+ * Where the ranks along the sharing axis all have a value, each sends a share of it, and the receivers gather it. */
 #include "vm/passes/passes.h"
 
 enum { NOWHERE = -1 };
@@ -11,12 +13,14 @@ typedef struct travel {
     int stage; /* NOWHERE if it floats */
     bool backward;
     int lowest, highest;  /* the stages that read it in the loop */
-    bool shared;          /* outside the loop, another rank needs it */
+    bool broadcast;       /* outside the loop, another rank needs it */
     ms_value *everywhere; /* then, its broadcast copy */
 
     /* For the stage being built. */
     ms_part needed_by; /* the first part that reads it; MS_PARTS if none */
+    bool read;         /* by one of its ops, and not only handed on */
     ms_value *here;
+    ms_value *share; /* this rank's, if the value came in shares */
 } travel;
 
 typedef struct cutter {
@@ -40,34 +44,79 @@ static int rank_of(const cutter *c, int stage) {
     return c->pipeline->stage_rank[stage];
 }
 
-/* A conversion is shared by readers on several stages, so an op may have to follow its input to another. */
-static void pin(cutter *c, const ms_op *op, bool must) {
-    int stage = ms_stage_of_layer(c->pipeline, op->source.layer);
-    bool backward = op->source.role & MS_BACKWARD, pinned = must || op->out[0]->carry || ms_op_is(op, "accumulate");
-    unsigned from = 0;
+/* NULL for an input that is absent or floats. */
+static travel *pinned_input(const cutter *c, const ms_op *op, int i) {
+    if (!op->in[i] || travel_of(c, op->in[i])->stage == NOWHERE)
+        return NULL;
+    return travel_of(c, op->in[i]);
+}
+
+/* An op belongs to backward if it is a gradient's, or reads what backward has made on some stage. */
+static bool runs_backward(const cutter *c, const ms_op *op) {
     for (int i = 0; i < op->n_in; i++)
-        if (op->in[i]) {
-            from |= op->in[i]->from;
-            pinned |= travel_of(c, op->in[i])->stage != NOWHERE;
-            backward |= travel_of(c, op->in[i])->stage != NOWHERE && travel_of(c, op->in[i])->backward;
-        }
-    pinned |= (from & MS_FROM_PARAMETER) && (backward || (from & MS_FROM_BATCH));
+        if (pinned_input(c, op, i) && pinned_input(c, op, i)->backward)
+            return true;
+    return op->source.role & MS_BACKWARD;
+}
+
+/* A sum over the microbatches is kept in one place. */
+static bool keeps_sum(const ms_op *op) {
+    return op->out[0]->carry || ms_op_is(op, "accumulate");
+}
+
+/* Any stage can repeat work on feeds alone, or forward work on parameters alone. */
+static bool can_float(const cutter *c, const ms_op *op, bool backward) {
+    unsigned from = 0;
     for (int i = 0; i < op->n_in; i++) {
-        const travel *in = op->in[i] && in_loop(op->in[i]) ? travel_of(c, op->in[i]) : NULL;
-        if (in && in->stage != NOWHERE && (backward ? in->backward && in->stage < stage : in->stage > stage))
+        if (pinned_input(c, op, i))
+            return false;
+        if (op->in[i])
+            from |= op->in[i]->from;
+    }
+    if (!(from & MS_FROM_PARAMETER))
+        return true;
+    return !backward && !(from & MS_FROM_BATCH);
+}
+
+/* Its layer's stage, unless an input is made further along its own pass. That happens because readers on several
+ * stages share one conversion. */
+static int stage_for(const cutter *c, const ms_op *op, bool backward) {
+    int stage = ms_stage_of_layer(c->pipeline, op->source.layer);
+    for (int i = 0; i < op->n_in; i++) {
+        const travel *in = pinned_input(c, op, i);
+        if (!in || !in_loop(op->in[i]))
+            continue;
+        if (backward && in->backward && in->stage < stage)
+            stage = in->stage;
+        if (!backward && in->stage > stage)
             stage = in->stage;
     }
-    for (int i = 0; i < op->n_out; i++)
-        *travel_of(c, op->out[i]) =
-            (travel){.stage = pinned ? stage : NOWHERE, .backward = backward, .lowest = stage, .highest = stage};
-    for (int i = 0; i < op->n_in && pinned; i++) {
-        travel *in = op->in[i] ? travel_of(c, op->in[i]) : NULL;
-        if (!in || in->stage == NOWHERE)
+    return stage;
+}
+
+/* The pinned inputs of an op have to reach its stage. */
+static void request_inputs(cutter *c, const ms_op *op, int stage) {
+    for (int i = 0; i < op->n_in; i++) {
+        travel *in = pinned_input(c, op, i);
+        if (!in)
             continue;
-        in->shared |= !in_loop(op->in[i]) && rank_of(c, in->stage) != rank_of(c, stage);
-        in->lowest = stage < in->lowest ? stage : in->lowest;
-        in->highest = stage > in->highest ? stage : in->highest;
+        if (!in_loop(op->in[i]) && rank_of(c, in->stage) != rank_of(c, stage))
+            in->broadcast = true;
+        if (stage < in->lowest)
+            in->lowest = stage;
+        if (stage > in->highest)
+            in->highest = stage;
     }
+}
+
+static void pin(cutter *c, const ms_op *op, bool is_result) {
+    bool backward = runs_backward(c, op);
+    if (!is_result && !keeps_sum(op) && can_float(c, op, backward))
+        return;
+    int stage = stage_for(c, op, backward);
+    for (int i = 0; i < op->n_out; i++)
+        *travel_of(c, op->out[i]) = (travel){.stage = stage, .backward = backward, .lowest = stage, .highest = stage};
+    request_inputs(c, op, stage);
 }
 
 static bool is_common_result(const ms_port *port) {
@@ -94,10 +143,10 @@ static ms_value *outside(const cutter *c, ms_value *value) {
     return value && travel_of(c, value)->everywhere ? travel_of(c, value)->everywhere : value;
 }
 
-static void share(cutter *c, ms_value *value) {
+static void broadcast(cutter *c, ms_value *value) {
     ms_builder *b = &c->l->b;
     travel *t = travel_of(c, value);
-    if (!t->shared)
+    if (!t->broadcast)
         return;
     int root = rank_of(c, t->stage);
     b->source = value->producer->source;
@@ -113,7 +162,7 @@ static void keep_phase(cutter *c, ms_phase phase) {
         ms_op *op = c->ops.at[at];
         int stage = travel_of(c, op->out[0])->stage;
         if (phase == MS_AFTER && op->out[0]->carry)
-            share(c, op->out[0]);
+            broadcast(c, op->out[0]);
         if (op->phase != phase)
             continue;
         for (int i = 0; i < op->n_in; i++)
@@ -121,7 +170,7 @@ static void keep_phase(cutter *c, ms_phase phase) {
         if (stage == NOWHERE || rank_of(c, stage) == c->pipeline->rank)
             ms_push_op(&c->l->b, op);
         for (int i = 0; i < op->n_out; i++)
-            share(c, op->out[i]);
+            broadcast(c, op->out[i]);
     }
 }
 
@@ -140,24 +189,87 @@ static bool splits_backward(const ms_pipeline *pipeline, int stage) {
     return false;
 }
 
+/* The first part of `stage` that needs an op, or MS_PARTS. `rest` takes the backward ops that nothing waits for. */
+static ms_part part_for(const cutter *c, const ms_op *op, int stage, ms_part rest) {
+    const travel *t = travel_of(c, op->out[0]);
+    if (op->phase != MS_EACH_MICROBATCH || (t->stage != stage && t->stage != NOWHERE))
+        return MS_PARTS;
+    ms_part part = MS_PARTS;
+    if (t->stage == stage)
+        part = t->backward ? rest : MS_PART_FORWARD;
+    for (int i = 0; i < op->n_out; i++)
+        if (travel_of(c, op->out[i])->needed_by < part)
+            part = travel_of(c, op->out[i])->needed_by;
+    return part;
+}
+
 /* Sorts the loop's ops into the parts of one stage. The input gradient is whatever the stage before is waiting for. */
 static void find_parts(cutter *c, int stage) {
     ms_part rest = splits_backward(c->pipeline, stage) ? MS_PART_WEIGHT : MS_PART_INPUT;
     for (int id = 0; id < c->n_values; id++) {
-        c->values[id].needed_by = crosses(c, id, stage - 1, true) ? MS_PART_INPUT : MS_PARTS;
-        c->values[id].here = NULL;
+        travel *t = &c->values[id];
+        t->needed_by = crosses(c, id, stage - 1, true) ? MS_PART_INPUT : MS_PARTS;
+        t->read = false;
+        t->here = t->share = NULL;
     }
     for (int at = c->ops.count - 1; at >= 0; at--) {
         const ms_op *op = c->ops.at[at];
-        const travel *t = travel_of(c, op->out[0]);
-        ms_part part = t->stage != stage ? MS_PARTS : t->backward ? rest : MS_PART_FORWARD;
-        for (int i = 0; i < op->n_out && (t->stage == stage || t->stage == NOWHERE); i++)
-            part = travel_of(c, op->out[i])->needed_by < part ? travel_of(c, op->out[i])->needed_by : part;
-        c->parts[at] = op->phase == MS_EACH_MICROBATCH ? part : MS_PARTS;
-        for (int i = 0; i < op->n_in && c->parts[at] != MS_PARTS; i++)
-            if (op->in[i] && part < travel_of(c, op->in[i])->needed_by)
-                travel_of(c, op->in[i])->needed_by = part;
+        ms_part part = c->parts[at] = part_for(c, op, stage, rest);
+        for (int i = 0; i < op->n_in && part != MS_PARTS; i++) {
+            if (!op->in[i])
+                continue;
+            travel *in = travel_of(c, op->in[i]);
+            in->read = true;
+            if (part < in->needed_by)
+                in->needed_by = part;
+        }
     }
+}
+
+static bool is_split_along(const ms_value *value, int dim) {
+    for (int axis = 0; axis < MS_COUNT(value->placement); axis++)
+        if (value->placement[axis].kind == MS_SPLIT && value->placement[axis].dim == dim)
+            return true;
+    return false;
+}
+
+/* How a value is placed on the sharing axis while it crosses a cut. One that is replicated is split along the free
+ * dimension that makes the largest share the smallest. Of equal ones the first is best, since it needs no packing. */
+static ms_placement in_transit(const cutter *c, const ms_value *value, int cut) {
+    ms_placement best = value->placement[c->pipeline->sharing_axis];
+    if (best.kind != MS_REPLICATED || rank_of(c, cut) == rank_of(c, cut + 1))
+        return best;
+    double smallest = 1;
+    for (int dim = 0; dim < value->desc.ndim; dim++) {
+        int64_t extent = value->desc.dims[dim];
+        if (extent == 0 || is_split_along(value, dim))
+            continue;
+        double largest_share = (double)ms_first_unit(extent, c->pipeline->sharers, 1) / (double)extent;
+        if (largest_share < smallest) {
+            smallest = largest_share;
+            best = (ms_placement){.kind = MS_SPLIT, .dim = dim, .parts = extent};
+        }
+    }
+    return best;
+}
+
+static bool travels_in_shares(const cutter *c, const ms_value *value, int cut) {
+    return in_transit(c, value, cut).kind != value->placement[c->pipeline->sharing_axis].kind;
+}
+
+/* Emits `type` of x, whose result is `value` as it crosses the cut. */
+static ms_value *emit_in_transit(cutter *c, const char *type, ms_value *x, const ms_value *value, int cut) {
+    ms_value *out = ms_emit_as(&c->l->b, type, MS_IN(x), NULL, value);
+    if (out)
+        out->placement[c->pipeline->sharing_axis] = in_transit(c, value, cut);
+    return out;
+}
+
+/* Shares that only pass through a stage are not gathered there. */
+static bool needs_whole(const cutter *c, const ms_value *value, int stage, bool back) {
+    int next_cut = back ? stage - 1 : stage;
+    return travel_of(c, value)->read ||
+           (crosses(c, value->id, next_cut, back) && !travels_in_shares(c, value, next_cut));
 }
 
 static void receive(cutter *c, int stage, bool back) {
@@ -172,20 +284,34 @@ static void receive(cutter *c, int stage, bool back) {
             ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
         l->b.source = value->producer->source;
         ms_add_port(l, MS_PORT_INBOX, ms_crossing(cut, back), NULL, arrived);
-        c->values[id].here = ms_emit_as(&l->b, "assign", MS_IN(arrived), NULL, value);
+        travel *t = &c->values[id];
+        t->here = emit_in_transit(c, "assign", arrived, value, cut);
+        if (!travels_in_shares(c, value, cut))
+            continue;
+        t->share = t->here;
+        if (needs_whole(c, value, stage, back))
+            t->here = ms_emit_as(&l->b, "place", MS_IN(t->share), NULL, value);
     }
 }
 
 static void dispatch(cutter *c, int stage, bool back) {
     ms_lowering *l = c->l;
     int cut = back ? stage - 1 : stage;
-    for (int id = 0; id < c->n_values && l->b.status == MS_OK; id++)
-        if (crosses(c, id, cut, back)) {
-            ms_value *here = c->values[id].here;
-            l->b.source = here->producer->source;
-            ms_add_port(l, MS_PORT_OUTBOX, ms_crossing(cut, back), NULL,
-                        ms_emit_as(&l->b, "assign", MS_IN(here), NULL, here));
-        }
+    for (int id = 0; id < c->n_values && l->b.status == MS_OK; id++) {
+        if (!crosses(c, id, cut, back))
+            continue;
+        const ms_value *value = l->b.program->values[id];
+        const travel *t = &c->values[id];
+        l->b.source = t->here->producer->source;
+        ms_value *leaving;
+        if (!travels_in_shares(c, value, cut))
+            leaving = emit_in_transit(c, "assign", t->here, value, cut);
+        else if (t->share)
+            leaving = emit_in_transit(c, "assign", t->share, value, cut);
+        else
+            leaving = emit_in_transit(c, "place", t->here, value, cut);
+        ms_add_port(l, MS_PORT_OUTBOX, ms_crossing(cut, back), NULL, leaving);
+    }
 }
 
 /* The original stays as it is, since later stages read the list again; but a pinned op's copy takes over its outputs,
@@ -235,8 +361,9 @@ static void drop_ports(ms_lowered *out, bool (*unwanted)(const ms_port *, const 
 
 static bool is_kept_elsewhere(const ms_port *port, const void *context) {
     const cutter *c = context;
-    int stage =
-        port->kind == MS_PORT_GRADIENT || port->kind == MS_PORT_STORE ? travel_of(c, port->value)->stage : NOWHERE;
+    if (port->kind != MS_PORT_GRADIENT && port->kind != MS_PORT_STORE)
+        return false;
+    int stage = travel_of(c, port->value)->stage;
     return stage != NOWHERE && rank_of(c, stage) != c->pipeline->rank;
 }
 
@@ -256,9 +383,11 @@ void ms_pass_stage(ms_lowering *l) {
         c.values[id].stage = NOWHERE;
     for (int at = 0; at < c.ops.count; at++)
         pin(&c, c.ops.at[at], at >= first_result);
-    for (int i = 0; i < l->out->n_ports; i++)
-        if (is_common_result(&l->out->ports[i]))
-            travel_of(&c, l->out->ports[i].value)->shared = travel_of(&c, l->out->ports[i].value)->stage != NOWHERE;
+    for (int i = 0; i < l->out->n_ports; i++) {
+        travel *t = travel_of(&c, l->out->ports[i].value);
+        if (is_common_result(&l->out->ports[i]) && t->stage != NOWHERE)
+            t->broadcast = true;
+    }
     drop_ports(l->out, is_kept_elsewhere, &c);
 
     keep_phase(&c, MS_BEFORE);
