@@ -15,7 +15,18 @@ ms_status ms_run_collective(const ms_launch *c, const ms_collective *call, ms_er
     MS_TRY(ms_ring_of(c->context, c->attrs, &group, err));
     if (call->peer < 0 || call->peer >= group->size)
         return ms_fail(err, MS_EINVAL, "ring %d has no rank %d", group->id, call->peer);
-    return ms_comm_run(c->device->is_host ? group->host : group->device, call, err);
+    ms_comm *comm = c->device->is_host ? group->host : group->device;
+    if (c->started) {
+        c->started->comm = comm;
+        return ms_comm_start(comm, call, &c->started->ticket, err);
+    }
+    MS_TRY(ms_comm_run(comm, call, err));
+    return c->op->def->finish ? c->op->def->finish(c, err) : MS_OK;
+}
+
+static ms_status finish_in_place(const ms_launch *c, ms_error *err) {
+    (void)c, (void)err;
+    return MS_OK;
 }
 
 /* A ring that a startup program will make is checked when the op runs. */
@@ -86,25 +97,35 @@ static size_t workspace_all_reduce(const ms_op *op) {
     return op->attrs[REDUCE_TYPE].i == MEAN && x->dtype == MS_F16 ? (size_t)ms_numel(x) * sizeof(float) : 0;
 }
 
-static ms_status launch_all_reduce(const ms_launch *c, ms_error *err) {
+static ms_collective all_reduce_call(const ms_launch *c) {
     bool mean = c->attrs[REDUCE_TYPE].i == MEAN;
     ms_collective call = call_on(MS_ALL_REDUCE, c);
     call.reduction = mean ? MS_SUM : (ms_reduction)c->attrs[REDUCE_TYPE].i;
-    const ms_strided out = {call.out, call.dtype, {1}};
     if (mean && call.dtype == MS_F16) {
         call.dtype = MS_F32;
         call.in = call.out = c->workspace;
+    }
+    return call;
+}
+
+static ms_status launch_all_reduce(const ms_launch *c, ms_error *err) {
+    const ms_collective call = all_reduce_call(c);
+    if (call.dtype != c->in[0].desc.dtype) {
         const ms_map_args widen = {
             MS_FN_COPY, 1, {call.count}, {call.out, MS_F32, {1}}, .in = {{c->in[0].data, MS_F16, {1}}}};
         MS_TRY(c->kernels->map(c->device, &widen, err));
     }
-    MS_TRY(ms_run_collective(c, &call, err));
-    if (!mean)
+    return ms_run_collective(c, &call, err);
+}
+
+static ms_status finish_all_reduce(const ms_launch *c, ms_error *err) {
+    if (c->attrs[REDUCE_TYPE].i != MEAN)
         return MS_OK;
     ms_group *group = NULL;
     MS_TRY(ms_ring_of(c->context, c->attrs, &group, err));
-    const ms_map_args divide = {MS_FN_AFFINE,      1, {call.count}, out, {{call.out, call.dtype, {1}}},
-                                1.0 / group->size, 0};
+    const ms_collective call = all_reduce_call(c);
+    const ms_strided sum = {call.out, call.dtype, {1}}, out = {c->out[0].data, c->out[0].desc.dtype, {1}};
+    const ms_map_args divide = {MS_FN_AFFINE, 1, {call.count}, out, {sum}, 1.0 / group->size, 0};
     return c->kernels->map(c->device, &divide, err);
 }
 
@@ -122,6 +143,7 @@ const ms_op_def ms_op_all_reduce = {
     .grad = grad_all_reduce,
     .workspace = workspace_all_reduce,
     .launch = launch_all_reduce,
+    .finish = finish_all_reduce,
     .overwrites = MS_BIT(0),
 };
 
@@ -160,6 +182,7 @@ const ms_op_def ms_op_broadcast = {
     .infer = infer_broadcast,
     .grad = grad_broadcast,
     .launch = launch_broadcast,
+    .finish = finish_in_place,
     .overwrites = MS_BIT(0),
 };
 

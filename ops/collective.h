@@ -11,7 +11,8 @@ enum { MS_RING_ATTR }; /* the first attribute of each */
 
 ms_status ms_ring_of(ms_context *ctx, const ms_attr *attrs, ms_group **out, ms_error *err);
 
-/* Runs `call` on the launch's ring, in the memory of its device. */
+/* Runs `call` on the launch's ring, in the memory of its device, and then the op's `finish`. If the launch is a start,
+ * both are left to its wait. */
 ms_status ms_run_collective(const ms_launch *c, const ms_collective *call, ms_error *err);
 
 #endif

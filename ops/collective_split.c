@@ -123,13 +123,27 @@ static ms_status repack(const ms_launch *c, const pieces *p, bool pack, ms_error
     return MS_OK;
 }
 
-static size_t padded_bytes(const ms_desc *x) {
-    return ms_aligned(ms_desc_bytes(x));
+static size_t packed_bytes(const ms_desc *x, const ms_attr *pair) {
+    return ms_span(x, 0, ms_axis_of(pair[0].i, x)) > 1 ? ms_aligned(ms_desc_bytes(x)) : 0;
+}
+
+/* The workspace holds what is sent, and then what is received. */
+static size_t sent_bytes(const ms_op *op) {
+    return op->def->variant == MS_ALL_GATHER ? 0 : packed_bytes(&op->in[0]->desc, &op->attrs[SPLIT]);
+}
+
+static const ms_attr *joined_along(const ms_op *op) {
+    return &op->attrs[op->def->variant == MS_ALL_GATHER ? PIECES : CONCAT];
 }
 
 static size_t workspace(const ms_op *op) {
-    return (op->def->variant == MS_ALL_GATHER ? 0 : padded_bytes(&op->in[0]->desc)) +
-           (op->def->variant == MS_REDUCE_SCATTER ? 0 : padded_bytes(&op->out[0]->desc));
+    return sent_bytes(op) +
+           (op->def->variant == MS_REDUCE_SCATTER ? 0 : packed_bytes(&op->out[0]->desc, joined_along(op)));
+}
+
+static void describe_received(pieces *p, const ms_launch *c, int members) {
+    char *spare = sent_bytes(c->op) ? (char *)c->workspace + sent_bytes(c->op) : c->workspace;
+    describe(p, &c->out[0], joined_along(c->op), members, spare);
 }
 
 static ms_status launch(const ms_launch *c, ms_error *err) {
@@ -141,21 +155,28 @@ static ms_status launch(const ms_launch *c, ms_error *err) {
     ms_collective call = {
         .kind = (ms_collective_kind)c->op->def->variant, .dtype = x->desc.dtype, .in = x->data, .out = out->data};
     call.count = ms_numel(call.kind == MS_ALL_GATHER ? &x->desc : &out->desc);
-    char *spare = c->workspace;
     pieces sent, received;
     if (call.kind != MS_ALL_GATHER) {
-        describe(&sent, x, &c->attrs[SPLIT], group->size, spare);
+        describe(&sent, x, &c->attrs[SPLIT], group->size, c->workspace);
         MS_TRY(repack(c, &sent, true, err));
         call.in = sent.packed;
         call.in_counts = sent.counts;
-        spare += padded_bytes(&x->desc);
     }
-    if (call.kind == MS_REDUCE_SCATTER)
-        return ms_run_collective(c, &call, err);
-    describe(&received, out, &c->attrs[call.kind == MS_ALL_GATHER ? PIECES : CONCAT], group->size, spare);
-    call.out = received.packed;
-    call.out_counts = received.counts;
-    MS_TRY(ms_run_collective(c, &call, err));
+    if (call.kind != MS_REDUCE_SCATTER) {
+        describe_received(&received, c, group->size);
+        call.out = received.packed;
+        call.out_counts = received.counts;
+    }
+    return ms_run_collective(c, &call, err);
+}
+
+static ms_status finish(const ms_launch *c, ms_error *err) {
+    if (c->op->def->variant == MS_REDUCE_SCATTER)
+        return MS_OK;
+    ms_group *group = NULL;
+    MS_TRY(ms_ring_of(c->context, c->attrs, &group, err));
+    pieces received;
+    describe_received(&received, c, group->size);
     return repack(c, &received, false, err);
 }
 
@@ -179,7 +200,8 @@ static const ms_attr_def two_axes[] = {MS_RING_ID,
                                   .infer = infer,                                                                      \
                                   .grad = grad,                                                                        \
                                   .workspace = workspace,                                                              \
-                                  .launch = launch}
+                                  .launch = launch,                                                                    \
+                                  .finish = finish}
 
 DEFINE(reduce_scatter, MS_REDUCE_SCATTER, one_axis);
 DEFINE(all_gather, MS_ALL_GATHER, one_axis);

@@ -272,14 +272,17 @@ end
 
 ---What this rank holds, and has moved since ms.init. `traffic` is by the mesh's groups, "tied" for parameters on
 ---several stages, and "ring N".
----@return { tensor_bytes: integer, traffic: table<string, { calls: integer, bytes: integer }> }
+---@return { tensor_bytes: integer, traffic: table<string, { calls: integer, starts: integer, bytes: integer }> }
 function mesh.usage()
   local tensor_bytes, rings = core.usage()
   local traffic = {}
   for _, ring in ipairs(rings) do
     local name = mesh.ring_name(ring.ring_id)
-    local so_far = traffic[name] or { calls = 0, bytes = 0 }
-    traffic[name] = { calls = so_far.calls + ring.calls, bytes = so_far.bytes + ring.bytes }
+    local so_far = traffic[name] or { calls = 0, starts = 0, bytes = 0 }
+    traffic[name] = so_far
+    for field, count in pairs(so_far) do
+      so_far[field] = count + ring[field]
+    end
   end
   return { tensor_bytes = tensor_bytes, traffic = traffic }
 end

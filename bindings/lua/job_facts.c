@@ -57,12 +57,25 @@ int ms_lua_job_summary(lua_State *L) {
     return 1;
 }
 
+/* A collective that is only started has `starts`. Its wait has that one's place in the list, as `waits_for`. */
+static void set_overlap(lua_State *L, const ms_program *program, int at) {
+    const ms_op *op = program->ops[at];
+    if (op->wait)
+        ms_lua_set_boolean(L, "starts", true);
+    if (!op->start)
+        return;
+    while (program->ops[at] != op->start)
+        at--;
+    ms_lua_set_integer(L, "waits_for", at + 1);
+}
+
 /* job:program(): the ops that this rank runs, and their listing. */
 int ms_lua_job_program(lua_State *L) {
     const ms_program *program = ms_job_lowered(ms_lua_check_job(L, 1))->program;
     lua_createtable(L, program->n_ops, 0);
     for (int i = 0; i < program->n_ops; i++) {
         ms_lua_push_op(L, program->ops[i]);
+        set_overlap(L, program, i);
         lua_rawseti(L, -2, i + 1);
     }
     ms_lua_push_listing(L, program);
@@ -98,7 +111,7 @@ int ms_lua_job_costs(lua_State *L) {
     lua_createtable(L, program->n_ops, 0);
     for (int i = 0; i < program->n_ops; i++) {
         const ms_op *op = program->ops[i];
-        ms_cost cost = ms_op_cost(op);
+        ms_cost cost = op->start ? (ms_cost){0} : ms_op_cost(op);
         lua_createtable(L, 0, 16);
         ms_lua_set_string(L, "type", op->def->name);
         ms_lua_set_string(L, "origin", op->source.origin);
@@ -109,7 +122,8 @@ int ms_lua_job_costs(lua_State *L) {
         lua_pushnumber(L, cost.flops);
         lua_setfield(L, -2, "flops");
         ms_lua_set_integer(L, "bytes", (int64_t)cost.bytes);
-        ms_lua_set_integer(L, "batched_bytes", batched_bytes(op->in, op->n_in) + batched_bytes(op->out, op->n_out));
+        ms_lua_set_integer(L, "batched_bytes",
+                           op->start ? 0 : batched_bytes(op->in, op->n_in) + batched_bytes(op->out, op->n_out));
         ms_lua_set_integer(L, "in_use", (int64_t)ms_job_memory(job)->in_use[i]);
         if (op->def->flops && op->n_in) {
             ms_lua_set_string(L, "dtype", ms_dtype_name(op->in[op->n_in > 1 && op->in[1]]->desc.dtype));
@@ -117,6 +131,7 @@ int ms_lua_job_costs(lua_State *L) {
         }
         if (op->def->flags & MS_OP_COMMUNICATES)
             set_traffic(L, op);
+        set_overlap(L, program, i);
         lua_rawseti(L, -2, i + 1);
     }
     return 1;

@@ -151,6 +151,7 @@ static int l_usage(lua_State *L) {
             lua_newtable(L);
             ms_lua_set_integer(L, "ring_id", group->id);
             ms_lua_set_integer(L, "calls", group->device->calls);
+            ms_lua_set_integer(L, "starts", group->device->starts);
             ms_lua_set_integer(L, "bytes", group->device->bytes);
             lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
         }

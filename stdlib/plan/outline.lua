@@ -57,6 +57,8 @@ local planning = require "moonshard.trainer.planning"
 ---@field has_extras? boolean dropout, or an optional input
 ---@field ring_id? integer of a collective
 ---@field payload? integer its bytes
+---@field starts? boolean the collective runs beside the ops up to its wait
+---@field waits_for? integer a wait: the index of its collective
 
 ---@class ms.plan.Rank
 ---@field summary ms.JobSummary

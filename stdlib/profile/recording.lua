@@ -2,7 +2,7 @@
 local json = require "moonshard.json"
 
 local LAP = "=di4i4" -- ms_lap
-local START, REDUCE = -1, -4
+local START, REDUCE, PROGRESS = -1, -4, -8
 local OTHERS = {
   [-2] = "(handshake)",
   [-3] = "(feeds)",
@@ -10,9 +10,10 @@ local OTHERS = {
   [-5] = "(pipeline send)",
   [-6] = "(pipeline receive)",
   [-7] = "(optimizer)",
-  [-8] = "(results)",
+  [PROGRESS] = "(started calls)",
+  [-9] = "(results)",
 }
-local SHORTEST_POLL = 2e-6 -- seconds; reductions are polled after every op, and shorter polls only clutter a trace
+local SHORTEST_POLL = 2e-6 -- seconds; transports are polled after every op, and shorter polls only clutter a trace
 
 ---@class ms.profile.Row
 ---@field name string
@@ -54,6 +55,22 @@ function Recording.new(rank, began, most_events)
   }, Recording)
 end
 
+---@param op ms.OpCost
+---@param ops ms.OpCost[]
+---@return string
+local function name_of(op, ops)
+  local name = op.type
+  if op.waits_for then
+    name = ops[op.waits_for].type .. " wait"
+  elseif op.starts then
+    name = name .. " start"
+  end
+  if op.backward and not op.type:find "_grad$" then
+    return name .. ", backward"
+  end
+  return name
+end
+
 ---@param job any
 ---@return table launches by lap
 local function describe(job)
@@ -61,8 +78,9 @@ local function describe(job)
   for what, name in pairs(OTHERS) do
     launches[what] = { name = name, line = name, flops = 0, bytes = 0 }
   end
-  for i, op in ipairs(job:costs()) do
-    op.name = op.backward and not op.type:find "_grad$" and op.type .. ", backward" or op.type
+  local ops = job:costs()
+  for i, op in ipairs(ops) do
+    op.name = name_of(op, ops)
     -- A built-in model has one line in the script, so its scopes tell the rest. Layers add up.
     op.line = (op.origin or "?") .. (op.scope and " " .. op.scope:gsub("^(%a[%a_]*)%d+", "%1N") or "")
     launches[i - 1] = op
@@ -117,7 +135,8 @@ function Recording:add(job, laps)
       totals.seconds = totals.seconds + seconds
       count(totals.by_op, launch.name, launch, seconds)
       count(totals.by_line, launch.line, launch, seconds)
-      if #self.events < self.most_events and (what ~= REDUCE or seconds > SHORTEST_POLL) then
+      local is_poll = what == REDUCE or what == PROGRESS
+      if #self.events < self.most_events and (not is_poll or seconds > SHORTEST_POLL) then
         self:trace(launch, start, seconds, microbatch)
       end
     end

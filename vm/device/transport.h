@@ -60,11 +60,18 @@ typedef struct ms_comm_ops {
     void (*free)(ms_comm *c); /* never waits for another rank */
 } ms_comm_ops;
 
+/* A call that was started. Zeroed, or once waited for, it is done. */
+typedef struct ms_started {
+    ms_comm *comm;
+    ms_ticket ticket;
+} ms_started;
+
 /* A transport puts this first in its own struct. */
 struct ms_comm {
     const ms_comm_ops *ops;
     int rank, size;
     int64_t calls, bytes; /* so far. A call counts its whole tensor: what is reduced, gathered, exchanged or sent */
+    int64_t starts;       /* those of the calls that were started, to be waited for later */
 };
 
 /* The size of a member's piece, given one of the call's lists. */
@@ -87,6 +94,7 @@ static inline ms_status ms_comm_run(ms_comm *c, const ms_collective *call, ms_er
 
 static inline ms_status ms_comm_start(ms_comm *c, const ms_collective *call, ms_ticket *ticket, ms_error *err) {
     ms_comm_count(c, call);
+    c->starts++;
     *ticket = 0;
     return c->ops->start ? c->ops->start(c, call, ticket, err) : c->ops->run(c, call, err);
 }

@@ -54,7 +54,7 @@ static void print_op(FILE *f, const ms_op *op) {
             print_type(f, op->out[i]);
         fputs(i + 1 < op->n_out ? ", " : op->out[i] && op->out[i]->carry ? " += " : " = ", f);
     }
-    fprintf(f, "%s(", op->def->name);
+    fprintf(f, "%s%s(", op->wait ? "start " : "", op->def->name);
     const char *separator = "";
     for (int i = 0; i < op->n_in; i++)
         if (op->in[i]) {

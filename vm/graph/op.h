@@ -98,8 +98,9 @@ typedef struct ms_launch {
     uint64_t seed, step;
     bool first_microbatch;
     ms_context *context;
-    ms_scope *scope;         /* NULL in an eager call */
-    ms_optimizer *optimizer; /* in a training step */
+    ms_scope *scope;            /* NULL in an eager call */
+    ms_optimizer *optimizer;    /* in a training step */
+    struct ms_started *started; /* if given, a collective only starts its call, and notes it here */
     const ms_op *op;
 } ms_launch;
 
@@ -147,6 +148,8 @@ struct ms_op_def {
     double (*flops)(const ms_op *op);     /* NULL: one per output element */
     size_t (*workspace)(const ms_op *op); /* from local shapes; may be NULL */
     ms_status (*launch)(const ms_launch *c, ms_error *err);
+    /* A collective that can be started: what is left to do after its one call. It has the launch's workspace. */
+    ms_status (*finish)(const ms_launch *c, ms_error *err);
 
     /* What the fusion pass may merge. Any of these may be NULL. */
     ms_function (*computes)(const ms_op *op); /* an element-wise op's function of its inputs */

@@ -86,8 +86,9 @@ struct ms_op {
     ms_attr *attrs; /* in schema order */
     ms_source source;
     ms_phase phase;
-    int segment;       /* in a pipeline's loop: ms_segment_of its stage and part. Else 0 */
-    ms_value **addend; /* set by fusion: per output, what is added to it; the array may be NULL */
+    int segment;               /* in a pipeline's loop: ms_segment_of its stage and part. Else 0 */
+    ms_value **addend;         /* set by fusion: per output, what is added to it; the array may be NULL */
+    const ms_op *wait, *start; /* a collective that only starts has its wait; and that one has its start */
 };
 
 struct ms_program {

@@ -40,9 +40,13 @@ static void absorb(fusion *f, const ms_value *old, int at) {
     f->ops.at[at] = NULL;
 }
 
-/* Whether the producer of x can read `operand` too: it exists by then, and a short microbatch shortens both alike. */
+/* Whether the producer of x can read `operand` too: it exists by then, and a short microbatch shortens both alike.
+ * Their logical extents must agree too. A slice's may be 1 on one rank alone, and all ranks must fuse alike, since the
+ * order of their collectives follows from the list of ops. */
 static bool is_at_hand(const fusion *f, const ms_value *operand, const ms_value *x) {
-    int batch_dim = x->batch_dim - (x->desc.ndim - operand->desc.ndim); /* shapes are aligned at their ends */
+    int lead = x->desc.ndim - operand->desc.ndim, batch_dim = x->batch_dim - lead; /* shapes align at their ends */
+    if (lead < 0 || memcmp(x->whole + lead, operand->whole, (size_t)operand->desc.ndim * sizeof *x->whole) != 0)
+        return false;
     return f->made_at[operand->id] < f->made_at[x->id] && operand->batch_dim == (batch_dim < 0 ? -1 : batch_dim);
 }
 

@@ -171,6 +171,8 @@ static void run_passes(ms_lowering *l, const ms_request *request) {
     ms_pass_fuse(l);
     carry_gradients(l->out);
     ms_pass_trim(l);
+    if (l->layout)
+        ms_pass_overlap(l);
 }
 
 ms_status ms_lower(ms_program *p, const ms_request *request, ms_lowered *out, ms_error *err) {

@@ -12,8 +12,10 @@ typedef struct buffer {
     struct buffer *next_ending;
     const ms_value *value;
     int last;
-    bool pinned; /* it outlives its last reader in the list: a port, or something read by every microbatch */
-    bool framed; /* read in another part of its stage */
+    int last_launch, waits; /* the last time that is not a wait's, and how many waits read it */
+    size_t workspace;       /* of the started collective that makes it */
+    bool pinned;            /* it outlives its last reader in the list: a port, or something read by every microbatch */
+    bool framed;            /* read in another part of its stage */
     bool unpitchable;
     bool placed, given_away;
     size_t bytes;
@@ -102,6 +104,8 @@ static void note_read(planner *m, const ms_value *value, const ms_op *op, int at
     bool repeated = op->phase == MS_EACH_MICROBATCH && (!producer || producer->phase != MS_EACH_MICROBATCH);
     int last = repeated ? loop_end : at;
     b->last = last > b->last ? last : b->last;
+    b->waits += op->start != NULL;
+    b->last_launch = op->start ? b->last_launch : at;
     b->pinned |= repeated;
     b->framed |= producer && producer->phase == op->phase && producer->segment != op->segment;
     b->unpitchable |= !pitched;
@@ -235,15 +239,35 @@ static void place_in_arena(planner *m, buffer *b, buffer *donor) {
     m->ending[b->last] = b;
 }
 
+/* A started collective may work in place on an input that only its own wait reads afterwards. */
+static bool is_last_reader(const buffer *b, const ms_op *op, int at) {
+    return b->last == at || (op->wait && b->last_launch == at && b->waits == 1);
+}
+
 static buffer *find_donor(const planner *m, const ms_op *op, int at, int index) {
     for (int i = -1; i < op->n_in; i++) {
         buffer *old = buffer_of(m, i < 0 ? addend_of(op, index) : op->in[i]);
         bool lasts = old && (old->at.home == MS_IN_FRAME ||
                              (old->at.home == MS_IN_ARENA && !buffer_of(m, op->out[index])->framed));
-        if (lasts && old->last == at && !old->pinned && !old->given_away && can_overwrite(m, op, index, old))
+        if (lasts && is_last_reader(old, op, at) && !old->pinned && !old->given_away &&
+            can_overwrite(m, op, index, old))
             return old;
     }
     return NULL;
+}
+
+static size_t workspace_bytes(const ms_op *op) {
+    return op->def->workspace ? ms_aligned(op->def->workspace(op)) : 0;
+}
+
+/* A started collective keeps its workspace until its wait. */
+static size_t place_workspace(planner *m, const ms_op *op) {
+    if (op->start)
+        return m->buffers[op->start->out[0]->id].workspace;
+    size_t bytes = workspace_bytes(op), offset = bytes ? take(m, &m->arena, bytes) : 0;
+    if (op->wait)
+        m->buffers[op->out[0]->id].workspace = offset;
+    return offset;
 }
 
 static void fill_arena(planner *m, size_t *workspaces, size_t *in_use) {
@@ -259,10 +283,10 @@ static void fill_arena(planner *m, size_t *workspaces, size_t *in_use) {
         for (int i = 0; i < op->n_out; i++)
             if (op->out[i] && !buffer_of(m, op->out[i])->placed)
                 place_in_arena(m, buffer_of(m, op->out[i]), find_donor(m, op, at, i));
-        size_t workspace = op->def->workspace ? ms_aligned(op->def->workspace(op)) : 0;
-        workspaces[at] = workspace ? take(m, &m->arena, workspace) : 0;
+        workspaces[at] = place_workspace(m, op);
         in_use[at] = m->in_use;
-        give_back(m, &m->arena, workspaces[at], workspace);
+        if (!op->wait)
+            give_back(m, &m->arena, workspaces[at], workspace_bytes(op->start ? op->start : op));
         for (const buffer *b = m->ending[at]; b; b = b->next_ending)
             if (!b->given_away)
                 give_back(m, heap_of(m, b), b->at.offset, b->bytes);

@@ -50,6 +50,9 @@ void ms_pass_fuse(ms_lowering *l);
 /* Makes optional outputs that nothing reads absent. Last, because rules expect every output. */
 void ms_pass_trim(ms_lowering *l);
 
+/* Splits a logical program's collectives into starts and waits, with other ops between. No pass may follow it. */
+void ms_pass_overlap(ms_lowering *l);
+
 void ms_add_port(ms_lowering *l, ms_port_kind kind, int index, const ms_var *var, ms_value *value);
 
 static inline bool ms_port_is_result(const ms_port *port) {

@@ -1,6 +1,7 @@
 /* Replays a job's launches. It allocates nothing, and waits for the device only in a profile. */
 #include "vm/run/executor.h"
 
+#include "vm/ranks/network.h"
 #include "vm/ranks/wait.h"
 #include "vm/run/optimizer.h"
 #include "vm/run/transfer.h"
@@ -79,7 +80,7 @@ static bool continues_sum(const ms_job *job, const ms_op *op, const ms_value *va
 
 size_t ms_job_most_laps(const ms_job *job) {
     const ms_lowered *l = &job->lowered;
-    size_t each = 2 * (size_t)l->program->n_ops; /* an op, and the reduction that follows it */
+    size_t each = 3 * (size_t)l->program->n_ops; /* an op, and the progress and the reduction that follow it */
     return each * (size_t)l->microbatches + (size_t)(l->pipeline ? l->pipeline->n_actions : 0) - MS_LAP_FETCH;
 }
 
@@ -91,13 +92,17 @@ ms_status ms_end_lap(const ms_job *job, const ms_run *run, int what, ms_error *e
     return MS_OK;
 }
 
+static void note_start(ms_job *job, const ms_started *started) {
+    if (started->ticket) {
+        job->in_flight++;
+        job->busy = started->comm;
+    }
+}
+
 ms_status ms_job_start(ms_job *job, ms_comm *comm, const ms_collective *call, ms_started *out, ms_error *err) {
     *out = (ms_started){.comm = comm};
     MS_TRY(ms_comm_start(comm, call, &out->ticket, err));
-    if (out->ticket) {
-        job->in_flight++;
-        job->busy = comm;
-    }
+    note_start(job, out);
     return MS_OK;
 }
 
@@ -108,8 +113,8 @@ ms_status ms_job_wait(ms_job *job, ms_started *started, ms_error *err) {
     return ms_comm_wait(started->comm, ticket, err);
 }
 
-static ms_status launch(ms_job *job, const ms_run *run, int at, ms_error *err) {
-    const ms_op *op = job->lowered.program->ops[at];
+/* The arguments are good until the next call. */
+static ms_launch launch_of(ms_job *job, const ms_run *run, const ms_op *op, int at) {
     ms_context *ctx = job->ctx;
     ms_arg *in = job->args, *out = job->args + op->n_in;
     for (int i = 0; i < op->n_in; i++)
@@ -121,27 +126,48 @@ static ms_status launch(ms_job *job, const ms_run *run, int at, ms_error *err) {
         else if (continues_sum(job, op, op->out[i]))
             out[i].addend = out[i].data;
     }
-    const ms_launch call = {.in = in,
-                            .out = out,
-                            .n_in = op->n_in,
-                            .n_out = op->n_out,
-                            .attrs = op->attrs,
-                            .device = ctx->device,
-                            .kernels = ctx->device->kernels,
-                            .workspace = job->arena + job->memory.workspaces[at],
-                            .guard = {(ms_fault *)(void *)job->arena, at},
-                            .seed = ctx->seed,
-                            .step = run->step,
-                            .first_microbatch = job->action.microbatch == 0,
-                            .context = ctx,
-                            .scope = run->scope,
-                            .optimizer = run->optimizer,
-                            .op = op};
+    return (ms_launch){.in = in,
+                       .out = out,
+                       .n_in = op->n_in,
+                       .n_out = op->n_out,
+                       .attrs = op->attrs,
+                       .device = ctx->device,
+                       .kernels = ctx->device->kernels,
+                       .workspace = job->arena + job->memory.workspaces[at],
+                       .guard = {(ms_fault *)(void *)job->arena, at},
+                       .seed = ctx->seed,
+                       .step = run->step,
+                       .first_microbatch = job->action.microbatch == 0,
+                       .context = ctx,
+                       .scope = run->scope,
+                       .optimizer = run->optimizer,
+                       .started = op->wait ? &job->started[op->out[0]->id] : NULL,
+                       .op = op};
+}
+
+static ms_status launch(ms_job *job, const ms_run *run, const ms_op *op, int at, ms_error *err) {
+    const ms_launch call = launch_of(job, run, op, at);
     if (!ms_needs_launch(&call))
         return MS_OK;
     if (op->def->launch(&call, err) != MS_OK)
         return ms_blame(op, err);
+    if (call.started)
+        note_start(job, call.started);
     return ms_end_lap(job, run, at, err);
+}
+
+static ms_status wait_for(ms_job *job, const ms_run *run, const ms_op *start, int at, ms_error *err) {
+    const ms_launch call = launch_of(job, run, start, at);
+    if (ms_job_wait(job, call.started, err) != MS_OK || start->def->finish(&call, err) != MS_OK)
+        return ms_blame(start, err);
+    return ms_end_lap(job, run, at, err);
+}
+
+static ms_status make_progress(ms_job *job, const ms_run *run, ms_error *err) {
+    if (!job->in_flight || !job->busy->ops->progress)
+        return MS_OK;
+    MS_TRY(ms_comm_progress(job->busy, err));
+    return ms_end_lap(job, run, MS_LAP_PROGRESS, err);
 }
 
 /* Gradients are handed over as they are finished, so that their reduction overlaps the rest of backward. */
@@ -161,10 +187,10 @@ static ms_status hand_over(ms_job *job, const ms_run *run, const ms_op *op, ms_e
 
 static ms_status run_range(ms_job *job, const ms_run *run, ms_range range, ms_error *err) {
     for (int at = range.begin; at < range.end; at++) {
-        MS_TRY(launch(job, run, at, err));
-        if (job->in_flight)
-            MS_TRY(ms_comm_progress(job->busy, err));
-        MS_TRY(hand_over(job, run, job->lowered.program->ops[at], err));
+        const ms_op *op = job->lowered.program->ops[at];
+        MS_TRY(op->start ? wait_for(job, run, op->start, at, err) : launch(job, run, op, at, err));
+        MS_TRY(make_progress(job, run, err));
+        MS_TRY(hand_over(job, run, op, err));
     }
     return MS_OK;
 }
@@ -190,7 +216,7 @@ static ms_status act(ms_job *job, const ms_run *run, ms_error *err) {
     }
 }
 
-ms_status ms_execute(ms_job *job, const ms_run *run, ms_error *err) {
+static ms_status run_phases(ms_job *job, const ms_run *run, ms_error *err) {
     const ms_pipeline *pipeline = job->lowered.pipeline;
     memset(job->parts_done, 0, (size_t)job->n_trainable * sizeof *job->parts_done);
     memset(job->begun, 0, (size_t)job->n_segments * sizeof *job->begun);
@@ -208,4 +234,14 @@ ms_status ms_execute(ms_job *job, const ms_run *run, ms_error *err) {
     if (pipeline)
         MS_TRY(ms_end_transfers(job, run, err));
     return run_range(job, run, job->after, err);
+}
+
+ms_status ms_execute(ms_job *job, const ms_run *run, ms_error *err) {
+    if (run_phases(job, run, err) == MS_OK)
+        return MS_OK;
+    if (job->in_flight) { /* the transport lets go of the arena once it finds the network broken */
+        job->ctx->network->broken = true;
+        ms_comm_progress(job->busy, &(ms_error){0});
+    }
+    return err->code;
 }

@@ -12,12 +12,6 @@ typedef struct ms_range {
     int begin, end;
 } ms_range;
 
-/* A call that a run has started. Zeroed, or once waited for, it is done. */
-typedef struct ms_started {
-    ms_comm *comm;
-    ms_ticket ticket;
-} ms_started;
-
 struct ms_job {
     ms_context *ctx;
     ms_device *device;
@@ -45,14 +39,15 @@ struct ms_job {
 
     /* During a run. */
     char *arena;
-    ms_action action;   /* the current one */
-    int *parts_done;    /* by parameter */
-    bool *begun;        /* by segment: it has run for some microbatch */
-    bool reducing;      /* some gradient has been handed to the optimizer */
-    int in_flight;      /* calls started and not yet waited for */
-    ms_comm *busy;      /* the communicator of one of them */
-    ms_entry **entries; /* by variable id */
-    bool *created;      /* likewise */
+    ms_action action;    /* the current one */
+    int *parts_done;     /* by parameter */
+    bool *begun;         /* by segment: it has run for some microbatch */
+    bool reducing;       /* some gradient has been handed to the optimizer */
+    ms_started *started; /* by the id of a started collective's output */
+    int in_flight;       /* calls started and not yet waited for */
+    ms_comm *busy;       /* the communicator of one of them */
+    ms_entry **entries;  /* by variable id */
+    bool *created;       /* likewise */
 };
 
 char *ms_job_slot(const ms_job *job, ms_slots slots, int index);

@@ -24,9 +24,10 @@ static ms_status index_job(ms_job *job, const ms_request *request, ms_error *err
     job->unreached_bytes = MS_NEW(&p->pool, int64_t, job->n_trainable);
     job->entries = MS_NEW(&p->pool, ms_entry *, p->n_vars);
     job->created = MS_NEW(&p->pool, bool, p->n_vars);
+    job->started = MS_NEW(&p->pool, ms_started, p->n_values);
     job->peers = MS_NEW(&p->pool, ms_peer, job->ctx->size);
     if (!job->args || !job->segments || !job->begun || !job->parts || !job->parts_done || !job->unreached_bytes ||
-        !job->entries || !job->created || !job->peers)
+        !job->entries || !job->created || !job->peers || !job->started)
         return ms_no_memory(err);
     for (int at = p->n_ops - 1; at >= 0; at--) {
         const ms_op *op = p->ops[at];

@@ -35,7 +35,8 @@ enum {
     MS_LAP_SEND = -5,
     MS_LAP_RECV = -6,
     MS_LAP_UPDATE = -7,
-    MS_LAP_FETCH = -8
+    MS_LAP_PROGRESS = -8,
+    MS_LAP_FETCH = -9
 };
 
 /* Something that ended at `time`, having begun when the lap before it ended. */
