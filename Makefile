@@ -61,7 +61,7 @@ TEST_NEEDS :=
 FULL_TEST_NEEDS :=
 NOT_TIDIED :=
 PROGRAM_EXTRAS :=
-include $(wildcard kernels/*/*.mk tests/*/*.mk scripts/*.mk)
+include $(wildcard kernels/*/*.mk tests/*/*.mk scripts/*/*.mk)
 
 SOURCES := $(call find,vm kernels ops bindings,*.c)
 LUA_SOURCES := $(call find,stdlib,*.lua) $(sort $(wildcard scripts/*.lua))
@@ -107,9 +107,9 @@ $(BUILD)/obj/%.o: %.c $(BUILD)/flags
 	@mkdir -p $(@D)
 	$(call show,CC,$<) $(CC) $(ALL_CFLAGS) -MMD -MP -c $< -o $@
 
-$(BUILD)/obj/sources.c: scripts/embed.sh $(LUA_SOURCES) $(BUILD)/modules
+$(BUILD)/obj/sources.c: scripts/packaging/embed.sh $(LUA_SOURCES) $(BUILD)/modules
 	@mkdir -p $(@D)
-	$(call show,EMBED,stdlib scripts) scripts/embed.sh $(LUA_SOURCES) >$@
+	$(call show,EMBED,stdlib scripts) scripts/packaging/embed.sh $(LUA_SOURCES) >$@
 
 $(BUILD)/obj/sources.o: $(BUILD)/obj/sources.c bindings/lua/sources.h $(BUILD)/flags
 	@$(CC) -I. -fPIC -c $< -o $@

@@ -1,4 +1,4 @@
-/* The Lua text that is compiled into the library. scripts/embed.sh writes these tables at build time. */
+/* The Lua text that is compiled into the library. scripts/packaging/embed.sh writes these tables at build time. */
 #ifndef MS_SOURCES_H
 #define MS_SOURCES_H
 

@@ -116,7 +116,7 @@ if [ "${1-}" = --step ]; then
     build=$2 failed=0
     cd "$root" || exit
     if [ -f "$build/environment.sh" ] && [ "$3" != bench-gpt ]; then
-        # shellcheck source=scripts/dist/environment.sh
+        # shellcheck source=scripts/packaging/environment.sh
         . "$build/environment.sh"
     fi
     export MOONSHARD_CUDA_OBJECT="${MOONSHARD_CUDA_OBJECT:-$build/libmoonshard_cuda.so}"

@@ -93,7 +93,7 @@ local function unpacked_archive()
   end
   if not archive then
     local folder, elsewhere = t.path(), t.path()
-    local file = succeed("scripts/dist.sh", { folder, t.program }):match "^(.*%.tar%.gz) "
+    local file = succeed("scripts/packaging/dist.sh", { folder, t.program }):match "^(.*%.tar%.gz) "
     succeed("mkdir", { elsewhere })
     succeed("tar", { "-C", elsewhere, "--strip-components=1", "-xzf", file })
     succeed("rm", { "-r", folder })

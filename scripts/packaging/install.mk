@@ -10,7 +10,7 @@ LUA_CMODDIR ?= $(LIBDIR)/lua/5.4
 
 DEFINITIONS := $(BUILD)/definitions/moonshard.lua
 all: $(DEFINITIONS)
-$(DEFINITIONS): scripts/install/definitions.lua $(PROGRAM)
+$(DEFINITIONS): scripts/packaging/definitions.lua $(PROGRAM)
 	@mkdir -p $(@D)
 	$(call show,LUALS,$@) $(PROGRAM) run $< >$@
 
@@ -25,4 +25,4 @@ install uninstall: private export LUA_CMODDIR := $(LUA_CMODDIR)
 install: all
 install uninstall:
 	@BUILD='$(BUILD)' VERSION=$(VERSION) SONAME=$(SONAME) MPI='$(MPI)' LIBS='$(strip $(LIBS))' \
-	    WITH_CUDA=$(if $(NVCC),yes) scripts/install.sh $@
+	    WITH_CUDA=$(if $(NVCC),yes) scripts/packaging/install.sh $@

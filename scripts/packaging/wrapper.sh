@@ -4,6 +4,6 @@ self=$0
 [ ! -L "$self" ] || self=$(readlink -f "$self")
 case $self in */*) ;; *) self=./$self ;; esac
 root=$(CDPATH='' cd -P -- "${self%/*}/.." && pwd) || exit
-# shellcheck source=scripts/dist/environment.sh
+# shellcheck source=scripts/packaging/environment.sh
 . "$root/libexec/environment.sh"
 exec "$root/libexec/${self##*/}" "$@"

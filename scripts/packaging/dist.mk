@@ -9,7 +9,7 @@ gpu-check-programs: $(PROGRAM) $(GPU_CHECK_PROGRAMS) cuda
 dist:
 	@$(SETUP) install dist
 	@+$(BUILD_NOW) gpu-check-programs
-	@scripts/dist.sh $(BUILD)/dist $(PROGRAM) $(if $(NVCC),$(CUDA_LIBRARY)) $(GPU_CHECK_PROGRAMS)
+	@scripts/packaging/dist.sh $(BUILD)/dist $(PROGRAM) $(if $(NVCC),$(CUDA_LIBRARY)) $(GPU_CHECK_PROGRAMS)
 
 gpu-check:
 	@+$(BUILD_NOW) gpu-check-programs

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Packs the build with everything that it loads but glibc and NVIDIA's libraries. `make dist` runs it.
-#   scripts/dist.sh FOLDER PROGRAM [CUDA_OBJECT] [TEST_PROGRAM...]
+#   scripts/packaging/dist.sh FOLDER PROGRAM [CUDA_OBJECT] [TEST_PROGRAM...]
 set -eu
 
 folder=$1 moonshard=$2
@@ -38,9 +38,9 @@ cp "$(command -v orterun)" "$root/libexec/mpirun"
 for file; do
     case $file in *.so) cp "$file" "$root/libexec" ;; *) cp "$file" "$root/libexec/tests" ;; esac
 done
-cp scripts/dist/environment.sh "$root/libexec"
+cp scripts/packaging/environment.sh "$root/libexec"
 for program in moonshard mpirun orted; do
-    install -m 755 scripts/dist/wrapper.sh "$root/bin/$program"
+    install -m 755 scripts/packaging/wrapper.sh "$root/bin/$program"
 done
 cp "$(lua5.4 -e 'print((package.searchpath("argparse", package.path)))')" "$root/share/lua"
 

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Installs the build, or removes the same files. scripts/install.mk gives the settings in the environment.
-#   scripts/install.sh install|uninstall
+# Installs the build, or removes the same files. scripts/packaging/install.mk gives the settings in the environment.
+#   scripts/packaging/install.sh install|uninstall
 set -eu
 
 action=$1
