@@ -90,9 +90,19 @@ function check.is_value(value)
 end
 
 ---@type table<string, integer>
-check.DTYPE_BYTES = { float32 = 4, bfloat16 = 2, float16 = 2, int64 = 8, int32 = 4, bool = 1 }
+check.DTYPE_BYTES = {}
 ---@type table<string, boolean>
-check.FLOATS = { float32 = true, bfloat16 = true, float16 = true }
+check.FLOATS = {}
+---@type string[]
+check.FLOAT_NAMES = {}
+local DTYPE_NAMES = {}
+for i, dtype in ipairs(core.dtypes) do
+  DTYPE_NAMES[i], check.DTYPE_BYTES[dtype.name] = dtype.name, dtype.bytes
+  if dtype.is_float then
+    check.FLOATS[dtype.name] = true
+    table.insert(check.FLOAT_NAMES, dtype.name)
+  end
+end
 
 ---@param value any
 local function is_integer(value)
@@ -141,7 +151,7 @@ local KINDS = {
     end,
   },
   dtype = {
-    "a dtype (float32, bfloat16, float16, int64, int32, bool)",
+    ("a dtype (%s)"):format(table.concat(DTYPE_NAMES, ", ")),
     function(value)
       return check.DTYPE_BYTES[value]
     end,

@@ -22,6 +22,7 @@ local ms = {
   free_memory = core.free_memory,
   time = core.time,
   notice = core.notice,
+  error_code = core.error_code,
   sources = core.sources,
   sorted_pairs = sorted.pairs,
 

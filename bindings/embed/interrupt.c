@@ -30,8 +30,7 @@ static void watch(lua_State *L, lua_Debug *frame) {
         return;
     interp->ctx->interrupt = false;
     interp->interrupted = true;
-    lua_pushfstring(L, "%s: interrupted", ms_lua_origin(L).text);
-    lua_error(L);
+    ms_lua_raise(L, &(ms_error){MS_EINTERRUPT, "interrupted"});
 }
 
 void ms_interrupt(ms_interp *interp) {

@@ -252,8 +252,25 @@ static int l_from_bytes(lua_State *L) {
     return 1;
 }
 
+/* A list of each dtype's { name, bytes, is_float }. */
+static void push_dtypes(lua_State *L) {
+    lua_createtable(L, MS_DTYPE_COUNT, 0);
+    for (ms_dtype dtype = 0; dtype < MS_DTYPE_COUNT; dtype++) {
+        lua_createtable(L, 0, 3);
+        lua_pushstring(L, ms_dtype_name(dtype));
+        lua_setfield(L, -2, "name");
+        lua_pushinteger(L, (lua_Integer)ms_dtype_size(dtype));
+        lua_setfield(L, -2, "bytes");
+        lua_pushboolean(L, ms_is_float(dtype));
+        lua_setfield(L, -2, "is_float");
+        lua_rawseti(L, -2, dtype + 1);
+    }
+}
+
 void ms_lua_open_elements(lua_State *L) {
     static const luaL_Reg functions[] = {{"tensor", l_tensor}, {"totable", l_totable},       {"item", l_item},
                                          {"bytes", l_bytes},   {"from_bytes", l_from_bytes}, {NULL, NULL}};
     luaL_setfuncs(L, functions, 0);
+    push_dtypes(L);
+    lua_setfield(L, -2, "dtypes");
 }

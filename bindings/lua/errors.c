@@ -1,4 +1,4 @@
-/* Raising errors at the script's own line. */
+/* Raising errors at the script's own line. An error is a string, so its code is kept beside it, in the registry. */
 #include "bindings/lua/binding.h"
 #include "bindings/lua/module.h"
 #include "vm/base/thread_env.h"
@@ -9,6 +9,13 @@
 #include <string.h>
 
 static const char last_error_key = 0; /* its address names, in the registry, the last ms_error raised */
+
+/* The statuses as Lua spells them. Its own errors have none. */
+static const char *const code_names[] = {
+    [MS_OK] = "ok",          [MS_EINVAL] = "invalid",     [MS_ESHAPE] = "shape",  [MS_EDTYPE] = "dtype",
+    [MS_ELAYOUT] = "layout", [MS_EDATA] = "data",         [MS_ENOMEM] = "memory", [MS_EIO] = "io",
+    [MS_EDEVICE] = "device", [MS_EMISMATCH] = "mismatch", [MS_ECOMM] = "comm",    [MS_EINTERRUPT] = "interrupt",
+    [MS_ELUA] = NULL};
 
 bool ms_lua_in_script(lua_State *L, lua_Debug *frame) {
     lua_getinfo(L, "Sl", frame);
@@ -76,10 +83,18 @@ ms_status ms_lua_error_status(lua_State *L, int index) {
     return last && last->code != MS_OK && strstr(lua_tostring(L, index), last->message) ? last->code : MS_ELUA;
 }
 
-/* fail(message, out_of_memory). An error that the stdlib has caught and added words to keeps its status. */
+/* error_code(message) */
+static int l_error_code(lua_State *L) {
+    ms_status status = ms_lua_error_status(L, 1);
+    lua_pushstring(L, status > MS_OK && status < MS_ELUA ? code_names[status] : NULL);
+    return 1;
+}
+
+/* fail(message, code). Without a code, an error that the stdlib has caught and added words to keeps its own. */
 static int l_fail(lua_State *L) {
     const char *message = luaL_checkstring(L, 1);
-    ms_status cause = lua_toboolean(L, 2) ? MS_ENOMEM : ms_lua_error_status(L, 1);
+    ms_status cause =
+        lua_isnoneornil(L, 2) ? ms_lua_error_status(L, 1) : (ms_status)luaL_checkoption(L, 2, NULL, code_names);
     ms_error err;
     ms_error_set(&err, cause == MS_ELUA ? MS_EINVAL : cause, "%s", message);
     ms_lua_raise(L, &err);
@@ -139,8 +154,13 @@ static int l_entry(lua_State *L) {
 }
 
 void ms_lua_open_errors(lua_State *L) {
-    static const luaL_Reg functions[] = {{"fail", l_fail},     {"suggest", l_suggest}, {"describe", l_describe},
-                                         {"origin", l_origin}, {"entry", l_entry},     {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"fail", l_fail},
+                                         {"error_code", l_error_code},
+                                         {"suggest", l_suggest},
+                                         {"describe", l_describe},
+                                         {"origin", l_origin},
+                                         {"entry", l_entry},
+                                         {NULL, NULL}};
     ms_lua_scratch(L, 1, sizeof(ms_error));
     lua_rawsetp(L, LUA_REGISTRYINDEX, &last_error_key);
     luaL_setfuncs(L, functions, 0);

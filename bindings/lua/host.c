@@ -12,7 +12,13 @@ static int l_need_files(lua_State *L) {
     return 0;
 }
 
+/* is_capped(): whether the host limits this interpreter's memory. */
+static int l_is_capped(lua_State *L) {
+    lua_pushboolean(L, ms_lua_context(L)->device->ledger.limit > 0);
+    return 1;
+}
+
 void ms_lua_open_host(lua_State *L) {
-    lua_pushcfunction(L, l_need_files);
-    lua_setfield(L, -2, "need_files");
+    static const luaL_Reg functions[] = {{"need_files", l_need_files}, {"is_capped", l_is_capped}, {NULL, NULL}};
+    luaL_setfuncs(L, functions, 0);
 }

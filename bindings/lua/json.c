@@ -198,7 +198,7 @@ static int l_encode(lua_State *L) {
     size_t length = json_dumpb(value, NULL, 0, flags);
     luaL_Buffer text;
     if (length == 0 || json_dumpb(value, luaL_buffinitsize(L, &text, length), length, flags) != length)
-        ms_lua_error(L, "out of memory");
+        ms_lua_raise(L, &(ms_error){MS_ENOMEM, "out of memory"});
     luaL_pushresultsize(&text, length);
     return 1;
 }

@@ -61,7 +61,7 @@ static void amend_tree(lua_State *L, handle *h, int amend) {
     model = json_object_get(amended, "model");
     if ((vocab && json_object_set(model, "vocab", vocab) != 0) ||
         (h->merges && json_object_set(model, "merges", h->merges) != 0))
-        ms_lua_error(L, "out of memory");
+        ms_lua_raise(L, &(ms_error){MS_ENOMEM, "out of memory"});
     json_decref(h->tree);
     h->tree = json_incref(amended);
 }

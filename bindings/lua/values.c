@@ -36,7 +36,7 @@ void *ms_lua_new(lua_State *L, const char *type, size_t bytes) {
 void *ms_lua_scratch(lua_State *L, size_t count, size_t item_bytes) {
     size_t bytes;
     if (__builtin_mul_overflow(count, item_bytes, &bytes))
-        ms_lua_error(L, "out of memory");
+        ms_lua_raise(L, &(ms_error){MS_ENOMEM, "out of memory"});
     return memset(lua_newuserdatauv(L, bytes, 0), 0, bytes);
 }
 

@@ -20,7 +20,7 @@ local COMMAND = {
     {
       "Writing",
       { "--to", { "string", choices = { "hf", "moonshard" } }, "The format" },
-      { "--dtype", { "string", choices = { "float32", "bfloat16", "float16" } }, "In place of the stored one" },
+      { "--dtype", { "string", choices = check.FLOAT_NAMES }, "In place of the stored one" },
       { "--max-shard-size", rules.TEXT, "Of each safetensors file, for hf (5GB)" },
       { "--vocab-size", rules.count(), "Keep this many tokens, to drop Megatron's padding" },
       { "--tokenizer", rules.TEXT, "A folder or tokenizer.json for the model, which grows to fit it" },

@@ -20,6 +20,11 @@ function ms.time() end
 ---@param text string
 function ms.notice(text) end
 
+---The code of the latest error that Moonshard raised, if `message` is or contains that error.
+---@param message any as `pcall` gives it
+---@return string? code such as "memory", "shape" or "interrupt"
+function ms.error_code(message) end
+
 ---The standard library's text, by path.
 ---@return table<string, string>
 function ms.sources() end

@@ -1,6 +1,7 @@
 -- Finds the fastest layouts that fit. There are too many to compile each, so they are put in order by estimates from a
 -- few compiled programs. Only those that are then planned in full are reported.
 local Costs = require "moonshard.plan.costs"
+local core = require "moonshard.core"
 local cut = require "moonshard.pipeline.cuts"
 local outlines = require "moonshard.plan.outline"
 local predict = require "moonshard.plan.predict"
@@ -44,7 +45,7 @@ end
 ---@return any result or false
 function Search:attempt(f, ...)
   local done, result = pcall(f, ...)
-  if not done and tostring(result):find "interrupted$" then
+  if not done and core.error_code(result) == "interrupt" then
     error(result, 0)
   end
   self.problem = self.problem or not done and tostring(result) or nil

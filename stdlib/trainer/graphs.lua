@@ -66,8 +66,9 @@ end
 local function rebuild(trainer, old, changes)
   local _ <close> = setmetatable({}, {
     __close = function(_, failure)
-      if type(failure) == "string" and failure:find "param '[^\n]*' exists as" then
-        error(("%s. '%s' has changed; for new shapes, call trainer:set_model"):format(failure, changes[1].name), 0)
+      if core.error_code(failure) == "shape" then
+        local message = "%s. '%s' has changed; for parameters of new shapes, call trainer:set_model"
+        error(message:format(failure, changes[1].name), 0)
       end
     end,
   })

@@ -72,7 +72,7 @@ local function bind_optimizer(self, graph)
   self.optimizer:set(self.settings)
 end
 
----Until it is closed, an error that says that this batch does not fit gains a layout that would.
+---Until it is closed, an error about memory gains a layout that would fit. Plans know nothing of a host's own cap.
 ---@param self ms.Trainer
 ---@param batch ms.Batch
 ---@param use ms.Use
@@ -80,9 +80,9 @@ end
 function planning.advising(self, batch, use)
   return setmetatable({}, {
     __close = function(_, failure)
-      if type(failure) == "string" and failure:find " needs? %d.* free for " then
+      if core.error_code(failure) == "memory" and not core.is_capped() then
         local done, advice = pcall(require("moonshard.plan.advice"), self, batch, use)
-        core.fail(done and advice and failure .. "\n" .. advice or failure)
+        core.fail(done and advice and failure .. "\n" .. advice or failure, "memory")
       end
     end,
   })

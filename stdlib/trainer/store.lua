@@ -70,7 +70,7 @@ function Store:admit(spec, init)
   local was, now = parameters.describe(entry), parameters.describe(self.tp.size == 1 and whole or spec)
   if was ~= now then
     local message = "param '%s' exists as %s, but this call of the model makes it %s; it must be the same in every call"
-    check.fail(message, spec.name, was, now)
+    core.fail(message:format(spec.name, was, now), "shape")
   elseif not entry.current then
     check.fail("param '%s' was made for the mesh or device of an earlier ms.init; use a new scope", spec.name)
   end
@@ -150,7 +150,7 @@ function Store:check_room(specs, with_gradients)
     local free, needed = core.bytes_text(core.free_memory()), core.bytes_text(bytes)
     local extra, plural = with_gradients and " and their gradients" or "", sharers > 1 and "s" or ""
     local name, shape = largest.name, check.shape_text(largest.shape)
-    core.fail(message:format(extra, needed, device, free, sharers, plural, name, shape), true)
+    core.fail(message:format(extra, needed, device, free, sharers, plural, name, shape), "memory")
   end
   return bytes
 end

@@ -23,7 +23,7 @@ local ORIGIN = "moonshard_origin" -- in the metadata of each file of weights
 
 local OPTIONS = {
   origin = { "string" },
-  dtype = { "string", choices = { "float32", "bfloat16", "float16" } },
+  dtype = { "string", choices = check.FLOAT_NAMES },
   shard_size = { "integer", 5000000000, min = 1 },
 }
 
