@@ -1,7 +1,7 @@
 -- Low-rank adapters (Hu et al., 2021): a weight W stays frozen, and the layers that read it see W + scale * B A.
 -- All three are parameters named after W, so they are split, saved and loaded like any others, and whatever holds them
 -- can be merged without knowing the model.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local Source = require "moonshard.formats.source"
 local building = require "moonshard.building"
 local check = require "moonshard.check"

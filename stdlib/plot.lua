@@ -1,7 +1,8 @@
 -- A curve in the terminal.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local ms = require "moonshard"
+local ms = require "moonshard.base"
+local json = require "moonshard.json"
 local sorted = require "moonshard.sorted"
 
 ---@class ms.PlotOptions
@@ -35,7 +36,7 @@ local function read_metrics(path, field)
     number = number + 1
     local half_written = ending == "" and number > 1 and not line:find "}%s*$"
     if line:find "%S" and not half_written then
-      local record = ms.json.decode(line, ("%s, line %d"):format(path, number))
+      local record = json.decode(line, ("%s, line %d"):format(path, number))
       if type(record) ~= "table" or type(record.step) ~= "number" then
         check.fail("plot: line %d of '%s' has no step; give a file that --metrics wrote", number, path)
       end

@@ -1,7 +1,7 @@
 -- Writes TensorBoard's event files.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local saves = require "moonshard.checkpoint.folder"
 local sorted = require "moonshard.sorted"
 

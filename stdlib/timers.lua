@@ -1,7 +1,7 @@
 -- Named timers, with their minimum and maximum over the ranks, as in Megatron.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local sorted = require "moonshard.sorted"
 
 local timers = {}

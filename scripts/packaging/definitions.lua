@@ -1,5 +1,6 @@
 -- Prints the LuaLS definitions of `require "moonshard"`, from the index that help() uses. The standard library itself
 -- would not do, since it makes many of its functions at run time.
+local ms = require "moonshard" -- first: the index lists what this has gathered
 local index = require "moonshard.help.index"
 
 ---@param tag string
@@ -46,7 +47,7 @@ local function write_library(library)
     print(("---@overload fun(%s): %s"):format(table.concat(params, ", "), library.call.returns[1].type))
   end
   print((library == index.root and "local %s = {}" or "%s = {}"):format(library.name))
-  for key, value in require("moonshard").sorted_pairs(library.value) do
+  for key, value in ms.sorted_pairs(library.value) do
     if type(value) ~= "function" and type(value) ~= "table" then
       print(("%s.%s = nil ---@type %s"):format(library.name, key, type(value)))
     end

@@ -1,10 +1,11 @@
 -- The tokens of texts, kept on disk so that they are made once and every rank can map them.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local corpus = require "moonshard.data.corpus"
 local formats = require "moonshard.data.formats"
 local inputs = require "moonshard.data.inputs"
+local json = require "moonshard.json"
 
 local VERSION = "3" -- raise it when the same input comes to give other tokens
 local BEAT_SECONDS = 0.25
@@ -71,7 +72,7 @@ local function build(prefix, list, tokenizer, recipe)
     end
   end
   local counts = inputs.tokenize(builder, list, { name = recipe.name, after_step = after_step })
-  core.write_file(prefix .. ".json", ms.json.encode(counts))
+  core.write_file(prefix .. ".json", json.encode(counts))
   builder:commit()
   ms.notice(("tokenized %s in %.1f s, cached as %s.bin"):format(recipe.name, ms.time() - start, prefix))
 end
@@ -95,5 +96,5 @@ return function(list, tokenizer, recipe, folder)
   end
   local tokens = corpus.map(prefix, "indexed")
   tokens.name, tokens.pairs = recipe.name, recipe.fields[2] ~= nil
-  return tokens, ms.json.decode(core.read_file(prefix .. ".json"))
+  return tokens, json.decode(core.read_file(prefix .. ".json"))
 end

@@ -1,6 +1,6 @@
 -- A corpus is a run of tokens, or of an array's rows, that can be read anywhere. A file is mapped and never loaded, so
 -- its size does not matter.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 

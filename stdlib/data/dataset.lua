@@ -1,6 +1,6 @@
 -- What the kinds of dataset share. A sample depends only on its index, so every layout and every resumed run sees the
 -- same ones.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local random = require "moonshard.data.random"
 local sorted = require "moonshard.sorted"

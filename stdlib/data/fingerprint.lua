@@ -1,5 +1,5 @@
 -- Hashes of data that cost the same whatever its size, and know nothing of its paths, times or stored type.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local corpora = require "moonshard.data.corpus"

@@ -1,5 +1,5 @@
 -- From the paths of texts and records to what a corpus builder takes.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local formats = require "moonshard.data.formats"

@@ -1,6 +1,6 @@
 -- Any Lua iterator as a dataset. It is wound forward to the sample that is asked for, and started again to go back,
 -- which is all that resuming takes.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local dataset = require "moonshard.data.dataset"
 local sorted = require "moonshard.sorted"

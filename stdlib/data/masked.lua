@@ -1,5 +1,5 @@
 -- BERT's samples: a pair of segments with some tokens hidden, and whether the second follows the first.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local dataset = require "moonshard.data.dataset"
 local random = require "moonshard.data.random"

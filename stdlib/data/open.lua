@@ -1,5 +1,5 @@
 -- From a path of any kind to its corpus, with a line that says how it was read.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local cached = require "moonshard.data.cache"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
@@ -9,6 +9,7 @@ local folder = require "moonshard.data.folder"
 local formats = require "moonshard.data.formats"
 local inputs = require "moonshard.data.inputs"
 local records = require "moonshard.data.records"
+local tokenizers = require "moonshard.tokenizer"
 
 local OPTIONS = {
   tokenizer = { "table" },
@@ -141,7 +142,7 @@ end
 ---@param options ms.data.OpenOptions
 ---@return ms.data.Corpus
 local function open_texts(path, options)
-  local source, tokenizer = find_files(path, options), options.tokenizer or ms.tokenizer.bytes()
+  local source, tokenizer = find_files(path, options), options.tokenizer or tokenizers.bytes()
   local first, leader = source.list[1], source.leader
   local is_alone = first.path == path and (first.format == "text" or first.format == "bytes")
   if is_alone and not next(tokenizer.files) and (first.format == "bytes" or is_verbatim(first)) then

@@ -1,5 +1,5 @@
 -- Next-token samples: windows of a corpus, or its prompts with their completions.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local corpora = require "moonshard.data.corpus"

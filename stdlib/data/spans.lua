@@ -1,5 +1,5 @@
 -- T5's samples: a text in which sentinels stand for some spans, and those spans as the target.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local dataset = require "moonshard.data.dataset"
 local random = require "moonshard.data.random"

@@ -1,9 +1,10 @@
 -- A stored model with rows for more tokens. Each new row is the mean of the old ones, so a new token's logit is the
 -- mean of theirs: it takes at most 1 / vocabulary of the probability, and the other logits stay as they are.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local Source = require "moonshard.formats.source"
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
+local models = require "moonshard.models"
 local parts = require "moonshard.formats.parts"
 
 ---@param part ms.formats.Part
@@ -41,8 +42,8 @@ return function(source, vocabulary)
   end
   local model, grown = config.public(config.complete("load", before)), {}
   model.vocabulary = vocabulary
-  local old = ms.models.shapes(before)
-  for i, parameter in ipairs(ms.models.shapes(model)) do
+  local old = models.shapes(before)
+  for i, parameter in ipairs(models.shapes(model)) do
     grown[parameter.name] = parameter.shape[1] ~= old[i].shape[1] or nil
   end
   return Source.view(source, { model = model, grown = grown }, function(inner, name)

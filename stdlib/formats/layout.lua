@@ -1,6 +1,6 @@
 -- Turns a format's table of names into the tensors that it stores for a model, and says how files differ from that.
-local ms = require "moonshard"
 local check = require "moonshard.check"
+local models = require "moonshard.models"
 local parts = require "moonshard.formats.parts"
 
 local layout = {}
@@ -33,7 +33,7 @@ function layout.expand(rows, model)
       row_of[row[i]] = row
     end
   end
-  for _, parameter in ipairs(ms.models.shapes(model)) do
+  for _, parameter in ipairs(models.shapes(model)) do
     local layer, suffix = parameter.name:match "^(.*)(%.%a+)$"
     local block = tonumber(layer:match "^%a+(%d+)%.")
     local row = row_of[parameter.name] or row_of[layer:gsub("^(%a+)%d+%.", "%1#.")]
@@ -84,11 +84,11 @@ end
 ---@param options table with `family`
 ---@return ms.models.Config
 function layout.model(where, options)
-  local ok, model = pcall(ms.models.build, options)
+  local ok, model = pcall(models.build, options)
   if not ok then
     check.fail("%s: %s", where, (tostring(model):gsub("^[^\n]-:%d+: ", "")))
   end
-  return ms.models.describe(model) --[[@as ms.models.Config]]
+  return models.describe(model) --[[@as ms.models.Config]]
 end
 
 return layout

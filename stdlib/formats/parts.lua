@@ -1,6 +1,6 @@
 -- Tensors that are not read yet. Formats differ in how they cut, join and turn matrices, and these compose those steps
 -- so that a read fetches only the slice that was asked for.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 

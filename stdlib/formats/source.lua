@@ -1,5 +1,5 @@
 -- A source made of parts: a model in another program's files, seen in our names and layouts, or a view of any source.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local parts = require "moonshard.formats.parts"
 

@@ -1,7 +1,7 @@
 -- Every public name, with the annotations that describe it.
 local annotations = require "moonshard.help.annotations"
 local core = require "moonshard.core"
-local ms = require "moonshard"
+local ms = require "moonshard.base" -- with all that init.lua has added to it
 local sorted = require "moonshard.sorted"
 
 ---@class ms.help.Topic

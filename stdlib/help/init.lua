@@ -1,6 +1,6 @@
 -- help(name), from the annotations of the standard library.
 local check = require "moonshard.check"
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 
 local WIDTH = 110
 

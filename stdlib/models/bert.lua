@@ -1,6 +1,6 @@
 -- BERT. The original form normalises after the embeddings and after each residual sum; Megatron's does before each
 -- sublayer and at the end.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local nn = require "moonshard.nn"
 local parts = require "moonshard.models.parts"
 

@@ -5,6 +5,8 @@ local sorted = require "moonshard.sorted"
 
 local config = {}
 
+local made_from = setmetatable({}, { __mode = "k" }) -- each model's complete configuration
+
 local FAMILY, OF_THE_LAYOUT = { "string", choices = sorted.keys(families) }, { "layers_per_stage", "decoder_stage" }
 
 ---@param ... table
@@ -71,7 +73,15 @@ end
 ---@param complete ms.models.Config
 ---@return function model
 function config.model(complete)
-  return require("moonshard.models." .. families[complete.family].module)(complete)
+  local model = require("moonshard.models." .. families[complete.family].module)(complete)
+  made_from[model] = complete
+  return model
+end
+
+---@param model function
+---@return ms.models.Config? config nil unless `config.model` made it
+function config.describe(model)
+  return made_from[model] and config.public(made_from[model])
 end
 
 return config

@@ -1,5 +1,5 @@
 -- The causal transformer that GPT and Llama both are, with a norm before each sublayer.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local nn = require "moonshard.nn"
 local parts = require "moonshard.models.parts"
 

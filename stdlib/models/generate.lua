@@ -1,9 +1,11 @@
 -- Continues a text with a causal language model, a token at a time.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
+local configs = require "moonshard.models.config"
 local core = require "moonshard.core"
 local random = require "moonshard.data.random"
 local sample = require "moonshard.models.sampling"
+local tokenizers = require "moonshard.tokenizer"
 
 ---@class ms.models.GenerateOptions
 ---@field tokenizer? ms.Tokenizer bytes by default
@@ -162,8 +164,8 @@ end
 ---@return integer[] ids likewise
 return function(trainer, prompt, given)
   local options = check.options("generate", given, OPTIONS)
-  local config = ms.models.describe(check.argument("generate", "the trainer", trainer, "table").options.model)
-  local tokenizer, context = options.tokenizer or ms.tokenizer.bytes(), options.context or config and config.context
+  local config = configs.describe(check.argument("generate", "the trainer", trainer, "table").options.model)
+  local tokenizer, context = options.tokenizer or tokenizers.bytes(), options.context or config and config.context
   check.argument("generate", "the prompt", prompt, "string|table")
   local ids = type(prompt) == "string" and encode_prompt(tokenizer, prompt)
     or table.move(prompt --[[@as integer[] ]], 1, #prompt, 1, {})

@@ -10,78 +10,67 @@ local models = { generate = require "moonshard.models.generate" }
 
 local ONE_RANK = { dp = { size = 1 } } ---@type any
 
----@type table<function, ms.models.Config>
-local configs = setmetatable({}, { __mode = "k" })
-
----@param complete ms.models.Config
----@return function model
-local function make(complete)
-  local model = config.model(complete)
-  configs[model] = complete
-  return model
-end
-
 ---GPT-2 as Megatron has it: by default learned positions, layer norms, GELU, biases and a tied head.
 ---@param options ms.models.GptOptions
 ---@return function model
 function models.gpt(options)
-  return make(config.of_options("gpt", options))
+  return config.model(config.of_options("gpt", options))
 end
 
 ---Rotary positions, RMS norms, SwiGLU and no biases.
 ---@param options ms.models.LlamaOptions
 ---@return function model
 function models.llama(options)
-  return make(config.of_options("llama", options))
+  return config.model(config.of_options("llama", options))
 end
 
 ---Yuan 2.0: a Llama whose queries and keys see a short causal filter.
 ---@param options ms.models.YuanOptions
 ---@return function model
 function models.yuan(options)
-  return make(config.of_options("yuan", options))
+  return config.model(config.of_options("yuan", options))
 end
 
 ---GPT-2 with Transformer-XL's memory and relative encoding.
 ---@param options ms.models.XlOptions
 ---@return function model
 function models.xl(options)
-  return make(config.of_options("xl", options))
+  return config.model(config.of_options("xl", options))
 end
 
 ---BERT, with its masked-LM and next-sentence heads.
 ---@param options ms.models.BertOptions
 ---@return function model
 function models.bert(options)
-  return make(config.of_options("bert", options))
+  return config.model(config.of_options("bert", options))
 end
 
 ---T5, an encoder and a decoder.
 ---@param options ms.models.T5Options
 ---@return function model
 function models.t5(options)
-  return make(config.of_options("t5", options))
+  return config.model(config.of_options("t5", options))
 end
 
 ---An LSTM or mLSTM language model, which carries its state from batch to batch.
 ---@param options ms.models.RnnOptions
 ---@return function model
 function models.rnn(options)
-  return make(config.of_options("rnn", options))
+  return config.model(config.of_options("rnn", options))
 end
 
 ---The model that a configuration describes.
 ---@param given ms.models.Config
 ---@return function model
 function models.build(given)
-  return make(config.complete("models.build", given))
+  return config.model(config.complete("models.build", given))
 end
 
 ---A model's configuration: `family` and that family's options.
 ---@param model function
 ---@return ms.models.Config? config with its defaults filled in; nil for a function that is not one of these models
 function models.describe(model)
-  return configs[model] and config.public(configs[model])
+  return config.describe(model)
 end
 
 ---The names and shapes of a configuration's parameters. It needs no ranks and allocates nothing.

@@ -1,5 +1,5 @@
 -- What the families have in common: their feeds, and the parts of a transformer that its options choose.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local nn = require "moonshard.nn"
 

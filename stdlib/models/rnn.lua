@@ -1,5 +1,5 @@
 -- A recurrent language model: LSTM or mLSTM layers, whose state goes on from each batch to the next.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local nn = require "moonshard.nn"
 local parts = require "moonshard.models.parts"
 

@@ -1,6 +1,6 @@
 -- T5, an encoder and a decoder with a norm before each sublayer. The original form has RMS norms, no biases, and a
 -- learned bias by distance on unscaled scores. Megatron's is made of GPT-2's parts.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local nn = require "moonshard.nn"
 local parts = require "moonshard.models.parts"
 

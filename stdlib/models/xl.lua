@@ -1,5 +1,5 @@
 -- GPT-2 with Transformer-XL's memory and relative encoding. Each layer remembers its inputs from the batches before.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local nn = require "moonshard.nn"
 local parts = require "moonshard.models.parts"
 

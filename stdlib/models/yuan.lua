@@ -1,5 +1,5 @@
 -- Yuan 2.0: a Llama whose queries and keys see a filter over each position and the two before it.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local nn = require "moonshard.nn"
 local parts = require "moonshard.models.parts"
 

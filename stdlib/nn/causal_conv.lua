@@ -1,4 +1,4 @@
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local common = require "moonshard.nn.common"
 

@@ -1,5 +1,5 @@
 -- What the layers share: their checks, and the bodies that a plain layer has in common with its parallel forms.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 

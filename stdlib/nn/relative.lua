@@ -1,6 +1,6 @@
 -- Attention by the distance from a query to a key: T5's table of biases, and Transformer-XL's encoding. Each is made
 -- once, for all the layers that share it.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local column_linear = require "moonshard.nn.column_linear"
 local common = require "moonshard.nn.common"

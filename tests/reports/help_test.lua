@@ -1,5 +1,5 @@
-local index = require "moonshard.help.index"
 local ms = require "moonshard"
+local index = require "moonshard.help.index"
 local printed = require "tests.reports.printed"
 local t = require "tests.support"
 

@@ -1,8 +1,9 @@
 -- PEFT's LoRA adapter beside a model, added into the weights so that they compute what PEFT's model does.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local config = require "moonshard.formats.hf.config"
 local core = require "moonshard.core"
+local json = require "moonshard.json"
 local layout = require "moonshard.formats.layout"
 local parts = require "moonshard.formats.parts"
 local patterns = require "moonshard.formats.hf.patterns"
@@ -42,7 +43,7 @@ local announced = {} ---@type table<string, boolean> a run opens its model more 
 local function read_settings(path)
   local where, given, settings, problems = ("'%s'"):format(path), config.object(path), {}, {}
   if given.peft_type ~= "LORA" then
-    check.fail("%s: peft_type = %s is not implemented; LORA is", where, config.show(given.peft_type or ms.json.null))
+    check.fail("%s: peft_type = %s is not implemented; LORA is", where, config.show(given.peft_type or json.null))
   end
   for key, value in ms.sorted_pairs(given) do
     local off = not value or type(value) == "table" and next(value) == nil

@@ -1,5 +1,5 @@
 -- BERT in Hugging Face's files. config.json does not say which heads it has; the tensors do.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local activations = require "moonshard.formats.hf.activations"
 local rules = require "moonshard.formats.rules"
 

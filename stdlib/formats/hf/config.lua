@@ -1,6 +1,7 @@
 -- config.json, in and out. A setting is implemented, known to leave the model as it is, or refused.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
+local json = require "moonshard.json"
 local layout = require "moonshard.formats.layout"
 local models = require "moonshard.models.config"
 
@@ -100,19 +101,19 @@ end
 ---@param value any
 ---@return string
 function config.show(value)
-  local text = ms.json.encode(value)
+  local text = json.encode(value)
   return #text > 60 and text:sub(1, 57) .. "..." or text
 end
 
 ---@param path string
 ---@return table<string, any> settings without the nulls
 function config.object(path)
-  local settings = ms.json.read(path)
+  local settings = json.read(path)
   if type(settings) ~= "table" or settings[1] ~= nil then
     check.fail("'%s' should hold a JSON object", path)
   end
   for key, value in pairs(settings) do
-    if value == ms.json.null then
+    if value == json.null then
       settings[key] = nil
     end
   end
@@ -151,7 +152,7 @@ function config.read(path)
     end
     value = check.argument(where, key, value, rule)
     for field, inner in pairs(type(value) == "table" and value or {}) do
-      if inner ~= ms.json.null then
+      if inner ~= json.null then
         unread[key .. "." .. field] = inner
       end
     end

@@ -1,10 +1,12 @@
 -- Writes a Hugging Face folder, a block of rows at a time. The folder appears whole or not at all.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local Source = require "moonshard.formats.source"
 local check = require "moonshard.check"
 local config = require "moonshard.formats.hf.config"
 local core = require "moonshard.core"
+local json = require "moonshard.json"
 local layout = require "moonshard.formats.layout"
+local lora = require "moonshard.lora"
 local parts = require "moonshard.formats.parts"
 local saves = require "moonshard.checkpoint.folder"
 local together = require "moonshard.together"
@@ -246,7 +248,7 @@ local function write(source, folder, options, on_first)
       end
     end
     for name, value in pairs(objects) do
-      core.write_file(staging .. "/" .. name, ms.json.encode(value, { indent = 2 }) .. "\n")
+      core.write_file(staging .. "/" .. name, json.encode(value, { indent = 2 }) .. "\n")
     end
     commit(staging, folder)
   end)
@@ -261,7 +263,7 @@ function export.write(source, folder, given)
     check.fail("export: give trainer:source() or ms.checkpoint.open(path), not %s", check.describe(source))
   end
   folder = check_arguments(source.model, folder)
-  source = ms.lora.merged(options.dtype and parts.precise(source) or source)
+  source = lora.merged(options.dtype and parts.precise(source) or source)
   local _ <close> = ms.eager()
   local function on_first(action)
     together(("exporting to '%s'"):format(folder), function()

@@ -1,11 +1,12 @@
 -- Reads a Hugging Face folder.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local adapter = require "moonshard.formats.hf.adapter"
 local check = require "moonshard.check"
 local config = require "moonshard.formats.hf.config"
 local core = require "moonshard.core"
 local layout = require "moonshard.formats.layout"
 local parts = require "moonshard.formats.parts"
+local tokenizers = require "moonshard.tokenizer"
 local weights = require "moonshard.formats.hf.weights"
 
 local hf = {}
@@ -19,11 +20,11 @@ end
 
 ---The files of a model that gets another tokenizer.
 ---@param files table<string, string> that it came with
----@param tokenizers table<string, string>
+---@param tokenizer_files table<string, string>
 ---@return table<string, string>
-function hf.with_tokenizer(files, tokenizers)
+function hf.with_tokenizer(files, tokenizer_files)
   local all = {}
-  for name, path in pairs(tokenizers) do
+  for name, path in pairs(tokenizer_files) do
     all[name] = path
   end
   for name, path in pairs(files) do
@@ -151,7 +152,7 @@ function hf.read(source, folder)
   if family.decode then
     family.decode(source.parts, model)
   end
-  source.model, source.files = model, ms.tokenizer.find(folder) or {}
+  source.model, source.files = model, tokenizers.find(folder) or {}
   for _, name in ipairs { "config.json", "generation_config.json", table.unpack(family.code or {}) } do
     source.files[name] = core.stat(folder .. "/" .. name) and folder .. "/" .. name
   end

@@ -1,7 +1,8 @@
 -- T5 in Hugging Face's files: the original, and the gated and untied form of version 1.1 and Flan.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local activations = require "moonshard.formats.hf.activations"
 local check = require "moonshard.check"
+local json = require "moonshard.json"
 local rules = require "moonshard.formats.rules"
 
 local TABLES = { "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight" }
@@ -119,7 +120,7 @@ return {
     if not given then
       written.bos_token_id, written.eos_token_id = nil, eos or written.eos_token_id
     end
-    if written.pad_token_id == ms.json.null then
+    if written.pad_token_id == json.null then
       written.pad_token_id = tokenizer and (tokenizer:id "<pad>" or tokenizer:id "[PAD]") or 0
     end
     written.decoder_start_token_id = given or start or written.pad_token_id

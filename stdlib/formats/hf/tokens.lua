@@ -3,9 +3,9 @@ local classes = require "moonshard.tokenizer.classes"
 local ends = require "moonshard.tokenizer.ends"
 local files = require "moonshard.tokenizer.files"
 local json = require "moonshard.json"
-local ms = require "moonshard"
 local read = require "moonshard.tokenizer.read"
 local settings = require "moonshard.tokenizer.settings"
+local tokenizers = require "moonshard.tokenizer"
 
 local tokens = {}
 
@@ -22,7 +22,7 @@ local MARKS_ITS_OWN = { bert = true, t5 = true }
 ---@return ms.Tokenizer? nil also for one that we cannot run, which is still carried along
 local function load(found)
   local fields = read.if_possible(found)
-  return fields and setmetatable(fields, getmetatable(ms.tokenizer.bytes()))
+  return fields and setmetatable(fields, getmetatable(tokenizers.bytes()))
 end
 
 ---@param tokenizer ms.Tokenizer
@@ -101,7 +101,7 @@ function tokens.describe(config, source, family)
     ids[key] = value ~= json.null and value or nil
   end
   ids.decoder_start_token_id = ids.decoder_start_token_id or config.decoder_start_token_id
-  local settled, continues = tokenizer or ms.tokenizer.bytes(), not MARKS_ITS_OWN[source.model.family]
+  local settled, continues = tokenizer or tokenizers.bytes(), not MARKS_ITS_OWN[source.model.family]
   ends.settle(settled, ends.of_source(source))
   local list = settled.end_tokens
   local own = { bos_token_id = settled.bos or not found[GENERATION] and settled.eod or nil, eos_token_id = list[1] }

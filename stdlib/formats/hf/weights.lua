@@ -1,7 +1,8 @@
 -- The weight files of a Hugging Face folder: safetensors or pytorch_model.bin, one file or several with an index.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local json = require "moonshard.json"
 local parts = require "moonshard.formats.parts"
 local torch = require "moonshard.formats.torch"
 local unreadable = require "moonshard.formats.unreadable"
@@ -51,7 +52,7 @@ end
 ---@param path string
 ---@return table<string, string> files by tensor
 local function read_index(path)
-  local index = ms.json.read(path)
+  local index = json.read(path)
   local given = type(index) == "table" and index.weight_map or nil
   local map = check.argument(("'%s'"):format(path), "weight_map", given, "table")
   for name, file in ms.sorted_pairs(map) do

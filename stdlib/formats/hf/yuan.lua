@@ -1,6 +1,7 @@
 -- Yuan 2.0 in Hugging Face's files. Its class is not in transformers, but comes with the published models.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
+local json = require "moonshard.json"
 local layout = require "moonshard.formats.layout"
 local llama = require "moonshard.formats.hf.llama"
 local parts = require "moonshard.formats.parts"
@@ -123,7 +124,7 @@ return {
 
   token_ids = function(written, _, tokenizer)
     written.eod_token = written.eod_token or tokenizer and tokenizer:id "<eod>" or written.eos_token_id
-    written.sep_token = written.sep_token or tokenizer and tokenizer:id "<sep>" or ms.json.null
+    written.sep_token = written.sep_token or tokenizer and tokenizer:id "<sep>" or json.null
   end,
 
   needs = function(model)

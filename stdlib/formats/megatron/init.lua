@@ -1,5 +1,5 @@
 -- Reads a Megatron checkpoint: joins its stages, then its tensor ranks, and takes its fused matrices apart.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local Saved = require "moonshard.formats.megatron.saved"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
@@ -7,6 +7,7 @@ local files = require "moonshard.formats.megatron.files"
 local layout = require "moonshard.formats.layout"
 local parts = require "moonshard.formats.parts"
 local pipeline = require "moonshard.formats.megatron.stages"
+local tokenizers = require "moonshard.tokenizer"
 local torch = require "moonshard.formats.torch"
 
 local megatron = {}
@@ -155,7 +156,7 @@ function megatron.read(source, path, options)
     problems[#problems + 1] = found.origin .. " is no part of this model"
   end
   layout.report(("the weights in %s do not fit its arguments"):format(where), problems)
-  source.files = core.stat(path).kind == "folder" and ms.tokenizer.find(path) or {}
+  source.files = core.stat(path).kind == "folder" and tokenizers.find(path) or {}
   source.notes = {
     { "version", ("%g"):format(version) },
     { "iteration", tostring(stages[1][1].values.iteration or "none") },

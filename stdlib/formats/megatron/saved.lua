@@ -1,5 +1,5 @@
 -- What a Megatron checkpoint says of its model, in its arguments and its shapes, as far as the families share it.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local layout = require "moonshard.formats.layout"

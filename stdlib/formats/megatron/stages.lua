@@ -1,5 +1,5 @@
 -- Joins the pipeline stages of a Megatron checkpoint, under one spelling of its keys.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local sorted = require "moonshard.sorted"
 
 local stages = {}
