@@ -54,8 +54,8 @@ static void place(ms_rule *r) {
 static bool expand(ms_builder *b, const ms_op *op, ms_value *const *in, ms_value **out) {
     ms_value *picked = ms_emit_like(b, "cross_entropy_parts", in, op->n_in, op);
     /* Both are reduced as they are: added to a partial sum, lse would cost the difference its precision. */
-    ms_value *lse = ms_emit(b, "place", MS_IN(ms_output(picked, 1)), MS_ATTRS(MS_STRING("tp", "replicated")));
-    picked = ms_emit(b, "place", MS_IN(picked), MS_ATTRS(MS_STRING("tp", "replicated")));
+    ms_value *lse = ms_emit(b, "place", MS_IN(ms_output(picked, 1)), MS_ATTRS(MS_STRING("to", "reduced")));
+    picked = ms_emit(b, "place", MS_IN(picked), MS_ATTRS(MS_STRING("to", "reduced")));
     ms_value *scored = ms_apply2(b, "ne", in[LABELS], ms_emit_scalar(b, MS_I64, (double)op->attrs[IGNORE_INDEX].i));
     out[0] = ms_emit_masked(b, scored, ms_apply2(b, "sub", lse, picked));
     out[1] = lse;

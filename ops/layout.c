@@ -12,13 +12,13 @@ static ms_status infer_same(const ms_op_def *def, ms_infer *c, ms_error *err) {
 
 /* place */
 
-enum { TP, TP_AXIS, TP_UNIT, SPLIT = 2 };
+enum { OVER, TO, AXIS, UNIT };
 
 static ms_status infer_place(const ms_op_def *def, ms_infer *c, ms_error *err) {
     int axis = 0;
-    int64_t unit = c->attrs[TP_UNIT].i;
-    if (c->attrs[TP].i == SPLIT) {
-        MS_TRY(ms_resolve_axis(c->attrs[TP_AXIS].i, c->in[0], &axis, err));
+    int64_t unit = c->attrs[UNIT].i;
+    if (c->attrs[TO].i == MS_PLACE_SPLIT || c->attrs[TO].i == MS_PLACE_GATHERED) {
+        MS_TRY(ms_resolve_axis(c->attrs[AXIS].i, c->in[0], &axis, err));
         if (unit < 1 || c->in[0]->dims[axis] % unit != 0)
             return ms_fail(err, MS_ESHAPE, "axis %d of %s is not made of units of %" PRId64, axis + 1,
                            ms_shape_str(c->in[0]).text, unit);
@@ -34,15 +34,14 @@ const ms_op_def ms_op_place = {
     .name = "place",
     .inputs = {{.name = "x"}},
     .outputs = {{.name = "out"}},
-    .attrs =
-        (const ms_attr_def[]){
-            {.name = "tp",
-             .type = MS_ATTR_CHOICE,
-             .choices = (const char *const[]){"keep", "replicated", "split", NULL}},
-            {.name = "tp_axis", .type = MS_ATTR_AXIS},
-            {.name = "tp_unit", .type = MS_ATTR_INT, .fallback.i = 1},
-            {.name = "dp", .type = MS_ATTR_CHOICE, .choices = (const char *const[]){"keep", "replicated", NULL}},
-            {0}},
+    .attrs = (const ms_attr_def[]){[OVER] = {.name = "over", .type = MS_ATTR_STRING},
+                                   [TO] = {.name = "to",
+                                           .type = MS_ATTR_CHOICE,
+                                           .choices = (const char *const[]){"keep", "replicated", "split", "reduced",
+                                                                            "gathered", NULL}},
+                                   [AXIS] = {.name = "axis", .type = MS_ATTR_AXIS},
+                                   [UNIT] = {.name = "unit", .type = MS_ATTR_INT, .fallback.i = 1},
+                                   {0}},
     .flags = MS_OP_VIEW,
     .infer = infer_place,
     .grad = grad_place,

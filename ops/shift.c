@@ -40,21 +40,23 @@ static ms_value *part(ms_builder *b, ms_value *x, int axis, int64_t from, int64_
 /* A halo: only the elements that leave each unit of the split are gathered, and the next unit takes them. */
 static bool expand(ms_builder *b, const ms_op *op, ms_value *const *in, ms_value **out) {
     int axis = axis_of(op);
-    const ms_placement *have = in[0]->placement;
-    ms_axis over = have[MS_TP].kind == MS_SPLIT && have[MS_TP].dim == axis ? MS_TP : MS_DP;
+    int64_t parts = 1; /* of the innermost split, whose units the others are made of */
+    for (const ms_placement *have = in[0]->placement; have < in[0]->placement + MS_MAX_AXES; have++)
+        if (have->kind == MS_SPLIT && have->dim == axis)
+            parts = have->parts;
     ms_desc units = in[0]->desc;
-    int64_t unit = units.dims[axis] / have[over].parts, by = distance(op, units.dims[axis]), halo = by < 0 ? -by : by;
+    int64_t unit = units.dims[axis] / parts, by = distance(op, units.dims[axis]), halo = by < 0 ? -by : by;
     if (halo > unit || units.ndim == MS_MAX_DIMS)
         return false;
     for (int d = units.ndim++; d > axis; d--)
         units.dims[d] = units.dims[d - 1];
-    units.dims[axis] = have[over].parts;
+    units.dims[axis] = parts;
     units.dims[axis + 1] = unit;
 
     ms_value *x = ms_emit_reshape(b, in[0], &units);
     ms_value *leaving = part(b, x, axis + 1, by > 0 ? unit - halo : 0, halo);
     ms_value *staying = part(b, x, axis + 1, by > 0 ? 0 : halo, unit - halo);
-    leaving = ms_emit(b, "place", MS_IN(leaving), MS_ATTRS(MS_STRING(over == MS_TP ? "tp" : "dp", "replicated")));
+    leaving = ms_emit(b, "place", MS_IN(leaving), MS_ATTRS(MS_STRING("to", "gathered"), MS_INT("axis", axis)));
     ms_value *arriving = shifted(b, leaving, axis, by > 0 ? 1 : -1);
     ms_value *joined = ms_emit(b, "concat", MS_IN(by > 0 ? arriving : staying, by > 0 ? staying : arriving),
                                MS_ATTRS(MS_INT("axis", axis + 1)));

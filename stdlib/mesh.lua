@@ -46,6 +46,10 @@ end
 
 local RINGS = { world = 0, tp = -1, dp = -2, pp = -3, model = -4 }
 
+-- The rings of dp's factors come in pairs, below those of tied parameters.
+local FIRST_FACTOR, MOST_FACTORS = -262, 19
+local factors = setmetatable({}, { __mode = "k" }) ---@type table<ms.Mesh, integer[]> their sizes
+
 local current ---@type ms.Mesh?
 local epoch = 0
 local chosen_device ---@type string? the options that opened the device in use
@@ -295,7 +299,39 @@ function mesh.ring_name(ring_id)
       return name
     end
   end
+  if ring_id <= FIRST_FACTOR then
+    return ring_id % 2 == 0 and "fsdp" or "replicas"
+  end
   return ring_id < 0 and "tied" or "ring " .. ring_id
+end
+
+---Splits dp into blocks of consecutive ranks. Every rank calls it.
+---@param size integer of a block; it divides dp
+---@return ms.Group within this rank's block
+---@return ms.Group across the ranks at its place in every block
+function mesh.factor_dp(size)
+  local groups, slot = mesh.current(), 1
+  local dp, sizes = groups.dp, not pretence and factors[groups] or {}
+  while sizes[slot] and sizes[slot] ~= size do
+    slot = slot + 1
+  end
+  if slot > MOST_FACTORS then
+    check.fail("one mesh can be sharded in at most %d sizes; call ms.init again", MOST_FACTORS)
+  elseif not pretence then
+    sizes[slot], factors[groups] = size, sizes
+  end
+  local function factor(ring_id, first, count, stride)
+    local ranks = {}
+    for i = 0, count - 1 do
+      ranks[i + 1] = dp.ranks[first + i * stride + 1]
+    end
+    if count == dp.size then
+      return dp
+    end
+    return pretence and { ring_id = ring_id, rank = 0, size = count, ranks = ranks } or mesh.new_group(ring_id, ranks)
+  end
+  local ring_id = FIRST_FACTOR - 2 * (slot - 1)
+  return factor(ring_id, dp.rank // size * size, size, 1), factor(ring_id - 1, dp.rank % size, dp.size // size, size)
 end
 
 ---Makes a ring. Only its members call this.

@@ -60,10 +60,13 @@ end
 function parameters.place(x, given)
   check.argument("place", "x", x, "value")
   local placement, axis = check_placement("place", given, x.shape or {})
-  if axis then
-    return (ops.apply("place", { x }, { tp = "split", tp_axis = axis, tp_unit = placement.tp.unit, dp = placement.dp }))
+  if placement.dp then -- first, since tp may then split the rows
+    x = ops.apply("place", { x }, { over = "dp", to = "replicated" })
   end
-  return (ops.apply("place", { x }, placement))
+  if axis then
+    return (ops.apply("place", { x }, { over = "tp", to = "split", axis = axis, unit = placement.tp.unit }))
+  end
+  return (ops.apply("place", { x }, { over = "tp", to = placement.tp or "keep" }))
 end
 
 ---What a parameter is, apart from its values.
@@ -74,6 +77,7 @@ end
 ---@field trainable boolean
 ---@field split? integer the axis that tp splits
 ---@field parts? integer how many units lie along it
+---@field shard? integer the axis that shard_parameters splits, within tp's slice
 ---@field layer? integer how many ms.layer marks came before it
 ---@field holders? integer in a pipeline, a bit for each rank that has it
 
@@ -82,6 +86,18 @@ end
 function parameters.describe(spec)
   local text = spec.dtype .. check.shape_text(spec.shape)
   return spec.split and ("%s split along axis %d in %d units"):format(text, spec.split, spec.parts) or text
+end
+
+---Makes a persistable variable lie on the ranks as a parameter does.
+---@param variable ms.Variable
+---@param like { shape: integer[], split: integer?, parts: integer?, shard: integer? }
+function parameters.store_split(variable, like)
+  if like.split then
+    core.split_variable(variable, "tp", like.split, like.parts)
+  end
+  if like.shard then
+    core.split_variable(variable, "fsdp", like.shard, like.shape[like.shard])
+  end
 end
 
 ---@param program ms.Program
@@ -96,9 +112,7 @@ function parameters.declare(program, spec, init)
     trainable = spec.trainable,
     initializer = init,
   }
-  if spec.split then
-    core.split_variable(parameter, spec.split, spec.parts)
-  end
+  parameters.store_split(parameter, spec)
   return parameter
 end
 

@@ -4,6 +4,8 @@
 #include "bindings/lua/graph.h"
 #include "bindings/lua/optimizer.h"
 
+#include <string.h>
+
 #define JOB "ms.Job"
 #define ARENA "ms.Arena"
 
@@ -35,17 +37,55 @@ static int l_close_job(lua_State *L) {
     return 0;
 }
 
-/* From { tp_size, tp_rank, dp_size, dp_rank, micro_batch_size, first_row }. Leaves scratch memory on the stack. */
+static void read_name(lua_State *L, int table, const char *key, char name[MS_AXIS_NAME]) {
+    size_t length;
+    lua_getfield(L, table, key);
+    const char *text = luaL_checklstring(L, -1, &length);
+    if (length >= MS_AXIS_NAME)
+        ms_lua_error(L, "the name of the axis '%s' is longer than %d bytes", text, MS_AXIS_NAME - 1);
+    memcpy(name, text, length + 1);
+    lua_pop(L, 1);
+}
+
+static int read_choice(lua_State *L, int table, const char *key, const char *const choices[]) {
+    lua_getfield(L, table, key);
+    int choice = luaL_checkoption(L, -1, choices[0], choices);
+    lua_pop(L, 1);
+    return choice;
+}
+
+void ms_lua_read_mesh(lua_State *L, int list, ms_mesh *out) {
+    luaL_checktype(L, list, LUA_TTABLE);
+    *out = (ms_mesh){.count = (int)lua_rawlen(L, list)};
+    if (out->count > MS_MAX_AXES)
+        ms_lua_error(L, "a mesh has at most %d axes", MS_MAX_AXES);
+    for (int i = 0; i < out->count; i++) {
+        ms_axis *axis = &out->axes[i];
+        lua_rawgeti(L, list, i + 1);
+        int table = lua_gettop(L);
+        read_name(L, table, "name", axis->name);
+        read_name(L, table, "factor_of", axis->factor_of);
+        axis->kind = (ms_axis_kind)read_choice(L, table, "kind", (const char *const[]){"model", "batch", "time", NULL});
+        axis->gradient = (ms_gradient_form)read_choice(L, table, "gradient",
+                                                       (const char *const[]){"whole", "partial", "either", NULL});
+        axis->size = (int)ms_lua_get_integer(L, table, "size", 1);
+        axis->rank = (int)ms_lua_get_integer(L, table, "rank", 0);
+        axis->ring_id = (int)ms_lua_get_integer(L, table, "ring_id", 0);
+        lua_pop(L, 1);
+    }
+}
+
+/* From { axes, ring_id, micro_batch_size, first_row }. Leaves scratch memory on the stack. */
 static void read_layout(lua_State *L, int table, ms_layout *out) {
-    out->size[MS_TP] = (int)ms_lua_get_integer(L, table, "tp_size", 1);
-    out->rank[MS_TP] = (int)ms_lua_get_integer(L, table, "tp_rank", 0);
-    out->size[MS_DP] = (int)ms_lua_get_integer(L, table, "dp_size", 1);
-    out->rank[MS_DP] = (int)ms_lua_get_integer(L, table, "dp_rank", 0);
+    lua_getfield(L, table, "axes");
+    ms_lua_read_mesh(L, lua_gettop(L), &out->mesh);
+    out->ring_id = (int)ms_lua_get_integer(L, table, "ring_id", MS_RING_WORLD);
     out->micro_batch_size = ms_lua_get_integer(L, table, "micro_batch_size", 0);
     if (lua_getfield(L, table, "first_row") != LUA_TTABLE)
         return;
-    int64_t *first_row = ms_lua_scratch(L, (size_t)out->size[MS_DP] + 1, sizeof *first_row);
-    for (int d = 0; d <= out->size[MS_DP]; d++) {
+    int ranks = ms_batch_ranks(&out->mesh);
+    int64_t *first_row = ms_lua_scratch(L, (size_t)ranks + 1, sizeof *first_row);
+    for (int d = 0; d <= ranks; d++) {
         lua_rawgeti(L, -2, d + 1);
         first_row[d] = ms_lua_check_integer(L, -1, "a rank's first row");
         lua_pop(L, 1);
@@ -95,6 +135,8 @@ static int l_compile(lua_State *L) {
         (ms_recompute)luaL_checkoption(L, -1, "none", (const char *const[]){"none", "selective", "full", NULL});
     request.recompute_layers = (int)ms_lua_get_integer(L, 2, "recompute_layers", 1);
     request.gather_again = ms_lua_get_boolean(L, 2, "gather_again");
+    if (lua_getfield(L, 2, "reduce_dtype") != LUA_TNIL)
+        request.reduce_dtype = ms_lua_check_dtype(L, -1, "reduce_dtype");
     ms_pipeline pipeline;
     if (lua_getfield(L, 2, "pipeline") == LUA_TTABLE) {
         ms_lua_read_pipeline(L, lua_gettop(L), &pipeline);

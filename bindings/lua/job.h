@@ -14,4 +14,7 @@ int ms_lua_job_summary(lua_State *L);
 int ms_lua_job_program(lua_State *L);
 int ms_lua_job_costs(lua_State *L);
 
+/* From a list of ms.Axis. */
+void ms_lua_read_mesh(lua_State *L, int list, ms_mesh *out);
+
 #endif

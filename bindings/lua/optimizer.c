@@ -100,10 +100,11 @@ static void read_settings(lua_State *L, int table, ms_optimizer_config *config) 
         .moments = (int32_t)ms_lua_get_integer(L, table, "moments", 0),
     };
     config->rings = (ms_optimizer_rings){
-        .data = MS_RING_DP,
+        .data = (int)ms_lua_get_integer(L, table, "data_ring", MS_RING_DP),
         .shard = (int)ms_lua_get_integer(L, table, "shard_ring", MS_RING_NONE),
         .across = (int)ms_lua_get_integer(L, table, "across_ring", MS_RING_NONE),
         .tensor = MS_RING_TP,
+        .slices = (int)ms_lua_get_integer(L, table, "slices_ring", MS_RING_NONE),
         .all = MS_RING_WORLD,
     };
     config->alignment = ms_lua_get_integer(L, table, "alignment", MS_ALIGNMENT);

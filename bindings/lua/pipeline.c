@@ -1,6 +1,8 @@
 /* Pipelines, between the Trainer's tables and vm/passes/pipeline.h. */
 #include "bindings/lua/graph.h"
+#include "bindings/lua/job.h"
 #include "vm/run/scope.h"
+#include "vm/run/shard.h"
 
 /* The list table[key]. Leaves it, and the scratch memory of the result, on the stack. */
 static const int *read_ints(lua_State *L, int table, const char *key, int *count) {
@@ -112,12 +114,14 @@ static int l_holders(lua_State *L) {
     return 1;
 }
 
-/* scope_hold(scope, program, name, holders): records who holds a parameter. Where it has no value, it gets an empty
- * one. */
+/* scope_hold(scope, program, name, holders, axes): records who holds a parameter. Where it has no value, it gets an
+ * empty one. */
 static int l_scope_hold(lua_State *L) {
     ms_scope *scope = ms_lua_check_scope(L, 1);
     const ms_var *var = ms_find_var(ms_lua_check_program(L, 2), luaL_checkstring(L, 3));
     luaL_argcheck(L, var, 3, "no such variable");
+    ms_mesh mesh;
+    ms_lua_read_mesh(L, 5, &mesh);
     ms_entry *entry;
     ms_error err;
     ms_lua_try(L, ms_scope_entry(scope, var->name, &entry, &err), &err);
@@ -126,7 +130,7 @@ static int l_scope_hold(lua_State *L) {
         return 0;
     ms_lua_try(L, ms_tensor_new(ms_lua_context(L)->device, &MS_DESC(var->desc.dtype, 0), &entry->tensor, &err), &err);
     entry->whole = var->desc;
-    entry->tp = var->tp;
+    entry->splits = ms_splits_on(&mesh, &var->splits);
     return 0;
 }
 

@@ -70,16 +70,15 @@ static int l_declare(lua_State *L) {
 /* Whether the entry's slice is the one that this rank holds on the present mesh and device. */
 static bool is_current(lua_State *L, const ms_entry *entry) {
     ms_context *ctx = ms_lua_context(L);
-    ms_group *tp;
-    ms_error err;
-    ms_lua_try(L, ms_find_group(ctx, MS_RING_TP, &tp, &err), &err);
-    ms_desc slice = ms_shard_desc(&entry->whole, entry->tp, tp->size, tp->rank, NULL);
+    ms_desc slice;
+    if (ms_shard_desc(ctx, &entry->whole, &entry->splits, &slice, NULL, &(ms_error){0}) != MS_OK)
+        return false; /* its ring has gone */
     slice = ms_holds(ctx, entry->holders) ? slice : MS_DESC(slice.dtype, 0);
     return entry->tensor->device == ctx->device && ms_same_shape(&slice, &entry->tensor->desc);
 }
 
-/* scope_entry(scope, name): nil, or { shape, dtype, split, parts, holders, current }, which is empty until it holds a
- * tensor. */
+/* scope_entry(scope, name): nil, or { shape, dtype, splits, holders, current }, which is empty until it holds a tensor.
+ * `splits` has { axis, parts, ring_id } by the name of the mesh's axis. */
 static int l_entry(lua_State *L) {
     const ms_entry *entry = ms_scope_find(ms_lua_check_scope(L, 1), check_name(L));
     if (!entry)
@@ -91,10 +90,15 @@ static int l_entry(lua_State *L) {
     ms_lua_set_boolean(L, "current", is_current(L, entry));
     if (entry->holders)
         ms_lua_set_integer(L, "holders", (int64_t)entry->holders);
-    if (entry->tp.kind == MS_SPLIT) {
-        ms_lua_set_integer(L, "split", entry->tp.dim + 1);
-        ms_lua_set_integer(L, "parts", entry->tp.parts);
+    lua_newtable(L);
+    for (const ms_split *split = entry->splits.at; split < entry->splits.at + entry->splits.count; split++) {
+        lua_newtable(L);
+        ms_lua_set_integer(L, "axis", split->dim + 1);
+        ms_lua_set_integer(L, "parts", split->parts);
+        ms_lua_set_integer(L, "ring_id", split->ring_id);
+        lua_setfield(L, -2, split->axis);
     }
+    lua_setfield(L, -2, "splits");
     return 1;
 }
 
@@ -102,9 +106,16 @@ static ms_entry *check_entry(lua_State *L) {
     ms_entry *entry = ms_scope_find(ms_lua_check_scope(L, 1), check_name(L));
     if (!entry)
         ms_lua_error(L, "the scope has no variable '%s'", check_name(L));
-    if (entry->tensor && (entry->tp.kind == MS_SPLIT || entry->holders) && !is_current(L, entry))
+    if (entry->tensor && (entry->splits.count || entry->holders) && !is_current(L, entry))
         ms_lua_error(L, "'%s' was split over the mesh of an earlier ms.init, which is gone", entry->name);
     return entry;
+}
+
+/* The smallest of the mesh's rings that has all who hold a part of the entry. */
+static int readers_of(const ms_entry *entry) {
+    if (entry->splits.count > ms_is_split_over(&entry->splits, MS_RING_TP))
+        return MS_RING_WORLD;
+    return entry->holders ? MS_RING_MODEL : MS_RING_TP;
 }
 
 /* scope_read(scope, name): a host copy of the whole tensor. */
@@ -112,15 +123,15 @@ static int l_read(lua_State *L) {
     const ms_entry *entry = check_entry(L);
     if (!entry->tensor)
         ms_lua_error(L, "'%s' holds no tensor; run the program that writes it, or call set_tensor", entry->name);
-    if (entry->tp.kind == MS_SPLIT || entry->holders)
-        ms_lua_handshake(L, entry->holders ? MS_RING_MODEL : MS_RING_TP, ms_hash_string(0, entry->name),
+    if (entry->splits.count || entry->holders)
+        ms_lua_handshake(L, readers_of(entry), ms_hash_string(0, entry->name),
                          lua_pushfstring(L, "reading '%s'", entry->name),
                          "every rank must read a split parameter, at the same point");
     ms_tensor **slot = ms_lua_new_tensor(L);
     ms_error err;
     ms_context *ctx = ms_lua_context(L);
     if (ms_holds(ctx, entry->holders))
-        ms_lua_try(L, ms_shard_gather(ctx, entry->tensor, &entry->whole, entry->tp, slot, &err), &err);
+        ms_lua_try(L, ms_shard_gather(ctx, entry->tensor, &entry->whole, &entry->splits, slot, &err), &err);
     ms_lua_try(L, ms_shard_spread(ctx, entry->holders, &entry->whole, slot, &err), &err);
     ms_lua_count_tensor(L, *slot);
     return 1;
@@ -140,10 +151,10 @@ static int l_write(lua_State *L) {
         ms_entry_bind(entry, copy);
         ms_tensor_release(copy);
         entry->whole = whole->desc;
-        entry->tp = (ms_placement){0};
+        entry->splits = (ms_splits){0};
     } else if (ms_same_shape(&whole->desc, &entry->whole)) {
         if (ms_holds(ctx, entry->holders))
-            ms_lua_try(L, ms_shard_fill(ctx, entry->tensor, whole, entry->tp, &err), &err);
+            ms_lua_try(L, ms_shard_fill(ctx, entry->tensor, whole, &entry->splits, &err), &err);
     } else {
         ms_lua_error(L, "'%s' has the shape %s, but the tensor given has %s", entry->name,
                      ms_shape_str(&entry->whole).text, ms_shape_str(&whole->desc).text);

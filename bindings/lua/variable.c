@@ -129,15 +129,24 @@ static int l_newindex(lua_State *L) {
     return 0;
 }
 
-/* split_variable(variable, axis, parts): stores it in slices over tp. */
+/* split_variable(variable, over, axis, parts): stores it in slices over the mesh's axis of that name, inside those of
+ * earlier calls. */
 static int l_split(lua_State *L) {
     ms_program *program;
     ms_var *var = check_open(L, 1, &program);
-    int dim = ms_lua_check_int(L, 2, "the axis") - 1;
-    int64_t parts = luaL_checkinteger(L, 3);
-    luaL_argcheck(L, dim >= 0 && dim < var->desc.ndim, 2, "no such axis");
-    luaL_argcheck(L, parts > 0 && var->desc.dims[dim] % parts == 0, 3, "does not divide the axis");
-    var->tp = (ms_placement){.kind = MS_SPLIT, .dim = dim, .parts = parts};
+    size_t length;
+    const char *over = luaL_checklstring(L, 2, &length);
+    int dim = ms_lua_check_int(L, 3, "the axis") - 1;
+    int64_t parts = luaL_checkinteger(L, 4);
+    int at = 0;
+    while (at < var->splits.count && strcmp(var->splits.at[at].axis, over) != 0)
+        at++;
+    luaL_argcheck(L, length < MS_AXIS_NAME && at < MS_MAX_AXES, 2, "no room for it");
+    luaL_argcheck(L, dim >= 0 && dim < var->desc.ndim, 3, "no such axis");
+    luaL_argcheck(L, parts > 0 && var->desc.dims[dim] % parts == 0, 4, "does not divide the axis");
+    var->splits.at[at] = (ms_split){.dim = dim, .parts = parts};
+    memcpy(var->splits.at[at].axis, over, length + 1);
+    var->splits.count += at == var->splits.count;
     program->revision++;
     return 0;
 }

@@ -131,6 +131,7 @@ static ms_optimizer_rings rings_of(const ms_attr *attrs) {
         .shard = ids->count > 1 ? (int)ids->ints[1] : data,
         .across = ids->count > 2 && attrs[HIERARCHICAL].i ? (int)ids->ints[2] : MS_RING_NONE,
         .tensor = MS_RING_NONE,
+        .slices = MS_RING_NONE,
         .all = data,
     };
 }

@@ -9,12 +9,16 @@ local WORTH_COLLECTING = 1 << 18 -- elements
 ---@param part table
 ---@param read fun(axis: integer?, first: integer?, last: integer?): ms.Tensor
 local function fill(part, read)
-  local about, range = core.describe_part(part), {}
-  for axis, size in ipairs(about.shape) do
-    range = size < about.whole[axis] and { axis, about.offset[axis] + 1, about.offset[axis] + size } or range
-  end
+  local about = core.describe_part(part)
   if about.count > 0 then
-    core.fill_part(part, read(table.unpack(range)))
+    local slice
+    for axis, size in ipairs(about.shape) do
+      local first, last = about.offset[axis] + 1, about.offset[axis] + size
+      if size < about.whole[axis] then -- a source reads along one axis
+        slice = slice and functions.slice(slice, axis, first, last) or read(axis, first, last)
+      end
+    end
+    core.fill_part(part, slice or read())
   end
   if about.count >= WORTH_COLLECTING then
     collectgarbage()

@@ -81,14 +81,19 @@ local function refuse(refused, option, advice)
 end
 
 ---What a Trainer makes its state from.
+---@param binding ms.Binding
 ---@return ms.OptimizerSettings
-function Lamb:settings()
+function Lamb:settings(binding)
   local o, only = self.options, "is for hand-built programs; a Trainer "
   refuse(not o.is_grad_scaled_by_nranks, "is_grad_scaled_by_nranks = false", only .. "averages over the batch itself")
   refuse(o.gradient_accumulation_steps > 1, "gradient_accumulation_steps", only .. "has micro_batch_size")
   refuse(o.loss_scale, "loss_scale", only .. "has its own loss_scale")
   refuse(o.parameters, "parameters", only .. "has trainable")
   refuse(check.is_variable(o.learning_rate), "a variable as learning_rate", only .. "takes a number or a function")
+  if binding.sharding then
+    refuse(o.nproc_per_node, "nproc_per_node", "conflicts with shard_parameters, which takes that size itself")
+    refuse(not o.clip_after_allreduce, "clip_after_allreduce = false", "needs gradients that are not sharded")
+  end
   local rings, dp = block_rings(o), ms.mesh().dp
   return setmetatable({
     what = WHAT,

@@ -19,9 +19,9 @@ Optimizer.__index = Optimizer
 ---@param binding ms.Binding
 ---@return ms.OptimizerSettings
 function Optimizer:settings(binding)
-  if self.options.update and binding.shard then
-    local message = "%s: its rule takes whole tensors, so its state cannot be sharded; leave out shard_optimizer "
-      .. "(--use-distributed-optimizer)"
+  if self.options.update and binding.shard and not binding.sharding then
+    local message = "%s: its rule takes whole tensors, so its state cannot be sharded apart from its parameters; in "
+      .. "place of shard_optimizer (--use-distributed-optimizer), give shard_parameters (--fsdp)"
     check.fail(message, self.method)
   end
   return setmetatable({

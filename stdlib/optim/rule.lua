@@ -1,10 +1,12 @@
 -- A user's update rule as a program of its own, over the optimizer's buffers. Like a model, it is written for whole
--- tensors, and the passes split it over tp.
+-- tensors, and the passes split it as the parameters are.
+local axes = require "moonshard.trainer.axes"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"
 local ops = require "moonshard.ops"
+local parameters = require "moonshard.parameters"
 local programs = require "moonshard.program"
 
 ---@class ms.RuleInput all that a rule knows of one parameter. Values are float32, and whole
@@ -30,14 +32,12 @@ local FEEDS, MULTIPLIER = { "lr", "weight_decay", "step" }, "@multiplier"
 
 ---@param program ms.Program
 ---@param name string
----@param like { shape: integer[], split: integer?, parts: integer? }
+---@param like { shape: integer[], split: integer?, parts: integer?, shard: integer? }
 ---@param dtype string
 ---@return ms.Variable
 local function declare(program, name, like, dtype)
   local variable = program.block:create_var { name = name, shape = like.shape, dtype = dtype, persistable = true }
-  if like.split then
-    core.split_variable(variable, like.split, like.parts)
-  end
+  parameters.store_split(variable, like)
   return variable
 end
 
@@ -139,12 +139,11 @@ end
 ---The job of one rank.
 ---@param settings ms.OptimizerSettings
 ---@param params ms.TrainedParam[]
----@param tp ms.Group
----@param stage integer
+---@param mesh ms.Mesh
 ---@return any job
-function Rule.compile(settings, params, tp, stage)
-  local program <close>, feeds = build(settings, params, stage)
-  return core.compile(program, { feeds = feeds, layout = { tp_size = tp.size, tp_rank = tp.rank } })
+function Rule.compile(settings, params, mesh)
+  local program <close>, feeds = build(settings, params, mesh.pp.rank)
+  return core.compile(program, { feeds = feeds, layout = axes.stored(mesh, settings.sharding) })
 end
 
 ---Every rank calls it.
@@ -168,7 +167,7 @@ function Rule.new(settings, params, parent, handle)
       end
     end
   end
-  return setmetatable({ scope = scope, job = Rule.compile(settings, params, mesh.tp, mesh.pp.rank) }, Rule)
+  return setmetatable({ scope = scope, job = Rule.compile(settings, params, mesh) }, Rule)
 end
 
 ---Adds itself to the settings of a step.

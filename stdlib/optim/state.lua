@@ -14,12 +14,14 @@ local BUCKET_SIZE = 1 << 23
 ---@field params ms.ParamSpec[]
 ---@field dtype? string
 ---@field shard? boolean
+---@field sharding? ms.Sharding of the parameters, whose state is then sharded with them
 ---@field loss_scale? false|number|"dynamic"|ms.LossScale
 
 ---An optimizer's checked options, and `method` and the rings' ids as the native one names them.
 ---@class ms.OptimizerSettings
 ---@field what string its name
 ---@field rings { ring_id: integer, ranks: integer[] }[] to make
+---@field sharding? ms.Sharding
 ---@field shards integer ranks that share one copy of the state
 ---@field [string] any
 
@@ -78,6 +80,11 @@ function State.describe(optimizer, binding)
   local loss_scale = binding.loss_scale
   if loss_scale == nil and has_float16(binding) then
     loss_scale = "dynamic"
+  end
+  if binding.sharding then
+    settings.sharding, settings.shards, settings.rings = binding.sharding, 1, {}
+    settings.data_ring, settings.slices_ring = binding.sharding.across.ring_id, binding.sharding.within.ring_id
+    settings.shard_ring, settings.across_ring = nil, nil
   end
   settings.bucket_size = settings.bucket_size or BUCKET_SIZE
   return settings, parameters, options.scaler("Trainer", loss_scale)

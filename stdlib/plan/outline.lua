@@ -31,6 +31,7 @@ local planning = require "moonshard.trainer.planning"
 ---@field recompute? "selective"|"full"
 ---@field recompute_layers? integer
 ---@field shard_optimizer boolean
+---@field shard_parameters? boolean|integer
 
 ---@class ms.JobSummary
 ---@field microbatches integer
@@ -71,6 +72,7 @@ local planning = require "moonshard.trainer.planning"
 ---@class ms.plan.Outline
 ---@field layout ms.plan.Layout
 ---@field dp integer
+---@field shards integer the ranks that hold one copy of the parameters' tp slices
 ---@field rows integer of the global batch
 ---@field parameters integer
 ---@field has_frozen? boolean some of them are not trained
@@ -83,7 +85,8 @@ local planning = require "moonshard.trainer.planning"
 
 local outline = {}
 
-local OF_A_LAYOUT = "micro_batch_size schedule chunks sequence_parallel recompute recompute_layers shard_optimizer"
+local OF_A_LAYOUT = "micro_batch_size schedule chunks sequence_parallel recompute recompute_layers shard_optimizer "
+  .. "shard_parameters"
 
 ---@param trainer ms.Trainer
 ---@return ms.plan.Layout
@@ -107,7 +110,7 @@ local function stand_in(work, layout)
   for key in OF_A_LAYOUT:gmatch "%S+" do
     options[key] = layout[key]
   end
-  local store = Store.new(core.new_scope(), groups, options.trainable)
+  local store = Store.new(core.new_scope(), groups, options)
   store.admit = store.review
   return { options = options, mesh = groups, store = store, stages = Stages.new(groups.pp, options) }
 end
@@ -186,6 +189,7 @@ function outline.make(work, layout)
   local graph = Graph.build(trainer, batch, training)
   local _ <close> = graph.program.handle
   local made = { layout = layout, dp = trainer.mesh.dp.size, rows = batch.rows or 0, ranks = {}, cuts = {} }
+  made.shards = trainer.store.sharding and trainer.store.sharding.within.size or 1
   count_layers(graph, trainer.store, made)
 
   local pipeline, settings, params, scaler
@@ -200,7 +204,7 @@ function outline.make(work, layout)
   end
   made.owners = pipeline and pipeline.owners or { 0 }
   if training then
-    local binding = planning.binding(trainer.options, graph)
+    local binding = planning.binding(trainer.options, graph, trainer.store)
     settings, params, scaler = State.describe(trainer.options.optimizer, binding)
     made.has_frozen = #binding.params < #graph.params
     trainer.trained, trainer.optimizer = binding.params, { scales_loss = scaler ~= nil }

@@ -29,7 +29,8 @@ local function flat_tensors(trainer, params)
   for i, param in ipairs(params) do
     local spec = param.spec
     local split, whole, own = tp > 1 and spec.split ~= nil, trainer.store:elements(spec)
-    tensors[i] = { count = own, mean_count = split and whole // tp or own, dtype = spec.dtype, split = split }
+    local holders = (split and tp or 1) * (spec.shard and trainer.store.sharding.within.size or 1)
+    tensors[i] = { count = own, mean_count = holders > 1 and whole // holders or own, dtype = spec.dtype, split = split }
     tensors[i].holders, tensors[i].decayed = spec.holders, param.decay_mult ~= 0
   end
   return tensors
@@ -50,6 +51,7 @@ local function list_calls(trainer, settings, buckets, tensors, sum_over_tp)
       calls[#calls + 1] = { kind = kind, ring = ring, ranks = group.ranks, bytes = bytes, overlaps = overlaps }
     end
   end
+  local data = settings.sharding and settings.sharding.across or groups.dp
   local shard, across = settings.shards > 1 and (settings.rings[1] or groups.dp), settings.rings[2]
   local scatters = shard and (across or settings.shards == groups.dp.size)
   local clips_early = settings.clip_each_rank and settings.clip > 0
@@ -64,7 +66,7 @@ local function list_calls(trainer, settings, buckets, tensors, sum_over_tp)
       end
       add("all_reduce", tied, 4 * bucket.count)
       local overlaps = #tied.ranks < 2 and not clips_early
-      add(scatters and "reduce_scatter" or "all_reduce", scatters and shard or groups.dp, wire * bucket.count, overlaps)
+      add(scatters and "reduce_scatter" or "all_reduce", scatters and shard or data, wire * bucket.count, overlaps)
       if shard and across then
         add("all_reduce", across, wire * bucket.piece)
       end
@@ -105,7 +107,7 @@ return function(trainer, settings, params, sum_over_tp)
     return update
   end
   local layout = core.outline_optimizer(flat_tensors(trainer, params), settings, settings.shards)
-  local has_wire = trainer.mesh.dp.size > 1 and settings.reduce_dtype ~= "float32"
+  local has_wire = (settings.sharding and settings.sharding.across or trainer.mesh.dp).size > 1 and settings.reduce_dtype ~= "float32"
   update.gradient_bytes, update.state_bytes = layout.gradients * (has_wire and 6 or 4), layout.state_bytes
   update.flat_bytes, update.table_bytes = layout.flat_bytes, layout.table_bytes
   update.calls = list_calls(trainer, settings, layout.buckets, #params, sum_over_tp)
@@ -113,7 +115,7 @@ return function(trainer, settings, params, sum_over_tp)
     update.moved = update.moved + bucket.piece * bytes_moved(settings.method, layout.moments, bucket.dtype)
   end
   if settings.update then
-    local rule <close> = Rule.compile(settings, params, trainer.mesh.tp, trainer.mesh.pp.rank)
+    local rule <close> = Rule.compile(settings, params, trainer.mesh)
     local summary = rule:summary()
     update.arena_bytes, update.ops = summary.arena_bytes, rule:costs()
     update.table_bytes = update.table_bytes + summary.constant_bytes

@@ -1,6 +1,7 @@
 -- State that a model carries from one batch to the next. Each dp rank has its own rows of it, twice: a run reads one
 -- copy and writes the other, so a run that fails changes nothing.
 local absent = require "moonshard.absent"
+local axes = require "moonshard.trainer.axes"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local collectives = require "moonshard.collectives"
@@ -57,7 +58,7 @@ function Carried.state(name, shape, given)
     local copy = block:create_var { name = name .. suffix, shape = spec.shape, dtype = spec.dtype, persistable = true }
     copy.batched, copy.stop_gradient, graph.stored[name .. suffix] = true, true, true
     if spec.split then
-      core.split_variable(copy, spec.split, spec.parts)
+      core.split_variable(copy, "tp", spec.split, spec.parts)
     end
     return copy
   end
@@ -102,7 +103,7 @@ end
 ---@private
 ---@param spec ms.StateSpec
 function Carried:make_zeros(spec)
-  local own, tp = setmetatable({ shape = { table.unpack(spec.shape) } }, { __index = spec }), self.mesh.tp
+  local own, layout = setmetatable({ shape = { table.unpack(spec.shape) } }, { __index = spec }), axes.stored(self.mesh)
   own.shape[1] = self.first_row[self.own + 1] - self.first_row[self.own]
   local startup = programs.new()
   startup.logical = true
@@ -112,12 +113,12 @@ function Carried:make_zeros(spec)
   end
   local handle <close> = startup.handle
   if not spec.holders or spec.holders >> self.mesh.pp.rank & 1 == 1 then
-    local job <close> = core.compile(handle, { layout = { tp_size = tp.size, tp_rank = tp.rank } })
+    local job <close> = core.compile(handle, { layout = layout })
     local arena <close> = core.new_arena()
     job:run(self.scope, arena, {}, nil, 0)
   end
   for _, suffix in ipairs(spec.holders and { NOW, NEXT } or {}) do
-    core.scope_hold(self.scope, handle, spec.name .. suffix, spec.holders)
+    core.scope_hold(self.scope, handle, spec.name .. suffix, spec.holders, layout.axes)
   end
 end
 

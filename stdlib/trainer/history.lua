@@ -76,7 +76,7 @@ function History.remember(name, x, positions, given)
   local spec = { name = name, shape = all.shape, dtype = x.dtype, layer = #graph.program.marks }
   if unit then
     spec.split, spec.parts = 3, width // unit
-    core.split_variable(all, spec.split, spec.parts)
+    core.split_variable(all, "tp", spec.split, spec.parts)
   end
   table.insert(graph.cached, spec)
 

@@ -28,6 +28,7 @@ local check_open, plan_for = guards.open, planning.plan_for
 ---@field dtype? "float32"|"bfloat16"|"float16" of the parameters that do not name their own
 ---@field loss_scale? false|number|"dynamic"|table
 ---@field shard_optimizer? boolean
+---@field shard_parameters? boolean|integer also weights and gradients: over dp, or within groups of this many ranks
 ---@field trainable? fun(name: string): any
 ---@field scope? ms.Scope another Trainer's, to share parameters by name
 ---@field schedule? string|ms.PipelineSchedule "1f1b" by default, or "interleaved" with chunks
@@ -312,7 +313,7 @@ local function new(options)
     scope = scope,
     options = options,
     mesh = current,
-    store = Store.new(scope, current, options.trainable),
+    store = Store.new(scope, current, options),
     stages = Stages.new(current.pp, options),
     graphs = {
       training = Cache.new(GRAPHS_PER_MODE),
@@ -413,6 +414,7 @@ local OPTIONS = {
   dtype = { "string", "float32", choices = { "float32", "bfloat16", "float16" } },
   loss_scale = { "any" },
   shard_optimizer = { "boolean", false },
+  shard_parameters = { "boolean|integer", false, min = 1 },
   trainable = { "function" },
   scope = { "scope" },
   schedule = { "string|function", choices = sorted.keys(schedules) },

@@ -1,4 +1,5 @@
 -- Compiles a graph for one use: a training step, an evaluation or a prediction.
+local axes = require "moonshard.trainer.axes"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local parameters = require "moonshard.parameters"
@@ -20,7 +21,7 @@ end
 
 ---Fields that a step's result has of its own.
 local RESERVED = {}
-local FIELDS = "loss count grad_norm lr weight_decay loss_scale skipped reason found_inf empty updates culprit"
+local FIELDS = "loss count grad_norm lr weight_decay loss_scale skipped reason found_inf empty updates culprit bad_feed"
 for name in FIELDS:gmatch "%S+" do
   RESERVED[name] = true
 end
@@ -86,14 +87,7 @@ function Plan.compile(trainer, graph, batch, use, wanted, pipeline)
     pipeline = pipeline,
     feeds = graph.feeds,
     fetch_own_rows = use == "predict" and batch.has_own,
-    layout = {
-      tp_size = mesh.tp.size,
-      tp_rank = mesh.tp.rank,
-      dp_size = batch.alone and 1 or mesh.dp.size,
-      dp_rank = batch.alone and 0 or mesh.dp.rank,
-      first_row = batch.first_row,
-      micro_batch_size = options.micro_batch_size,
-    },
+    layout = axes.batched(mesh, trainer.store.sharding, batch, options.micro_batch_size),
   }
   local names
   if use == "predict" then
@@ -103,6 +97,7 @@ function Plan.compile(trainer, graph, batch, use, wanted, pipeline)
   end
   if use == "step" then
     request.loss, request.scored, request.scale_loss = graph.loss, graph.count, trainer.optimizer.scales_loss
+    request.reduce_dtype = options.optimizer.options.reduce_dtype
     request.recompute, request.recompute_layers = options.recompute, options.recompute_layers
     request.gather_again, request.trainable, request.held = options.sequence_parallel, {}, {}
     for i, spec in ipairs(trainer.trained) do -- one that this graph leaves out gets a gradient of zero

@@ -31,16 +31,16 @@ end
 ---What the first training graph gives the optimizer.
 ---@param options ms.TrainerOptions
 ---@param graph ms.Graph
----@param scope? ms.Scope
+---@param store ms.ParamStore
 ---@return ms.Binding
-function planning.binding(options, graph, scope)
+function planning.binding(options, graph, store)
   local params = reaching(graph)
   if #params == 0 then
     local message = "step: none of the model's %d parameters is trainable and reaches the loss; "
       .. "look at `trainable` and ms.detach, or use evaluate"
     check.fail(message, #graph.params)
   end
-  local binding = { scope = scope, params = params, dtype = options.dtype }
+  local binding = { scope = store.scope, sharding = store.sharding, params = params, dtype = options.dtype }
   binding.shard, binding.loss_scale = options.shard_optimizer, options.loss_scale
   return binding
 end
@@ -66,7 +66,7 @@ local function bind_optimizer(self, graph)
   if self.optimizer then
     return planning.check_trained(self, graph)
   end
-  local binding = planning.binding(self.options, graph, self.scope)
+  local binding = planning.binding(self.options, graph, self.store)
   self.optimizer = require("moonshard.optim.state").new(self.options.optimizer, binding)
   self.trained = binding.params
   self.optimizer:set(self.settings)
@@ -144,7 +144,7 @@ function planning.plan_for(self, what, given, use, outputs, cache)
   end
   mesh.settle_device(what)
   self.loads:advance()
-  local batch = feeds.read(what, given, self.mesh, use == "predict")
+  local batch = feeds.read(what, given, self.mesh, use == "predict" and not self.store.sharding)
   if cache then
     History.attach(cache, self, batch)
   end

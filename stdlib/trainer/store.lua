@@ -1,4 +1,5 @@
 -- A Trainer's parameters: what they are, and their first values.
+local axes = require "moonshard.trainer.axes"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local parameters = require "moonshard.parameters"
@@ -11,6 +12,8 @@ local programs = require "moonshard.program"
 ---@class ms.ParamStore
 ---@field scope ms.Scope
 ---@field specs table<string|integer, ms.ParamSpec> those with values, by name and in order of creation
+---@field sharding? ms.Sharding
+---@field private mesh ms.Mesh
 ---@field private tp ms.Group
 ---@field private pp ms.Group
 ---@field private trainable? fun(name: string): any
@@ -20,27 +23,29 @@ Store.__index = Store
 
 ---@param scope ms.Scope
 ---@param mesh ms.Mesh
----@param trainable? fun(name: string): any
+---@param options ms.TrainerOptions
 ---@return ms.ParamStore
-function Store.new(scope, mesh, trainable)
-  local store = { scope = scope, tp = mesh.tp, pp = mesh.pp, trainable = trainable, specs = {}, unconfirmed = {} }
+function Store.new(scope, mesh, options)
+  local store = { scope = scope, mesh = mesh, tp = mesh.tp, pp = mesh.pp, specs = {}, unconfirmed = {} }
+  store.trainable, store.sharding = options.trainable, axes.sharding(mesh, options.shard_parameters)
   return setmetatable(store, Store)
 end
 
 ---@param name string
----@return table? entry its shape, dtype and split, if the scope has a value for it
+---@return table? entry its shape, dtype and splits, if the scope has a value for it
 function Store:stored(name)
   local entry = core.scope_entry(self.scope, name)
   return entry and entry.shape and entry
 end
 
----Checks a parameter against the mesh, and settles whether it is trained.
+---Checks a parameter against the mesh, and settles how it is sharded and whether it is trained.
 ---@param spec ms.ParamSpec
 function Store:review(spec)
   if spec.split and spec.parts < self.tp.size then
     local message = "param '%s': axis %d of %s has too few units for tp = %d; use tp = %d or less"
     check.fail(message, spec.name, spec.split, check.shape_text(spec.shape), self.tp.size, spec.parts)
   end
+  spec.shard = self.sharding and axes.shard_axis(spec, self.tp.size, self.sharding.within.size)
   if self.trainable and not self.trainable(spec.name) then
     spec.trainable = false
   end
@@ -63,14 +68,17 @@ function Store:admit(spec, init)
     local message = "param '%s' was made %s a pipeline, but pp is now %d; use a new scope, and copy it with set_param"
     check.fail(message, spec.name, entry.holders and "in" or "outside", self.pp.size)
   end
-  if self.tp.size == 1 then
-    entry.split = nil
+  local over_tp, sharded = entry.splits.tp, entry.splits[axes.SHARD]
+  if over_tp and self.tp.size > 1 then
+    entry.split, entry.parts = over_tp.axis, over_tp.parts
   end
   local whole = { shape = spec.shape, dtype = spec.dtype } -- on one rank, a split makes no difference
   local was, now = parameters.describe(entry), parameters.describe(self.tp.size == 1 and whole or spec)
   if was ~= now then
     local message = "param '%s' exists as %s, but this call of the model makes it %s; it must be the same in every call"
     core.fail(message:format(spec.name, was, now), "shape")
+  elseif (sharded and sharded.ring_id) ~= (spec.shard and self.sharding.within.ring_id) then
+    check.fail("param '%s' is sharded otherwise; give Trainers that share a scope the same shard_parameters", spec.name)
   elseif not entry.current then
     check.fail("param '%s' was made for the mesh or device of an earlier ms.init; use a new scope", spec.name)
   end
@@ -111,20 +119,26 @@ function Store:distribute(graph, pipeline)
   end
 end
 
+---@param units integer
+---@param group ms.Group
+---@return integer units this rank's
+local function share(units, group)
+  return units // group.size + (group.rank < units % group.size and 1 or 0)
+end
+
 ---@param spec ms.ParamSpec
 ---@return integer whole
 ---@return integer on_this_rank
 function Store:elements(spec)
-  local whole, tp = 1, self.tp
-  for _, size in ipairs(spec.shape) do
+  local whole, own = 1, 1
+  for axis, size in ipairs(spec.shape) do
     whole = whole * size
+    if axis == spec.split then
+      size = size // spec.parts * share(spec.parts, self.tp)
+    end
+    own = own * (axis == spec.shard and share(size, self.sharding.within) or size)
   end
-  if not self:holds(spec) then
-    return whole, 0
-  elseif not spec.split then
-    return whole, whole
-  end
-  return whole, whole // spec.parts * (spec.parts // tp.size + (tp.rank < spec.parts % tp.size and 1 or 0))
+  return whole, self:holds(spec) and own or 0
 end
 
 ---On a CPU, memory that is not there is only missed when the kernel kills the job, so this asks first.
@@ -168,7 +182,7 @@ function Store:initialise(graph, pipeline)
   end
   local bytes = #new > 0 and self:check_room(new, graph.training) or 0
   local arena <close> = core.new_arena()
-  local request = { layout = { tp_size = self.tp.size, tp_rank = self.tp.rank } }
+  local request = { layout = axes.stored(self.mesh, self.sharding) }
   for _, spec in ipairs(new) do
     local startup = graph.startups[spec.name].handle
     if self:holds(spec) then
@@ -176,7 +190,7 @@ function Store:initialise(graph, pipeline)
       job:run(self.scope, arena, {}, nil, 0)
     end
     if spec.holders then
-      core.scope_hold(self.scope, startup, spec.name, spec.holders)
+      core.scope_hold(self.scope, startup, spec.name, spec.holders, request.layout.axes)
     end
     self.unconfirmed[spec.name] = startup:hash()
   end

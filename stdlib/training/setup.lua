@@ -110,6 +110,7 @@ function setup.trainer(args, model, more)
     dtype = args.bf16 and "bfloat16" or args.fp16 and "float16" or "float32",
     loss_scale = args.loss_scale or args.fp16 and dynamic or nil,
     shard_optimizer = args.use_distributed_optimizer,
+    shard_parameters = args.fsdp_size or args.fsdp,
     schedule = args.schedule,
     chunks = args.vpp,
     sequence_parallel = args.sequence_parallel,

@@ -7,4 +7,60 @@
 /* Ring 0 is all ranks. The mesh's groups have negative ids, leaving the positive ones to users. */
 enum { MS_RING_WORLD = 0, MS_RING_TP = -1, MS_RING_DP = -2, MS_RING_PP = -3, MS_RING_MODEL = -4 /* tp x pp */ };
 
+enum { MS_MAX_AXES = 5, MS_AXIS_NAME = 12 };
+
+typedef enum ms_axis_kind {
+    MS_AXIS_MODEL, /* it splits what stored variables and `place` ask it to */
+    MS_AXIS_BATCH, /* it splits the batch's rows. A stored variable that it splits is gathered wherever it is used */
+    MS_AXIS_TIME   /* it splits a rank's rows too, into microbatches that run in turn */
+} ms_axis_kind;
+
+/* What a step leaves in the accumulator of a parameter that the axis does not split. */
+typedef enum ms_gradient_form {
+    MS_GRADIENT_WHOLE,
+    MS_GRADIENT_PARTIAL, /* a term, which the optimizer sums */
+    MS_GRADIENT_EITHER   /* a term if that spares any parameter a collective */
+} ms_gradient_form;
+
+typedef struct ms_axis {
+    char name[MS_AXIS_NAME];
+    char factor_of[MS_AXIS_NAME]; /* the name by which `place` knows it together with others; may be its own */
+    ms_axis_kind kind;
+    ms_gradient_form gradient;
+    int size, rank, ring_id;  /* in time: 1, 0 and none */
+    const int64_t *first_row; /* batch: rank r has [first_row[r], first_row[r + 1]) of what outer axes leave; or NULL */
+} ms_axis;
+
+/* Several axes may split one dimension. Each then splits the slice that those before it leave, in units that divide
+ * theirs. Axes of the model come first, and one in time last. */
+typedef struct ms_mesh {
+    int count;
+    ms_axis axes[MS_MAX_AXES];
+} ms_mesh;
+
+/* How a stored variable is split over one axis. */
+typedef struct ms_split {
+    char axis[MS_AXIS_NAME];
+    int ring_id; /* once it is stored: that axis's */
+    int dim;
+    int64_t parts;
+} ms_split;
+
+/* In the order of the mesh's axes. Zeroed, it is whole on every rank. */
+typedef struct ms_splits {
+    int count;
+    ms_split at[MS_MAX_AXES];
+} ms_splits;
+
+/* Elements [first, first + count) of a dimension. */
+typedef struct ms_extent {
+    int64_t first, count;
+} ms_extent;
+
+/* Rank r's share of an extent that is made of whole units. */
+static inline ms_extent ms_share(ms_extent outer, int64_t unit, int size, int r) {
+    int64_t units = unit ? outer.count / unit : 0, first = ms_first_unit(units, size, r);
+    return (ms_extent){outer.first + unit * first, unit * (ms_first_unit(units, size, r + 1) - first)};
+}
+
 #endif

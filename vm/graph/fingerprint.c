@@ -22,8 +22,11 @@ static uint64_t hash_value(uint64_t hash, const ms_value *value) {
         return ms_hash_int(hash, -1);
     hash = ms_hash_desc(ms_hash_int(hash, value->id), &value->desc);
     const ms_var *var = value->var;
-    if (var && (var->persistable || !value->producer))
-        hash = ms_hash_int(ms_hash_int(ms_hash_string(hash, var->name), var->tp.dim), var->tp.parts);
+    if (!var || (!var->persistable && value->producer))
+        return hash;
+    hash = ms_hash_string(hash, var->name);
+    for (const ms_split *split = var->splits.at; split < var->splits.at + var->splits.count; split++)
+        hash = ms_hash_int(ms_hash_int(ms_hash_string(hash, split->axis), split->dim), split->parts);
     return hash;
 }
 

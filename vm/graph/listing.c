@@ -14,14 +14,13 @@ static void print_name(FILE *f, const ms_value *value) {
         fprintf(f, "%%%d", value->id);
 }
 
-static void print_type(FILE *f, const ms_value *value) {
-    static const char *const axes[MS_AXES] = {"tp", "dp"};
+static void print_type(FILE *f, const ms_mesh *mesh, const ms_value *value) {
     fprintf(f, ": %s", ms_desc_str(&value->desc).text);
-    for (int axis = 0; axis < MS_AXES; axis++)
+    for (int axis = 0; axis < mesh->count; axis++)
         if (value->placement[axis].kind == MS_SPLIT)
-            fprintf(f, " %s:split(%d)", axes[axis], value->placement[axis].dim + 1);
+            fprintf(f, " %s:split(%d)", mesh->axes[axis].name, value->placement[axis].dim + 1);
         else if (value->placement[axis].kind == MS_PARTIAL)
-            fprintf(f, " %s:partial", axes[axis]);
+            fprintf(f, " %s:partial", mesh->axes[axis].name);
 }
 
 static void print_attr(FILE *f, const ms_attr_def *def, const ms_attr *attr) {
@@ -46,12 +45,12 @@ static void print_attr(FILE *f, const ms_attr_def *def, const ms_attr *attr) {
     }
 }
 
-static void print_op(FILE *f, const ms_op *op) {
+static void print_op(FILE *f, const ms_mesh *mesh, const ms_op *op) {
     fputs("  ", f);
     for (int i = 0; i < op->n_out; i++) {
         print_name(f, op->out[i]);
         if (op->out[i])
-            print_type(f, op->out[i]);
+            print_type(f, mesh, op->out[i]);
         fputs(i + 1 < op->n_out ? ", " : op->out[i] && op->out[i]->carry ? " += " : " = ", f);
     }
     fprintf(f, "%s%s(", op->wait ? "start " : "", op->def->name);
@@ -105,13 +104,13 @@ ms_status ms_program_listing(const ms_program *p, char **out, ms_error *err) {
             continue;
         fprintf(f, "  %s %s", var->parameter ? "parameter" : var->persistable ? "persistable" : "feed", var->name);
         if (var->initial)
-            print_type(f, var->initial);
+            print_type(f, &p->mesh, var->initial);
         fputs("\n", f);
     }
     for (int i = 0; i < p->n_ops; i++) {
         if (i ? !ms_run_together(p->ops[i], p->ops[i - 1]) : p->ops[i]->phase != MS_BEFORE)
             print_heading(f, p->ops[i]);
-        print_op(f, p->ops[i]);
+        print_op(f, &p->mesh, p->ops[i]);
     }
     fputs("end", f);
     bool failed = ferror(f);

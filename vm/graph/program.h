@@ -18,7 +18,7 @@ typedef struct ms_var {
     bool stop_gradient; /* may be set at any time before backward */
     bool stop_inferred; /* it was set by an op with no differentiable input, so backward need not heed it */
     bool batched;       /* logical programs: a feed whose first dimension is the batch */
-    ms_placement tp;    /* logical programs: how a persistable variable is stored */
+    ms_splits splits;   /* logical programs: how a persistable variable is stored */
     ms_value *initial;  /* what it holds before any op writes it: a feed, or the scope's tensor. Made on first read */
     ms_value *current;  /* the latest version; NULL until read or written */
     const char *origin;
@@ -48,10 +48,10 @@ struct ms_value {
 
     /* The rest belongs to the passes. */
     unsigned from;
-    void *note;           /* the running pass's own */
-    const ms_value *like; /* the forward value that this is a gradient of, or a part of one */
-    bool settles;         /* it is the whole gradient, and is brought to that value's placement */
-    ms_placement placement[MS_AXES];
+    void *note;                          /* the running pass's own */
+    const ms_value *like;                /* the forward value that this is a gradient of, or a part of one */
+    bool settles;                        /* it is the whole gradient, and is brought to that value's placement */
+    ms_placement placement[MS_MAX_AXES]; /* on each axis of the program's mesh */
     ms_carry carry;
     int64_t offset[MS_MAX_DIMS], whole[MS_MAX_DIMS]; /* per-rank programs: its place in the logical tensor */
     int batch_dim;                                   /* the dimension cut into microbatches, or -1 */
@@ -94,6 +94,7 @@ struct ms_op {
 struct ms_program {
     const ms_registry *registry;
     ms_context *context; /* may be NULL */
+    ms_mesh mesh;        /* once the passes have placed its values */
     ms_op **ops;
     ms_value **values;
     ms_var **vars;

@@ -70,6 +70,13 @@ static void add_to(tape *t, ms_value **sum, ms_value *part) {
     *sum = *sum ? ms_emit(t->b, "add", MS_IN(*sum, part), NULL) : part;
 }
 
+static bool splits_the_model(const ms_mesh *mesh) {
+    for (int axis = 0; axis < mesh->count; axis++)
+        if (mesh->axes[axis].kind == MS_AXIS_MODEL && mesh->axes[axis].size > 1)
+            return true;
+    return false;
+}
+
 static void add_part(tape *t, const ms_value *value, ms_value *part, bool is_product) {
     node *n = &t->nodes[value->id];
     if (!ms_same_shape(&part->desc, &value->desc)) {
@@ -91,8 +98,7 @@ static void add_part(tape *t, const ms_value *value, ms_value *part, bool is_pro
     part = ms_emit_cast(t->b, part, value->desc.dtype);
     /* Each rank may have only its share of a product. Those are added up first, so that one collective sums them all
      * even where a residual's gradient, which is split by sequence, arrived before them. */
-    const ms_layout *layout = t->lowering ? t->lowering->layout : NULL;
-    bool apart = layout && layout->size[MS_TP] > 1 && is_product;
+    bool apart = is_product && t->lowering && splits_the_model(t->lowering->mesh);
     add_to(t, apart ? &n->products : &n->gradient, part);
 }
 

@@ -3,13 +3,36 @@
 
 static const ms_placement partial_sum = {.kind = MS_PARTIAL};
 
-ms_placement ms_split_on(const ms_lowering *l, ms_axis axis, int dim, int64_t parts) {
+static int64_t least_multiple(int64_t a, int64_t b) {
+    int64_t divisor = a;
+    for (int64_t rest = b; rest != 0;) {
+        int64_t next = divisor % rest;
+        divisor = rest;
+        rest = next;
+    }
+    return a / divisor * b;
+}
+
+void ms_add_split(const ms_lowering *l, const ms_desc *desc, ms_placement placements[MS_MAX_AXES], int axis, int dim,
+                  int64_t parts) {
+    placements[axis] = (ms_placement){0};
     if (!ms_axis_active(l, axis) || parts == 0)
-        return (ms_placement){0};
-    /* An even split has the largest units, which survive the most reshapes. Rows stay rows, for the microbatches. */
-    if (axis == MS_TP && parts % l->layout->size[axis] == 0)
-        parts = l->layout->size[axis];
-    return (ms_placement){.kind = MS_SPLIT, .dim = dim, .parts = parts};
+        return;
+    placements[axis] = (ms_placement){.kind = MS_SPLIT, .dim = dim, .parts = parts};
+    int64_t outer = 1, ranks = 1;
+    for (int a = 0; a < l->mesh->count; a++) {
+        ms_placement *p = &placements[a];
+        if (p->kind != MS_SPLIT || p->dim != dim || p->by_rows)
+            continue;
+        bool is_even = outer == ranks;
+        ranks *= l->mesh->axes[a].size;
+        p->parts = least_multiple(outer, p->parts);
+        if (p->parts < ranks && desc->dims[dim] % least_multiple(p->parts, ranks) == 0 && outer > 1)
+            p->parts = least_multiple(p->parts, ranks); /* or some ranks would get nothing */
+        if (is_even && p->parts % ranks == 0)           /* the largest units survive the most reshapes */
+            p->parts = ranks;
+        outer = p->parts;
+    }
 }
 
 /* The dimension with this label, or -1. */
@@ -35,21 +58,22 @@ bool ms_label_fits(const ms_rule *rule, int label, int64_t parts) {
            divides(op->out, rule->out, op->n_out, label, parts);
 }
 
-void ms_split_label(const ms_rule *rule, int label, int64_t parts, ms_placement *want, ms_placement *made) {
+void ms_split_label(const ms_rule *rule, int label, ms_placement like, ms_placement *want, ms_placement *made) {
     const ms_op *op = rule->op;
     for (int i = 0; i < op->n_in; i++) {
         int d = labelled(op->in[i], rule->in[i], label);
-        want[i] = d < 0 ? (ms_placement){0} : (ms_placement){.kind = MS_SPLIT, .dim = d, .parts = parts};
+        like.dim = d;
+        want[i] = d < 0 ? (ms_placement){0} : like;
     }
     for (int i = 0; i < op->n_out; i++) {
         int d = labelled(op->out[i], rule->out[i], label);
-        made[i] = d < 0 ? (ms_placement){.kind = MS_PARTIAL, .combine = i < MS_MAX_SLOTS ? rule->combine[i] : 0}
-                        : (ms_placement){.kind = MS_SPLIT, .dim = d, .parts = parts};
+        like.dim = d;
+        made[i] = d < 0 ? (ms_placement){.kind = MS_PARTIAL, .combine = i < MS_MAX_SLOTS ? rule->combine[i] : 0} : like;
     }
 }
 
 /* Whether splitting this label puts a gradient straight into its value's placement. */
-static bool suits_gradient(const ms_rule *rule, ms_axis axis, int label) {
+static bool suits_gradient(const ms_rule *rule, int axis, int label) {
     const ms_value *like = rule->op->n_out ? rule->op->out[0]->like : NULL;
     const ms_placed *placed = like ? like->note : NULL;
     like = placed && placed->now ? placed->now : like;
@@ -57,7 +81,7 @@ static bool suits_gradient(const ms_rule *rule, ms_axis axis, int label) {
 }
 
 /* The input whose split the op follows, or -1. When inputs conflict the activation moves, never the parameter. */
-static int leading_input(ms_choice *c, ms_axis axis) {
+static int leading_input(ms_choice *c, int axis) {
     const ms_rule *rule = &c->rule;
     int best = -1, best_claim = 0;
     for (int i = 0; i < rule->op->n_in; i++) {
@@ -78,16 +102,16 @@ static int leading_input(ms_choice *c, ms_axis axis) {
 }
 
 /* Whether the op would round terms to 16 bits that are to be summed in fp32, or may make NaN of them. */
-static bool spoils_terms(const ms_rule *rule, ms_axis axis, int input) {
+static bool spoils_terms(const ms_lowering *l, const ms_rule *rule, int axis, int input) {
     const ms_value *x = rule->op->in[input];
     if (ms_in_mask(rule->singular, input))
         return true;
-    return ms_is_16_bit(x->desc.dtype) ? ms_has_wide_terms(x, axis) : ms_is_16_bit(rule->op->out[0]->desc.dtype);
+    return ms_is_16_bit(x->desc.dtype) ? ms_has_wide_terms(l, x, axis) : ms_is_16_bit(rule->op->out[0]->desc.dtype);
 }
 
 /* Lets partial sums through an op that is linear in the inputs in `mask`. A split input can count as a partial sum, by
  * padding with zeros; that is worth it only to avoid a gather that microbatches make impossible. */
-static bool pass_sums(ms_choice *c, ms_axis axis, uint32_t mask, bool pad, bool exact) {
+static bool pass_sums(const ms_lowering *l, ms_choice *c, int axis, uint32_t mask, bool pad, bool exact) {
     const ms_op *op = c->rule.op;
     bool any = false, spoiled = false;
     for (int i = 0; i < op->n_in; i++) {
@@ -95,10 +119,10 @@ static bool pass_sums(ms_choice *c, ms_axis axis, uint32_t mask, bool pad, bool 
         bool sums = ms_same_placement(have, partial_sum) || (pad && have.kind == MS_SPLIT);
         if (have.kind != MS_REPLICATED && !(sums && ms_in_mask(mask, i)))
             return false;
-        if (axis == MS_DP && op->in[i] && (op->in[i]->from & MS_FROM_ALL_MICROBATCHES))
+        if (ms_splits_rows(l, axis) && op->in[i] && (op->in[i]->from & MS_FROM_ALL_MICROBATCHES))
             return false;
         any |= sums;
-        spoiled |= sums && exact && spoils_terms(&c->rule, axis, i);
+        spoiled |= sums && exact && spoils_terms(l, &c->rule, axis, i);
     }
     c->declined |= spoiled;
     if (spoiled)
@@ -110,16 +134,16 @@ static bool pass_sums(ms_choice *c, ms_axis axis, uint32_t mask, bool pad, bool 
     return any;
 }
 
-static bool pass_any_sums(ms_choice *c, ms_axis axis, bool pad, bool exact) {
-    if (c->rule.additive && pass_sums(c, axis, c->rule.additive, pad, exact))
+static bool pass_any_sums(const ms_lowering *l, ms_choice *c, int axis, bool pad, bool exact) {
+    if (c->rule.additive && pass_sums(l, c, axis, c->rule.additive, pad, exact))
         return true;
     for (int i = 0; i < c->rule.op->n_in && i < 31; i++)
-        if (ms_in_mask(c->rule.linear, i) && pass_sums(c, axis, MS_BIT(i), pad, exact))
+        if (ms_in_mask(c->rule.linear, i) && pass_sums(l, c, axis, MS_BIT(i), pad, exact))
             return true;
     return false;
 }
 
-bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, bool exact, ms_choice *c) {
+bool ms_choose(ms_lowering *l, const ms_op *op, int axis, bool exact, ms_choice *c) {
     ms_placement *placements = MS_BUILD_NEW(&l->b, ms_placement, 2 * op->n_in + op->n_out);
     ms_labels *labels = MS_BUILD_NEW(&l->b, ms_labels, op->n_in + op->n_out);
     if (!placements || !labels)
@@ -139,10 +163,11 @@ bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, bool exact, ms_cho
         op->def->place(&c->rule);
 
     int leader = leading_input(c, axis);
-    bool pad = axis == MS_DP && l->microbatched && (op->source.role & MS_BACKWARD) && (any_partial || c->gathers);
-    if ((leader < 0 || pad) && pass_any_sums(c, axis, pad, exact))
+    bool pad =
+        ms_splits_rows(l, axis) && l->microbatched && (op->source.role & MS_BACKWARD) && (any_partial || c->gathers);
+    if ((leader < 0 || pad) && pass_any_sums(l, c, axis, pad, exact))
         c->gathers = false;
     else if (leader >= 0)
-        ms_split_label(&c->rule, (uint8_t)c->rule.in[leader][have[leader].dim], have[leader].parts, c->want, c->made);
+        ms_split_label(&c->rule, (uint8_t)c->rule.in[leader][have[leader].dim], have[leader], c->want, c->made);
     return true;
 }

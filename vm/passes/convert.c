@@ -19,24 +19,34 @@ static ms_value *origin_of(ms_value *value) {
     return placed && placed->origin ? placed->origin : value;
 }
 
-ms_value *ms_find_conversion(ms_value *value, const ms_placement want[MS_AXES]) {
+static bool is_placed_as(const ms_value *value, const ms_placement want[MS_MAX_AXES]) {
+    for (int axis = 0; axis < MS_MAX_AXES; axis++)
+        if (!ms_same_placement(value->placement[axis], want[axis]))
+            return false;
+    return true;
+}
+
+ms_value *ms_find_conversion(ms_value *value, const ms_placement want[MS_MAX_AXES]) {
     for (ms_value *v = origin_of(value); v; v = v->note ? ((ms_placed *)v->note)->sibling : NULL)
-        if (ms_same_placement(v->placement[MS_TP], want[MS_TP]) && ms_same_placement(v->placement[MS_DP], want[MS_DP]))
+        if (is_placed_as(v, want))
             return v;
     return NULL;
 }
 
 void ms_check_placement(ms_lowering *l, const ms_value *value) {
     const ms_placement *p = value->placement;
-    if (ms_splits_clash(p[MS_TP], p[MS_DP]))
-        ms_builder_fail(&l->b, MS_ELAYOUT,
-                        "axis %d of shape %s is the batch, so it cannot be split over tp too; split another axis",
-                        p[MS_TP].dim + 1, ms_shape_str(&value->desc).text);
+    for (int inner = 0; inner < l->mesh->count; inner++)
+        for (int outer = 0; outer < inner; outer++)
+            if (!ms_can_nest(p[outer], p[inner]))
+                ms_builder_fail(
+                    &l->b, MS_ELAYOUT,
+                    "axis %d of shape %s is the batch, so it cannot be split over %s too; split another axis",
+                    p[outer].dim + 1, ms_shape_str(&value->desc).text, l->mesh->axes[outer].name);
 }
 
 /* An op can make a slice of its result alone if the inputs along that label can be made so too, as random numbers can.
  * No rank then computes the whole batch, or a whole table, only to throw most of it away. */
-static bool label_narrows(const ms_rule *rule, ms_axis axis, int label, int *depth) {
+static bool label_narrows(const ms_rule *rule, int axis, int label, int *depth) {
     for (int i = 0; i < rule->op->n_in; i++) {
         const ms_value *in = rule->op->in[i];
         const ms_placed *placed = in ? in->note : NULL;
@@ -58,20 +68,20 @@ void ms_note_producer(ms_lowering *l, const ms_op *op, const ms_choice *choices)
         if (!placed)
             return;
         placed->choices = choices;
-        for (int axis = 0; axis < MS_AXES; axis++) {
+        for (int axis = 0; axis < l->mesh->count; axis++) {
             ms_rule rule = choices[axis].rule;
             rule.op = op;
             for (int d = 0; d < out->desc.ndim && out->placement[axis].kind == MS_REPLICATED; d++)
-                if (label_narrows(&rule, (ms_axis)axis, (uint8_t)rule.out[i][d], &placed->depth))
+                if (label_narrows(&rule, axis, (uint8_t)rule.out[i][d], &placed->depth))
                     placed->narrows[axis] |= MS_BIT(d);
         }
     }
 }
 
-static ms_value *convert_axis(ms_lowering *l, ms_value *value, ms_axis axis, ms_placement to);
+static ms_value *convert_axis(ms_lowering *l, ms_value *value, int axis, ms_placement to);
 
 /* Repeats the producer of a replicated value so that it makes only the slice; NULL if it cannot. */
-static ms_value *narrow(ms_lowering *l, ms_value *value, ms_axis axis, ms_placement to) {
+static ms_value *narrow(ms_lowering *l, ms_value *value, int axis, ms_placement to) {
     const ms_placed *placed = value->note;
     if (!placed || !(placed->narrows[axis] & MS_BIT(to.dim)))
         return NULL;
@@ -85,7 +95,7 @@ static ms_value *narrow(ms_lowering *l, ms_value *value, ms_axis axis, ms_placem
     ms_op *copy = want && ms_label_fits(rule, label, to.parts) ? ms_duplicate_op(&l->b, op) : NULL;
     if (!copy)
         return NULL;
-    ms_split_label(rule, label, to.parts, want, want + op->n_in);
+    ms_split_label(rule, label, to, want, want + op->n_in);
     for (int i = 0; i < op->n_in; i++)
         copy->in[i] = convert_axis(l, op->in[i], axis, want[i]);
     for (int i = 0; i < op->n_out; i++)
@@ -96,8 +106,8 @@ static ms_value *narrow(ms_lowering *l, ms_value *value, ms_axis axis, ms_placem
 }
 
 /* An op that each rank applies to what it holds, whose result is declared to have placement `as`. */
-static ms_value *local(ms_lowering *l, const char *type, ms_value *const *in, int n_in, const ms_attr *attrs,
-                       ms_axis axis, ms_placement as) {
+static ms_value *local(ms_lowering *l, const char *type, ms_value *const *in, int n_in, const ms_attr *attrs, int axis,
+                       ms_placement as) {
     ms_value *out = l->b.status == MS_OK ? ms_emit_as(&l->b, type, in, n_in, attrs, in[0]) : NULL;
     if (out)
         out->placement[axis] = as;
@@ -105,7 +115,7 @@ static ms_value *local(ms_lowering *l, const char *type, ms_value *const *in, in
 }
 
 /* top + log(sum(exp(x - top))), with top the largest x: two all-reduces. */
-static ms_value *join_logsumexp(ms_lowering *l, ms_value *x, ms_axis axis) {
+static ms_value *join_logsumexp(ms_lowering *l, ms_value *x, int axis) {
     const ms_placement whole = {0}, sum = {.kind = MS_PARTIAL}, max = {.kind = MS_PARTIAL, .combine = MS_COMBINE_MAX};
     ms_value *top = local(l, "clamp", MS_IN(x), MS_ATTRS(MS_FLOAT("min", -FLT_MAX)), axis, max);
     top = convert_axis(l, top, axis, whole);
@@ -116,37 +126,50 @@ static ms_value *join_logsumexp(ms_lowering *l, ms_value *x, ms_axis axis) {
 }
 
 /* Whether one collective or copy does it. The rest go by way of replicated. */
-static bool is_direct(const ms_lowering *l, ms_axis axis, ms_placement from, ms_placement to) {
+static bool is_direct(const ms_lowering *l, ms_placement from, ms_placement to) {
     if (from.kind == MS_REPLICATED || to.kind == MS_REPLICATED || (from.kind == MS_SPLIT && to.kind == MS_PARTIAL))
         return true;
-    if (to.kind == MS_PARTIAL || (axis == MS_DP && l->microbatched))
+    if (to.kind == MS_PARTIAL || (l->microbatched && (from.by_rows || to.by_rows)))
         return false;
     return from.kind == MS_SPLIT ? from.dim != to.dim : from.combine == MS_COMBINE_SUM;
 }
 
-static ms_value *make_conversion(ms_lowering *l, ms_value *value, ms_axis axis, ms_placement to) {
+static ms_value *make_conversion(ms_lowering *l, ms_value *value, int axis, ms_placement to) {
     ms_placement from = value->placement[axis];
     if (from.combine == MS_COMBINE_LOGSUMEXP)
         return join_logsumexp(l, value, axis);
     ms_value *out = from.kind == MS_REPLICATED && to.kind == MS_SPLIT ? narrow(l, value, axis, to) : NULL;
     out = out ? out : local(l, "place", MS_IN(value), NULL, axis, to);
-    if (out && axis == MS_DP && l->microbatched && to.kind == MS_REPLICATED && (value->from & MS_FROM_PARAMETER))
+    if (out && ms_runs_in_time(l, axis) && to.kind == MS_REPLICATED && (value->from & MS_FROM_PARAMETER))
         out->from |= MS_FROM_ALL_MICROBATCHES;
     return out;
 }
 
-static ms_value *convert_axis(ms_lowering *l, ms_value *value, ms_axis axis, ms_placement to) {
+/* An inner axis splits what this one leaves, so it must give the dimension up before this one changes it. */
+static ms_value *unnest(ms_lowering *l, ms_value *value, int axis, ms_placement to) {
+    for (int inner = l->mesh->count - 1; value && inner > axis; inner--) {
+        ms_placement p = value->placement[inner];
+        if (ms_split_alike(p, value->placement[axis]) || ms_split_alike(p, to))
+            value = convert_axis(l, value, inner, (ms_placement){0});
+    }
+    return value;
+}
+
+static ms_value *convert_axis(ms_lowering *l, ms_value *value, int axis, ms_placement to) {
     if (!value || l->b.status != MS_OK)
         return NULL;
-    ms_placement want[MS_AXES];
-    memcpy(want, value->placement, sizeof want);
-    want[axis] = to;
     if (ms_same_placement(value->placement[axis], to))
         return value;
+    value = unnest(l, value, axis, to);
+    if (!value)
+        return NULL;
+    ms_placement want[MS_MAX_AXES];
+    memcpy(want, value->placement, sizeof want);
+    want[axis] = to;
     ms_value *out = ms_find_conversion(value, want);
     if (out)
         return out;
-    if (!is_direct(l, axis, value->placement[axis], to))
+    if (!is_direct(l, value->placement[axis], to))
         return convert_axis(l, convert_axis(l, value, axis, (ms_placement){0}), axis, to);
 
     out = make_conversion(l, value, axis, to);
@@ -160,11 +183,45 @@ static ms_value *convert_axis(ms_lowering *l, ms_value *value, ms_axis axis, ms_
     return out;
 }
 
-ms_value *ms_convert(ms_lowering *l, ms_value *value, const ms_placement want[MS_AXES]) {
-    /* tp's collectives run on the smaller side: after rows are taken or summed, and before they are gathered. */
-    const ms_placement *have = value->placement;
-    bool gathers_rows = have[MS_DP].kind == MS_SPLIT && !ms_splits_clash(want[MS_TP], have[MS_DP]);
-    bool clashes = ms_splits_clash(have[MS_TP], want[MS_DP]);
-    ms_axis first = clashes || gathers_rows ? MS_TP : MS_DP, second = first == MS_TP ? MS_DP : MS_TP;
-    return convert_axis(l, convert_axis(l, value, first, want[first]), second, want[second]);
+/* Converts the batch's axes, or the model's: first from the inside out what is undone, so that microbatches are summed
+ * before ranks are, then from the outside in what is split. */
+static ms_value *convert_axes(ms_lowering *l, ms_value *value, const ms_placement want[MS_MAX_AXES], bool of_rows) {
+    for (int axis = l->mesh->count - 1; value && axis >= 0; axis--) {
+        ms_placement from = value->placement[axis];
+        if (ms_splits_rows(l, axis) != of_rows || ms_same_placement(from, want[axis]))
+            continue;
+        if (want[axis].kind != MS_SPLIT)
+            value = convert_axis(l, value, axis, want[axis]);
+        else if (!is_direct(l, from, want[axis]))
+            value = convert_axis(l, value, axis, (ms_placement){0});
+    }
+    for (int axis = 0; axis < l->mesh->count; axis++)
+        if (ms_splits_rows(l, axis) == of_rows)
+            value = convert_axis(l, value, axis, want[axis]);
+    return value;
+}
+
+/* The model's collectives run on the smaller side: after rows are taken or summed, and before they are gathered. But
+ * one dimension is never split for both at once, unless that is how a variable is stored. */
+static bool model_goes_first(const ms_lowering *l, const ms_placement *have, const ms_placement *want) {
+    bool has_rows = false, waits_for_rows = false, is_in_the_way = false;
+    for (int rows = 0; rows < l->mesh->count; rows++) {
+        if (!ms_splits_rows(l, rows))
+            continue;
+        has_rows |= have[rows].by_rows;
+        is_in_the_way |= ms_is_stored_split(l, rows, want[rows]);
+        for (int axis = 0; !ms_splits_rows(l, axis); axis++) {
+            waits_for_rows |= ms_split_alike(want[axis], have[rows]);
+            is_in_the_way |= ms_split_alike(have[axis], want[rows]);
+        }
+    }
+    return is_in_the_way || (has_rows && !waits_for_rows);
+}
+
+ms_value *ms_convert(ms_lowering *l, ms_value *value, const ms_placement want[MS_MAX_AXES]) {
+    if (!value)
+        return NULL;
+    bool rows_first = !model_goes_first(l, value->placement, want);
+    value = convert_axes(l, convert_axes(l, value, want, rows_first), want, !rows_first);
+    return convert_axes(l, value, want, true); /* the model's axes may have made the batch's give a dimension up */
 }

@@ -1,37 +1,51 @@
 /* Turns a placed program into one rank's: shapes become slices, and conversions become the ops that carry them out. */
 #include "vm/passes/passes.h"
 
-/* Where rank r's slice starts along a split dimension; r may be one past the last rank. */
-static int64_t slice_start(const ms_lowering *l, const ms_value *value, ms_axis axis, int r) {
+/* What rank r of an axis that splits the value has of `outer`. */
+static ms_extent share_of(const ms_lowering *l, const ms_value *value, int axis, ms_extent outer, int r) {
     ms_placement p = value->placement[axis];
+    const ms_axis *a = &l->mesh->axes[axis];
     int64_t unit = value->whole[p.dim] / p.parts;
-    return unit * (axis == MS_DP ? l->layout->first_row[r] : ms_first_unit(p.parts, l->layout->size[axis], r));
+    if (!p.by_rows || !a->first_row)
+        return ms_share(outer, unit, a->size, r);
+    return (ms_extent){outer.first + unit * a->first_row[r], unit * (a->first_row[r + 1] - a->first_row[r])};
+}
+
+/* What the first `axes` axes leave this rank of a dimension. */
+static ms_extent extent_of(const ms_lowering *l, const ms_value *value, int dim, int axes) {
+    ms_extent extent = {0, value->whole[dim]};
+    for (int axis = 0; axis < axes; axis++)
+        if (value->placement[axis].kind == MS_SPLIT && value->placement[axis].dim == dim)
+            extent = share_of(l, value, axis, extent, l->mesh->axes[axis].rank);
+    return extent;
 }
 
 static void shrink(const ms_lowering *l, ms_value *value) {
-    for (int axis = 0; axis < MS_AXES; axis++) {
+    for (int axis = 0; axis < l->mesh->count; axis++) {
         ms_placement p = value->placement[axis];
         if (p.kind != MS_SPLIT)
             continue;
-        int rank = l->layout->rank[axis];
-        value->offset[p.dim] = slice_start(l, value, (ms_axis)axis, rank);
-        value->desc.dims[p.dim] = slice_start(l, value, (ms_axis)axis, rank + 1) - value->offset[p.dim];
-        if (axis == MS_DP && value->producer && value->producer->phase == MS_EACH_MICROBATCH &&
-            value->carry != MS_CARRY_ROWS) {
-            value->batch_dim = p.dim;
-            value->batch_unit = value->whole[p.dim] / p.parts;
-            value->desc.dims[p.dim] = value->batch_unit * l->out->micro_rows;
-        }
+        ms_extent extent = extent_of(l, value, p.dim, axis + 1);
+        value->offset[p.dim] = extent.first;
+        value->desc.dims[p.dim] = extent.count;
+    }
+    ms_placement time = ms_in_time(l, value);
+    if (time.kind == MS_SPLIT && value->producer && value->producer->phase == MS_EACH_MICROBATCH &&
+        value->carry != MS_CARRY_ROWS) {
+        value->batch_dim = time.dim;
+        value->batch_unit = value->whole[time.dim] / time.parts;
+        value->desc.dims[time.dim] = value->batch_unit * l->out->micro_rows;
     }
 }
 
 /* An attribute that lists each rank's extent along the split. */
-static ms_attr sizes(ms_lowering *l, const char *name, const ms_value *value, ms_axis axis) {
-    int size = l->layout->size[axis];
-    int64_t *extents = MS_BUILD_NEW(&l->b, int64_t, size);
-    for (int r = 0; extents && r < size; r++)
-        extents[r] = slice_start(l, value, axis, r + 1) - slice_start(l, value, axis, r);
-    return (ms_attr)MS_INTS(name, extents, size);
+static ms_attr sizes(ms_lowering *l, const char *name, const ms_value *value, int axis) {
+    int size = l->mesh->axes[axis].size;
+    ms_extent outer = extent_of(l, value, value->placement[axis].dim, axis);
+    int64_t *counts = MS_BUILD_NEW(&l->b, int64_t, size);
+    for (int r = 0; counts && r < size; r++)
+        counts[r] = share_of(l, value, axis, outer, r).count;
+    return (ms_attr)MS_INTS(name, counts, size);
 }
 
 static void become(ms_lowering *l, ms_op *op, const char *type, const ms_attr *attrs) {
@@ -45,19 +59,20 @@ static void become(ms_lowering *l, ms_op *op, const char *type, const ms_attr *a
 static void carry_out(ms_lowering *l, ms_op *op) {
     static const char *const reductions[] = {
         [MS_COMBINE_SUM] = "sum", [MS_COMBINE_MAX] = "max", [MS_COMBINE_MIN] = "min"};
-    ms_axis axis = ms_converted_axis(op);
+    int axis = ms_converted_axis(op);
+    const ms_axis *over = &l->mesh->axes[axis];
     const ms_value *x = op->in[0], *out = op->out[0];
     ms_placement from = x->placement[axis], to = out->placement[axis];
-    ms_attr ring = MS_INT("ring_id", axis == MS_TP ? MS_RING_TP : MS_RING_DP);
+    ms_attr ring = MS_INT("ring_id", over->ring_id);
     if (from.kind == MS_REPLICATED && to.kind == MS_SPLIT)
         become(l, op, "take", NULL);
     else if (from.kind == MS_REPLICATED)
         become(l, op, "keep_first",
-               MS_ATTRS(MS_INT("rank", l->layout->rank[axis]), MS_INT("microbatch", axis == MS_DP)));
+               MS_ATTRS(MS_INT("rank", over->rank), MS_INT("microbatch", ms_runs_in_time(l, axis))));
     else if (to.kind == MS_PARTIAL)
         become(l, op, "put", MS_ATTRS(MS_INT("clear", true)));
-    else if (l->layout->size[axis] == 1)
-        return; /* only the microbatches were apart, and they have been collected: it stays a view */
+    else if (ms_runs_in_time(l, axis))
+        return; /* the microbatches have been collected, so it stays a view */
     else if (from.kind == MS_PARTIAL && to.kind == MS_REPLICATED)
         become(l, op, "all_reduce", MS_ATTRS(ring, MS_STRING("reduce_type", reductions[from.combine])));
     else if (from.kind == MS_PARTIAL)

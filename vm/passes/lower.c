@@ -123,6 +123,30 @@ static void keep_pipeline(ms_lowering *l, const ms_pipeline *pipeline) {
     l->microbatched = true;
 }
 
+/* Gives each of the batch's axes its ranks' rows, and returns this rank's place among all of theirs. */
+static int share_rows(ms_lowering *l) {
+    int stride = ms_batch_ranks(l->mesh), start = 0;
+    for (ms_axis *axis = l->mesh->axes; axis < l->mesh->axes + l->mesh->count; axis++) {
+        int64_t *first_row = axis->kind == MS_AXIS_BATCH ? MS_BUILD_NEW(&l->b, int64_t, axis->size + 1) : NULL;
+        if (!first_row)
+            continue;
+        stride /= axis->size;
+        for (int r = 0; r <= axis->size; r++)
+            first_row[r] = l->layout->first_row[start + r * stride] - l->layout->first_row[start];
+        axis->first_row = first_row;
+        start += axis->rank * stride;
+    }
+    return start;
+}
+
+/* An axis that finishes its gradients in the program has collectives in every microbatch, even an empty one. */
+static bool meets_in_each_microbatch(const ms_mesh *mesh) {
+    for (const ms_axis *axis = mesh->axes; axis < mesh->axes + mesh->count; axis++)
+        if (axis->kind == MS_AXIS_BATCH && axis->gradient == MS_GRADIENT_WHOLE && axis->size > 1)
+            return true;
+    return false;
+}
+
 static void measure_batch(ms_lowering *l) {
     const ms_layout *layout = l->layout;
     ms_lowered *out = l->out;
@@ -130,14 +154,18 @@ static void measure_batch(ms_lowering *l) {
     if (!layout || !layout->first_row)
         return;
     const int64_t *first = layout->first_row, limit = layout->micro_batch_size;
-    l->batch_rows = first[layout->size[MS_DP]];
-    for (int d = 0; d < layout->size[MS_DP]; d++)
-        l->microbatched |= limit > 0 && first[d + 1] - first[d] > limit;
-    out->rows = out->micro_rows = first[layout->rank[MS_DP] + 1] - first[layout->rank[MS_DP]];
-    if (l->microbatched && out->rows > limit) {
-        out->micro_rows = limit;
-        out->microbatches = (int)((out->rows + limit - 1) / limit);
-    }
+    int ranks = ms_batch_ranks(l->mesh), own = share_rows(l);
+    int64_t most = 0;
+    for (int d = 0; d < ranks; d++)
+        most = first[d + 1] - first[d] > most ? first[d + 1] - first[d] : most;
+    l->batch_rows = first[ranks];
+    l->microbatched = limit > 0 && most > limit;
+    out->rows = out->micro_rows = first[own + 1] - first[own];
+    if (!l->microbatched)
+        return;
+    int64_t counted = meets_in_each_microbatch(l->mesh) ? most : out->rows;
+    out->micro_rows = out->rows > limit ? limit : out->rows;
+    out->microbatches = counted > limit ? (int)((counted + limit - 1) / limit) : 1;
 }
 
 static void distribute(ms_lowering *l, const ms_request *request) {
@@ -148,6 +176,7 @@ static void distribute(ms_lowering *l, const ms_request *request) {
         ms_pass_microbatch(l);
     if (request->recompute || request->gather_again)
         ms_pass_recompute(l, request);
+    ms_pass_regather(l);
     ms_pass_prune(l, NULL);
     if (l->layout->pipeline && l->b.status == MS_OK)
         ms_pass_stage(l);
@@ -158,6 +187,10 @@ static void distribute(ms_lowering *l, const ms_request *request) {
 
 static void run_passes(ms_lowering *l, const ms_request *request) {
     ms_value *loss = request->loss && request->n_trainable ? value_of(l, request->loss) : NULL;
+    l->mesh = &l->b.program->mesh;
+    l->reduce_dtype = request->reduce_dtype;
+    if (l->layout)
+        *l->mesh = l->layout->mesh;
     measure_batch(l);
     if (l->layout && l->layout->pipeline)
         keep_pipeline(l, l->layout->pipeline);

@@ -6,12 +6,22 @@
 #include "vm/passes/pipeline.h"
 
 typedef struct ms_layout {
-    int size[MS_AXES], rank[MS_AXES];
-    const int64_t *first_row; /* size[MS_DP] + 1 entries: dp rank d owns rows [first_row[d], first_row[d + 1]) of every
-                                 batched feed. NULL if there is none */
-    int64_t micro_batch_size; /* 0 takes all of a rank's rows at once */
+    ms_mesh mesh; /* without its axes' rows, which the passes work out */
+    /* An entry for each rank of the batch's axes together, outer ones first, and one more: rank d owns the rows
+     * [first_row[d], first_row[d + 1]) of every batched feed. NULL if there is none. */
+    const int64_t *first_row;
+    int ring_id;                 /* the ranks that run it together */
+    int64_t micro_batch_size;    /* 0 takes all of a rank's rows at once */
     const ms_pipeline *pipeline; /* NULL on one stage */
 } ms_layout;
+
+/* How many ranks share the batch's rows. */
+static inline int ms_batch_ranks(const ms_mesh *mesh) {
+    int count = 1;
+    for (int axis = 0; axis < mesh->count; axis++)
+        count *= mesh->axes[axis].kind == MS_AXIS_BATCH ? mesh->axes[axis].size : 1;
+    return count;
+}
 
 typedef enum ms_recompute {
     MS_RECOMPUTE_NONE,
@@ -33,12 +43,13 @@ typedef struct ms_request {
     ms_var *loss;
     ms_var *const *trainable;
     int n_trainable;
-    const bool *held; /* per trainable parameter: whether this rank has it. NULL is all */
-    ms_var *scored;   /* may be NULL: a float32 scalar, the count of scored items. If it is 0 there is no update */
-    bool scale_loss;  /* by the optimizer's loss scale */
+    const bool *held;      /* per trainable parameter: whether this rank has it. NULL is all */
+    ms_var *scored;        /* may be NULL: a float32 scalar, the count of scored items. If it is 0 there is no update */
+    bool scale_loss;       /* by the optimizer's loss scale */
+    ms_dtype reduce_dtype; /* in which the gradients of parameters that the batch's axes split are summed */
     ms_recompute recompute;
     int recompute_layers; /* in a group; 0 is 1 */
-    bool gather_again;    /* backward gathers a tp-split activation again, rather than keep it whole */
+    bool gather_again;    /* backward gathers a split activation again, rather than keep it whole */
 } ms_request;
 
 /* Memory that a per-rank program uses but does not own. */
@@ -75,7 +86,7 @@ typedef struct ms_lowered {
     int n_ports;
     int microbatches;         /* that this rank runs; at least 1 */
     int64_t rows, micro_rows; /* this rank's, and those of a full microbatch */
-    bool sum_over_tp;         /* gradients of parameters that tp replicates are partial sums, not copies */
+    unsigned left_partial;    /* the axes of MS_GRADIENT_EITHER on which gradients are terms, not copies */
     const char **warnings;    /* ops that forced a gather, each with its line */
     int n_warnings;
     const ms_pipeline *pipeline; /* a copy of the layout's, without its layers */

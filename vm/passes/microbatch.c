@@ -1,4 +1,4 @@
-/* An op runs once per microbatch if it touches a value that is split or partial on the dp axis. Making such a value
+/* An op runs once per microbatch if it touches a value that is split or partial in time. Making such a value
  * whole again needs all the microbatches: it happens after the loop or, if the value depends on feeds alone, in a copy
  * of its ops that runs beforehand on all of the rank's rows. Everything else runs once. */
 #include "vm/passes/passes.h"
@@ -19,12 +19,12 @@ static ms_phase phase_of(const ms_value *value) {
     return value && value->producer ? value->producer->phase : MS_BEFORE;
 }
 
-static bool varies(const ms_value *value) {
-    return value && value->placement[MS_DP].kind != MS_REPLICATED;
+static bool varies(const ms_lowering *l, const ms_value *value) {
+    return value && ms_in_time(l, value).kind != MS_REPLICATED;
 }
 
-static bool closes(const ms_op *op) {
-    return ms_op_is(op, "place") && varies(op->in[0]) && !varies(op->out[0]);
+static bool closes(const ms_lowering *l, const ms_op *op) {
+    return ms_op_is(op, "place") && varies(l, op->in[0]) && !varies(l, op->out[0]);
 }
 
 static ms_value *ahead(ms_value *value) {
@@ -46,7 +46,7 @@ static void copy_ahead(ms_lowering *l, const ms_op *op) {
 }
 
 static ms_value *piece_of(ms_lowering *l, ms_value *value) {
-    timing *t = varies(value) && !value->producer ? timing_of(l, value) : NULL;
+    timing *t = varies(l, value) && !value->producer ? timing_of(l, value) : NULL;
     if (t && !t->piece)
         t->piece = ms_emit_as(&l->b, "take", MS_IN(value), NULL, value);
     return t ? t->piece : value;
@@ -56,12 +56,12 @@ static ms_value *piece_of(ms_lowering *l, ms_value *value) {
 static ms_value *collect(ms_lowering *l, ms_value *value) {
     if (phase_of(value) != MS_EACH_MICROBATCH)
         return value;
-    ms_placement dp = value->placement[MS_DP];
-    ms_value *all = dp.kind == MS_SPLIT
-                        ? ms_emit_as(&l->b, "put", MS_IN(value), NULL, value)
-                        : ms_emit_as(&l->b, "accumulate", MS_IN(value), MS_ATTRS(MS_INT("combine", dp.combine)), value);
+    ms_placement time = ms_in_time(l, value);
+    ms_value *all = time.kind == MS_SPLIT ? ms_emit_as(&l->b, "put", MS_IN(value), NULL, value)
+                                          : ms_emit_as(&l->b, "accumulate", MS_IN(value),
+                                                       MS_ATTRS(MS_INT("combine", time.combine)), value);
     if (all)
-        all->carry = dp.kind == MS_SPLIT ? MS_CARRY_ROWS : MS_CARRY_SUM;
+        all->carry = time.kind == MS_SPLIT ? MS_CARRY_ROWS : MS_CARRY_SUM;
     return all;
 }
 
@@ -79,7 +79,7 @@ static void schedule(ms_lowering *l, ms_op *op) {
     bool each = false, after = false, from_parameter = false;
     const ms_op *cause = NULL;
     for (int i = 0; i < op->n_in; i++) {
-        each |= varies(op->in[i]);
+        each |= varies(l, op->in[i]);
         from_parameter |= op->in[i] && (op->in[i]->from & MS_FROM_PARAMETER);
         if (phase_of(op->in[i]) == MS_AFTER) {
             after = true;
@@ -87,11 +87,11 @@ static void schedule(ms_lowering *l, ms_op *op) {
         }
     }
     for (int i = 0; i < op->n_out; i++)
-        each |= varies(op->out[i]);
+        each |= varies(l, op->out[i]);
     if (after && !cause && !ms_op_is(op, "place"))
         cause = op;
 
-    if (closes(op)) {
+    if (closes(l, op)) {
         op->phase = from_parameter ? MS_AFTER : MS_BEFORE;
         op->in[0] = from_parameter ? collect(l, op->in[0]) : ahead(op->in[0]);
     } else if (each && after) {

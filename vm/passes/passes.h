@@ -11,7 +11,9 @@ typedef struct ms_lowering {
     ms_lowered *out;
     const ms_layout *layout; /* NULL for a per-rank program */
     bool fetch_own_rows;
-    bool microbatched; /* some dp rank has more than one, or there is a pipeline */
+    ms_mesh *mesh;     /* the program's copy of the layout's */
+    bool microbatched; /* some rank has more than one, or there is a pipeline */
+    ms_dtype reduce_dtype;
     int64_t batch_rows;
 } ms_lowering;
 
@@ -29,12 +31,15 @@ void ms_pass_place(ms_lowering *l);
 void ms_pass_widen(ms_lowering *l);
 
 /* Whether a partial sum's terms on this axis are kept in fp32, whatever its dtype. */
-bool ms_has_wide_terms(const ms_value *value, ms_axis axis);
+bool ms_has_wide_terms(const ms_lowering *l, const ms_value *value, int axis);
 
 /* Sorts the ops into those before, in and after the loop over microbatches. */
 void ms_pass_microbatch(ms_lowering *l);
 
 void ms_pass_recompute(ms_lowering *l, const ms_request *request);
+
+/* Gathers a stored variable that the batch's axes split anew for each layer that reads it, in each direction. */
+void ms_pass_regather(ms_lowering *l);
 
 /* Keeps this rank's stages of a pipeline. */
 void ms_pass_stage(ms_lowering *l);
@@ -65,18 +70,40 @@ int *ms_count_readers(ms_lowering *l);
 
 void ms_clear_notes(ms_program *p);
 
+static inline bool ms_splits_rows(const ms_lowering *l, int axis) {
+    return l->mesh->axes[axis].kind != MS_AXIS_MODEL;
+}
+
+static inline bool ms_runs_in_time(const ms_lowering *l, int axis) {
+    return l->mesh->axes[axis].kind == MS_AXIS_TIME;
+}
+
 /* Whether values can differ along this axis at all. */
-static inline bool ms_axis_active(const ms_lowering *l, ms_axis axis) {
-    return l->layout->size[axis] > 1 || (axis == MS_DP && l->microbatched);
+static inline bool ms_axis_active(const ms_lowering *l, int axis) {
+    return ms_runs_in_time(l, axis) ? l->microbatched : l->mesh->axes[axis].size > 1;
+}
+
+/* How a value differs from one microbatch to the next. */
+static inline ms_placement ms_in_time(const ms_lowering *l, const ms_value *value) {
+    int last = l->mesh->count - 1;
+    return last >= 0 && ms_runs_in_time(l, last) ? value->placement[last] : (ms_placement){0};
 }
 
 static inline bool ms_same_placement(ms_placement a, ms_placement b) {
-    return a.kind == b.kind && a.dim == b.dim && a.parts == b.parts && a.combine == b.combine;
+    return a.kind == b.kind && a.dim == b.dim && a.parts == b.parts && a.by_rows == b.by_rows && a.combine == b.combine;
+}
+
+/* Whether it is a split of a stored variable or its gradient on an axis that otherwise splits rows. */
+static inline bool ms_is_stored_split(const ms_lowering *l, int axis, ms_placement p) {
+    return ms_splits_rows(l, axis) && p.kind == MS_SPLIT && !p.by_rows;
 }
 
 /* The axis on which a conversion acts. */
-static inline ms_axis ms_converted_axis(const ms_op *op) {
-    return ms_same_placement(op->in[0]->placement[MS_TP], op->out[0]->placement[MS_TP]) ? MS_DP : MS_TP;
+static inline int ms_converted_axis(const ms_op *op) {
+    int axis = 0;
+    while (axis < MS_MAX_AXES - 1 && ms_same_placement(op->in[0]->placement[axis], op->out[0]->placement[axis]))
+        axis++;
+    return axis;
 }
 
 #endif

@@ -29,39 +29,60 @@ static void set_terms(ms_lowering *l, ms_value *value, ms_value *terms) {
 }
 
 /* The placed form of a value of the original program. */
-static ms_value *deliver(ms_lowering *l, ms_value *value, const ms_placement want[MS_AXES]) {
+static ms_value *deliver(ms_lowering *l, ms_value *value, const ms_placement want[MS_MAX_AXES]) {
     const ms_placed *placed = value->note;
     return ms_convert(l, placed && placed->before ? placed->before : now(value), want);
 }
 
-static ms_placement stored(const ms_lowering *l, const ms_var *var) {
-    return var->tp.kind == MS_SPLIT ? ms_split_on(l, MS_TP, var->tp.dim, var->tp.parts) : replicated;
+static int find_axis(const ms_lowering *l, const char *name) {
+    for (int axis = 0; axis < l->mesh->count; axis++)
+        if (strcmp(l->mesh->axes[axis].name, name) == 0)
+            return axis;
+    return -1;
+}
+
+/* How a feed or a persistable variable lies outside the program. */
+static void find_stored(const ms_lowering *l, const ms_var *var, ms_placement out[MS_MAX_AXES]) {
+    memset(out, 0, MS_MAX_AXES * sizeof *out);
+    for (const ms_split *split = var->splits.at; split < var->splits.at + var->splits.count; split++)
+        if (find_axis(l, split->axis) >= 0)
+            ms_add_split(l, &var->desc, out, find_axis(l, split->axis), split->dim, split->parts);
+    for (int axis = 0; axis < l->mesh->count && var->batched && l->batch_rows > 0; axis++)
+        if (ms_splits_rows(l, axis) && ms_axis_active(l, axis))
+            out[axis] = (ms_placement){.kind = MS_SPLIT, .parts = l->batch_rows, .by_rows = true};
 }
 
 /* Where a whole gradient goes. That of a value computed only from parameters stays as it is, to be reduced once per
  * step with the parameters' own. */
-static ms_placement settled(const ms_value *forward, const ms_value *gradient, ms_axis axis) {
+static ms_placement settled(const ms_lowering *l, const ms_value *forward, const ms_value *gradient, int axis) {
     ms_placement own = forward->placement[axis];
     if (own.kind == MS_SPLIT)
         return own;
-    bool waits = axis == MS_DP ? own.kind == MS_REPLICATED : !(forward->from & MS_FROM_BATCH);
+    bool waits = ms_splits_rows(l, axis) ? own.kind == MS_REPLICATED : !(forward->from & MS_FROM_BATCH);
     return waits ? gradient->placement[axis] : replicated;
 }
 
+/* Changes `want` on one axis as a `place` op asks. */
+static void obey(const ms_lowering *l, const ms_op *op, int axis, ms_placement want[MS_MAX_AXES]) {
+    const ms_desc *desc = &op->in[0]->desc;
+    const char *over = ms_op_attr(op, "over")->s;
+    ms_place_to to = (ms_place_to)ms_op_attr(op, "to")->i;
+    bool is_named = over && strcmp(over, l->mesh->axes[axis].factor_of) == 0;
+    int dim = to == MS_PLACE_SPLIT || to == MS_PLACE_GATHERED ? ms_axis_of(ms_op_attr(op, "axis")->i, desc) : -1;
+    if (to == MS_PLACE_SPLIT && is_named && !ms_splits_rows(l, axis))
+        ms_add_split(l, desc, want, axis, dim, desc->dims[dim] / ms_op_attr(op, "unit")->i);
+    else if ((to == MS_PLACE_REPLICATED && is_named) || (to == MS_PLACE_REDUCED && want[axis].kind == MS_PARTIAL) ||
+             (to == MS_PLACE_GATHERED && want[axis].kind == MS_SPLIT && want[axis].dim == dim))
+        want[axis] = replicated;
+}
+
 static void place_by_request(ms_lowering *l, const ms_op *op, const int *readers) {
-    enum { KEEP, REPLICATED, SPLIT };
     ms_value *x = now(op->in[0]), *out = op->out[0];
-    ms_placement want[MS_AXES];
-    for (int axis = 0; axis < MS_AXES; axis++)
-        want[axis] = out->settles ? settled(now(out->like), x, (ms_axis)axis) : x->placement[axis];
-    if (ms_op_attr(op, "dp")->i == REPLICATED)
-        want[MS_DP] = replicated;
-    if (ms_op_attr(op, "tp")->i == REPLICATED)
-        want[MS_TP] = replicated;
-    if (ms_op_attr(op, "tp")->i == SPLIT) {
-        int dim = ms_axis_of(ms_op_attr(op, "tp_axis")->i, &x->desc);
-        want[MS_TP] = ms_split_on(l, MS_TP, dim, x->desc.dims[dim] / ms_op_attr(op, "tp_unit")->i);
-    }
+    ms_placement want[MS_MAX_AXES] = {0};
+    for (int axis = 0; axis < l->mesh->count; axis++)
+        want[axis] = out->settles ? settled(l, now(out->like), x, axis) : x->placement[axis];
+    for (int axis = 0; axis < l->mesh->count; axis++)
+        obey(l, op, axis, want);
     replace(l, out, deliver(l, op->in[0], want));
     set_terms(l, out, terms_of(op->in[0]));
     const ms_placed *input = op->in[0]->note;
@@ -69,41 +90,65 @@ static void place_by_request(ms_lowering *l, const ms_op *op, const int *readers
         ((ms_placed *)out->note)->before = input && input->before ? input->before : x;
 }
 
-/* A part of a parameter's gradient is left as a partial sum wherever the parameter is replicated. */
+/* Where a part of a parameter's gradient is accumulated, on one axis. */
+static ms_placement accumulated(ms_lowering *l, const ms_value *parameter, const ms_value *part, int axis) {
+    ms_gradient_form form = l->mesh->axes[axis].gradient;
+    if (parameter->placement[axis].kind == MS_SPLIT || form == MS_GRADIENT_WHOLE || !ms_axis_active(l, axis))
+        return parameter->placement[axis];
+    if (form == MS_GRADIENT_EITHER && part->placement[axis].kind == MS_REPLICATED)
+        return replicated;
+    l->out->left_partial |= form == MS_GRADIENT_EITHER ? MS_BIT(axis) : 0;
+    return partial_sum;
+}
+
+/* The same value in the dtype in which it travels, if it is about to be summed into slices. */
+static ms_value *for_the_wire(ms_lowering *l, ms_value *part, const ms_placement want[MS_MAX_AXES]) {
+    bool is_scattered = false;
+    for (int axis = 0; axis < l->mesh->count; axis++)
+        is_scattered |= ms_is_stored_split(l, axis, want[axis]);
+    if (!is_scattered || l->reduce_dtype == MS_F32 || now(part)->desc.dtype == l->reduce_dtype)
+        return part;
+    part = now(part);
+    ms_value *cast = ms_emit_as(&l->b, "cast", MS_IN(part), MS_ATTRS(MS_INT("dtype", l->reduce_dtype)), part);
+    if (!cast)
+        return part;
+    cast->desc.dtype = l->reduce_dtype;
+    return cast;
+}
+
 static void place_accumulation(ms_lowering *l, ms_op *op) {
     ms_value *sum = op->out[0];
-    ms_placement tp = sum->like->placement[MS_TP];
-    if (tp.kind != MS_SPLIT && now(op->in[0])->placement[MS_TP].kind != MS_REPLICATED) {
-        tp = partial_sum;
-        l->out->sum_over_tp = true;
-    }
-    sum->placement[MS_TP] = tp;
-    sum->placement[MS_DP] = ms_axis_active(l, MS_DP) ? partial_sum : replicated;
-    op->in[0] = deliver(l, op->in[0], sum->placement);
+    for (int axis = 0; axis < l->mesh->count; axis++)
+        sum->placement[axis] = accumulated(l, sum->like, now(op->in[0]), axis);
+    op->in[0] = deliver(l, for_the_wire(l, op->in[0], sum->placement), sum->placement);
     ms_push_op(&l->b, op);
 }
 
-/* Once the optimizer sums any replicated parameter's gradient over tp it sums them all, so copies count only once. */
+/* Once the optimizer sums any parameter's gradient over an axis it sums them all, so copies count only once. */
 static void unify_accumulations(ms_lowering *l) {
     ms_op_list ops = ms_take_ops(l->b.program);
     for (int at = 0; at < ops.count && l->b.status == MS_OK; at++) {
         ms_op *op = ops.at[at];
-        if (ms_op_is(op, "accumulate") && op->out[0]->placement[MS_TP].kind == MS_REPLICATED) {
+        if (ms_op_is(op, "accumulate")) {
+            ms_placement *want = op->out[0]->placement;
+            for (int axis = 0; axis < l->mesh->count; axis++)
+                if ((l->out->left_partial & MS_BIT(axis)) && want[axis].kind == MS_REPLICATED)
+                    want[axis] = partial_sum;
             l->b.source = op->source;
-            op->out[0]->placement[MS_TP] = partial_sum;
-            op->in[0] = ms_convert(l, op->in[0], op->out[0]->placement);
+            op->in[0] = ms_convert(l, op->in[0], want);
         }
         ms_push_op(&l->b, op);
     }
 }
 
-static void warn_of_gather(ms_lowering *l, const ms_op *op, ms_axis axis) {
+static void warn_of_gather(ms_lowering *l, const ms_op *op, int axis) {
     if (op->source.role & MS_BACKWARD)
         return; /* its forward op has said so */
     char text[512];
     snprintf(text, sizeof text,
              "%s: %s cannot work on an input split this way over %s, so every rank gathers all of it",
-             op->source.origin ? op->source.origin : "?", op->def->name, axis == MS_TP ? "tp" : "the batch");
+             op->source.origin ? op->source.origin : "?", op->def->name,
+             ms_splits_rows(l, axis) ? "the batch" : l->mesh->axes[axis].name);
     for (int i = 0; i < l->out->n_warnings; i++)
         if (strcmp(l->out->warnings[i], text) == 0)
             return;
@@ -134,66 +179,67 @@ static bool expand(ms_lowering *l, const ms_op *op) {
     return true;
 }
 
+/* A value's placements, but replicated where it is partial on the batch's axes, or on the model's. */
+static bool find_reduced(const ms_lowering *l, const ms_value *value, bool of_rows, ms_placement out[MS_MAX_AXES]) {
+    bool is_partial = false;
+    memcpy(out, value->placement, MS_MAX_AXES * sizeof *out);
+    for (int axis = 0; axis < l->mesh->count; axis++)
+        if (ms_splits_rows(l, axis) == of_rows && out[axis].kind == MS_PARTIAL) {
+            out[axis] = replicated;
+            is_partial = true;
+        }
+    return is_partial;
+}
+
 /* A partial sum that some other reader has had reduced is free to use reduced. */
-static ms_value *best_form(ms_value *value) {
-    if (!value || value->placement[MS_TP].kind != MS_PARTIAL)
-        return value;
-    ms_value *reduced = ms_find_conversion(value, (ms_placement[]){replicated, value->placement[MS_DP]});
+static ms_value *best_form(const ms_lowering *l, ms_value *value) {
+    ms_placement want[MS_MAX_AXES];
+    ms_value *reduced = value && find_reduced(l, value, false, want) ? ms_find_conversion(value, want) : NULL;
     return reduced ? reduced : value;
 }
 
 /* A result of the feeds alone is known before the first microbatch, but only if no parameter meets its terms. */
 static ms_value *known_ahead(ms_lowering *l, ms_value *value) {
-    if (!value || !l->microbatched || value->placement[MS_DP].kind != MS_PARTIAL || (value->from & MS_FROM_PARAMETER) ||
+    ms_placement want[MS_MAX_AXES];
+    if (!value || !l->microbatched || !find_reduced(l, value, true, want) || (value->from & MS_FROM_PARAMETER) ||
         (value->producer->source.role & MS_BACKWARD))
         return value;
-    return ms_convert(l, value, (ms_placement[]){value->placement[MS_TP], replicated});
+    return ms_convert(l, value, want);
 }
 
-/* One dimension cannot be split over both axes. Where the rules ask for that, the batch keeps it and tp gathers. */
-static void resolve_clash(const ms_op *op, ms_choice *tp, const ms_choice *dp) {
-    bool clash = false;
+static bool choices_nest(const ms_op *op, const ms_choice *outer, const ms_choice *inner) {
+    bool nest = true;
     for (int i = 0; i < op->n_in; i++)
-        clash |= ms_splits_clash(tp->want[i], dp->want[i]);
+        nest &= ms_can_nest(outer->want[i], inner->want[i]);
     for (int i = 0; i < op->n_out; i++)
-        clash |= ms_splits_clash(tp->made[i], dp->made[i]);
-    for (int i = 0; clash && i < op->n_in; i++)
-        tp->want[i] = replicated;
-    for (int i = 0; clash && i < op->n_out; i++)
-        tp->made[i] = replicated;
-    tp->gathers |= clash;
+        nest &= ms_can_nest(outer->made[i], inner->made[i]);
+    return nest;
 }
 
-/* Returns whether a sum over the batch was taken only for the sake of `exact`. */
-static bool place_by_rule(ms_lowering *l, ms_op *op, bool exact) {
-    ms_value **original = op->in;
-    ms_choice *choices = MS_BUILD_NEW(&l->b, ms_choice, MS_AXES);
-    ms_value **in = MS_BUILD_NEW(&l->b, ms_value *, op->n_in);
-    if (!choices || !in)
-        return false;
-    for (int i = 0; i < op->n_in; i++)
-        in[i] = best_form(known_ahead(l, now(original[i])));
-    op->in = in;
-    if (!ms_choose(l, op, MS_TP, exact, &choices[MS_TP]) || !ms_choose(l, op, MS_DP, exact, &choices[MS_DP]))
-        return false;
-    if ((choices[MS_TP].gathers || choices[MS_DP].gathers) && expand(l, op))
-        return false;
-    resolve_clash(op, &choices[MS_TP], &choices[MS_DP]);
-    if (choices[MS_DP].gathers && l->microbatched && !op->def->place) {
-        ms_builder_fail(&l->b, MS_ELAYOUT,
-                        "it has no placement rule, so it cannot run on microbatches; leave micro_batch_size unset");
-        return false;
-    }
+/* Where the rules ask for splits of one dimension that cannot nest, the outer axis gathers. So the batch keeps its. */
+static void resolve_nesting(const ms_lowering *l, const ms_op *op, ms_choice *choices) {
+    for (ms_choice *inner = choices + l->mesh->count - 1; inner > choices; inner--)
+        for (ms_choice *outer = choices; outer < inner; outer++) {
+            if (choices_nest(op, outer, inner))
+                continue;
+            memset(outer->want, 0, (size_t)op->n_in * sizeof *outer->want);
+            memset(outer->made, 0, (size_t)op->n_out * sizeof *outer->made);
+            outer->gathers = true;
+        }
+}
 
+static void follow_choices(ms_lowering *l, ms_op *op, ms_value *const *original, const ms_choice *choices) {
     unsigned from = 0;
     for (int i = 0; i < op->n_in; i++) {
-        const ms_placement want[MS_AXES] = {choices[MS_TP].want[i], choices[MS_DP].want[i]};
-        in[i] = in[i] ? deliver(l, original[i], want) : NULL;
-        from |= in[i] ? in[i]->from : 0;
+        ms_placement want[MS_MAX_AXES] = {0};
+        for (int axis = 0; axis < l->mesh->count; axis++)
+            want[axis] = choices[axis].want[i];
+        op->in[i] = op->in[i] ? deliver(l, original[i], want) : NULL;
+        from |= op->in[i] ? op->in[i]->from : 0;
     }
-    for (int axis = 0; axis < MS_AXES; axis++) {
+    for (int axis = 0; axis < l->mesh->count; axis++) {
         if (choices[axis].gathers)
-            warn_of_gather(l, op, (ms_axis)axis);
+            warn_of_gather(l, op, axis);
         for (int i = 0; i < op->n_out; i++)
             op->out[i]->placement[axis] = choices[axis].made[i];
     }
@@ -203,14 +249,42 @@ static bool place_by_rule(ms_lowering *l, ms_op *op, bool exact) {
     }
     ms_push_op(&l->b, op);
     ms_note_producer(l, op, choices);
-    return choices[MS_DP].declined;
+}
+
+/* Returns whether a sum over microbatches was taken only for the sake of `exact`. */
+static bool place_by_rule(ms_lowering *l, ms_op *op, bool exact) {
+    ms_value **original = op->in;
+    ms_choice *choices = MS_BUILD_NEW(&l->b, ms_choice, l->mesh->count + 1), in_time = {0};
+    ms_value **in = MS_BUILD_NEW(&l->b, ms_value *, op->n_in);
+    if (!choices || !in)
+        return false;
+    for (int i = 0; i < op->n_in; i++)
+        in[i] = best_form(l, known_ahead(l, now(original[i])));
+    op->in = in;
+    bool gathers = false;
+    for (int axis = 0; axis < l->mesh->count; axis++) {
+        if (!ms_choose(l, op, axis, exact, &choices[axis]))
+            return false;
+        gathers |= choices[axis].gathers;
+        in_time = ms_runs_in_time(l, axis) ? choices[axis] : in_time;
+    }
+    if (gathers && expand(l, op))
+        return false;
+    resolve_nesting(l, op, choices);
+    if (in_time.gathers && !op->def->place) {
+        ms_builder_fail(&l->b, MS_ELAYOUT,
+                        "it has no placement rule, so it cannot run on microbatches; leave micro_batch_size unset");
+        return false;
+    }
+    follow_choices(l, op, original, choices);
+    return in_time.declined;
 }
 
 /* The gradient of s in s * sum / count reads sum / count in every microbatch, where only its terms exist. So a twin of
  * such an op works on those, and is pruned if no gradient reads it. */
 static void place_forward(ms_lowering *l, ms_op *op) {
     ms_value **original = op->in;
-    bool wanted = place_by_rule(l, op, true) && l->microbatched;
+    bool wanted = place_by_rule(l, op, true);
     for (int i = 0; i < op->n_in; i++)
         wanted |= terms_of(original[i]) != NULL;
     ms_op *twin = wanted ? ms_duplicate_op(&l->b, op) : NULL;
@@ -220,7 +294,7 @@ static void place_forward(ms_lowering *l, ms_op *op) {
         twin->in[i] = terms_of(original[i]) ? terms_of(original[i]) : original[i];
     place_by_rule(l, twin, false);
     for (int i = 0; i < op->n_out; i++)
-        if (twin->out[i]->placement[MS_DP].kind == MS_PARTIAL && op->out[i]->placement[MS_DP].kind != MS_PARTIAL)
+        if (ms_in_time(l, twin->out[i]).kind == MS_PARTIAL && ms_in_time(l, op->out[i]).kind != MS_PARTIAL)
             set_terms(l, op->out[i], twin->out[i]);
 }
 
@@ -246,25 +320,30 @@ static void place_op(ms_lowering *l, ms_op *op, const int *readers) {
         place_forward(l, op);
 }
 
+/* The model reads a variable whole on the batch's axes, however it is stored on them. */
 static void place_input(ms_lowering *l, const ms_port *port) {
     ms_value *value = port->value;
-    if (port->kind == MS_PORT_LOAD) {
-        value->from = MS_FROM_PARAMETER;
-        value->placement[MS_TP] = stored(l, port->var);
-    }
-    if ((port->kind == MS_PORT_FEED || port->kind == MS_PORT_LOAD) && port->var->batched) {
-        value->from |= MS_FROM_BATCH;
-        value->placement[MS_DP] = ms_split_on(l, MS_DP, 0, l->batch_rows);
-    }
+    if (port->kind != MS_PORT_FEED && port->kind != MS_PORT_LOAD)
+        return;
+    value->from = (port->kind == MS_PORT_LOAD ? MS_FROM_PARAMETER : 0) | (port->var->batched ? MS_FROM_BATCH : 0);
+    find_stored(l, port->var, value->placement);
+    ms_placement used[MS_MAX_AXES] = {0};
+    for (int axis = 0; axis < l->mesh->count; axis++)
+        used[axis] = ms_is_stored_split(l, axis, value->placement[axis]) ? replicated : value->placement[axis];
+    l->b.source = (ms_source){.origin = port->var->origin};
+    ms_value *gathered = ms_convert(l, value, used);
+    if (gathered != value)
+        replace(l, value, gathered);
 }
 
 static void place_result(ms_lowering *l, ms_port *port) {
     const ms_value *value = now(port->value);
-    ms_placement want[MS_AXES] = {port->kind == MS_PORT_STORE ? stored(l, port->var) : replicated, replicated};
-    if (port->kind == MS_PORT_FETCH && l->fetch_own_rows && value->placement[MS_DP].kind == MS_SPLIT)
-        want[MS_DP] = value->placement[MS_DP];
-    if (port->kind == MS_PORT_STORE && port->var->batched)
-        want[MS_DP] = ms_split_on(l, MS_DP, 0, l->batch_rows);
+    ms_placement want[MS_MAX_AXES] = {0};
+    if (port->kind == MS_PORT_STORE)
+        find_stored(l, port->var, want);
+    for (int axis = 0; axis < l->mesh->count && port->kind == MS_PORT_FETCH && l->fetch_own_rows; axis++)
+        if (value->placement[axis].by_rows)
+            want[axis] = value->placement[axis];
     l->b.source = value->producer ? value->producer->source : port->source;
     port->value = deliver(l, port->value, want);
 }
@@ -283,6 +362,6 @@ void ms_pass_place(ms_lowering *l) {
     for (int i = 0; i < out->n_ports && l->b.status == MS_OK; i++)
         if (ms_port_is_result(&out->ports[i]) && out->ports[i].kind != MS_PORT_GRADIENT)
             place_result(l, &out->ports[i]);
-    if (out->sum_over_tp)
+    if (out->left_partial)
         unify_accumulations(l);
 }

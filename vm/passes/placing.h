@@ -21,30 +21,37 @@ typedef struct ms_placed {
     ms_value *sibling; /* the next conversion of the same origin */
     /* Its producer's choices, and the dimensions along which that op could make only a slice of it instead. */
     const ms_choice *choices;
-    unsigned narrows[MS_AXES];
+    unsigned narrows[MS_MAX_AXES];
     int depth; /* of the ops that would be repeated to do so */
 } ms_placed;
 
 ms_placed *ms_placed_of(ms_lowering *l, ms_value *value); /* made on demand; NULL once the builder has failed */
 
-/* A split in its one spelling, so that equal slices compare equal. Replicated if the axis is not active. */
-ms_placement ms_split_on(const ms_lowering *l, ms_axis axis, int dim, int64_t parts);
+/* Adds a split in units to a value's placements, and respells all so that equal slices compare equal, and nested ones
+ * fit. It stays replicated if the axis is not active. */
+void ms_add_split(const ms_lowering *l, const ms_desc *desc, ms_placement placements[MS_MAX_AXES], int axis, int dim,
+                  int64_t parts);
 
-static inline bool ms_splits_clash(ms_placement a, ms_placement b) {
+static inline bool ms_split_alike(ms_placement a, ms_placement b) {
     return a.kind == MS_SPLIT && b.kind == MS_SPLIT && a.dim == b.dim;
+}
+
+/* Whether a value can have both, on an outer axis and an inner one. Only the batch's axes split its rows. */
+static inline bool ms_can_nest(ms_placement outer, ms_placement inner) {
+    return !ms_split_alike(outer, inner) || (outer.by_rows == inner.by_rows && inner.parts % outer.parts == 0);
 }
 
 /* With `exact`, a partial sum passes through the op only where that gives what its total would, up to fp32 rounding or
  * to that of a product's 16-bit terms. */
-bool ms_choose(ms_lowering *l, const ms_op *op, ms_axis axis, bool exact, ms_choice *out);
+bool ms_choose(ms_lowering *l, const ms_op *op, int axis, bool exact, ms_choice *out);
 bool ms_label_fits(const ms_rule *rule, int label, int64_t parts);
-void ms_split_label(const ms_rule *rule, int label, int64_t parts, ms_placement *want, ms_placement *made);
+void ms_split_label(const ms_rule *rule, int label, ms_placement like, ms_placement *want, ms_placement *made);
 
 /* Notes what ms_convert needs to know about the outputs of a placed op. */
 void ms_note_producer(ms_lowering *l, const ms_op *op, const ms_choice *choices);
 
-ms_value *ms_convert(ms_lowering *l, ms_value *value, const ms_placement want[MS_AXES]);
-ms_value *ms_find_conversion(ms_value *value, const ms_placement want[MS_AXES]); /* NULL if not made yet */
+ms_value *ms_convert(ms_lowering *l, ms_value *value, const ms_placement want[MS_MAX_AXES]);
+ms_value *ms_find_conversion(ms_value *value, const ms_placement want[MS_MAX_AXES]); /* NULL if not made yet */
 void ms_check_placement(ms_lowering *l, const ms_value *value);
 
 #endif

@@ -19,9 +19,12 @@ static bool is_activation(const ms_value *value) {
 }
 
 /* The sequence that sequence parallelism gathers for a column-parallel linear: it is kept as a slice. */
-static bool is_gather(const ms_op *op) {
-    return ms_op_is(op, "place") && op->in[0]->placement[MS_TP].kind == MS_SPLIT &&
-           op->out[0]->placement[MS_TP].kind == MS_REPLICATED;
+static bool is_gather(const ms_lowering *l, const ms_op *op) {
+    if (!ms_op_is(op, "place"))
+        return false;
+    int axis = ms_converted_axis(op);
+    return !ms_splits_rows(l, axis) && op->in[0]->placement[axis].kind == MS_SPLIT &&
+           op->out[0]->placement[axis].kind == MS_REPLICATED;
 }
 
 /* Selective: attention, norms and activation functions, whose gradients keep their inputs anyway. */
@@ -40,7 +43,7 @@ static bool is_repeated(const recomputer *r, const ms_value *value, const ms_op 
     int layer = op->source.layer, readers_layer = reader->source.layer;
     if (pipeline && ms_stage_of_layer(pipeline, layer) != ms_stage_of_layer(pipeline, readers_layer))
         return false;
-    if (r->request->gather_again && is_gather(op))
+    if (r->request->gather_again && is_gather(r->l, op))
         return true;
     int group = r->request->recompute_layers > 0 ? r->request->recompute_layers : 1;
     if (!op->source.in_layer || !reader->source.in_layer || (layer - 1) / group != (readers_layer - 1) / group)

@@ -1,6 +1,6 @@
 /* A 16-bit sum over microbatches or ranks is made, carried and exchanged in fp32, and rounded once, as a kernel's own
- * sums are. The terms of a product over tp are as large as an activation, so those travel in 16 bits, and the transport
- * adds them in fp32. */
+ * sums are. The terms of a product over the model's axes are as large as an activation, so those travel in 16 bits, and
+ * the transport adds them in fp32. */
 #include "vm/passes/passes.h"
 
 typedef struct widening {
@@ -8,18 +8,20 @@ typedef struct widening {
     ms_value *wide; /* the same in fp32 */
 } widening;
 
-bool ms_has_wide_terms(const ms_value *value, ms_axis axis) {
+bool ms_has_wide_terms(const ms_lowering *l, const ms_value *value, int axis) {
     while (ms_op_is(value->producer, "place"))
         value = value->producer->in[0];
-    return axis == MS_DP || (value->producer && (value->producer->def->flags & MS_OP_REDUCES));
+    return ms_splits_rows(l, axis) || (value->producer && (value->producer->def->flags & MS_OP_REDUCES));
 }
 
-static bool takes_wide_sum(const ms_op *op) {
+static bool takes_wide_sum(const ms_lowering *l, const ms_op *op) {
     if (!ms_op_is(op, "place") || !ms_is_16_bit(op->in[0]->desc.dtype))
         return false;
-    ms_axis axis = ms_converted_axis(op);
+    int axis = ms_converted_axis(op);
+    if (ms_is_stored_split(l, axis, op->out[0]->placement[axis]) && l->reduce_dtype != MS_F32)
+        return false;
     ms_placement from = op->in[0]->placement[axis];
-    return from.kind == MS_PARTIAL && from.combine == MS_COMBINE_SUM && ms_has_wide_terms(op->in[0], axis);
+    return from.kind == MS_PARTIAL && from.combine == MS_COMBINE_SUM && ms_has_wide_terms(l, op->in[0], axis);
 }
 
 static ms_value *cast(ms_lowering *l, ms_value *x, ms_dtype dtype) {
@@ -50,7 +52,7 @@ void ms_pass_widen(ms_lowering *l) {
         return;
     ms_op_list ops = ms_take_ops(l->b.program);
     for (int at = 0; at < ops.count; at++) {
-        sums[at] = takes_wide_sum(ops.at[at]);
+        sums[at] = takes_wide_sum(l, ops.at[at]);
         if (sums[at])
             values[ops.at[at]->in[0]->id].wanted = true;
     }
@@ -61,6 +63,8 @@ void ms_pass_widen(ms_lowering *l) {
             ms_value *wide = values[op->in[0]->id].wide;
             op->in[0] = wide ? wide : cast(l, op->in[0], MS_F32);
         }
+        if (ms_op_is(op, "accumulate") && values[op->in[0]->id].wide) /* an accumulator is fp32 itself */
+            op->in[0] = values[op->in[0]->id].wide;
         ms_push_op(&l->b, op);
         for (int i = 0; i < op->n_out; i++) {
             widening *out = &values[op->out[i]->id];

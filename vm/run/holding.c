@@ -13,17 +13,23 @@ ms_status ms_entry_holding(ms_context *ctx, const ms_entry *entry, ms_holding *o
     MS_TRY(ms_find_group(ctx, MS_RING_PP, &pp, err));
     if (!entry->tensor)
         return ms_fail(err, MS_EINVAL, "'%s' holds no tensor", entry->name);
+    int shards = 1; /* a ring other than tp's is a block of consecutive dp ranks */
+    for (const ms_split *split = entry->splits.at; split < entry->splits.at + entry->splits.count; split++) {
+        ms_group *group = NULL;
+        MS_TRY(ms_find_group(ctx, split->ring_id, &group, err));
+        shards *= group == tp ? 1 : group->size;
+    }
     *out = (ms_holding){
         .whole = entry->whole,
         .device = entry->tensor->device,
         .data = entry->tensor->data,
-        .copy = dp->rank,
-        .copies = dp->size,
-        .leads = (entry->tp.kind == MS_SPLIT || tp->rank == 0) &&
+        .copy = dp->rank / shards,
+        .copies = dp->size / shards,
+        .leads = (ms_is_split_over(&entry->splits, MS_RING_TP) || tp->rank == 0) &&
                  pp->rank == (entry->holders ? __builtin_ctzll(entry->holders) : 0),
     };
     ms_region *r = &out->region;
-    r->slice = ms_shard_desc(&entry->whole, entry->tp, tp->size, tp->rank, &r->offset[entry->tp.dim]);
+    MS_TRY(ms_shard_desc(ctx, &entry->whole, &entry->splits, &r->slice, r->offset, err));
     if (!ms_holds(ctx, entry->holders))
         return MS_OK;
     if (!ms_same_desc(&r->slice, &entry->tensor->desc))

@@ -42,7 +42,7 @@ static ms_status index_job(ms_job *job, const ms_request *request, ms_error *err
     const ms_layout *layout = request->layout;
     for (int i = 0; layout && i < job->n_trainable; i++) {
         const ms_var *var = request->trainable[i];
-        ms_desc slice = ms_shard_desc(&var->desc, var->tp, layout->size[MS_TP], layout->rank[MS_TP], NULL);
+        ms_desc slice = ms_slice_on(&layout->mesh, &var->desc, &var->splits);
         bool unreached = !job->parts[i] && (!request->held || request->held[i]);
         job->unreached_bytes[i] = unreached ? ms_numel(&slice) * (int64_t)sizeof(float) : -1;
     }
@@ -179,7 +179,7 @@ static ms_status create_variables(ms_job *job, const ms_run *run, ms_error *err)
             ms_entry_bind(*entry, tensor);
             ms_tensor_release(tensor);
             (*entry)->whole = whole_desc(port->value);
-            (*entry)->tp = port->var->tp;
+            (*entry)->splits = ms_splits_on(&job->lowered.program->mesh, &port->var->splits);
             job->created[port->var->id] = true;
             if (port->var->batched)
                 MS_TRY(job->device->ops->zero(job->device, tensor->data, ms_desc_bytes(&tensor->desc), err));
@@ -225,7 +225,7 @@ static ms_status queue_inputs(ms_job *job, const ms_run *run, ms_error *err) {
                                                           ms_desc_bytes(desc), err));
     }
     if (job->n_trainable)
-        MS_TRY(ms_optimizer_begin(run->optimizer, job->lowered.sum_over_tp, err));
+        MS_TRY(ms_optimizer_begin(run->optimizer, job->lowered.left_partial != 0, err));
     for (int i = 0; i < job->n_trainable; i++)
         if (job->unreached_bytes[i] >= 0) {
             MS_TRY(d->ops->zero(d, ms_optimizer_gradient(run->optimizer, i), (size_t)job->unreached_bytes[i], err));

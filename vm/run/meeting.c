@@ -80,12 +80,15 @@ void ms_plan_meeting(ms_job *job, const ms_program *p, const ms_request *request
         }
         return;
     }
-    bool tp = layout->size[MS_TP] > 1, dp = layout->size[MS_DP] > 1;
     const ms_pipeline *pipeline = layout->pipeline;
-    job->together = tp || dp || pipeline;
-    job->ring = dp ? (tp || pipeline ? MS_RING_WORLD : MS_RING_DP) : pipeline ? MS_RING_MODEL : MS_RING_TP;
+    job->together = pipeline != NULL;
+    job->ring = layout->ring_id;
     job->hash = ms_hash_int(ms_program_hash(p), layout->micro_batch_size);
-    const int options[] = {request->recompute, request->recompute_layers, request->gather_again};
+    for (const ms_axis *axis = layout->mesh.axes; axis < layout->mesh.axes + layout->mesh.count; axis++) {
+        job->together |= axis->size > 1;
+        job->hash = ms_hash_int(ms_hash_string(job->hash, axis->name), axis->size);
+    }
+    const int options[] = {request->recompute, request->recompute_layers, request->gather_again, request->reduce_dtype};
     job->hash = ms_hash_bytes(job->hash, options, sizeof options);
     if (pipeline) {
         job->hash =
@@ -93,7 +96,8 @@ void ms_plan_meeting(ms_job *job, const ms_program *p, const ms_request *request
         job->hash = ms_hash_bytes(job->hash, pipeline->layer_stage, (size_t)pipeline->n_layers * sizeof(int));
     }
     if (layout->first_row)
-        job->hash = ms_hash_bytes(job->hash, layout->first_row, ((size_t)layout->size[MS_DP] + 1) * sizeof(int64_t));
+        job->hash =
+            ms_hash_bytes(job->hash, layout->first_row, ((size_t)ms_batch_ranks(&layout->mesh) + 1) * sizeof(int64_t));
     for (int i = 0; i < request->n_fetches; i++)
         job->hash = ms_hash_int(job->hash, request->fetches[i]->id);
     for (int i = 0; i < request->n_trainable; i++)

@@ -25,6 +25,7 @@ static ms_status find_groups(ms_optimizer *o, const ms_optimizer_rings *rings, m
     MS_TRY(find_optional_group(o->context, rings->shard, &o->shard, err));
     MS_TRY(find_optional_group(o->context, rings->across, &o->across, err));
     MS_TRY(find_optional_group(o->context, rings->tensor, &o->tensor, err));
+    MS_TRY(find_optional_group(o->context, rings->slices, &o->slices, err));
     int ranks = o->data->size, rank = o->data->rank, shards = o->shard ? o->shard->size : 1;
     if (o->shard && (ranks % shards != 0 || !is_run(o->shard, o->data, rank / shards * shards, 1)))
         return ms_fail(err, MS_ELAYOUT,
@@ -45,6 +46,15 @@ static ms_status find_groups(ms_optimizer *o, const ms_optimizer_rings *rings, m
     return MS_OK;
 }
 
+static bool is_split_over(const ms_entry *entry, const ms_group *group) {
+    return group && ms_is_split_over(&entry->splits, group->id);
+}
+
+/* Whether no earlier member of the group has the same elements. */
+static bool is_first_in(const ms_entry *entry, const ms_group *group) {
+    return !group || group->rank == 0 || is_split_over(entry, group);
+}
+
 static ms_status find_parameter(ms_optimizer *o, int i, const ms_parameter *given, ms_error *err) {
     ms_entry *entry = ms_scope_find(o->scope, given->name);
     if (!entry || !entry->tensor)
@@ -56,12 +66,13 @@ static ms_status find_parameter(ms_optimizer *o, int i, const ms_parameter *give
     for (int earlier = 0; earlier < i; earlier++)
         if (o->parameters[earlier].entry == entry)
             return ms_fail(err, MS_EINVAL, "parameter '%s' is given twice", given->name);
-    bool split = o->tensor && entry->tp.kind == MS_SPLIT;
+    bool split = is_split_over(entry, o->tensor), sliced = is_split_over(entry, o->slices);
+    int holders = (split ? o->tensor->size : 1) * (sliced ? o->slices->size : 1);
     o->parameters[i] = (ms_held_parameter){
         .entry = entry, .slice = *slice, .here = ms_holds(o->context, entry->holders), .version = entry->version - 1};
     o->layout.tensors[i] = (ms_flat_tensor){
         .count = ms_numel(slice),
-        .mean_count = split ? ms_numel(&entry->whole) / o->tensor->size : ms_numel(slice),
+        .mean_count = holders > 1 ? ms_numel(&entry->whole) / holders : ms_numel(slice),
         .dtype = slice->dtype,
         .split = split,
         .holders = entry->holders,
@@ -175,7 +186,8 @@ static void describe_segments(ms_optimizer *o, const ms_optimizer_config *config
     for (int i = 0; i < l->n_tensors; i++) {
         const ms_flat_tensor *t = &l->tensors[i];
         const ms_bucket *b = &l->buckets[t->bucket];
-        bool first_copy = (t->split || !o->tensor || o->tensor->rank == 0) &&
+        bool first_copy = is_first_in(o->parameters[i].entry, o->tensor) &&
+                          is_first_in(o->parameters[i].entry, o->slices) &&
                           (!t->holders || __builtin_ctzll(t->holders) == o->stage_rank);
         if (o->whole.host)
             o->whole.host[i] =

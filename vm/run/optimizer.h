@@ -39,7 +39,8 @@ typedef struct ms_optimizer_rings {
     int shard;  /* shares one copy of the state: `data`, or this rank's block of consecutive members of it */
     int across; /* the ranks at this one's place in every block; given, it makes the gradient sum hierarchical */
     int tensor; /* holds the slices and copies of each parameter */
-    int all;    /* `data` x `tensor` */
+    int slices; /* holds slices of the parameters too, whose gradients arrive summed over it; it is no part of `data` */
+    int all;    /* all of those together */
 } ms_optimizer_rings;
 
 typedef struct ms_optimizer_config {

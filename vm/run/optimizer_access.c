@@ -62,6 +62,10 @@ static ms_status read_slice(ms_optimizer *o, int i, ms_quantity what, float *sli
     return ms_convert_floats(o->context->host, slice, MS_F32, slice, MS_F32, o->layout.tensors[i].count, factor, err);
 }
 
+static bool is_spread(const ms_optimizer *o, int i) {
+    return o->layout.tensors[i].split || o->slices;
+}
+
 static ms_status read_whole(ms_optimizer *o, int i, ms_quantity what, ms_tensor **out, ms_error *err) {
     const ms_entry *entry = o->parameters[i].entry;
     ms_desc desc = o->parameters[i].slice;
@@ -69,8 +73,8 @@ static ms_status read_whole(ms_optimizer *o, int i, ms_quantity what, ms_tensor 
     ms_tensor *slice;
     MS_TRY(ms_tensor_new(o->context->host, &desc, &slice, err));
     ms_status status = read_slice(o, i, what, slice->data, err);
-    if (status == MS_OK && o->layout.tensors[i].split)
-        status = ms_shard_gather(o->context, slice, &entry->whole, entry->tp, out, err);
+    if (status == MS_OK && is_spread(o, i))
+        status = ms_shard_gather(o->context, slice, &entry->whole, &entry->splits, out, err);
     else if (status == MS_OK)
         *out = ms_tensor_retain(slice);
     ms_tensor_release(slice);
@@ -83,7 +87,7 @@ static ms_status meet_to_read(ms_optimizer *o, int i, ms_quantity what, const ch
     snprintf(doing, sizeof doing, "reading the %s of '%s'%s%s", quantity_names[what], name, origin ? " at " : "",
              origin ? origin : "");
     const ms_group *group = !o->layout.tensors[i].split ? o->shard : o->shard ? o->all : o->tensor;
-    group = o->layout.tensors[i].holders ? o->all : group;
+    group = o->layout.tensors[i].holders || o->slices ? o->all : group;
     if (!group)
         return MS_OK;
     return ms_handshake_group(o->context, group, ms_hash_string(what, name), doing,
@@ -117,7 +121,7 @@ ms_status ms_optimizer_read(ms_optimizer *o, int i, ms_quantity what, const char
 
 static ms_status write_master(ms_optimizer *o, int i, ms_tensor *slice, const ms_tensor *whole, ms_error *err) {
     const ms_segment *s = ms_owned_segment(o, i);
-    MS_TRY(ms_shard_fill(o->context, slice, whole, o->parameters[i].entry->tp, err));
+    MS_TRY(ms_shard_fill(o->context, slice, whole, &o->parameters[i].entry->splits, err));
     const float *owned = (const float *)slice->data + o->parameters[i].first;
     MS_TRY(o->device->ops->upload(o->device, s->weight, owned, (size_t)s->count * sizeof(float), err));
     return o->device->ops->sync(o->device, err);
@@ -125,7 +129,7 @@ static ms_status write_master(ms_optimizer *o, int i, ms_tensor *slice, const ms
 
 ms_status ms_optimizer_write(ms_optimizer *o, int i, const ms_tensor *whole, ms_error *err) {
     ms_held_parameter *p = &o->parameters[i];
-    const ms_desc *shape = o->layout.tensors[i].split || !p->here ? &p->entry->whole : &p->slice;
+    const ms_desc *shape = is_spread(o, i) || !p->here ? &p->entry->whole : &p->slice;
     if (!ms_same_shape(&whole->desc, shape))
         return ms_fail(err, MS_ESHAPE, "parameter '%s' has the shape %s, not %s", p->entry->name,
                        ms_shape_str(shape).text, ms_shape_str(&whole->desc).text);
@@ -133,7 +137,7 @@ ms_status ms_optimizer_write(ms_optimizer *o, int i, const ms_tensor *whole, ms_
     if (!p->here)
         return MS_OK;
     MS_TRY(ms_follow_parameters(o, err));
-    MS_TRY(ms_shard_fill(o->context, p->entry->tensor, whole, p->entry->tp, err));
+    MS_TRY(ms_shard_fill(o->context, p->entry->tensor, whole, &p->entry->splits, err));
     p->version = ++p->entry->version;
     if (p->slice.dtype == MS_F32)
         return MS_OK;
@@ -161,8 +165,10 @@ ms_status ms_optimizer_holding(ms_optimizer *o, const char *name, ms_quantity wh
     out->whole.dtype = out->region.slice.dtype = MS_F32;
     out->region.first = p->first;
     out->region.count = s->count;
-    out->copy = o->data->rank / o->layout.shards;
-    out->copies = o->data->size / o->layout.shards;
+    if (!o->slices) {
+        out->copy = o->data->rank / o->layout.shards;
+        out->copies = o->data->size / o->layout.shards;
+    }
     return MS_OK;
 }
 
@@ -179,6 +185,8 @@ ms_status ms_optimizer_view(ms_optimizer *o, int i, ms_quantity what, ms_tensor 
     const ms_segment *s = ms_owned_segment(o, i);
     ms_desc desc = o->parameters[i].slice;
     desc.dtype = MS_F32;
+    if (ms_numel(&desc) == 0)
+        return ms_tensor_new(o->device, &desc, out, err);
     return view_at(o, (const float *[]){s->weight, s->gradient, s->m, s->v}[what], &desc, out, err);
 }
 

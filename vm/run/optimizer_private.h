@@ -32,7 +32,7 @@ struct ms_optimizer {
     ms_scope *scope;
     uint64_t mesh_epoch;
     ms_group *data, *all;
-    ms_group *shard, *across, *tensor; /* each is NULL where it would have nothing to do */
+    ms_group *shard, *across, *tensor, *slices; /* each is NULL where it would have nothing to do */
 
     ms_update_rule rule;
     ms_scaler scaler;

@@ -2,7 +2,7 @@
 #ifndef MS_SCOPE_H
 #define MS_SCOPE_H
 
-#include "vm/base/placement.h"
+#include "vm/base/mesh.h"
 #include "vm/device/tensor.h"
 
 typedef struct ms_scope ms_scope;
@@ -12,7 +12,7 @@ typedef struct ms_entry {
     const char *name;
     ms_tensor *tensor; /* this rank's slice; NULL until something writes it. Runs look it up afresh */
     ms_desc whole;     /* the logical tensor */
-    ms_placement tp;
+    ms_splits splits;
     uint64_t holders; /* a bit for each pp rank that has it, or 0 for all. On the others `tensor` is empty */
     uint64_t version; /* every writer adds 1, so that an optimizer can tell when its master copy is stale */
     void *state;      /* or an op's own object, in place of a tensor */
@@ -28,7 +28,7 @@ ms_status ms_scope_entry(ms_scope *s, const char *name, ms_entry **out, ms_error
 int ms_scope_count(const ms_scope *s);
 ms_entry *ms_scope_at(const ms_scope *s, int index); /* in order of creation */
 
-/* Makes `tensor` (retained; may be NULL) the entry's storage. `whole` and `tp` are the caller's to set. */
+/* Makes `tensor` (retained; may be NULL) the entry's storage. `whole` and `splits` are the caller's to set. */
 void ms_entry_bind(ms_entry *entry, ms_tensor *tensor);
 
 #endif

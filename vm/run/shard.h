@@ -1,20 +1,30 @@
-/* Between a whole logical tensor and a rank's slice of it, on the tp axis and over the pipeline. */
+/* Between a whole logical tensor and a rank's slice of it, on the mesh's axes and over the pipeline. */
 #ifndef MS_SHARD_H
 #define MS_SHARD_H
 
-#include "vm/base/placement.h"
+#include "vm/base/mesh.h"
 #include "vm/device/tensor.h"
 #include "vm/ranks/context.h"
 
-/* The shape of rank `rank`'s slice; *offset (may be NULL) is where it starts along the split dimension. */
-ms_desc ms_shard_desc(const ms_desc *whole, ms_placement tp, int size, int rank, int64_t *offset);
+/* A variable's splits on those of their axes that the mesh has, with the rings of these. */
+ms_splits ms_splits_on(const ms_mesh *mesh, const ms_splits *splits);
 
-/* A new host tensor with the shape of `whole` and the dtype of `slice`. Collective over tp if it is split. */
-ms_status ms_shard_gather(ms_context *ctx, const ms_tensor *slice, const ms_desc *whole, ms_placement tp,
+/* The shape of this rank's slice on `mesh`. */
+ms_desc ms_slice_on(const ms_mesh *mesh, const ms_desc *whole, const ms_splits *splits);
+
+/* The same for splits that have their rings. `offset` (may be NULL) gets where it starts along each dimension. */
+ms_status ms_shard_desc(ms_context *ctx, const ms_desc *whole, const ms_splits *splits, ms_desc *out,
+                        int64_t offset[MS_MAX_DIMS], ms_error *err);
+
+bool ms_is_split_over(const ms_splits *splits, int ring_id);
+
+/* A new host tensor with the shape of `whole` and the dtype of `slice`. Collective over the splits' rings. */
+ms_status ms_shard_gather(ms_context *ctx, const ms_tensor *slice, const ms_desc *whole, const ms_splits *splits,
                           ms_tensor **out, ms_error *err);
 
 /* Fills `slice`, on any device and in its own dtype, from the host tensor `whole`. */
-ms_status ms_shard_fill(ms_context *ctx, ms_tensor *slice, const ms_tensor *whole, ms_placement tp, ms_error *err);
+ms_status ms_shard_fill(ms_context *ctx, ms_tensor *slice, const ms_tensor *whole, const ms_splits *splits,
+                        ms_error *err);
 
 /* Whether this rank is among an entry's holders. */
 bool ms_holds(ms_context *ctx, uint64_t holders);

@@ -118,6 +118,8 @@ local GROUPS = {
     { "--pipeline-model-parallel-split-rank", count(), "The decoder's first stage, in an encoder-decoder model" },
     { "--sequence-parallel", SWITCH, "Split the activations around attention and the MLP by position over tp" },
     { "--use-distributed-optimizer", SWITCH, "Shard the optimizer's state over dp" },
+    { "--fsdp", SWITCH, "Shard the weights and gradients too, and gather a layer's weights while it runs" },
+    { "--fsdp-size", count(), "The same within groups of this many dp ranks, which each hold a copy" },
     { "--device", choice("auto", "cpu", "cuda"), "Where to train; MOONSHARD_DEVICE changes the default" },
     { "--attention", choice("auto", "plain", "fused"), "On a GPU; fused keeps its speed with dropout" },
   },
