@@ -171,7 +171,10 @@ local function random_layout(seed)
     sequence_parallel = draw(2) == 1,
   }
   options.chunks = options.schedule == "gpipe" and pp <= 2 and 2 or nil
-  return { seed = seed, pp = pp, tp = divisor(draw, ms.world_size() // pp) }, options
+  local tp = divisor(draw, ms.world_size() // pp)
+  local dp = ms.world_size() // pp // tp
+  options.shard_parameters = ({ false, true, divisor(draw, dp) })[draw(3)]
+  return { seed = seed, pp = pp, tp = tp }, options
 end
 
 local function compare(first_seed, last_seed)
@@ -186,7 +189,8 @@ local function compare(first_seed, last_seed)
       t.close(got.y, expected.y, { rtol = 1e-4, atol = 1e-4 })
       t.equal(got.weight, expected.weight)
     end)
-    assert(ok, ("seed %d, tp = %d, pp = %d, %s: %s"):format(seed, mesh.tp, mesh.pp, options.schedule, why))
+    local layout = ("tp = %d, pp = %d, %s, sharded %s"):format(mesh.tp, mesh.pp, options.schedule, options.shard_parameters)
+    assert(ok, ("seed %d, %s: %s"):format(seed, layout, why))
   end
 end
 
