@@ -14,8 +14,13 @@ local MOST_DEPTH = 16
 -- A folder stands for its files of the first of these kinds that it has.
 local KINDS = { jsonl = 1, ndjson = 1, json = 2, txt = 3, csv = 4, tsv = 4 }
 local ABOUT = { "^readme", "^licen[cs]e", "^dataset_infos?%.json$", "^dataset_dict%.json$" }
-local NAMES = { train = "train", valid = "validation", validation = "validation", dev = "validation", test = "test" }
-local SYNONYMS = { training = "train", val = "validation", eval = "validation", testing = "test" }
+local NAMES = { train = "train", test = "test" }
+for name in ("val valid validation dev"):gmatch "%a+" do
+  NAMES[name] = "validation"
+end
+-- These also start the titles of ordinary texts.
+local SYNONYMS = { training = "train", eval = "validation", evaluation = "validation", testing = "test" }
+local ENDINGS = { "", "set", "data", "dataset", "split" }
 
 ---@param root string with its last slash
 ---@param below string likewise, or ""
@@ -51,13 +56,28 @@ local function kind_of(name, any_kind)
   return any_kind and 1 or KINDS[formats.extension(name)]
 end
 
+---@param word string such as "val" or "testset"
+---@return string? part
+local function named_part(word)
+  for _, ending in ipairs(ENDINGS) do
+    local start = word:match("^(%a+)" .. ending .. "$")
+    if NAMES[start] or SYNONYMS[start] then
+      return NAMES[start] or SYNONYMS[start]
+    end
+  end
+end
+
 ---The part that a file's name, or that of a folder above it, starts with. The outermost counts.
 ---@param name string
 ---@return string? part
 local function leading_part(name)
-  for word in name:lower():gmatch "([^-_./]*)[^/]*" do
-    if NAMES[word] then
-      return NAMES[word]
+  for member in name:lower():gmatch "[^/]+" do
+    local word = member:match "^[^-_.]*":match "^(%a+)%d*$" or ""
+    if SYNONYMS[word] then -- it must be the whole name, but for a shard's number
+      word = member:match "^[^.]*":gsub("%-of%-", ""):gsub("%A", "")
+    end
+    if named_part(word) then
+      return named_part(word)
     end
   end
 end
@@ -66,8 +86,20 @@ end
 ---@return string? part
 local function mentioned_part(name)
   for word in name:lower():gmatch "%a+" do
-    if NAMES[word] or SYNONYMS[word] then
-      return NAMES[word] or SYNONYMS[word]
+    if named_part(word) then
+      return named_part(word)
+    end
+  end
+end
+
+---The part of a file that is named after another, as "data_val.jsonl" is after "data.jsonl".
+---@param name string
+---@param is_file table<string, boolean> by name
+---@return string? part
+local function appended_part(name, is_file)
+  for at, word, rest in name:gmatch "()[-_.](%a+)()" do
+    if named_part(word:lower()) and is_file[name:sub(1, at - 1) .. name:sub(rest)] then
+      return named_part(word:lower())
     end
   end
 end
@@ -92,14 +124,20 @@ function folder.part_of(name)
   return leading_part(name) or mentioned_part(name)
 end
 
----A word inside a name may be chance, so it counts only if every file has one.
+---A word inside a name may be chance, so it counts only if every file has one, or if it alone tells two apart.
 ---@param root string
 ---@param names string[]
 ---@return table<string, string[]>? parts nil unless some are held out
 local function split(root, names)
   local parts = group(root, names, folder.part_of)
   if parts.none or not parts.train then
-    parts = group(root, names, leading_part)
+    local is_file = {}
+    for _, name in ipairs(names) do
+      is_file[name] = true
+    end
+    parts = group(root, names, function(name)
+      return leading_part(name) or appended_part(name, is_file)
+    end)
   end
   if not (parts.validation or parts.test) then
     return nil

@@ -44,6 +44,10 @@ t.test("a folder is split by the names of its files or subfolders", function()
     { "train/test_cases.jsonl", "dev/a.jsonl", "test/train.jsonl" },
     { "ptb.train.txt", "ptb.val.txt", "ptb.test.txt" },
     { "trains.jsonl", "dev.jsonl", "test.jsonl" },
+    { "data.jsonl", "val.jsonl", "testing.jsonl" },
+    { "data.jsonl", "eval-00000-of-00001.jsonl", "test1.jsonl" },
+    { "trainset.jsonl", "ValSet.jsonl", "testset.jsonl" },
+    { "data.jsonl", "data_val.jsonl", "data.test.jsonl" },
   } do
     local folder = support.folder { [names[1]] = A, [names[2]] = B, [names[3]] = C, ["README.txt"] = "no" }
     t.equal(members(parse("--data-path", folder)), APART, names[1])
@@ -55,6 +59,8 @@ t.test("a folder is split by the names of its files or subfolders", function()
   end
   local books = support.folder { ["train_robbery.jsonl"] = A, ["a_test.jsonl"] = B, ["testament.jsonl"] = C }
   t.equal(members(parse("--split 1 --data-path", books)), { train = { a = 5, b = 3, c = 2 } })
+  books = support.folder { ["values.jsonl"] = A, ["testing_tips.jsonl"] = B }
+  t.equal(members(parse("--split 1 --data-path", books)), { train = { a = 5, b = 3 } })
 end)
 
 t.test("a split that is unclear, or that contradicts --split, is refused", function()
