@@ -21,6 +21,12 @@ if not args then
   return -- --help
 elseif not args.loaded then
   error "generate needs a model; give --load FOLDER"
+elseif args.greedy and args.given.temperature and args.temperature > 0 then
+  error "--greedy and --temperature conflict; give one of them"
+elseif (args.greedy or args.temperature == 0) and (args.top_k or args.given.top_p) then
+  error "--greedy and --temperature 0 take the likeliest token, so --top-k and --top-p have no effect; leave either out"
+elseif args.ignore_eod and args.given.eod_id then
+  error "--ignore-eod and --eod-id conflict; give one of them"
 end
 
 training.init(args)

@@ -147,3 +147,17 @@ t.test("a model that was tuned with --eod-id answers and stops", { slow = true }
     t.equal(run { "run", "generate", "--load", path, "--greedy", "--prompt", "Is it?" }, "Is it? Yes.\n", path)
   end
 end)
+
+t.test("generate refuses flags that another one would override", function()
+  local path = model("</s>", EOS)
+  for cause, flags in pairs {
+    ["--greedy and --temperature conflict"] = { "--greedy", "--temperature", "0.7" },
+    ["--top-k and"] = { "--greedy", "--top-k", "5" },
+    ["--top-p have no effect"] = { "--temperature", "0", "--top-p", "0.9" },
+    ["--ignore-eod and --eod-id conflict"] = { "--ignore-eod", "--eod-id", "10" },
+  } do
+    local result = t.run { "run", "generate", "--load", path, table.unpack(flags) }
+    t.equal({ result.code, result.stdout }, { 1, "" })
+    t.contains(result.stderr, cause)
+  end
+end)
