@@ -276,6 +276,49 @@ local function grown(source, trainer)
   return require "moonshard.formats.grown"(parts.precise(source), model.vocabulary)
 end
 
+---Whether a source has adapters of another rank than a Trainer's, or on other layers of a model from ms.models.
+---@param source ms.Source
+---@param trainer ms.Trainer
+---@return boolean
+local function has_other_adapters(source, trainer)
+  local models, lora = require "moonshard.models", trainer.options.lora --[[@as ms.LoraOptions]]
+  local model, stored = models.describe(trainer.options.model), {}
+  for _, name in ipairs(source.names) do
+    if name:find "%.lora_a$" then
+      stored[name] = true
+      if source:describe(name).shape[1] ~= lora.rank then
+        return true
+      end
+    end
+  end
+  if not (model and next(stored)) then
+    return false
+  end
+  for _, parameter in ipairs(models.shapes(model, lora)) do
+    if parameter.name:find "%.lora_a$" and not stored[parameter.name] then
+      return true
+    end
+    stored[parameter.name] = nil
+  end
+  return next(stored) ~= nil
+end
+
+---The source, with its adapters merged unless the Trainer takes them over.
+---@param source ms.Source
+---@param trainer ms.Trainer
+---@param may_restart boolean whether the Trainer may start adapters of its own
+---@return ms.Source
+local function weights_for(source, trainer, may_restart)
+  local lora = trainer.options.lora
+  if lora and not (may_restart and has_other_adapters(source, trainer)) then
+    return source
+  elseif lora then
+    local message = "the adapters of '%s' have another rank or other targets, so they are merged, and new ones start"
+    core.notice(message:format(source.path or "the source"))
+  end
+  return require("moonshard.lora").merged(source)
+end
+
 ---Stored adapters were trained at their scale, so it holds, and an alpha that says otherwise cannot.
 ---@param source ms.Source
 ---@param trainer ms.Trainer
@@ -324,7 +367,8 @@ function checkpoint.load(from, given, options)
       result = source:extra()
     end
     local state = not o.weights_only and getmetatable(source) == Saved and source.steps and source.state or nil
-    local weights = trainer.options.lora and source or require("moonshard.lora").merged(source) ---@type ms.Source
+    -- Adapters that the Trainer has made already may have been trained, and would count on top of the merged ones.
+    local weights = weights_for(source, trainer, not state and o.strict and #trainer.store.specs == 0)
     if weights ~= source and state and trainer.options.optimizer then
       local message = "load: '%s' was trained with LoRA, and this Trainer has none; give it the same adapters, or take "
         .. "the merged weights with { weights_only = true } (--finetune)"

@@ -86,11 +86,13 @@ end
 
 ---The names and shapes of a configuration's parameters. It needs no ranks and allocates nothing.
 ---@param given ms.models.Config
+---@param lora? ms.LoraOptions to list its adapters too
 ---@return { name: string, shape: integer[] }[] parameters in the order in which the model makes them
-function models.shapes(given)
+function models.shapes(given, lora)
   local token, list = core.tensor({ { 0 } }, "int64"), {}
   local batch = feeds.read("models.shapes", { tokens = token, decoder_tokens = token }, ONE_RANK, false)
-  for i, spec in ipairs(Graph.trace(config.model(config.complete("models.shapes", given)), batch)) do
+  local model, adapters = config.model(config.complete("models.shapes", given)), require "moonshard.lora"
+  for i, spec in ipairs(Graph.trace(lora and adapters.adapt(model, adapters.options(lora)) or model, batch)) do
     list[i] = { name = spec.name, shape = spec.shape }
   end
   return list

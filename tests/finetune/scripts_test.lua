@@ -180,6 +180,27 @@ t.test("the batch script takes 75 for a stop, and any other failure for an error
   end
 end)
 
+t.test("--finetune with another rank or other targets merges the saved adapters, and starts new ones", function()
+  local base, path, save, merged = published(), support.text_file(), t.path(), t.path()
+  local flags = "--data-path %s --load %s --train-iters 2 --eval-iters 0 --lora-rank "
+  run(1, "finetune", flags .. "4 --lora-targets query value --lr 0.05 --save %s --export %s", path, base, save, merged)
+  local want <close> = ms.checkpoint.open(merged)
+  for adapters, restarts in pairs {
+    ["8 --lora-targets query value"] = true,
+    ["4 --lora-targets query"] = true,
+    ["4"] = true,
+    ["4 --lora-targets value query"] = false,
+  } do
+    local export = t.path()
+    local result = start(1, "finetune", flags .. adapters .. " --finetune --lr 0 --export %s", path, save, export)
+    t.equal({ result.code, result.stderr:find "they are merged" ~= nil }, { 0, restarts }, result.stderr)
+    local got <close> = ms.checkpoint.open(export)
+    for _, name in ipairs(want.names) do
+      t.equal(got:read(name), want:read(name), name)
+    end
+  end
+end)
+
 t.test("mistakes are reported before any training", function()
   local base, path = published(), support.text_file()
   for _, case in ipairs {
