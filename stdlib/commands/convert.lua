@@ -4,11 +4,14 @@ local Source = require "moonshard.formats.source"
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
 local core = require "moonshard.core"
+local ends = require "moonshard.tokenizer.ends"
+local files = require "moonshard.tokenizer.files"
 local grown = require "moonshard.formats.grown"
 local hf = require "moonshard.formats.hf"
 local parts = require "moonshard.formats.parts"
 local reader = require "moonshard.training.flags.reader"
 local rules = require "moonshard.training.flags.rules"
+local specials = require "moonshard.tokenizer.specials"
 local stored = require "moonshard.commands.stored"
 
 local COMMAND = {
@@ -66,6 +69,50 @@ local function shrunk(source, rows)
   end)
 end
 
+---@param source ms.Source
+---@return ms.Tokenizer? nil also for one that we cannot read, which is a reason to name another
+local function own_tokenizer(source)
+  local folder = files.folder(source.files)
+  local is_read, own = pcall(ms.tokenizer.load, folder)
+  return is_read and own or nil
+end
+
+---@param source ms.Source
+---@param tokenizer ms.Tokenizer of the flags
+---@param rows? integer of --vocab-size
+local function check_same_ids(source, tokenizer, rows)
+  local own = own_tokenizer(source)
+  local id = own and specials.first_changed(own, tokenizer, (source.model or {}).family)
+  if own and id and id < (rows or math.huge) then
+    local message = "the tokenizer has other ids than that of '%s', where %d is '%s', so the model would make nonsense "
+      .. "of them; leave it out, or teach the model the new ids with finetune --tokenizer"
+    check.fail(message, source.path, id, own:token(id))
+  end
+end
+
+---Only rows that no token has may go.
+---@param source ms.Source
+---@param rows integer of --vocab-size
+---@param given? ms.Tokenizer of the flags
+local function check_rows(source, rows, given)
+  local tokenizer, before = given or own_tokenizer(source), source.model.vocabulary
+  local needed = tokenizer and tokenizer.size or 0
+  if tokenizer and source.kind == "moonshard" then
+    needed = needed + select(2, specials.of_source(tokenizer, source))
+  end
+  if rows < needed and (given or rows < before) then
+    check.fail("--vocab-size %d is below the tokenizer's %d tokens; raise it", rows, needed)
+  elseif rows > before and (not given or needed <= before) then
+    check.fail("--vocab-size %d is above the model's %d tokens", rows, before)
+  end
+  local claims = ends.of_source(source)
+  for _, id in ipairs(claims.trained or claims.listed or {}) do
+    if id >= rows and id < before then
+      check.fail("--vocab-size %d would drop the model's end token, %d; raise it", rows, id)
+    end
+  end
+end
+
 ---The source with the tokens that the flags ask for.
 ---@param source ms.Source
 ---@param rows? integer of --vocab-size
@@ -81,12 +128,7 @@ local function resized(source, rows, tokenizer)
   elseif not before then
     check.fail "--vocab-size needs a model of ms.models"
   end
-  local needed = tokenizer and tokenizer.size or 0
-  if rows < needed then
-    check.fail("--vocab-size %d is below the tokenizer's %d tokens; raise it", rows, needed)
-  elseif rows > before and needed <= before then
-    check.fail("--vocab-size %d is above the model's %d tokens", rows, before)
-  end
+  check_rows(source, rows, tokenizer)
   return rows > before and grown(source, rows) or shrunk(source, rows)
 end
 
@@ -96,8 +138,12 @@ end
 ---@return ms.formats.Source
 local function adapt(source, args)
   local tokenizer, adapted = given_tokenizer(args), Source.new(source.kind, source.path)
+  if tokenizer then
+    check_same_ids(source, tokenizer, args.vocab_size)
+  end
   source = resized(source, args.vocab_size, tokenizer)
   adapted.model, adapted.files, adapted.end_tokens = source.model, source.files, source.end_tokens
+  adapted.recipe = ((source --[[@as ms.SavedSource]]).state or {}).recipe
   if tokenizer then
     adapted.files = hf.with_tokenizer(source.files, tokenizer.files)
   end

@@ -5,6 +5,7 @@ local parts = require "moonshard.formats.parts"
 
 ---@class ms.formats.Source: ms.Source
 ---@field notes string[][] labels and texts that describe the files
+---@field recipe? ms.training.Recipe that of the save that it is made from
 ---@field parts table<string, ms.formats.Part>
 ---@field opened table<string, any> the files that it closes, by path
 local Source = { __name = "ms.Source" }

@@ -17,6 +17,7 @@ local tokenizer = {}
 ---@field hash string equal for tokenizers that give the same ids
 ---@field files ms.TokenizerFiles for a save or an export to carry along
 ---@field eos? ms.tokenizer.Named what its own settings call the end
+---@field added? table[] its added tokens, as a tokenizer.json lists them
 ---@field model_type? string BPE, WordPiece or Unigram
 ---@field lowercase? boolean for BERT's kind
 ---@field native any for the readers of corpora

@@ -200,6 +200,7 @@ function read.files(found, changes)
     before = native:before(),
     bos = markers.bos or read.first_special(native, BEGINNINGS),
     eos = markers.eos,
+    added = amended.added_tokens,
     model_type = model_type(amended),
     lowercase = normalizer and normalizer.lowercase,
   }

@@ -1,22 +1,10 @@
 -- The samples that each family of models trains on, and the special tokens in them.
 local ms = require "moonshard"
 local check = require "moonshard.check"
+local specials = require "moonshard.tokenizer.specials"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
 local samples = {}
-
----@param args table
----@return string[][] specials each one's spellings
-local function specials_of(args)
-  if args.model == "bert" then
-    return { { "[PAD]", "<pad>" }, { "[CLS]", "<s>" }, { "[SEP]", "</s>" }, { "[MASK]", "<mask>" } }
-  end
-  local list = args.model == "t5" and { { "[BOS]", "<pad>" }, { "[EOS]", "</s>" } } or {}
-  for i = 1, list[1] and args.vocab_extra_ids or 0 do
-    list[2 + i] = { ("<extra_id_%d>"):format(i - 1) }
-  end
-  return list
-end
 
 ---The ids of a family's special tokens. Those that the tokenizer lacks get new ones, in Megatron's order.
 ---@param args table
@@ -24,14 +12,9 @@ end
 ---@return integer[] ids
 ---@return integer added
 function samples.special_ids(args, first)
-  local tokenizer, ids, added = tokenizers.tokenizer(args), {}, 0
-  for i, spellings in ipairs(specials_of(args)) do
-    for _, spelling in ipairs(next(tokenizer.files) and spellings or {}) do
-      ids[i] = ids[i] or tokenizer:id(spelling)
-    end
-    if not ids[i] then
-      ids[i], added = first + added, added + 1
-    end
+  local ids, list, added = {}, specials.of(tokenizers.tokenizer(args), args.model, args.vocab_extra_ids, first)
+  for i, special in ipairs(list) do
+    ids[i] = special.id
   end
   return ids, added
 end

@@ -85,6 +85,20 @@ t.test("inspect describes foreign models and single files", function()
   t.contains(succeeds { "inspect", path }, "PyTorch file", "args.rate", "float64", "w?[2Jw")
 end)
 
+t.test("convert refuses a tokenizer with other ids, and a size that drops a token", function()
+  local from, folder, bare = FIXTURES .. "hf-gpt2", t.path(), support.with_settings("hf-gpt2", { eos_token_id = 21 })
+  for _, path in pairs(ms.tokenizer.find(bare)) do
+    os.remove(path)
+  end
+  for _, to in ipairs { "hf", "moonshard" } do
+    fails({ "convert", from, folder, "--to", to, "--tokenizer", FIXTURES .. "hf-bert" }, "has other ids", "finetune")
+    fails({ "convert", from, folder, "--to", to, "--vocab-size", 22 }, "below the tokenizer's 23 tokens")
+    fails({ "convert", bare, folder, "--to", to, "--vocab-size", 21 }, "the model's end token, 21")
+  end
+  t.equal(core.stat(folder), nil)
+  succeeds { "convert", bare, folder, "--to", "hf", "--vocab-size", 22 }
+end)
+
 t.test("a wrong command line is explained, and writes nothing", function()
   local from, folder = FIXTURES .. "hf-gpt2", t.path()
   t.contains(succeeds { "convert", "--help" }, "Usage: moonshard convert", "--vocab-size")

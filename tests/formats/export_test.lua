@@ -119,7 +119,9 @@ t.test("an export keeps the settings that are still true, through a save too", f
   local from, saved, folder = support.with_settings("hf-gpt2", kept), t.path(), t.path()
   support.edit(from .. "/config.json", stale)
   support.edit(from .. "/config.json", { architectures = { "GPT2Model" } })
-  local _, trainer = support.run(ms.formats.open(from))
+  local source = assert(ms.formats.open(from))
+  source.files = { ["config.json"] = source.files["config.json"] } -- its tokenizer has a token for each row
+  local _, trainer = support.run(source)
   local save = trainer:save(saved)
   trainer:close()
   core.remove(from)

@@ -64,7 +64,11 @@ end)
 
 t.test("convert grows a model to fit its new tokenizer", function()
   local small, folder, from = t.path(), t.path(), support.FIXTURES .. "hf-gpt2"
-  support.succeeds { "convert", from, small, "--to", "moonshard", "--vocab-size", 20 }
+  local bare = support.copy "hf-gpt2"
+  for _, path in pairs(ms.tokenizer.find(bare)) do
+    os.remove(path)
+  end
+  support.succeeds { "convert", bare, small, "--to", "moonshard", "--vocab-size", 20 }
   support.succeeds { "convert", small, folder, "--to", "hf", "--tokenizer", from }
   local source <close> = assert(ms.formats.open(folder))
   local original <close> = support.open "hf-gpt2"

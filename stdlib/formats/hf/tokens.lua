@@ -6,6 +6,7 @@ local json = require "moonshard.json"
 local ms = require "moonshard"
 local read = require "moonshard.tokenizer.read"
 local settings = require "moonshard.tokenizer.settings"
+local specials = require "moonshard.tokenizer.specials"
 
 local tokens = {}
 
@@ -88,6 +89,71 @@ local function name_end(tokenizer, changes, objects)
   end
 end
 
+---Lists the tokens that training added, with their ids. Such a list replaces the older files, so it has theirs too.
+---@param tokenizer ms.Tokenizer
+---@param trained ms.tokenizer.Special[]
+---@param changes table of tokenizer_config.json
+local function list_added(tokenizer, trained, changes)
+  local found, listed = tokenizer.files, {}
+  local function put(token)
+    local entry = { content = token.content }
+    for _, flag in ipairs { "special", "single_word", "lstrip", "rstrip", "normalized" } do
+      entry[flag] = token[flag] == true
+    end
+    listed[tostring(token.id)] = entry
+  end
+  for _, token in ipairs(tokenizer.added) do
+    put(token)
+  end
+  for _, special in ipairs(trained) do
+    if special.is_new then
+      put { content = special.token, id = special.id, special = true }
+    end
+  end
+  local older = not files.object(found[TOKENIZER]).added_tokens_decoder and found[SPECIAL] or nil
+  for key, value in pairs(files.object(older)) do
+    changes[key] = changes[key] or type(value) == "table" and value.content or value
+  end
+  changes.added_tokens_decoder = listed
+end
+
+---Gives the special tokens of BERT's or T5's samples their roles, in the tokenizer's settings and in the model's.
+---@param tokenizer ms.Tokenizer
+---@param source ms.Source
+---@param config table of config.json
+---@param changes table of tokenizer_config.json
+---@param objects table<string, table>
+local function name_specials(tokenizer, source, config, changes, objects)
+  local found, roles, trained, added = tokenizer.files, {}, specials.of_source(tokenizer, source)
+  if not trained[1] then
+    return
+  elseif added > 0 then
+    list_added(tokenizer, trained, changes)
+  end
+  for _, special in ipairs(trained) do
+    roles[special.role or "sentinel"] = special
+  end
+  local ids = {}
+  if source.model.family == "t5" then -- which pads with the token that starts the decoder, if it has no other
+    local pad = tokenizer:id "<pad>" or tokenizer:id "[PAD]"
+    roles.pad_token = pad and { token = tokenizer:token(pad), id = pad } or roles.bos_token
+    ids.decoder_start_token_id, ids.eos_token_id, ids.bos_token_id = roles.bos_token.id, roles.eos_token.id, json.null
+    roles.sentinel, roles.bos_token = nil, nil
+  end
+  ids.pad_token_id = roles.pad_token.id
+  local names = {}
+  for role, special in pairs(roles) do
+    if added > 0 or gives_same_ids(tokenizer, { [role] = special.token }) then
+      names[role], changes[role] = special.token, special.token
+    end
+  end
+  for key, id in pairs(ids) do
+    config[key] = id
+  end
+  objects[SPECIAL] = found[SPECIAL] and changed(found[SPECIAL], names)
+  objects[GENERATION] = found[GENERATION] and changed(found[GENERATION], ids)
+end
+
 ---Adds the special tokens' ids to config.json. Each is written, if only as null, or transformers would assume the
 ---original model's.
 ---@param config table of config.json
@@ -124,6 +190,8 @@ function tokens.describe(config, source, family)
   end
   if continues and tokenizer then
     name_end(tokenizer, changes, objects)
+  elseif tokenizer then
+    name_specials(tokenizer, source, config, changes, objects)
   end
   if next(changes) then
     objects[TOKENIZER] = changed(found[TOKENIZER], changes)

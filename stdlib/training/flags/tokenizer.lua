@@ -5,6 +5,7 @@ local ends = require "moonshard.tokenizer.ends"
 local files = require "moonshard.tokenizer.files"
 local hf = require "moonshard.formats.hf"
 local rules = require "moonshard.training.flags.rules"
+local specials = require "moonshard.tokenizer.specials"
 
 ---A save records the tokenizer's hash in place of such a flag.
 ---@param names string
@@ -108,12 +109,7 @@ function group.keeps_ids(args)
     return true
   end
   local is_read, own = pcall(ms.tokenizer.load, folder) -- one that we cannot read is a reason to name another
-  for id = 0, is_read and own.size - 1 or -1 do
-    if own:token(id) and own:token(id) ~= tokenizer:token(id) then
-      return false
-    end
-  end
-  return true
+  return not (is_read and specials.first_changed(own, tokenizer, (args.loaded.model or {}).family))
 end
 
 ---@param args table
