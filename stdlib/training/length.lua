@@ -35,7 +35,9 @@ end
 function length.settle(args, parts)
   local limit, pair, text = args.seq_length_limit, nil, nil
   for _, part in ipairs(limit and parts or {}) do
-    if part.corpus.pairs then
+    if part.corpus.pairs and (args.model == "bert" or args.model == "t5") then
+      return -- their samples refuse pairs, which a length of 1 would hide
+    elseif part.corpus.pairs then
       local longest = longest_pair(part.corpus, args.long_pairs == "cut" and math.maxinteger or limit)
       pair = math.max(pair or 1, math.min(longest, limit))
     elseif part.room then

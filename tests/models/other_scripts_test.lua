@@ -197,7 +197,7 @@ t.test("flags and texts that do not fit a family are refused by name", function(
     { "t5", "--decoder-seq-length 5", "above the decoder's limit of 5" },
     { "t5", "--pp 2 --pipeline-model-parallel-split-rank 2", "must leave the encoder's" },
     { "t5", "--seq-length 64 --split 1 --data-path " .. short, "too short" },
-    { "rnn", "--split 1 --data-path " .. short, "too few for a batch" },
+    { "rnn", "--seq-length 64 --split 1 --data-path " .. short, "too few for a batch" },
     { "rnn", "--reset-position-ids", "--reset-position-ids has no meaning" },
     { "rnn", "--data-path a b", "takes no blend" },
     { "rnn", "--epochs 1 --train-iters 5", "conflict" },
