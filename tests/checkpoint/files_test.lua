@@ -86,7 +86,7 @@ t.test("a bad safetensors file is refused, by name", function()
   end
   for path, reason in pairs {
     [t.file "abc"] = "cut short",
-    [t.file "version https://git-lfs"] = "git lfs pull",
+    [t.file "version https://git-lfs.github.com/spec/v1\n"] = "git lfs pull",
     [t.file "<!DOCTYPE html>"] = "not a whole safetensors file",
     [safetensors("[]", "")] = "not a JSON object",
     [file(7, entry("a", 2, 0, 8))] = "cut short",

@@ -87,17 +87,15 @@ for _, layout in ipairs { { ranks = 1, tp = 1 }, { ranks = 4, tp = 2 } } do
   end)
 end
 
-t.test("fp16 skips steps until its scale fits, and the rate's clock waits for it", function()
+t.test("fp16 runs its first batch again until the scale fits, and loses no step", function()
   local flags = "--fp16 --train-iters 40 --lr 0.002 --lr-warmup-iters 10" .. COMMON .. support.text_file()
-  local runs, output = support.train(2, { flags })
-  local run, skipped = runs[1], 0
-  while run[skipped + 1].skipped do
-    skipped = skipped + 1
-    t.equal(run[skipped].lr, 0)
-    t.equal(run[skipped].samples, 10 * skipped)
+  local held = t.run(support.words("run pretrain_gpt --loss-scale 4294967296 " .. support.TINY .. flags))
+  t.contains(held.stderr, "10 updates in a row were skipped") -- so the first scale does overflow
+  local run = support.train(2, { flags })[1]
+  for step = 1, 40 do
+    assert(not run[step].skipped)
+    t.equal(run[step].samples, 10 * step)
   end
-  assert(skipped > 5 and skipped < 25, skipped)
-  t.close(run[skipped + 2].lr, 0.0002)
+  t.close(run[2].lr, 0.0002)
   assert(run[40].loss < run[1].loss - 0.1)
-  assert(output:find "skipped, loss scale", output)
 end)
