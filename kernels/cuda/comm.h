@@ -5,7 +5,7 @@
 #include "kernels/cuda/cuda_device.h"
 #include "vm/device/transport.h"
 
-/* Over NCCL. Collective over `host`, which only carries the start-up. */
+/* Over NCCL. Collective over `host`, which only carries start-ups, and must outlive it. */
 ms_status ms_nccl_connect(ms_cuda *d, ms_comm *host, ms_comm **out, ms_error *err);
 
 /* Through page-locked memory and `host`, waiting for the device at every call. */

@@ -13,6 +13,7 @@ extern "C" {
 /* Asked again and again while the host waits, so that a failed communicator ends the wait before the deadline. */
 typedef struct ms_cuda_watcher {
     ms_status (*poll)(struct ms_cuda_watcher *self, ms_error *err);
+    ms_status (*drain)(struct ms_cuda_watcher *self, ms_error *err); /* waits for its own streams, to the deadline */
     struct ms_cuda_watcher *next;
 } ms_cuda_watcher;
 

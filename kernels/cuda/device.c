@@ -50,7 +50,10 @@ static ms_status sync_queue(ms_device *device, ms_error *err) {
 /* The runtime's calls that free memory wait for the GPU with no deadline, so a stuck GPU keeps its memory. */
 static bool settle(ms_device *device) {
     ms_error ignored;
-    return sync_queue(device, &ignored) != MS_ECOMM;
+    ms_status status = sync_queue(device, &ignored);
+    for (ms_cuda_watcher *w = ms_cuda_of(device)->watchers; w && status == MS_OK; w = w->next)
+        status = w->drain(w, &ignored);
+    return status != MS_ECOMM;
 }
 
 static size_t free_bytes(ms_device *device) {

@@ -1,9 +1,11 @@
 /* The GPU's communicators, on two or more ranks: moonshard launch -n 2 node_comm [SCENARIO]
  *
  *   collectives  every collective gives what MPI gives on the host (the default)
+ *   independent  on 3 ranks, over NCCL: a call whose other member is late holds up no other line
+ *   reordered    on the stand-in: ranks that start two groups' calls in different orders end the process
  *   absent       a rank that never joins in is an error at the deadline
  *   departed     a rank that aborts is an error before the deadline
- *   crossed      two ranks that both send first are stuck, where sends are not buffered
+ *   crossed      two ranks that both send first are told so
  *   memory       asking for more than the GPU has is an error
  *
  * The last four print the error that they expect, and fail if there is none. */
@@ -208,6 +210,81 @@ static ms_status compare_all(const bench *b, ms_error *err) {
     return MS_OK;
 }
 
+static ms_collective on_float(const bench *b, ms_collective_kind kind, int index, int peer) {
+    float *x = (float *)(void *)b->on_device + index;
+    return (ms_collective){kind, MS_F32, MS_SUM, x, x, .count = 1, .peer = peer};
+}
+
+/* Rank 1 starts a receive from rank 0 and a sum with it. Its send to rank 2 and its sum with that one end before rank 0
+ * has joined in. The first round only opens the lines, for which both ends must be there. */
+static ms_status pass_late_rank(const bench *b, ms_comm *first_two, ms_comm *last_two, bool late, ms_error *err) {
+    enum { EARLY, SLOW_SUM, ONWARD, QUICK_SUM, VALUES };
+    static const float expected[3][VALUES] = {{1, 3, 1, 1}, {1, 3, 2, 5}, {3, 3, 2, 5}};
+    ms_device *d = b->device;
+    ms_comm *world = b->world->device;
+    int rank = world->rank;
+    float values[VALUES];
+    for (int i = 0; i < VALUES; i++)
+        values[i] = (float)rank + 1;
+    MS_TRY(d->ops->upload(d, b->on_device, values, sizeof values, err));
+    const ms_collective early = on_float(b, rank ? MS_RECV : MS_SEND, EARLY, 1 - rank),
+                        onward = on_float(b, rank == 1 ? MS_SEND : MS_RECV, ONWARD, 3 - rank),
+                        slow = on_float(b, MS_ALL_REDUCE, SLOW_SUM, 0),
+                        quick = on_float(b, MS_ALL_REDUCE, QUICK_SUM, 0), barrier = {.kind = MS_BARRIER};
+    ms_ticket transfer = 0, sum = 0;
+    if (late && rank == 0)
+        MS_TRY(ms_comm_run(b->world->host, &barrier, err));
+    if (rank < 2) {
+        MS_TRY(ms_comm_start(world, &early, &transfer, err));
+        MS_TRY(ms_comm_start(first_two, &slow, &sum, err));
+    }
+    if (rank > 0) {
+        MS_TRY(ms_comm_run(world, &onward, err));
+        MS_TRY(ms_comm_run(last_two, &quick, err));
+        MS_TRY(d->ops->sync(d, err));
+    }
+    if (late && rank > 0)
+        MS_TRY(ms_comm_run(b->world->host, &barrier, err));
+    MS_TRY(ms_comm_wait(first_two, sum, err));
+    MS_TRY(ms_comm_wait(world, transfer, err));
+    MS_TRY(d->ops->download(d, values, b->on_device, sizeof values, err));
+    MS_TRY(d->ops->sync(d, err));
+    for (int i = 0; i < VALUES; i++)
+        if (values[i] != expected[rank][i])
+            return ms_fail(err, MS_EDATA, "value %d is %g on rank %d", i, (double)values[i], rank);
+    return MS_OK;
+}
+
+static ms_status check_independence(ms_context *ctx, const bench *b, ms_error *err) {
+    if (ctx->size != 3)
+        return ms_fail(err, MS_EINVAL, "this needs 3 ranks");
+    ms_comm *pairs[2] = {NULL, NULL};
+    for (int first = 0; first < 2; first++) {
+        ms_group *group = NULL;
+        if (ctx->rank == first || ctx->rank == first + 1)
+            MS_TRY(ms_make_group(ctx, 1 + first, (int[]){first, first + 1}, 2, &group, err));
+        pairs[first] = group ? group->device : NULL;
+    }
+    MS_TRY(pass_late_rank(b, pairs[0], pairs[1], false, err));
+    MS_TRY(pass_late_rank(b, pairs[0], pairs[1], true, err));
+    if (ctx->rank == 0)
+        puts("a late rank held up no other line");
+    return MS_OK;
+}
+
+static ms_status start_out_of_order(const bench *b, ms_error *err) {
+    ms_comm *comms[] = {b->world->device, b->other->device};
+    ms_ticket tickets[2];
+    for (int i = 0; i < 2; i++) {
+        int which = (i + b->world->rank) % 2;
+        const ms_collective call = on_float(b, MS_ALL_REDUCE, which, 0);
+        MS_TRY(ms_comm_start(comms[which], &call, &tickets[which], err));
+    }
+    for (int i = 0; i < 2; i++)
+        MS_TRY(ms_comm_wait(comms[i], tickets[i], err));
+    return b->device->ops->sync(b->device, err);
+}
+
 /* Gives the error that the scenario leads to on the first rank. */
 static ms_status go_wrong(const bench *b, const char *scenario, ms_error *err) {
     ms_device *d = b->device;
@@ -219,11 +296,11 @@ static ms_status go_wrong(const bench *b, const char *scenario, ms_error *err) {
     }
     bool departed = strcmp(scenario, "departed") == 0;
     d->deadline = departed && comm->rank == 0 ? 60 : 0.3;
-    if (strcmp(scenario, "crossed") == 0 || (departed && comm->rank != 0)) {
-        call.peer = departed ? comm->rank : comm->rank ^ 1;
+    if (strcmp(scenario, "crossed") == 0) {
+        call.peer = comm->rank ^ 1;
         call.kind = MS_SEND;
-        MS_TRY(ms_comm_run(comm, &call, err));
-        call.kind = MS_RECV;
+    } else if (departed && comm->rank != 0) {
+        comm = b->other->device;
     } else if (comm->rank != 0) {
         return MS_OK;
     }
@@ -243,6 +320,16 @@ static ms_status expect_error(const bench *b, const char *scenario, ms_error *er
     return MS_OK;
 }
 
+static ms_status play(ms_context *ctx, const bench *b, const char *scenario, ms_error *err) {
+    if (strcmp(scenario, "collectives") == 0)
+        return compare_all(b, err);
+    if (strcmp(scenario, "independent") == 0)
+        return check_independence(ctx, b, err);
+    if (strcmp(scenario, "reordered") == 0)
+        return start_out_of_order(b, err);
+    return expect_error(b, scenario, err);
+}
+
 static ms_status run(ms_context *ctx, const char *scenario, ms_error *err) {
     static _Alignas(MS_ALIGNMENT) char initial[2 * SIDE_BYTES], expected[2 * SIDE_BYTES], got[SIDE_BYTES];
     if (ctx->size < 2 || ctx->size > MOST_RANKS)
@@ -254,7 +341,7 @@ static ms_status run(ms_context *ctx, const char *scenario, ms_error *err) {
     MS_TRY(ms_find_group(ctx, MS_RING_WORLD, &b.world, err));
     MS_TRY(ms_find_group(ctx, MS_RING_DP, &b.other, err));
     MS_TRY(b.device->ops->alloc(b.device, sizeof initial, (void **)&b.on_device, err));
-    MS_TRY(strcmp(scenario, "collectives") == 0 ? compare_all(&b, err) : expect_error(&b, scenario, err));
+    MS_TRY(play(ctx, &b, scenario, err));
     b.device->ops->free(b.device, b.on_device);
     return MS_OK;
 }

@@ -6,6 +6,7 @@ parser:argument("runs", "each an optimizer and a dtype, and perhaps a family, as
 parser:option("--model"):default "gpt"
 parser:flag("--packed", "feed positions and key_start, as for several documents in a row")
 parser:option("--tp"):default("1"):convert(math.tointeger)
+parser:option("--pp"):default("1"):convert(math.tointeger)
 parser:option("--steps"):default("20"):convert(math.tointeger)
 parser:option("--width"):default("128"):convert(math.tointeger)
 parser:option("--context"):default("48"):convert(math.tointeger)
@@ -73,7 +74,7 @@ local function train(optimizer, dtype, family)
 end
 
 local function train_all(device)
-  ms.init { device = device, tp = args.tp, seed = 3, attention = "plain" }
+  ms.init { device = device, tp = args.tp, pp = args.pp, seed = 3, attention = "plain" }
   assert(ms.device() == device)
   local runs = {}
   for i, run in ipairs(args.runs) do

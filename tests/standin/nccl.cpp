@@ -15,6 +15,8 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <deque>
+#include <map>
 #include <memory>
 #include <set>
 
@@ -41,6 +43,7 @@ struct Label {
 struct Channel {
     std::atomic<bool> full;
     Label label;
+    uint64_t turn;
     char chunk[CHUNK_BYTES];
 };
 
@@ -65,6 +68,7 @@ struct ncclComm {
     int rank, size;
     ncclResult_t error = ncclSuccess;
     bool ended = false;
+    standin::Mark latest = {}; /* the end of its latest call */
 };
 
 namespace standin {
@@ -75,6 +79,7 @@ struct Message {
     bool outgoing;
     size_t offset; /* in the call's input, if outgoing */
     std::vector<char> bytes;
+    uint64_t turn = 0; /* how many of this process's launches have involved the peer's, with this one */
     size_t moved = 0;
     bool posted = false, done = false;
 };
@@ -88,11 +93,48 @@ struct Call {
     std::vector<Message> messages;
 };
 
+/* A kernel, which is one group of calls. */
+struct Launch {
+    Mark end;
+    bool begun = false, ended = false;
+};
+
+std::deque<std::shared_ptr<Launch>> &launches = *new std::deque<std::shared_ptr<Launch>>; /* from the first unended */
+std::map<pid_t, uint64_t> &turns = *new std::map<pid_t, uint64_t>;
 int group_depth;
 std::vector<Call> grouped;
 cudaStream_t group_stream;
 Mark latest; /* the end of this process's latest NCCL work */
 const char *last_error = "";
+
+int version() {
+    return (int)setting("STANDIN_NCCL", NCCL_VERSION_CODE);
+}
+
+/* Like the real one, it reads its settings once. */
+bool keeps_order() {
+    static const bool implicit = version() >= NCCL_VERSION(2, 26, 0) && setting("NCCL_LAUNCH_ORDER_IMPLICIT", 0) == 1;
+    return implicit;
+}
+
+/* Earlier kernels go on while a later one runs or waits. */
+void advance_those_before(const Launch *launch) {
+    static bool inside;
+    if (inside)
+        return;
+    inside = true;
+    for (size_t i = 0; launches[i].get() != launch; i++)
+        advance(launches[i]->end);
+    inside = false;
+}
+
+bool may_begin(const Launch *launch) {
+    static const bool overlaps = setting("STANDIN_OVERLAP", 1) != 0;
+    for (size_t i = 0; launches[i].get() != launch; i++)
+        if (!launches[i]->ended && !(overlaps && launches[i]->begun))
+            return false;
+    return true;
+}
 
 size_t element_bytes(ncclDataType_t type) {
     switch (type) {
@@ -147,9 +189,13 @@ void pump(const Call &call, Message &message) {
         message.done = true;
     } else if (message.outgoing) {
         channel.label = label;
+        channel.turn = message.turn;
         std::copy_n(message.bytes.data() + message.moved, bytes, channel.chunk);
         message.posted = channel.full = true;
     } else {
+        STANDIN_REQUIRE(channel.turn == message.turn,
+                        "NCCL: ranks %d and %d of a communicator launch their common calls in different orders", rank,
+                        message.peer);
         STANDIN_REQUIRE(channel.label.fields() == label.fields(),
                         "NCCL: rank %d's %s of %zu elements meets rank %d's %s of %zu, or their types or roots differ",
                         rank, kind_names[call.label.kind], label.count, message.peer, kind_names[channel.label.kind],
@@ -183,16 +229,23 @@ bool is_lost(const Member &member) {
 /* The calls of one group, which move together. Like the real ones, they never end once a peer is lost. */
 struct Group {
     std::vector<Call> calls;
-    bool begun = false;
+    std::shared_ptr<Launch> launch;
 
     bool operator()() {
+        advance_those_before(launch.get());
+        return launch->ended = step();
+    }
+
+    bool step() {
         if (std::any_of(calls.begin(), calls.end(), [](const Call &call) { return call.comm->ended; }))
             return true;
+        if (!may_begin(launch.get()))
+            return false;
         for (Call &call : calls)
             for (Message &message : call.messages)
-                if (message.outgoing && !begun)
+                if (message.outgoing && !launch->begun)
                     std::copy_n(call.in + message.offset, message.bytes.size(), message.bytes.data());
-        begun = true;
+        launch->begun = true;
         std::set<std::tuple<ncclComm_t, int, bool>> busy; /* messages to or from one peer keep their order */
         for (Call &call : calls) {
             for (Message &message : call.messages) {
@@ -263,6 +316,16 @@ ncclResult_t submit(Label label, const void *in, void *out, ncclComm_t comm, cud
     return ncclGroupEnd();
 }
 
+/* Two processes must launch the calls that they share in one order, whatever the communicator. */
+void number_turns(std::vector<Call> &calls) {
+    std::set<pid_t> counted;
+    for (Call &call : calls)
+        for (Message &message : call.messages) {
+            pid_t peer = call.comm->shared->members[message.peer].process;
+            message.turn = turns[peer] += counted.insert(peer).second;
+        }
+}
+
 bool shares_a_gpu(const Shared &shared, int size) {
     for (const Member *a = shared.members; a < shared.members + size; a++)
         for (const Member *b = shared.members; b < a; b++)
@@ -288,6 +351,11 @@ const char *ncclGetLastError(ncclComm_t) {
     return last_error;
 }
 
+ncclResult_t ncclGetVersion(int *out) {
+    *out = version();
+    return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     snprintf(id->internal, sizeof id->internal, "/moonshard-standin-%d-%lld", getpid(),
              (long long)std::chrono::steady_clock::now().time_since_epoch().count());
@@ -296,6 +364,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int rank) {
     STANDIN_REQUIRE(rank >= 0 && rank < size && size <= MOST_RANKS, "NCCL: rank %d of %d", rank, size);
+    keeps_order();
+    finish_all_streams("ncclCommInitRank"); /* it may wait for the GPU */
     int file = shm_open(id.internal, O_RDWR | O_CREAT, 0600);
     STANDIN_REQUIRE(file >= 0 && ftruncate(file, sizeof(Shared)) == 0, "NCCL: the id is not from ncclGetUniqueId");
     auto *shared = (Shared *)mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -348,8 +418,15 @@ ncclResult_t ncclGroupEnd() {
     STANDIN_REQUIRE(group_depth-- > 0, "ncclGroupEnd without ncclGroupStart");
     if (group_depth > 0 || grouped.empty())
         return ncclSuccess;
-    STANDIN_REQUIRE(is_ordered_after(group_stream, latest), "two NCCL calls on one GPU have no fixed order");
-    latest = enqueue(group_stream, Group{std::move(grouped)});
+    STANDIN_REQUIRE(keeps_order() || is_ordered_after(group_stream, latest),
+                    "two NCCL calls on one GPU have no fixed order");
+    ncclComm_t comm = grouped.front().comm;
+    STANDIN_REQUIRE(is_ordered_after(group_stream, comm->latest), "a communicator's calls are not to overlap");
+    number_turns(grouped);
+    while (!launches.empty() && launches.front()->ended)
+        launches.pop_front();
+    auto launch = launches.emplace_back(std::make_shared<Launch>());
+    latest = comm->latest = launch->end = enqueue(group_stream, Group{std::move(grouped), launch});
     grouped.clear();
     return ncclSuccess;
 }

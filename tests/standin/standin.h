@@ -4,7 +4,10 @@
  *   STANDIN_ORDER      "forward" (the default), "reversed" or a seed to shuffle by: of blocks, warps, lanes and streams
  *   STANDIN_GPUS       how many GPUs there are (8); 0 is none and -1 is no driver
  *   STANDIN_MEMORY     MiB on each (1024)
- *   STANDIN_EPILOGUES  0 leaves cuBLASLt no algorithm with a bias or GELU */
+ *   STANDIN_EPILOGUES  0 leaves cuBLASLt no algorithm with a bias or GELU
+ *   STANDIN_NCCL       the version that NCCL reports, such as 22500 (that of nccl.h)
+ *   STANDIN_OVERLAP    0 runs a GPU's NCCL calls one at a time, so ranks whose launches have no common order are stuck
+ */
 #ifndef MS_STANDIN_H
 #define MS_STANDIN_H
 
@@ -61,6 +64,7 @@ struct Mark {
 
 Mark enqueue(cudaStream_t stream, Work work);
 bool is_ordered_after(cudaStream_t stream, Mark mark); /* whether what is queued next is sure to follow `mark` */
+bool advance(Mark goal); /* runs what it depends on; false if something on the way waits for another process */
 void finish_all_streams(const char *caller);
 
 /* Calls `done` until it is true. Where real hardware would hang for ever, this gives up. */

@@ -1,5 +1,5 @@
 # `make standin`: the CUDA back end's own sources, built for the stand-in (see standin.h) under $(BUILD)/standin. Its
-# mutants are the same with one line deleted, which the tests must notice.
+# mutants are the same with one wait or barrier removed, which the tests must notice.
 .PHONY: standin standin-mutants
 
 ifeq ($(and $(NVCC),$(wildcard $(CUDA_HOME)/include/nccl.h /usr/include/nccl.h)),)
@@ -61,7 +61,7 @@ define standin_mutant
 $(STANDIN)/$1.so: $(STANDIN_OBJECTS) $(STANDIN_LIBRARIES)
 	@mkdir -p $(STANDIN)/$1/kernels/cuda && cp $4 $(STANDIN)/$1/$4
 	@sed '$3' $2 >$(STANDIN)/$1/$2 && ! cmp -s $2 $(STANDIN)/$1/$2
-	$(call show,MUTANT,$1) $$(STANDIN_$(if $(filter %.cu,$4),KERNEL,HOST)) -iquote $(STANDIN)/$1 \
+	$(call show,MUTANT,$1) $$(STANDIN_$(if $(filter %.cu,$4),KERNEL,HOST)) -Wno-unused -iquote $(STANDIN)/$1 \
 	    -c $(STANDIN)/$1/$4 -o $(STANDIN)/$1/changed.o
 	@$$(call standin_back_end,$(STANDIN)/$1/changed.o $(filter-out $(STANDIN)/$4.o,$(STANDIN_OBJECTS)))
 standin-mutants: $(STANDIN)/$1.so
@@ -70,6 +70,8 @@ NCCL_SOURCE := kernels/cuda/comm_nccl.c
 $(eval $(call standin_mutant,no_barrier,kernels/cuda/kernel.cuh,/of_warp.*= value;/{n;d},kernels/cuda/softmax.cu))
 $(eval $(call standin_mutant,no_wait_for_inputs,$(NCCL_SOURCE),/WaitEvent.*inputs_ready/d,$(NCCL_SOURCE)))
 $(eval $(call standin_mutant,no_wait_for_outputs,$(NCCL_SOURCE),/WaitEvent.*done/d,$(NCCL_SOURCE)))
+$(eval $(call standin_mutant,no_wait_after_start,$(NCCL_SOURCE),/return hand_over/s/ticket/ticket ? \&(ms_ticket){0} : 0/,$(NCCL_SOURCE)))
+$(eval $(call standin_mutant,no_order,$(NCCL_SOURCE),/WaitEvent.*latest_ended/s/.*/{}/,$(NCCL_SOURCE)))
 
 TEST_NEEDS += standin
 FULL_TEST_NEEDS += standin-mutants

@@ -55,6 +55,19 @@ t.test("every collective over NCCL matches MPI", function()
   passes("on 2 ranks equal", run(COMM, {}, { STANDIN_ORDER = 5 }, { ranks = 2 }))
 end)
 
+t.test("over NCCL, an early receive or another group's collective holds nothing up", function()
+  passes("held up no other line", run(COMM, { "independent" }, {}, { ranks = 3 }))
+end)
+
+t.test("the stand-in catches ranks that launch in different orders", function()
+  fails("in different orders", run(COMM, { "reordered" }, {}, { ranks = 2 }))
+end)
+
+t.test("a pipeline with tp or dp has one order of launches: it trains with one NCCL call at a time", SLOW, function()
+  train(4, { STANDIN_OVERLAP = 0, STANDIN_ORDER = 5 }, "--pp", 2, "--tp", 2, "--steps", 2, "lamb,float32")
+  train(4, { STANDIN_NCCL = 22500, STANDIN_ORDER = "reversed" }, "--pp", 2, "--steps", 2, "lamb,float32")
+end)
+
 t.test("tp = 2 x dp = 2 takes the CPU's first steps", function()
   train(4, { STANDIN_ORDER = 5 }, "--tp", 2, "--steps", 2, "lamb,float32")
 end)
@@ -161,9 +174,9 @@ t.test("4 ranks on 2 GPUs train, with NCCL in some groups and host memory in oth
   train(4, { STANDIN_GPUS = 2 }, "--tp", 2, "--steps", 3, "lamb,float32")
 end)
 
-t.test("a stuck or lost rank is an error, and sends are not buffered", SLOW, function()
+t.test("a stuck or lost rank is an error, and so are crossed sends", SLOW, function()
   passes("after 0.3 s; another rank may be stuck", run(COMM, { "absent" }, {}, { ranks = 2 }))
-  passes("after 0.3 s; another rank may be stuck", run(COMM, { "crossed" }, {}, { ranks = 2 }))
+  passes("members 0 and 1 both send first", run(COMM, { "crossed" }, {}, { ranks = 2 }))
   passes("NCCL: remote process exited", run(COMM, { "departed" }, {}, { ranks = 2 }))
 end)
 
@@ -189,6 +202,18 @@ t.test("the stand-in catches a removed stream wait, in either direction", SLOW, 
   for mutant, order in pairs { no_wait_for_inputs = "reversed", no_wait_for_outputs = "forward" } do
     fails("differs from MPI's", run(COMM, {}, { STANDIN_ORDER = order }, { ranks = 2, mutant = mutant }))
   end
+end)
+
+t.test("the stand-in catches a step whose started collectives have lost their waits", SLOW, function()
+  local step = { "run", "tests/node/training.lua", "--width", 32, "--tp", 2, "--steps", 1, "sgd,float32" }
+  passes("match the CPU", run(t.program, step, {}, { ranks = 2 }))
+  fails("TOO FAR", run(t.program, step, {}, { ranks = 2, mutant = "no_wait_after_start" }))
+end)
+
+t.test("where NCCL keeps no order, events do, and the stand-in catches their removal", SLOW, function()
+  local env = { NCCL_LAUNCH_ORDER_IMPLICIT = 0 }
+  passes("on 2 ranks equal", run(COMM, {}, env, { ranks = 2 }))
+  fails("have no fixed order", run(COMM, {}, env, { ranks = 2, mutant = "no_order" }))
 end)
 
 t.test("the stand-in catches misuse of device memory that a CPU lets pass", SLOW, function()

@@ -53,8 +53,6 @@ Mark push(cudaStream_t stream, Item item) {
     return {stream, stream->history[stream] = end_of(stream).count};
 }
 
-bool advance(Mark goal);
-
 /* Between two waits, a stream's own items and what it next waits for may run in either order. One order exposes a
  * consumer that does not wait for its producer, and the other a buffer that is reused too soon. */
 void maybe_advance_awaited(Mark goal) {
@@ -68,7 +66,8 @@ void maybe_advance_awaited(Mark goal) {
     }
 }
 
-/* False if something on the way waits for another process. */
+} // namespace
+
 bool advance(Mark goal) {
     cudaStream_t stream = goal.stream;
     if (stream->done >= goal.count)
@@ -87,8 +86,6 @@ bool advance(Mark goal) {
     }
     return true;
 }
-
-} // namespace
 
 Mark enqueue(cudaStream_t stream, Work work) {
     STANDIN_REQUIRE(checked(stream)->gpu == current_gpu(), "work for GPU %d is queued while GPU %d is current",
