@@ -11,7 +11,7 @@
 
 enum { BYTES_PER_LAUNCH = 4096 }; /* roughly, for the collector */
 
-static const char profiler_key = 0; /* its address names, in the registry, the function that gets each run's laps */
+static const char profiler_key = 0; /* its address names, in the registry, the function that gets each run's profile */
 
 typedef struct job_handle {
     ms_job *job;
@@ -194,10 +194,10 @@ static int l_run(lua_State *L) {
         run.hyper = &hyper;
         run.result = &result;
     }
-    size_t n_laps = 0;
+    size_t n_events = 0;
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &profiler_key) == LUA_TFUNCTION) {
-        run.laps = ms_lua_scratch(L, ms_job_most_laps(handle->job), sizeof *run.laps);
-        run.n_laps = &n_laps;
+        run.events = ms_lua_scratch(L, ms_job_most_events(handle->job), sizeof *run.events);
+        run.n_events = &n_events;
     }
     run.fetched = ms_lua_new_tensors(L, handle->n_fetches);
     size_t held = arena_bytes(run.arena);
@@ -206,10 +206,10 @@ static int l_run(lua_State *L) {
     ms_lua_fill_tensors(L, run.fetched, handle->n_fetches);
     if (arena_bytes(run.arena) > held)
         ms_lua_count_bytes(L, arena_bytes(run.arena) - held);
-    if (run.laps) {
+    if (run.events) {
         lua_rawgetp(L, LUA_REGISTRYINDEX, &profiler_key);
         lua_pushvalue(L, 1);
-        lua_pushlstring(L, (const char *)run.laps, n_laps * sizeof *run.laps);
+        lua_pushlstring(L, (const char *)run.events, n_events * sizeof *run.events);
         lua_call(L, 2, 0);
     }
     if (!handle->trains)
@@ -218,7 +218,7 @@ static int l_run(lua_State *L) {
     return 2;
 }
 
-/* set_profiler(f): after each run, f gets the job and its ms_laps as a string. nil ends that. */
+/* set_profiler(f): after each run, f gets the job and its ms_profile_events as a string. nil ends that. */
 static int l_set_profiler(lua_State *L) {
     lua_settop(L, 1);
     lua_rawsetp(L, LUA_REGISTRYINDEX, &profiler_key);

@@ -46,9 +46,9 @@ function profile.start(path)
   end)
   local new = Recording.new(ms.rank(), ms.time(), path and MOST_EVENTS // ms.world_size() or 0)
   recording, trace_path = new, path
-  core.set_profiler(function(job, laps)
+  core.set_profiler(function(job, events)
     if pauses == 0 then
-      new:add(job, laps)
+      new:add(job, events)
     end
   end)
 end

@@ -1,7 +1,7 @@
--- One rank's laps, summed by op and by line, and the first of them as trace events.
+-- One rank's profile events, summed by op and by line, and the first of them as a trace.
 local json = require "moonshard.json"
 
-local LAP = "=di4i4" -- ms_lap
+local EVENT = "=di4i4" -- ms_profile_event
 local START, REDUCE, PROGRESS = -1, -4, -8
 local OTHERS = {
   [-2] = "(handshake)",
@@ -35,7 +35,7 @@ local SHORTEST_POLL = 2e-6 -- seconds; transports are polled after every op, and
 ---@field private rank integer
 ---@field private began number
 ---@field private most_events integer
----@field private launches table<any, table> by job, then by lap
+---@field private launches table<any, table> by job, then by event
 local Recording = {}
 Recording.__index = Recording
 
@@ -72,7 +72,7 @@ local function name_of(op, ops)
 end
 
 ---@param job any
----@return table launches by lap
+---@return table launches by event
 local function describe(job)
   local launches = {}
   for what, name in pairs(OTHERS) do
@@ -122,14 +122,14 @@ function Recording:trace(launch, start, seconds, microbatch)
 end
 
 ---@param job any
----@param laps string
-function Recording:add(job, laps)
+---@param events string
+function Recording:add(job, events)
   local totals = self.launches[job] and self.later or self.first
   self.launches[job] = self.launches[job] or describe(job)
-  local launches, size, start = self.launches[job], LAP:packsize(), 0
+  local launches, size, start = self.launches[job], EVENT:packsize(), 0
   totals.runs = totals.runs + 1
-  for at = 1, #laps, size do
-    local time, what, microbatch = LAP:unpack(laps, at)
+  for at = 1, #events, size do
+    local time, what, microbatch = EVENT:unpack(events, at)
     if what ~= START then
       local launch, seconds = launches[what], time - start
       totals.seconds = totals.seconds + seconds

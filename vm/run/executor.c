@@ -78,17 +78,17 @@ static bool continues_sum(const ms_job *job, const ms_op *op, const ms_value *va
                           : value && value->carry == MS_CARRY_SUM && job->begun[op->segment];
 }
 
-size_t ms_job_most_laps(const ms_job *job) {
+size_t ms_job_most_events(const ms_job *job) {
     const ms_lowered *l = &job->lowered;
     size_t each = 3 * (size_t)l->program->n_ops; /* an op, and the progress and the reduction that follow it */
-    return each * (size_t)l->microbatches + (size_t)(l->pipeline ? l->pipeline->n_actions : 0) - MS_LAP_FETCH;
+    return each * (size_t)l->microbatches + (size_t)(l->pipeline ? l->pipeline->n_actions : 0) - MS_EVENT_FETCH;
 }
 
-ms_status ms_end_lap(const ms_job *job, const ms_run *run, int what, ms_error *err) {
-    if (!run->laps)
+ms_status ms_record_event(const ms_job *job, const ms_run *run, int what, ms_error *err) {
+    if (!run->events)
         return MS_OK;
     MS_TRY(job->device->ops->sync(job->device, err));
-    run->laps[(*run->n_laps)++] = (ms_lap){ms_now(), what, job->action.microbatch};
+    run->events[(*run->n_events)++] = (ms_profile_event){ms_now(), what, job->action.microbatch};
     return MS_OK;
 }
 
@@ -153,21 +153,21 @@ static ms_status launch(ms_job *job, const ms_run *run, const ms_op *op, int at,
         return ms_blame(op, err);
     if (call.started)
         note_start(job, call.started);
-    return ms_end_lap(job, run, at, err);
+    return ms_record_event(job, run, at, err);
 }
 
 static ms_status wait_for(ms_job *job, const ms_run *run, const ms_op *start, int at, ms_error *err) {
     const ms_launch call = launch_of(job, run, start, at);
     if (ms_job_wait(job, call.started, err) != MS_OK || start->def->finish(&call, err) != MS_OK)
         return ms_blame(start, err);
-    return ms_end_lap(job, run, at, err);
+    return ms_record_event(job, run, at, err);
 }
 
 static ms_status make_progress(ms_job *job, const ms_run *run, ms_error *err) {
     if (!job->in_flight || !job->busy->ops->progress)
         return MS_OK;
     MS_TRY(ms_comm_progress(job->busy, err));
-    return ms_end_lap(job, run, MS_LAP_PROGRESS, err);
+    return ms_record_event(job, run, MS_EVENT_PROGRESS, err);
 }
 
 /* Gradients are handed over as they are finished, so that their reduction overlaps the rest of backward. */
@@ -182,7 +182,7 @@ static ms_status hand_over(ms_job *job, const ms_run *run, const ms_op *op, ms_e
     if (!job->reducing)
         return MS_OK;
     MS_TRY(ms_optimizer_progress(run->optimizer, err));
-    return job->together ? ms_end_lap(job, run, MS_LAP_REDUCE, err) : MS_OK;
+    return job->together ? ms_record_event(job, run, MS_EVENT_REDUCE, err) : MS_OK;
 }
 
 static ms_status run_range(ms_job *job, const ms_run *run, ms_range range, ms_error *err) {

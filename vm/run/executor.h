@@ -57,7 +57,8 @@ void *ms_job_address(const ms_job *job, const ms_run *run, const ms_value *value
 ms_status ms_job_start(ms_job *job, ms_comm *comm, const ms_collective *call, ms_started *out, ms_error *err);
 ms_status ms_job_wait(ms_job *job, ms_started *started, ms_error *err);
 
-ms_status ms_end_lap(const ms_job *job, const ms_run *run, int what, ms_error *err);
+/* In a profile: notes that `what`, an op or an MS_EVENT_ constant, has just ended. */
+ms_status ms_record_event(const ms_job *job, const ms_run *run, int what, ms_error *err);
 
 /* Queues every launch. */
 ms_status ms_execute(ms_job *job, const ms_run *run, ms_error *err);

@@ -231,7 +231,7 @@ static ms_status queue_inputs(ms_job *job, const ms_run *run, ms_error *err) {
             MS_TRY(d->ops->zero(d, ms_optimizer_gradient(run->optimizer, i), (size_t)job->unreached_bytes[i], err));
             MS_TRY(ms_optimizer_ready(run->optimizer, i, err));
         }
-    return ms_end_lap(job, run, MS_LAP_FEED, err);
+    return ms_record_event(job, run, MS_EVENT_FEED, err);
 }
 
 static char *slot_of(const ms_job *job, const ms_port *fetch) {
@@ -262,7 +262,7 @@ static ms_status queue_results(ms_job *job, const ms_run *run, bool interruptibl
     if (!job->n_trainable)
         return MS_OK;
     MS_TRY(ms_optimizer_update(run->optimizer, run->hyper, (const ms_fault *)(void *)job->arena, scored, err));
-    return ms_end_lap(job, run, MS_LAP_UPDATE, err);
+    return ms_record_event(job, run, MS_EVENT_UPDATE, err);
 }
 
 static ms_status collect_fetches(ms_job *job, const ms_run *run, ms_error *err) {
@@ -278,7 +278,7 @@ static ms_status collect_fetches(ms_job *job, const ms_run *run, ms_error *err) 
         else
             MS_TRY(ms_tensor_copy(fetched, &source, err));
     }
-    return ms_end_lap(job, run, MS_LAP_FETCH, err);
+    return ms_record_event(job, run, MS_EVENT_FETCH, err);
 }
 
 static ms_status own_outcome(const ms_job *job, ms_error *err) {
@@ -295,7 +295,7 @@ static ms_status own_outcome(const ms_job *job, ms_error *err) {
 
 /* All that follows the handshake. */
 static ms_status carry_out(ms_job *job, const ms_run *run, bool interruptible, ms_error *err) {
-    if (ms_end_lap(job, run, MS_LAP_MEET, err) == MS_OK && create_variables(job, run, err) == MS_OK &&
+    if (ms_record_event(job, run, MS_EVENT_MEET, err) == MS_OK && create_variables(job, run, err) == MS_OK &&
         queue_inputs(job, run, err) == MS_OK && ms_execute(job, run, err) == MS_OK &&
         queue_results(job, run, interruptible, err) == MS_OK && job->device->ops->sync(job->device, err) == MS_OK &&
         collect_fetches(job, run, err) == MS_OK)
@@ -311,11 +311,11 @@ static ms_status carry_out(ms_job *job, const ms_run *run, bool interruptible, m
 static ms_status apply_rule(ms_job *job, const ms_run *run, ms_error *err) {
     MS_TRY(carry_out(run->rule, run->rule_run, false, err));
     MS_TRY(own_outcome(run->rule, err));
-    return ms_end_lap(job, run, MS_LAP_UPDATE, err);
+    return ms_record_event(job, run, MS_EVENT_UPDATE, err);
 }
 
 static ms_status perform(ms_job *job, const ms_run *run, ms_error *err) {
-    MS_TRY(ms_end_lap(job, run, MS_LAP_START, err));
+    MS_TRY(ms_record_event(job, run, MS_EVENT_START, err));
     if (run->rule)
         MS_TRY(prepare(run->rule, run->rule_run, err));
     MS_TRY(prepare(job, run, err));

@@ -28,24 +28,24 @@ void ms_arena_free(ms_arena *arena);
 
 /* What a run spends time on, other than an op, which is known by its index. */
 enum {
-    MS_LAP_START = -1,
-    MS_LAP_MEET = -2,
-    MS_LAP_FEED = -3,
-    MS_LAP_REDUCE = -4,
-    MS_LAP_SEND = -5,
-    MS_LAP_RECV = -6,
-    MS_LAP_UPDATE = -7,
-    MS_LAP_PROGRESS = -8,
-    MS_LAP_FETCH = -9
+    MS_EVENT_START = -1,
+    MS_EVENT_MEET = -2,
+    MS_EVENT_FEED = -3,
+    MS_EVENT_REDUCE = -4,
+    MS_EVENT_SEND = -5,
+    MS_EVENT_RECV = -6,
+    MS_EVENT_UPDATE = -7,
+    MS_EVENT_PROGRESS = -8,
+    MS_EVENT_FETCH = -9
 };
 
-/* Something that ended at `time`, having begun when the lap before it ended. */
-typedef struct ms_lap {
+/* Something that ended at `time`, having begun when the event before it ended. */
+typedef struct ms_profile_event {
     double time;
     int32_t what, microbatch;
-} ms_lap;
+} ms_profile_event;
 
-size_t ms_job_most_laps(const ms_job *job); /* in one run */
+size_t ms_job_most_events(const ms_job *job); /* in one run */
 
 typedef struct ms_run {
     ms_scope *scope; /* persistable variables are read here, and created here when first written */
@@ -56,8 +56,9 @@ typedef struct ms_run {
     ms_tensor **fetched;  /* gets a new host tensor for each fetch; on failure, none */
     uint64_t step;        /* keys random streams */
     const char *origin;   /* the script's line, for other ranks' messages */
-    ms_lap *laps; /* NULL, or room for a profile, with its count. The run then waits for the device after each */
-    size_t *n_laps;
+    ms_profile_event
+        *events; /* NULL, or room for a profile, with its count. The run then waits for the device after each */
+    size_t *n_events;
 
     /* For a request with trainable parameters: an optimizer over the same ones, in the same order. */
     ms_optimizer *optimizer;

@@ -6,7 +6,7 @@ typedef struct box {
     ms_started started;
     const char *doing; /* for a message, with the next two */
     int stage, microbatch;
-    int lap;
+    int event;
 } box;
 
 typedef struct ms_transfers {
@@ -68,10 +68,10 @@ ms_status ms_transfer(ms_job *job, const ms_run *run, ms_error *err) {
     *b = (box){.doing = doing[a->kind],
                .stage = a->stage,
                .microbatch = a->microbatch,
-               .lap = sends ? MS_LAP_SEND : MS_LAP_RECV};
+               .event = sends ? MS_EVENT_SEND : MS_EVENT_RECV};
     if (ms_job_start(job, job->transfers->comm, &call, &b->started, err) != MS_OK)
         return blame(b, err);
-    return b->started.ticket ? MS_OK : ms_end_lap(job, run, b->lap, err); /* a profile gets one lap for each */
+    return b->started.ticket ? MS_OK : ms_record_event(job, run, b->event, err); /* a profile gets one event for each */
 }
 
 static ms_status await(ms_job *job, const ms_run *run, int index, ms_error *err) {
@@ -80,7 +80,7 @@ static ms_status await(ms_job *job, const ms_run *run, int index, ms_error *err)
         return MS_OK;
     if (ms_job_wait(job, &b->started, err) != MS_OK)
         return blame(b, err);
-    return ms_end_lap(job, run, b->lap, err);
+    return ms_record_event(job, run, b->event, err);
 }
 
 ms_status ms_await_boxes(ms_job *job, const ms_run *run, ms_error *err) {
