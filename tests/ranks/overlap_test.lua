@@ -5,14 +5,15 @@ local t = require "tests.support"
 
 local LAYERS, WIDTH = 5, 7
 
-local function decoder(family, sequence_parallel)
-  local sizes = { layers = 2, heads = 4, width = 16, context = 5, vocabulary = 31 }
+local function decoder(layers, sequence_parallel, shard_parameters)
+  local sizes = { layers = layers, heads = 4, width = 16, context = 5, vocabulary = 31 }
   local ids = ms.randint({ 4, 5 }, { high = 31, seed = 1 })
   return ms.Trainer {
-    model = ms.models[family](sizes),
+    model = ms.models.llama(sizes),
     optimizer = ms.optim.sgd { lr = 0.1 },
     micro_batch_size = 2,
     sequence_parallel = sequence_parallel,
+    shard_parameters = shard_parameters,
   }, { tokens = ids, labels = ids }
 end
 
@@ -71,7 +72,7 @@ end
 t.test("tp reduces an input's gradient beside all the weight gradients of its products", { ranks = 2 }, function()
   ms.init { tp = 2 }
   for type, sequence_parallel in pairs { all_reduce = false, reduce_scatter = true } do
-    local trainer, batch = decoder("llama", sequence_parallel)
+    local trainer, batch = decoder(2, sequence_parallel)
     local hidden = {}
     for _, flight in ipairs(flights(trainer:lowered(batch).ops, type)) do
       hidden[#hidden + 1] = flight.op.role & 1 == 1 and count(flight.beside, "matmul_weight_grad") or nil
@@ -82,7 +83,7 @@ end)
 
 t.test("a split sequence is gathered again beside the product for the input's gradient", { ranks = 2 }, function()
   ms.init { tp = 2 }
-  local trainer, batch = decoder("llama", true)
+  local trainer, batch = decoder(2, true)
   local found = flights(trainer:lowered(batch).ops, "all_gather")
   t.equal(#found, 5)
   for _, flight in ipairs(found) do
@@ -103,6 +104,23 @@ t.test("weights are gathered one layer ahead, and gradients scattered one layer 
     t.equal({ table.unpack(hidden, 2, LAYERS) }, { 2, 2, 2, 2 }, type)
     t.equal(most_in_flight(ops, type), 2, type)
   end
+end)
+
+t.test("sharded parameters have one layer's weights and gradients in flight, beside tp's", { ranks = 4 }, function()
+  local WEIGHTS = 9 -- in a layer
+  ms.init { tp = 2 }
+  local trainer, batch = decoder(LAYERS, false, true)
+  local ops = trainer:lowered(batch).ops
+  for _, type in ipairs { "all_gather", "reduce_scatter" } do
+    local most = most_in_flight(ops, type)
+    assert(most >= WEIGHTS and most <= WEIGHTS + 1, ("%d of %s"):format(most, type)) -- the last norm is small
+    assert(#flights(ops, type) >= count(ops, type) - 1, type) -- the first gather has nothing to run beside
+  end
+  local hidden = 0
+  for _, flight in ipairs(flights(ops, "all_reduce")) do
+    hidden = hidden + count(flight.beside, "matmul_weight_grad")
+  end
+  assert(hidden >= 5 * LAYERS + 1, hidden)
 end)
 
 t.test("with uneven slices, ranks have one list of ops, and the results of one rank", { ranks = 3 }, function()

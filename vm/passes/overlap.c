@@ -36,12 +36,13 @@ typedef struct node {
 
 typedef struct use {
     int readers;
-    node *reader;        /* the last one */
-    int made_at;         /* its producer's place among the nodes, from 1 */
-    int last_read;       /* likewise, and through views too */
-    const ms_value *own; /* a stored variable: the result of its latest collective */
-    const ms_op *feeds;  /* the collective being hoisted, if that depends on it */
-    node *pending;       /* the collective whose wait it needs */
+    node *reader;           /* the last one */
+    int made_at;            /* its producer's place among the nodes, from 1 */
+    int last_read;          /* likewise, and through views too */
+    const ms_value *own;    /* a stored variable: the result of its latest collective */
+    const node *counted_in; /* the visit to a layer whose bytes include it */
+    const ms_op *feeds;     /* the collective being hoisted, if that depends on it */
+    node *pending;          /* the collective whose wait it needs */
 } use;
 
 typedef struct queue {
@@ -156,25 +157,26 @@ static void classify(scheduler *s, node *n) {
 
 /* ---- Budgets ---- */
 
-static bool in_same_layer(const ms_op *a, const ms_op *b) {
-    return a->source.in_layer && b->source.in_layer && a->source.layer == b->source.layer &&
-           !((a->source.role ^ b->source.role) & MS_BACKWARD);
-}
-
 static bool is_charged(const node *n, cargo kind) {
     return communicates(n->op) && n->cargo == kind && !n->follows;
 }
 
-/* That of the largest layer. One more is in use, which makes two. */
-static double layer_bytes(const scheduler *s, int count, cargo kind) {
+/* That of the largest layer. One more is in use, which makes two. Backward's copy of a weight does not count again. */
+static double layer_bytes(scheduler *s, int count, cargo kind) {
     double most = 0, bytes = 0;
-    const ms_op *previous = NULL;
-    for (const node *n = s->nodes; n < s->nodes + count; n++)
-        if (is_charged(n, kind) && n->op->source.in_layer) {
-            bytes = logical_bytes(n->op) + (previous && in_same_layer(previous, n->op) ? bytes : 0);
-            most = fmax(most, bytes);
-            previous = n->op;
+    const node *first = NULL; /* of this visit to a layer */
+    for (const node *n = s->nodes; n < s->nodes + count; n++) {
+        if (!is_charged(n, kind) || !n->op->source.in_layer)
+            continue;
+        if (!first || first->op->source.layer != n->op->source.layer) {
+            first = n;
+            bytes = 0;
         }
+        use *input = use_of(s, n->op->in[0]);
+        bytes += input->counted_in == first ? 0 : logical_bytes(n->op);
+        input->counted_in = first;
+        most = fmax(most, bytes);
+    }
     return most;
 }
 
