@@ -1,6 +1,7 @@
 /* Pipelines, between the Trainer's tables and vm/passes/pipeline.h. */
 #include "bindings/lua/graph.h"
 #include "bindings/lua/job.h"
+#include "bindings/lua/schedule.h"
 #include "vm/run/scope.h"
 #include "vm/run/shard.h"
 
@@ -23,62 +24,21 @@ static void read_stages(lua_State *L, int table, ms_pipeline *out) {
     out->layer_stage = read_ints(L, table, "cuts", &out->n_layers);
 }
 
-static const char *const kinds[] = {"forward", "backward", "backward_input", "backward_weight", "transfer", NULL};
-enum { TRANSFER = 4 };
-
-static int kind_of(lua_State *L, int action) {
-    lua_getfield(L, action, "kind");
-    int kind = luaL_checkoption(L, -1, NULL, kinds);
-    lua_pop(L, 1);
-    return kind;
-}
-
-static ms_action read_pass(lua_State *L, int pass) {
-    return (ms_action){.kind = (ms_action_kind)kind_of(L, pass),
-                       .stage = (int)ms_lua_get_integer(L, pass, "stage", 0),
-                       .microbatch = (int)ms_lua_get_integer(L, pass, "microbatch", 1) - 1,
-                       .frame = (int)ms_lua_get_integer(L, pass, "frame", 0),
-                       .inbox = (int)ms_lua_get_integer(L, pass, "inbox", -1),
-                       .outbox = (int)ms_lua_get_integer(L, pass, "outbox", -1)};
-}
-
-/* This rank's end of a transfer. */
-static ms_action read_transfer(lua_State *L, int transfer, int rank) {
-    lua_getfield(L, transfer, "source");
-    lua_getfield(L, transfer, "reader");
-    int reader = lua_gettop(L), source = reader - 1;
-    bool sends = ms_lua_get_integer(L, source, "rank", 0) == rank;
-    ms_action end = read_pass(L, sends ? source : reader);
-    lua_pop(L, 2);
-    if (sends) {
-        end.kind = end.kind == MS_RUN_FORWARD ? MS_SEND_FORWARD : MS_SEND_BACKWARD;
-        end.inbox = -1;
-    } else {
-        end.kind = end.kind == MS_RUN_FORWARD ? MS_RECV_FORWARD : MS_RECV_BACKWARD;
-        end.outbox = -1;
-    }
-    return end;
-}
-
 void ms_lua_read_pipeline(lua_State *L, int table, ms_pipeline *out) {
+    lua_getfield(L, table, "schedule");
+    const ms_schedule *schedule = ms_lua_check_schedule(L, -1);
     *out = (ms_pipeline){.rank = (int)ms_lua_get_integer(L, table, "rank", 0),
-                         .microbatches = (int)ms_lua_get_integer(L, table, "microbatches", 1),
+                         .microbatches = schedule->microbatches,
                          .sharing_axis = (int)ms_lua_get_integer(L, table, "sharing_axis", 0),
                          .sharers = (int)ms_lua_get_integer(L, table, "sharers", 1),
-                         .hash = (uint64_t)ms_lua_get_integer(L, table, "hash", 0)};
+                         .hash = schedule->hash};
     read_stages(L, table, out);
-    lua_getfield(L, table, "actions");
-    lua_geti(L, -1, out->rank + 1);
-    int list = lua_gettop(L);
-    out->n_actions = (int)luaL_len(L, list);
-    ms_action *actions = ms_lua_scratch(L, (size_t)out->n_actions, sizeof *actions);
-    for (int i = 0; i < out->n_actions; i++) {
-        lua_geti(L, list, i + 1);
-        int action = lua_gettop(L);
-        actions[i] = kind_of(L, action) == TRANSFER ? read_transfer(L, action, out->rank) : read_pass(L, action);
-        lua_pop(L, 1);
-    }
+    const ms_action_list *list = &schedule->lists[out->rank];
+    ms_action *actions = ms_lua_scratch(L, (size_t)list->count, sizeof *actions);
+    for (int i = 0; i < list->count; i++)
+        actions[i] = list->at[i]->action;
     out->actions = actions;
+    out->n_actions = list->count;
 }
 
 /* layer_flops(program, count): a list, whose first entry is for what comes before the first mark. */
@@ -138,4 +98,5 @@ void ms_lua_open_pipeline(lua_State *L) {
     static const luaL_Reg functions[] = {
         {"layer_flops", l_layer_flops}, {"holders", l_holders}, {"scope_hold", l_scope_hold}, {NULL, NULL}};
     luaL_setfuncs(L, functions, 0);
+    ms_lua_open_schedule(L);
 }

@@ -17,10 +17,18 @@ local SHAPE = {
 ---gradient and a weight gradient.
 ---@param schedule string|ms.PipelineSchedule
 ---@param shape { size: integer, microbatches: integer, chunks: integer? }
----@return ms.Simulation
+---@return { tasks: ms.Action[][], owners: integer[], span: integer, idle: number, peaks: integer[] }
 pipeline.simulate = check.entry(function(schedule, shape)
   check.argument("pipeline.simulate", "the schedule", schedule, SCHEDULE)
-  return simulate(schedules[schedule] or schedule, check.options("pipeline.simulate", shape, SHAPE))
+  local played = simulate(schedules[schedule] or schedule, check.options("pipeline.simulate", shape, SHAPE))
+  local tasks = {}
+  for r = 1, #played.peaks do
+    tasks[r] = played.schedule:actions(r - 1)
+    for _, pass in ipairs(tasks[r]) do
+      pass.chunk, pass.frame, pass.inbox, pass.outbox = played.chunks[pass.stage + 1], nil, nil, nil
+    end
+  end
+  return { tasks = tasks, owners = played.owners, span = played.span, idle = played.idle, peaks = played.peaks }
 end)
 
 return pipeline

@@ -1,13 +1,37 @@
 -- Checks a schedule for all ranks before any of them runs it, by playing it with unit costs.
 local check = require "moonshard.check"
-local play = require "moonshard.pipeline.play"
+local core = require "moonshard.core"
 
 local MOST_PASSES = 1 << 20 -- every rank plays the whole schedule, at about 1 KB for each
 local KINDS = { "forward", "backward", "backward_input", "backward_weight" }
 local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 1 }
 
+---One entry of a rank's list: a pass over a stage, or its end of a transfer.
+---@class ms.Action
+---@field kind string one of KINDS, or "send_forward", "recv_forward", "send_backward" or "recv_backward"
+---@field rank integer
+---@field stage integer from 0
+---@field microbatch integer from 1
+---@field frame integer from 0, as vm/passes/pipeline.h describes
+---@field inbox integer likewise; -1 is none
+---@field outbox integer
+---@field start number
+---@field finish number
+---@field chunk? integer from 1, in the tasks of `ms.pipeline.simulate`
+
+---How long an action takes. It stands for `count` of its kind and stage.
+---@alias ms.Duration fun(action: ms.Action, count: integer): number
+
+---Every rank's actions; see vm/passes/schedule.h.
+---@class ms.Schedule
+---@field add_pass fun(self, rank: integer, kind: string, stage: integer, microbatch: integer)
+---@field add_transfers fun(self, forward_only: boolean?)
+---@field actions fun(self, rank: integer): ms.Action[]
+---@field play fun(self, duration: ms.Duration, alike: integer, starts: number[]?): number[]?, table[]?
+
 ---@class ms.Simulation
----@field tasks ms.Action[][] by rank + 1: its passes
+---@field schedule ms.Schedule with no transfers yet
+---@field chunks integer[] by stage + 1: which of its rank's it is
 ---@field owners integer[] by stage + 1
 ---@field span integer the time that a step takes
 ---@field idle number the share of it that ranks wait
@@ -19,11 +43,13 @@ local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 
 ---@field microbatches integer
 ---@field forward_only? boolean
 
----@param action table an ms.Action, or enough of one
----@param chunks integer
+---@param kind string
+---@param microbatch integer
+---@param chunk integer
+---@param shape ms.ScheduleShape
 ---@return string
-local function describe(action, chunks)
-  return ("%s %d%s"):format(action.kind, action.microbatch, chunks > 1 and " of chunk " .. action.chunk or "")
+local function describe(kind, microbatch, chunk, shape)
+  return ("%s %d%s"):format(kind, microbatch, shape.chunks > 1 and " of chunk " .. chunk or "")
 end
 
 ---@param value any
@@ -95,25 +121,25 @@ local function find_missing(latest, shape)
     for microbatch = 1, shape.microbatches do
       local kind = NEXT[kinds[microbatch] or "nothing"]
       if kind then
-        return describe({ kind = kind, microbatch = microbatch, chunk = chunk }, shape.chunks)
+        return describe(kind, microbatch, chunk, shape)
       end
     end
   end
 end
 
----One rank's passes, each of which happens once and in a possible order.
+---Adds one rank's passes, each of which must happen once and in a possible order.
+---@param schedule ms.Schedule
 ---@param list any what the schedule returned
 ---@param rank integer
 ---@param stages integer[]
 ---@param shape ms.ScheduleShape
 ---@param fail fun(format: string, ...)
----@return ms.Action[] passes
 ---@return integer peak
-local function read_passes(list, rank, stages, shape, fail)
+local function add_passes(schedule, list, rank, stages, shape, fail)
   if type(list) ~= "table" then
     fail("it returned %s for rank %d, not a list of actions", check.describe(list), rank)
   end
-  local passes, latest, live, peak = {}, {}, 0, 0
+  local latest, live, peak = {}, 0, 0
   for chunk = 1, shape.chunks do
     latest[chunk] = {}
   end
@@ -123,24 +149,14 @@ local function read_passes(list, rank, stages, shape, fail)
       fail("action %d of rank %d %s", i, rank, mistake)
     end
     local kind, microbatch, chunk = written[1], written[2], written[3] or 1
-    passes[i] = {
-      kind = kind,
-      microbatch = microbatch,
-      chunk = chunk,
-      stage = stages[chunk],
-      rank = rank,
-      start = 0,
-      frame = 0,
-      inbox = -1,
-      outbox = -1,
-    }
     local before = latest[chunk][microbatch]
     if (before or "nothing") ~= FOLLOWS[kind] then
       local cause = before and "after its " .. before or "before its forward"
       local rule = "each microbatch takes forward, then backward or backward_input and backward_weight"
-      fail("rank %d has %s %s; %s", rank, describe(passes[i], shape.chunks), cause, rule)
+      fail("rank %d has %s %s; %s", rank, describe(kind, microbatch, chunk, shape), cause, rule)
     end
     latest[chunk][microbatch] = kind
+    schedule:add_pass(rank, kind, stages[chunk], microbatch)
     if kind == "forward" then
       live = live + 1
       peak = math.max(peak, live)
@@ -152,55 +168,29 @@ local function read_passes(list, rank, stages, shape, fail)
   if missing then
     fail("rank %d has no %s", rank, missing)
   end
-  return passes, peak
+  return peak
 end
 
----Joins each pass to the neighbouring stage's whose result it reads.
----@param lists ms.Action[][]
+---@param circle { action: ms.Action, awaited: ms.Action }[]
+---@param chunks integer[] by stage + 1
 ---@param shape ms.ScheduleShape
-local function link(lists, shape)
-  local forwards, backwards = {}, {} -- by stage + 1 and microbatch
-  for s = 1, shape.size * shape.chunks do
-    forwards[s], backwards[s] = {}, {}
+---@return string
+local function describe_circle(circle, chunks, shape)
+  local function name(pass)
+    return describe(pass.kind, pass.microbatch, chunks[pass.stage + 1], shape)
   end
-  for _, passes in ipairs(lists) do
-    for _, pass in ipairs(passes) do
-      if pass.kind == "forward" then
-        forwards[pass.stage + 1][pass.microbatch] = pass
-      elseif pass.kind ~= "backward_weight" then
-        backwards[pass.stage + 1][pass.microbatch] = pass
-      end
-    end
-  end
-  local function join(sources, readers)
-    for microbatch, source in ipairs(sources) do
-      source.reader, readers[microbatch].source = readers[microbatch], source
-    end
-  end
-  for s = 2, #forwards do
-    join(forwards[s - 1], forwards[s])
-    join(backwards[s], backwards[s - 1])
-  end
-end
-
----@param action ms.Action
----@return integer
-local function unit_cost(action)
-  return COST[action.kind]
-end
-
----@param lists ms.Action[][]
----@param chunks integer
----@param fail fun(format: string, ...)
-local function check_deadlock(lists, chunks, fail)
   local waits = {}
-  for i, wait in ipairs(play(lists, unit_cost) or {}) do
-    local pass, source = describe(wait.action, chunks), describe(wait.action.source, chunks)
-    waits[i] = ("rank %d, at %s, waits for rank %d's %s"):format(wait.rank, pass, wait.awaited, source)
+  for i, wait in ipairs(circle) do
+    local format = "rank %d, at %s, waits for rank %d's %s"
+    waits[i] = format:format(wait.action.rank, name(wait.action), wait.awaited.rank, name(wait.awaited))
   end
-  if #waits > 0 then
-    fail("it deadlocks: %s", table.concat(waits, "; "))
-  end
+  return table.concat(waits, "; ")
+end
+
+---@param pass ms.Action
+---@return integer
+local function unit_cost(pass)
+  return COST[pass.kind]
 end
 
 ---Calls `schedule` for every rank, and raises an error if the ranks could not carry it out.
@@ -219,23 +209,25 @@ return function(schedule, shape)
     local message = "%d microbatches on %d stages pass the limit of %d for their product; use larger microbatches"
     check.fail(message, shape.microbatches, stage_count, MOST_PASSES)
   end
-  local lists, peaks, owners, stages = {}, {}, nil, nil
+  local made, peaks, chunks, owners = core.new_schedule(shape.size, stage_count, shape.microbatches), {}, {}, nil
   for rank = 0, shape.size - 1 do
     local list, owner =
       schedule { rank = rank, size = shape.size, chunks = shape.chunks, microbatches = shape.microbatches }
-    local its_owners, its_stages = read_owners(owner, shape, fail)
-    owners, stages = owners or its_owners, stages or its_stages
+    local its_owners, stages = read_owners(owner, shape, fail)
+    owners = owners or its_owners
     if table.concat(its_owners, " ") ~= table.concat(owners, " ") then
       fail("ranks 0 and %d disagree on who owns the stages", rank)
     end
-    lists[rank + 1], peaks[rank + 1] = read_passes(list, rank, stages[rank + 1], shape, fail)
+    peaks[rank + 1] = add_passes(made, list, rank, stages[rank + 1], shape, fail)
+    for chunk, stage in ipairs(stages[rank + 1]) do
+      chunks[stage + 1] = chunk
+    end
   end
-  link(lists, shape)
-  check_deadlock(lists, shape.chunks, fail)
-
-  local span, busy = 0, shape.chunks * shape.microbatches * (shape.forward_only and 1 or 3)
-  for _, passes in ipairs(lists) do
-    span = math.max(span, passes[#passes].finish)
+  local ends, circle = made:play(unit_cost, shape.microbatches)
+  if not ends then
+    fail("it deadlocks: %s", describe_circle(circle, chunks, shape))
   end
-  return { tasks = lists, owners = owners, span = span, idle = 1 - busy / span, peaks = peaks }
+  local span = math.floor(math.max(table.unpack(ends)))
+  local busy = shape.chunks * shape.microbatches * (shape.forward_only and 1 or 3)
+  return { schedule = made, chunks = chunks, owners = owners, span = span, idle = 1 - busy / span, peaks = peaks }
 end

@@ -68,12 +68,12 @@ local function time_axis(body, seconds, bottom)
 end
 
 ---A row for each pipeline rank, with each pass as a box, and what the rank receives as a strip below them.
----@param tracks ms.plan.Track[]
+---@param timelines ms.plan.Timeline[]
 ---@param seconds number how much of the step to show
 ---@return string
-function charts.schedule(tracks, seconds)
+function charts.schedule(timelines, seconds)
   local body, paths, labels, entries = {}, {}, {}, {}
-  local row = math.max(math.min(480 // #tracks, 30), 10)
+  local row = math.max(math.min(480 // #timelines, 30), 10)
   local function draw(spans, y, height)
     local drawn = {}
     for _, span in ipairs(spans) do
@@ -81,7 +81,7 @@ function charts.schedule(tracks, seconds)
       local width = math.min(LEFT + PLOT * span.finish / seconds, LEFT + PLOT) - x
       -- Boxes are at least a quarter of a pixel apart, which bounds the size of the page.
       if kind and width > 0 and x >= (drawn[kind] or 0) then
-        local colour = kind[2 + (span.stage or 0) // #tracks % 2]
+        local colour = kind[2 + (span.stage or 0) // #timelines % 2]
         paths[colour], entries[span.kind], drawn[kind] = paths[colour] or {}, kind, x + 0.25
         local shown = width > 4 and width - 0.8 or width
         table.insert(paths[colour], ("M%.2f %dh%.2fv%dh-%.2fz"):format(x, y, shown, height, shown))
@@ -92,14 +92,14 @@ function charts.schedule(tracks, seconds)
       end
     end
   end
-  time_axis(body, seconds, TOP + row * #tracks)
-  for r, track in ipairs(tracks) do
+  time_axis(body, seconds, TOP + row * #timelines)
+  for r, timeline in ipairs(timelines) do
     local y = TOP + row * (r - 1)
     if row >= 14 or r % 2 == 1 then
       body[#body + 1] = label(LEFT - 8, y + row / 2 + 3, "stage " .. r - 1, "end")
     end
-    draw(track.spans, y, row - 3)
-    draw(track.arrivals, y + row - 3, 3)
+    draw(timeline.spans, y, row - 3)
+    draw(timeline.arrivals, y + row - 3, 3)
   end
   local shown = {}
   for _, name in ipairs(ORDER) do
@@ -112,26 +112,29 @@ function charts.schedule(tracks, seconds)
   end
   legend(body, shown)
   table.move(labels, 1, #labels, #body + 1, body)
-  return svg(TOP + row * #tracks + BOTTOM, "The schedule", body)
+  return svg(TOP + row * #timelines + BOTTOM, "The schedule", body)
 end
 
 ---Calls `add` with the bytes in use over some span of time, in order.
----@param track ms.plan.Track
+---@param timeline ms.plan.Timeline
 ---@param costs ms.plan.Costs
 ---@param add fun(start: number, finish: number, bytes: number)
-local function bytes_in_use(track, costs, add)
-  local rank, most, ops = track.rank, 0, track.parts[0] or track.parts[-1] or {}
-  local times = costs:sequence(ops, 1)
-  for _, span in ipairs(track.spans) do
-    most = math.max(most, span.held)
+local function bytes_in_use(timeline, costs, add)
+  local rank, most, times = timeline.rank, 0, costs:sequence(timeline.rank.ops, 1)
+  local in_pipeline, part = #rank.summary.frame_bytes > 0, -1 -- with one microbatch, all ops run before the loop
+  for _, held in ipairs(timeline.held) do
+    most = math.max(most, held)
   end
-  for _, span in ipairs(track.spans) do
-    if rank.actions then -- all but the frames of microbatches that are not in flight
-      add(span.start, span.finish, rank.bytes - most + span.held)
+  for _, op in ipairs(rank.ops) do
+    part = math.max(part, op.part)
+  end
+  for s, span in ipairs(timeline.spans) do
+    if in_pipeline then -- all but the frames of microbatches that are not in flight
+      add(span.start, span.finish, rank.bytes - most + timeline.held[s])
     elseif span.microbatch and rank.summary.microbatches <= MOST_POINTS // 8 then
       local time = span.start
-      for i, op in ipairs(ops) do
-        if op.backward == (span.kind == "backward") then
+      for i, op in ipairs(rank.ops) do
+        if op.part == part and op.backward == (span.kind == "backward") then
           local finish = math.min(time + times[i], span.finish)
           add(time, finish, rank.bytes - rank.summary.arena_bytes + op.in_use)
           time = finish
@@ -143,14 +146,14 @@ local function bytes_in_use(track, costs, add)
   end
 end
 
----@param track ms.plan.Track
+---@param timeline ms.plan.Timeline
 ---@param costs ms.plan.Costs
 ---@param seconds number
 ---@param y_of fun(bytes: number): number
 ---@return string path through the most in use at each of a fixed number of moments
-local function memory_line(track, costs, seconds, y_of)
+local function memory_line(timeline, costs, seconds, y_of)
   local peaks, steps, level = {}, {}, nil
-  bytes_in_use(track, costs, function(start, finish, bytes)
+  bytes_in_use(timeline, costs, function(start, finish, bytes)
     for i = math.floor(start / seconds * MOST_POINTS), math.floor(finish / seconds * MOST_POINTS) do
       peaks[i] = math.max(peaks[i] or 0, bytes)
     end
@@ -165,10 +168,10 @@ local function memory_line(track, costs, seconds, y_of)
 end
 
 ---A line for each pipeline rank, from the first in blue to the last in orange.
----@param tracks ms.plan.Track[]
+---@param timelines ms.plan.Timeline[]
 ---@param result ms.plan.Result
 ---@return string
-function charts.memory(tracks, result)
+function charts.memory(timelines, result)
   local hardware, body, height, seconds = result.hardware, {}, 220, result.step_ms / 1000
   local room, costs = hardware.memory - hardware.reserved, Costs.new(hardware, result.layout)
   local top = 1.05 * math.max(result.peak_bytes, room < 3 * result.peak_bytes and room or 0)
@@ -176,7 +179,7 @@ function charts.memory(tracks, result)
     return TOP + height * (1 - bytes / top)
   end
   local function colour_of(r)
-    local share = (r - 1) / math.max(#tracks - 1, 1)
+    local share = (r - 1) / math.max(#timelines - 1, 1)
     return ("#%02x%02x%02x"):format(47 + 170 * share // 1, 111 + 8 * share // 1, 189 - 170 * share // 1)
   end
   time_axis(body, seconds, TOP + height)
@@ -185,11 +188,14 @@ function charts.memory(tracks, result)
     body[#body + 1] = ('<path d="M%d %.1fh%d" stroke="#ddd"/>'):format(LEFT, y_of(bytes), PLOT)
     body[#body + 1] = label(LEFT - 8, y_of(bytes) + 4, core.bytes_text(bytes), "end")
   end
-  for r = #tracks, 1, -1 do
-    local line = memory_line(tracks[r], costs, seconds, y_of)
+  for r = #timelines, 1, -1 do
+    local line = memory_line(timelines[r], costs, seconds, y_of)
     body[#body + 1] = ('<path fill="none" stroke="%s" stroke-width="1.3" d="%s"/>'):format(colour_of(r), line)
   end
-  local entries = { { "stage 0", colour_of(1) }, tracks[2] and { "stage " .. #tracks - 1, colour_of(#tracks) } }
+  local entries = { { "stage 0", colour_of(1) } }
+  if #timelines > 1 then
+    entries[2] = { "stage " .. #timelines - 1, colour_of(#timelines) }
+  end
   if room > 0 and room <= top then
     body[#body + 1] = ('<path d="M%d %.1fh%d" stroke="#c43c39" stroke-dasharray="6 4"/>'):format(LEFT, y_of(room), PLOT)
     entries[#entries + 1] = { "what a rank has", "#c43c39" }

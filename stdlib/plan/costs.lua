@@ -90,14 +90,27 @@ function Costs:op(op, scale)
   return h.launch + seconds
 end
 
----How long the rank stays at each of some ops that it runs in turn.
----@param ops ms.OpCost[]
+---How long a rank stays at each of its ops. A group's collectives run one at a time. Where the hardware overlaps, one
+---that is only started costs a launch, and its wait whatever is left of it.
+---@param ops ms.OpCost[] all of a job's
 ---@param scale number
 ---@return number[] seconds
 function Costs:sequence(ops, scale)
-  local times = {}
+  local h, times, clock = self.hardware, {}, 0
+  local ends, free_at = {}, {} -- by op, and by ring
   for i, op in ipairs(ops) do
-    times[i] = self:op(op, scale)
+    local seconds = self:op(op, scale)
+    if op.ring_id then
+      ends[i] = math.max(clock, free_at[op.ring_id] or 0) + seconds
+      free_at[op.ring_id] = ends[i]
+      seconds = ends[i] - clock
+      if op.starts and h.overlap then
+        seconds = h.launch
+      end
+    elseif op.waits_for then
+      seconds = math.max(ends[op.waits_for] - clock, 0)
+    end
+    times[i], clock = seconds, clock + seconds
   end
   return times
 end
@@ -114,8 +127,8 @@ function Costs:update(update, backward)
       hidden, last = hidden + last, own -- the last bucket has nothing left to overlap with
     end
   end
-  for _, op in ipairs(update.ops) do
-    seconds = seconds + self:op(op, 1)
+  for _, own in ipairs(self:sequence(update.ops, 1)) do
+    seconds = seconds + own
   end
   return seconds - math.min(hidden, backward)
 end

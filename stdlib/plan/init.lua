@@ -97,8 +97,11 @@ end
 ---@param options? table
 local function report(args, trainer, call, given, options)
   guards.open(trainer, call)
-  collectgarbage("incremental", 300) -- a schedule is many small tables, which all stay
-  local use = call ~= "prepare" and call or trainer.options.optimizer and "step" or "evaluate"
+  collectgarbage("incremental", 300) -- the ops of each rank are many small tables, which all stay
+  local use = call
+  if call == "prepare" then
+    use = trainer.options.optimizer and "step" or "evaluate"
+  end
   if use == "step" and not trainer.options.optimizer then
     check.fail "step: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}"
   end

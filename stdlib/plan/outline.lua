@@ -64,7 +64,6 @@ local planning = require "moonshard.trainer.planning"
 ---@class ms.plan.Rank
 ---@field summary ms.JobSummary
 ---@field ops ms.OpCost[]
----@field actions? ms.Action[] in a pipeline
 ---@field update ms.plan.Update
 ---@field memory table<"parameters"|"gradients"|"optimizer"|"activations"|"workspace", integer>
 ---@field bytes integer their sum
@@ -81,6 +80,7 @@ local planning = require "moonshard.trainer.planning"
 ---@field layer_elements integer[] likewise: the parameters that this tp rank holds
 ---@field cuts integer[] likewise: the stage
 ---@field owners integer[] by stage + 1
+---@field schedule? ms.Schedule of a pipeline
 ---@field ranks ms.plan.Rank[] by pp rank + 1
 
 local outline = {}
@@ -200,7 +200,7 @@ function outline.make(work, layout)
     for _, spec in ipairs(graph.cached) do
       spec.holders = 1 << pipeline.owners[pipeline.cuts[spec.layer + 1] + 1]
     end
-    made.cuts = pipeline.cuts
+    made.cuts, made.schedule = pipeline.cuts, pipeline.schedule
   end
   made.owners = pipeline and pipeline.owners or { 0 }
   if training then
@@ -216,7 +216,7 @@ function outline.make(work, layout)
       pipeline.rank = r
     end
     local job <close> = Plan.compile(trainer, graph, batch, work.use, work.outputs, pipeline).job
-    local rank = { summary = job:summary(), ops = job:costs(), actions = pipeline and pipeline.actions[r + 1] }
+    local rank = { summary = job:summary(), ops = job:costs() }
     rank.update = outline_update(trainer, settings, params, rank.summary.sum_over_tp)
     weigh(trainer, graph, batch, rank)
     made.ranks[r + 1] = rank

@@ -1,6 +1,7 @@
 -- A plan as one HTML page, with no scripts and nothing to fetch.
 local charts = require "moonshard.plan.charts"
 local text = require "moonshard.plan.text"
+local timeline_of = require "moonshard.plan.timeline"
 
 local page = { START = '<!doctype html>\n<meta name="generator" content="moonshard plan">\n' }
 
@@ -49,11 +50,11 @@ local function tabulate(rows, bars)
   return ("<div><table>\n%s\n</table></div>"):format(table.concat(lines, "\n"))
 end
 
----@param track ms.plan.Track
+---@param timeline ms.plan.Timeline
 ---@return number? seconds after which it has made a few passes, if it makes many more
-local function close_up(track)
+local function close_up(timeline)
   local passes, seconds = 0, nil
-  for _, span in ipairs(track.spans) do
+  for _, span in ipairs(timeline.spans) do
     passes = passes + (span.microbatch and 1 or 0)
     seconds = seconds or passes == CLOSE_UP and span.finish or nil
   end
@@ -90,14 +91,21 @@ function page.render(result, tracks)
       add(element("p", line))
     end
   end
-  local caption = "Numbers are microbatches, and gaps are waiting. A rank's chunks take turns in two shades."
-  add(element("h2", "Schedule"), charts.schedule(tracks, result.step_ms / 1000), element("p", caption))
-  local seconds = close_up(tracks[1])
+  local timelines = {}
+  for r, track in ipairs(tracks) do
+    timelines[r] = timeline_of(track, r - 1, result.use == "step")
+  end
+  local caption = "Numbers are microbatches, and gaps are waiting. A rank's chunks take turns in two shades. "
+    .. "What it receives is drawn below its passes."
+  add(element("h2", "Schedule"), charts.schedule(timelines, result.step_ms / 1000), element("p", caption))
+  local seconds = close_up(timelines[1])
   if seconds then
-    add(element("h2", "Its start"), charts.schedule(tracks, math.max(seconds, close_up(tracks[#tracks]) or 0)))
+    seconds = math.max(seconds, close_up(timelines[#timelines]) or 0)
+    add(element("h2", "Its start"), charts.schedule(timelines, seconds))
   end
   caption = "What is in use. A rank allocates its total once, and keeps it."
-  add(element("h2", "Memory"), charts.memory(tracks, result), element("p", caption), tabulate(text.memory(result)))
+  add(element("h2", "Memory"), charts.memory(timelines, result), element("p", caption))
+  add(tabulate(text.memory(result)))
   caption = text.search(result) or "Add --search to compare it with the fastest layouts that fit."
   add(element("h2", "Layouts"), element("p", caption), compare(result))
   if traffic[2] then

@@ -44,7 +44,7 @@ local function describe_layout(outline)
   layout.recompute, layout.chunks = given.recompute, #outline.owners // given.pp
   layout.recompute_layers = given.recompute == "full" and given.recompute_layers or nil
   if given.pp > 1 then
-    local schedule = given.schedule or layout.chunks > 1 and "interleaved" or "1f1b"
+    local schedule = given.schedule or (layout.chunks > 1 and "interleaved" or "1f1b")
     layout.schedule = type(schedule) == "string" and schedule or "custom"
   end
   return layout
@@ -109,7 +109,7 @@ end
 ---@return ms.plan.Track[]
 return function(work, layout, hardware)
   local outline, training = outlines.make(work, layout), work.use == "step"
-  local tracks, seconds, passes = replay(outline, hardware, training)
+  local tracks, seconds, passes = replay(outline, hardware)
   local plan = { layout = describe_layout(outline), parameters = outline.parameters, step_ms = 1000 * seconds }
   plan.use, plan.flags, plan.plain_attention = work.use, flags_of(plan.layout, work.use), false
   plan.stages, plan.gathers, plan.peak_bytes, plan.idle = {}, json.array(), 0, 0
@@ -129,7 +129,12 @@ return function(work, layout, hardware)
   for i, warning in ipairs(outline.ranks[1].summary.warnings) do
     plan.gathers[i] = readable(warning)
   end
-  local flops, backward = 0, outline.has_frozen and backward_share(work) or training and 2 or 0
+  local flops, backward = 0, 0
+  if outline.has_frozen then
+    backward = backward_share(work)
+  elseif training then
+    backward = 2
+  end
   for _, own in ipairs(outline.layer_flops) do
     flops = flops + (1 + backward) * own -- recomputation earns nothing
   end

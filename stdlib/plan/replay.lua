@@ -1,30 +1,39 @@
 -- Plays a step of an outline against the clock, as the executor would, and counts its traffic.
 local Costs = require "moonshard.plan.costs"
 local mesh = require "moonshard.mesh"
-local play = require "moonshard.pipeline.play"
 
 local BEFORE, AFTER = -1, -2
 local PARTS = { forward = { 0 }, backward = { 1, 2 }, backward_input = { 1 }, backward_weight = { 2 } } -- of a stage
 
+-- Stages, counted from an action's own: that whose result a pass reads, and those between which a transfer goes.
+local SOURCES = { forward = -1, backward = 1, backward_input = 1 }
+local ENDS = {
+  send_forward = { "send", 0, 1 },
+  recv_forward = { "recv", -1, 0 },
+  send_backward = { "send", 0, -1 },
+  recv_backward = { "recv", 1, 0 },
+}
+
 ---@class ms.plan.Span
----@field kind string an action's, "update", or "before" or "after" the microbatches
+---@field kind string a pass's, "transfer", "update", or "before" or "after" the microbatches
 ---@field start number
 ---@field finish number
 ---@field microbatch? integer from 1
 ---@field stage? integer
----@field held? integer bytes of the frames in use
 
 ---@class ms.plan.Track one pipeline rank's step
 ---@field rank ms.plan.Rank
----@field spans ms.plan.Span[]
----@field arrivals ms.Action[] the transfers that it receives
+---@field spans ms.plan.Span[] without a pipeline's actions, which `schedule` has
+---@field schedule? ms.Schedule with this step's times
 ---@field clock number
----@field busy number in its passes
+---@field busy number seconds in its passes
+---@field last_backward number seconds of the last microbatch's, during which gradients can be summed
 ---@field traffic table<string, { ring: string, kind: string, calls: integer, bytes: integer }>
----@field parts table<integer, ms.OpCost[]>
----@field times table<integer, table<integer, ms.plan.PartTime>> by part, then by rows
+---@field times table<integer, table<integer, ms.plan.PartTime>> by rows, then by part
 
 ---@alias ms.plan.PartTime { forward: number, backward: number, all: number } seconds in its ops of each kind
+
+local NO_TIME = { forward = 0, backward = 0, all = 0 }
 
 ---@param track ms.plan.Track
 ---@param ring string
@@ -56,11 +65,7 @@ end
 ---@param rank ms.plan.Rank
 ---@return ms.plan.Track
 local function new_track(rank)
-  local track = { rank = rank, spans = {}, arrivals = {}, traffic = {}, parts = {}, times = {}, clock = 0, busy = 0 }
-  for _, op in ipairs(rank.ops) do
-    track.parts[op.part] = track.parts[op.part] or {}
-    table.insert(track.parts[op.part], op)
-  end
+  local track = { rank = rank, spans = {}, traffic = {}, times = {}, clock = 0, busy = 0, last_backward = 0 }
   count_ops(track, rank.ops)
   count_ops(track, rank.update.ops)
   for _, call in ipairs(rank.update.calls) do
@@ -80,28 +85,35 @@ end
 
 ---@param track ms.plan.Track
 ---@param costs ms.plan.Costs
----@param part integer
 ---@param rows integer
----@return ms.plan.PartTime
-local function time_of(track, costs, part, rows)
-  track.times[part] = track.times[part] or {}
-  if not track.times[part][rows] then
-    local ops, full = track.parts[part] or {}, track.rank.summary.micro_rows
-    local time = { forward = 0, backward = 0, all = 0 }
+---@return table<integer, ms.plan.PartTime> times by part, for those that have ops
+local function part_times(track, costs, rows)
+  if not track.times[rows] then
+    local ops, full, times = track.rank.ops, track.rank.summary.micro_rows, {}
     for i, seconds in ipairs(costs:sequence(ops, full > 0 and rows / full or 1)) do
+      local time = times[ops[i].part] or { forward = 0, backward = 0, all = 0 }
       local kind = ops[i].backward and "backward" or "forward"
-      time[kind], time.all = time[kind] + seconds, time.all + seconds
+      times[ops[i].part], time[kind], time.all = time, time[kind] + seconds, time.all + seconds
     end
-    track.times[part][rows] = time
+    track.times[rows] = times
   end
-  return track.times[part][rows]
+  return track.times[rows]
+end
+
+---@param track ms.plan.Track
+---@param costs ms.plan.Costs
+---@param part integer
+---@param microbatch integer
+---@return ms.plan.PartTime
+local function time_of(track, costs, part, microbatch)
+  return part_times(track, costs, rows_of(track.rank.summary, microbatch))[part] or NO_TIME
 end
 
 ---@param track ms.plan.Track
 ---@param span table its kind, and any microbatch and stage
 ---@param seconds number
 local function spend(track, span, seconds)
-  span.start, span.finish, span.held = track.clock, track.clock + seconds, 0
+  span.start, span.finish = track.clock, track.clock + seconds
   track.spans[#track.spans + 1], track.clock = span, span.finish
 end
 
@@ -110,7 +122,7 @@ end
 ---@param kind "before"|"after"
 local function play_outside_loop(track, costs, kind)
   local part = kind == "before" and BEFORE or AFTER
-  spend(track, { kind = kind }, time_of(track, costs, part, track.rank.summary.micro_rows).all)
+  spend(track, { kind = kind }, time_of(track, costs, part, 1).all)
 end
 
 ---With one microbatch and no pipeline, all ops run once, in the part before the loop.
@@ -118,142 +130,85 @@ end
 ---@param costs ms.plan.Costs
 local function play_alone(track, costs)
   local summary, part = track.rank.summary, BEFORE
-  if track.parts[0] then
+  if time_of(track, costs, 0, 1) ~= NO_TIME then
     play_outside_loop(track, costs, "before")
     part = 0
   end
   for m = 1, summary.microbatches do
-    local time = time_of(track, costs, part, rows_of(summary, m))
+    local time = time_of(track, costs, part, m)
     spend(track, { kind = "forward", microbatch = m, stage = 0 }, time.forward)
     spend(track, { kind = "backward", microbatch = m, stage = 0 }, time.backward)
-    track.busy = track.busy + time.all
+    track.busy, track.last_backward = track.busy + time.all, time.backward
   end
 end
 
----@param track ms.plan.Track
+---@param outline ms.plan.Outline
 ---@param costs ms.plan.Costs
----@param pass ms.Action
+---@param from integer a stage
+---@param to integer one beside it, if there is one
 ---@return number seconds
-local function pass_time(track, costs, pass)
-  local seconds, parts, rows = 0, PARTS[pass.kind], rows_of(track.rank.summary, pass.microbatch)
-  for i = 1, #parts do
-    seconds = seconds + time_of(track, costs, 3 * pass.stage + parts[i], rows).all
+---@return integer bytes that go from one rank to another
+local function crossing(outline, costs, from, to)
+  local sender, receiver = outline.owners[from + 1], outline.owners[to + 1]
+  if not sender or sender == receiver then
+    return 0, 0
   end
-  return seconds
+  local bytes = outline.ranks[sender + 1].summary.box_bytes[from < to and 2 * from + 1 or 2 * to + 2]
+  return bytes > 0 and costs:transfer(sender, receiver, bytes) or 0, bytes
 end
 
----@param track ms.plan.Track of either end
----@param transfer ms.Action
----@return integer
-local function box_bytes(track, transfer)
-  local from, to, sizes = transfer.source.stage, transfer.reader.stage, track.rank.summary.box_bytes
-  if from < to then
-    return sizes[2 * from + 1]
-  end
-  return sizes[2 * to + 2]
-end
-
----@param track ms.plan.Track
----@param costs ms.plan.Costs
----@param transfer ms.Action
----@return number seconds
-local function transfer_time(track, costs, transfer)
-  local bytes = box_bytes(track, transfer)
-  return bytes > 0 and costs:transfer(transfer.source.rank, transfer.reader.rank, bytes) or 0
-end
-
----Makes the passes that have been played the track's spans, and counts what it sends and receives.
----@param track ms.plan.Track
----@param rank integer
----@param training boolean
-local function record(track, rank, training)
-  local held, calls, bytes = 0, { send = 0, recv = 0 }, { send = 0, recv = 0 }
-  for _, action in ipairs(track.rank.actions) do
-    if action.kind ~= "transfer" then
-      local frame = track.rank.summary.frame_bytes[action.stage + 1]
-      if action.kind == "forward" then
-        held = held + frame
-      end
-      track.spans[#track.spans + 1], action.held = action, held
-      track.busy = track.busy + action.finish - action.start
-      if action.kind == "backward" or action.kind == "backward_weight" or not training then
-        held = held - frame
-      end
-    elseif box_bytes(track, action) > 0 then
-      local kind = action.source.rank == rank and "send" or "recv"
-      calls[kind], bytes[kind] = calls[kind] + 1, bytes[kind] + box_bytes(track, action)
-      if kind == "recv" then
-        track.arrivals[#track.arrivals + 1] = action
-      end
-    end
-    track.clock = math.max(track.clock, action.finish)
-  end
-  for kind, made in pairs(calls) do
-    if made > 0 then
-      count(track, "pp", kind, made, bytes[kind])
-    end
-  end
-end
-
----Where nothing overlaps, the reader copies a box in before its pass. This moves that time from it to the transfer.
----@param track ms.plan.Track
----@param costs ms.plan.Costs
-local function separate_copies(track, costs)
-  for _, transfer in ipairs(track.arrivals) do
-    local reader, seconds = transfer.reader --[[@as ms.Action]], transfer_time(track, costs, transfer)
-    transfer.start, transfer.finish = reader.start, reader.start + seconds
-    reader.start, track.busy = transfer.finish, track.busy - seconds
-  end
-end
-
+---Where the hardware does not overlap, a transfer takes no time of its own, and its reader copies the box in.
 ---@param tracks ms.plan.Track[]
 ---@param costs ms.plan.Costs
+---@param outline ms.plan.Outline
 ---@param overlap boolean
----@param training boolean
-local function play_pipeline(tracks, costs, overlap, training)
-  local lists, starts = {}, {}
+local function play_pipeline(tracks, costs, outline, overlap)
+  local summary = tracks[1].rank.summary
+
+  local function pass_time(pass, times)
+    local track, seconds = tracks[pass.rank + 1], 0
+    for _, part in ipairs(PARTS[pass.kind]) do
+      seconds = seconds + time_of(track, costs, 3 * pass.stage + part, pass.microbatch).all
+    end
+    track.busy = track.busy + times * seconds
+    if pass.microbatch == summary.microbatches and pass.kind ~= "forward" then
+      track.last_backward = track.last_backward + seconds
+    end
+    if not overlap and SOURCES[pass.kind] then
+      seconds = seconds + crossing(outline, costs, pass.stage + SOURCES[pass.kind], pass.stage)
+    end
+    return seconds
+  end
+
+  local function transfer_time(action, times)
+    local kind, from, to = table.unpack(ENDS[action.kind])
+    local seconds, bytes = crossing(outline, costs, action.stage + from, action.stage + to)
+    if bytes > 0 then
+      count(tracks[action.rank + 1], "pp", kind, times, times * bytes)
+    end
+    return overlap and seconds or 0
+  end
+
+  local starts = {}
   for r, track in ipairs(tracks) do
     play_outside_loop(track, costs, "before")
-    lists[r], starts[r] = track.rank.actions, track.clock
+    starts[r], track.schedule = track.clock, outline.schedule
   end
-  play(lists, function(action)
-    if action.kind == "transfer" then
-      return overlap and transfer_time(tracks[action.source.rank + 1], costs, action) or 0
-    end
-    local track = tracks[action.rank + 1]
-    if action.arrival and not overlap then
-      return transfer_time(track, costs, action.arrival) + pass_time(track, costs, action)
-    end
-    return pass_time(track, costs, action)
-  end, { starts = starts })
+  local full = summary.rows // math.max(summary.micro_rows, 1)
+  local ends = outline.schedule:play(function(action, times)
+    return (PARTS[action.kind] and pass_time or transfer_time)(action, times)
+  end, math.min(full, summary.microbatches - 1), starts) --[[@as number[] ]]
   for r, track in ipairs(tracks) do
-    record(track, r - 1, training)
-    if not overlap then
-      separate_copies(track, costs)
-    end
+    track.clock = ends[r]
   end
-end
-
----The time that the last microbatch's backward takes, during which gradients can be summed.
----@param track ms.plan.Track
----@return number seconds
-local function last_backward(track)
-  local seconds, last = 0, track.rank.summary.microbatches
-  for _, span in ipairs(track.spans) do
-    if span.microbatch == last and span.kind ~= "forward" then
-      seconds = seconds + span.finish - span.start
-    end
-  end
-  return seconds
 end
 
 ---@param outline ms.plan.Outline
 ---@param hardware ms.plan.Hardware
----@param training boolean
 ---@return ms.plan.Track[] tracks
 ---@return number seconds of the step
 ---@return number passes seconds, until the last pass has ended
-return function(outline, hardware, training)
+return function(outline, hardware)
   local costs, tracks, passes, seconds = Costs.new(hardware, outline.layout), {}, 0, 0
   for r, rank in ipairs(outline.ranks) do
     tracks[r] = new_track(rank)
@@ -261,13 +216,13 @@ return function(outline, hardware, training)
   if #tracks == 1 then
     play_alone(tracks[1], costs)
   else
-    play_pipeline(tracks, costs, hardware.overlap, training)
+    play_pipeline(tracks, costs, outline, hardware.overlap)
   end
   for _, track in ipairs(tracks) do
     passes = math.max(passes, track.clock)
   end
   for _, track in ipairs(tracks) do
-    local backward = last_backward(track) + passes - track.clock -- its sums go on while it waits for the others
+    local backward = track.last_backward + passes - track.clock -- its sums go on while it waits for the others
     track.clock = passes -- for the loss, which every rank gets
     play_outside_loop(track, costs, "after")
     spend(track, { kind = "update" }, costs:update(track.rank.update, backward))

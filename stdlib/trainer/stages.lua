@@ -1,5 +1,4 @@
 -- A Trainer's pipeline: which stage each layer is on, which ranks hold each parameter, and every rank's actions.
-local add_transfers = require "moonshard.pipeline.transfers"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local cut = require "moonshard.pipeline.cuts"
@@ -121,29 +120,13 @@ function Stages:cuts(graph)
   return cuts
 end
 
----@param simulation ms.Simulation
----@return integer
-local function fingerprint(simulation)
-  local CODES, FNV_PRIME = { forward = 0, backward = 1, backward_input = 2, backward_weight = 3 }, 0x100000001b3
-  local hash = 1
-  for _, passes in ipairs(simulation.tasks) do
-    for _, pass in ipairs(passes) do
-      hash = (hash ~ (pass.microbatch << 32 | pass.stage << 2 | CODES[pass.kind])) * FNV_PRIME
-      hash = hash ~ hash >> 32
-    end
-  end
-  return hash
-end
-
 ---@class ms.PipelineRequest
 ---@field rank integer
 ---@field owners integer[]
 ---@field cuts integer[]
----@field microbatches integer
----@field actions ms.Action[][] by rank + 1
+---@field schedule ms.Schedule
 ---@field sharing_axis integer
 ---@field sharers integer
----@field hash integer
 ---@field holders table<string, integer> by parameter, a bit for each pp rank that needs it
 
 ---Checks the schedule for this batch, and gives what the compiler needs.
@@ -152,16 +135,15 @@ end
 ---@param training boolean
 ---@return ms.PipelineRequest
 function Stages:request(graph, batch, training)
-  local simulation = self:simulate(batch, training)
+  local schedule = self:simulate(batch, training).schedule
+  schedule:add_transfers(not training)
   local request = {
     rank = self.pp.rank,
     owners = self.owners,
     cuts = self:cuts(graph),
-    microbatches = self:microbatches(batch),
-    actions = add_transfers(simulation.tasks, not training),
+    schedule = schedule,
     sharing_axis = SHARING_AXIS,
     sharers = self.sharers,
-    hash = fingerprint(simulation),
   }
   request.holders = core.holders(graph.program.handle, request)
   return request

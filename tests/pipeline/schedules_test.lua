@@ -1,9 +1,8 @@
 -- Schedules as data: their actions, their costs, and the checks that come before a run.
-local add_transfers = require "moonshard.pipeline.transfers"
 local blamed = require "tests.lua.blame"
 local cut = require "moonshard.pipeline.cuts"
 local ms = require "moonshard"
-local play = require "moonshard.pipeline.play"
+local read_schedule = require "moonshard.pipeline.simulate"
 local t = require "tests.support"
 
 local CHUNKS = { none = 2, gpipe = 1, ["1f1b"] = 1, interleaved = 2, ["zb-h1"] = 1, ["zb-v"] = 2 }
@@ -73,28 +72,44 @@ t.test("idle shares and peaks of live microbatches are the published ones", func
   end
 end)
 
--- Goes through all ranks' actions with starts that block, and tracks what each box holds or is lent to.
+local function with_transfers(name, size, microbatches)
+  local shape = { size = size, microbatches = microbatches, chunks = CHUNKS[name] }
+  local simulation = read_schedule(ms.pipeline.schedules[name], shape)
+  simulation.schedule:add_transfers()
+  return simulation
+end
+
+-- Goes through all ranks' actions with starts that block, and follows what each box holds.
 local function check_transfers(simulation, label)
-  local lists, at, boxes = add_transfers(simulation.tasks), {}, {}
-  for r = 1, #lists do
-    at[r], boxes[r] = 1, {}
+  local lists, at, boxes, last = {}, {}, {}, #simulation.owners - 1
+  for r = 1, #simulation.peaks do
+    lists[r], at[r], boxes[r] = simulation.schedule:actions(r - 1), 1, {}
+  end
+  local function content(way, reader, microbatch)
+    return 0 <= reader and reader <= last and ("%d for %d, %d"):format(way, reader, microbatch) or nil
   end
   local function step(r)
     local action, own = lists[r][at[r]], boxes[r]
-    if action.kind == "transfer" then
-      local from, to = action.source.rank + 1, action.reader.rank + 1
-      if lists[from][at[from]] ~= action or lists[to][at[to]] ~= action then
+    local way = action.kind:find "forward" and 1 or -1
+    local made = content(way, action.stage + way, action.microbatch)
+    if action.kind:find "^recv" then
+      return false
+    elseif action.kind:find "^send" then
+      local to = simulation.owners[action.stage + way + 1] + 1
+      local recv = lists[to][at[to]]
+      if recv.kind ~= action.kind:gsub("send", "recv") or content(way, recv.stage, recv.microbatch) ~= made then
         return false
       end
-      assert(boxes[from][action.source.outbox] == action.source, label .. ": sends another pass's box")
-      assert(not boxes[to][action.reader.inbox], label .. ": receives into a box that is in use")
-      boxes[from][action.source.outbox], boxes[to][action.reader.inbox] = action, action.source
-      at[from], at[to] = at[from] + 1, at[to] + 1
-      return true
+      assert(own[action.outbox] == made, label .. ": sends another pass's box")
+      assert(not boxes[to][recv.inbox], label .. ": receives into a box that is in use")
+      own[action.outbox], boxes[to][recv.inbox], at[to] = "sent", made, at[to] + 1
+    elseif action.kind ~= "backward_weight" then
+      local wanted = content(way, action.stage - way, 1) and content(way, action.stage, action.microbatch)
+      assert(own[action.inbox] == wanted, label .. ": reads another pass's box")
+      assert((own[action.outbox] or "sent") == "sent", label .. ": fills a box that is in use")
+      own[action.outbox], own[action.inbox] = made, nil
     end
-    assert(own[action.inbox] == action.source, label .. ": reads another pass's box")
-    assert(own[action.outbox] == action.departure, label .. ": fills a box that is in use")
-    own[action.outbox], own[action.inbox], at[r] = action.reader and action, nil, at[r] + 1
+    at[r] = at[r] + 1
     return true
   end
   repeat
@@ -113,7 +128,7 @@ t.test("every schedule takes any count of microbatches, keeps its boxes apart, a
   for name in pairs(CHUNKS) do
     for _, size in ipairs { 2, 3, 4, 7 } do
       for _, microbatches in ipairs { 1, 2, 3, 5, 8, 15 } do
-        check_transfers(simulate(name, size, microbatches), ("%s %d %d"):format(name, size, microbatches))
+        check_transfers(with_transfers(name, size, microbatches), ("%s %d %d"):format(name, size, microbatches))
       end
     end
   end
@@ -121,52 +136,45 @@ end)
 
 t.test("a send starts right after its pass, and a receive before the pass that its rank is then in", function()
   local words = {}
-  for i, action in ipairs(add_transfers(simulate("1f1b", 2, 3).tasks)[2]) do
-    local pass = action.kind == "transfer" and action.source or action
-    words[i] = LETTERS[pass.kind] .. pass.microbatch
-    if pass ~= action then
-      words[i] = (pass.rank == 1 and "send:" or "recv:") .. words[i]
-    end
+  for i, action in ipairs(with_transfers("1f1b", 2, 3).schedule:actions(1)) do
+    words[i] = (LETTERS[action.kind] or action.kind:sub(1, 4)) .. action.microbatch
   end
-  t.equal(table.concat(words, " "), "recv:F1 recv:F2 F1 B1 send:B1 F2 B2 send:B2 recv:F3 F3 B3 send:B3")
+  t.equal(table.concat(words, " "), "recv1 recv2 F1 B1 send1 F2 B2 send2 recv3 F3 B3 send3")
 end)
 
-local function span_with(simulation, transfer)
-  local costs, span = { forward = 1, backward = 2, backward_input = 1, backward_weight = 1, transfer = transfer }, 0
-  assert(not play(add_transfers(simulation.tasks), function(action)
-    return costs[action.kind]
-  end))
-  for _, passes in ipairs(simulation.tasks) do
-    span = math.max(span, passes[#passes].finish)
-  end
-  return span
+-- How much longer a step takes than with free communication.
+local function delay(name, size, microbatches, transfer)
+  local simulation = with_transfers(name, size, microbatches)
+  local costs = { forward = 1, backward = 2, backward_input = 1, backward_weight = 1 }
+  local ends = simulation.schedule:play(function(action)
+    return costs[action.kind] or transfer
+  end, microbatches)
+  return math.max(table.unpack(ends)) - simulation.span
 end
 
 t.test("the order of its transfers makes no built-in schedule longer", function()
   for name in pairs(CHUNKS) do
     for size = 2, 8 do
-      local simulation = simulate(name, size, 4 * size)
-      t.equal(span_with(simulation, 0), simulation.span, ("%s on %d"):format(name, size))
+      t.equal(delay(name, size, 4 * size, 0), 0, ("%s on %d"):format(name, size))
     end
   end
 end)
 
 t.test("transfers cost time only while a pipeline fills and drains, if its schedule has passes to spare", function()
-  for _, name in ipairs { "gpipe", "interleaved" } do
-    local function delay(microbatches)
-      return span_with(simulate(name, 4, microbatches), 1 / 16) - simulate(name, 4, microbatches).span
-    end
-    t.equal(delay(64), delay(16), name)
-  end
+  t.equal(delay("gpipe", 4, 64, 1 / 16), 2 * 3 / 16) -- down three cuts, and back
+  t.equal(delay("interleaved", 4, 64, 1 / 16), delay("interleaved", 4, 16, 1 / 16))
 end)
 
-t.test("the check finds transfers that two ranks start in different orders", function()
-  local lists = add_transfers(simulate("gpipe", 2, 2).tasks)
-  lists[2][1], lists[2][2] = lists[2][2], lists[2][1]
-  local cycle = play(lists, function()
-    return 1
-  end)
-  t.equal({ #cycle, cycle[1].action.source.microbatch, cycle[2].action.source.microbatch }, { 2, 1, 2 })
+t.test("a rank that sends faster than its link can is held back by its two outboxes", function()
+  local schedule = with_transfers("gpipe", 2, 4).schedule
+  schedule:play(function(action)
+    return LETTERS[action.kind] and 1 or 10
+  end, 4)
+  local starts = {}
+  for _, action in ipairs(schedule:actions(0)) do
+    starts[#starts + 1] = action.kind == "forward" and action.start or nil
+  end
+  t.equal(starts, { 0, 1, 11, 21 })
 end)
 
 local function refused(body, ...)

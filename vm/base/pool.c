@@ -11,16 +11,16 @@ struct ms_pool_block {
 };
 
 #ifdef __SANITIZE_ADDRESS__
-enum { BLOCK_BYTES = 0 }; /* an allocation each, so that overruns are seen */
+enum { FIRST_BYTES = 0, BLOCK_BYTES = 0 }; /* an allocation each, so that overruns are seen */
 #else
-enum { BLOCK_BYTES = 32 * 1024 };
+enum { FIRST_BYTES = 512, BLOCK_BYTES = 32 * 1024 }; /* many pools last for one op, and a block has to be zeroed */
 #endif
 
 void *ms_pool_alloc(ms_pool *pool, size_t bytes) {
     bytes = (bytes + alignof(max_align_t) - 1) / alignof(max_align_t) * alignof(max_align_t);
     struct ms_pool_block *block = pool->blocks;
     if (!block || block->size - block->used < bytes) {
-        size_t size = bytes > BLOCK_BYTES ? bytes : BLOCK_BYTES;
+        size_t usual = block ? BLOCK_BYTES : FIRST_BYTES, size = bytes > usual ? bytes : usual;
         block = calloc(1, sizeof *block + size);
         if (!block)
             return NULL;

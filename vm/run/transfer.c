@@ -2,6 +2,8 @@
  * that uses its box waits for it. */
 #include "vm/run/transfer.h"
 
+#include "vm/passes/schedule.h"
+
 typedef struct box {
     ms_started started;
     const char *doing; /* for a message, with the next two */
@@ -51,7 +53,7 @@ ms_status ms_transfer(ms_job *job, const ms_run *run, ms_error *err) {
                                         [MS_SEND_BACKWARD] = "sending the gradients",
                                         [MS_RECV_BACKWARD] = "waiting for the gradients"};
     const ms_action *a = &job->action;
-    bool sends = a->kind == MS_SEND_FORWARD || a->kind == MS_SEND_BACKWARD;
+    bool sends = ms_is_send(a->kind);
     bool back = a->kind == MS_SEND_BACKWARD || a->kind == MS_RECV_BACKWARD;
     int other = sends == back ? a->stage - 1 : a->stage + 1, index = sends ? a->outbox : a->inbox;
     size_t bytes = job->lowered.box_bytes[ms_crossing(other < a->stage ? other : a->stage, back)];
