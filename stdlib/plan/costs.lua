@@ -14,6 +14,12 @@ function Costs.new(hardware, layout)
   local tp, pp, ranks = layout.tp, layout.pp, layout.ranks
   local rings = { tp = { size = tp, stride = 1 }, pp = { size = pp, stride = ranks // pp } }
   rings.dp = { size = ranks // (tp * pp), stride = tp }
+  local shards = layout.shard_parameters or 1
+  if shards == true then
+    shards = rings.dp.size
+  end
+  rings.fsdp = { size = shards, stride = tp }
+  rings.replicas = { size = rings.dp.size // shards, stride = tp * shards }
   return setmetatable({ hardware = hardware, rings = rings }, Costs)
 end
 

@@ -41,6 +41,7 @@ local function describe_layout(outline)
   layout.micro_batch_size, layout.microbatches = summary.micro_rows, summary.microbatches
   layout.sequence_parallel = given.sequence_parallel and given.tp > 1
   layout.shard_optimizer = given.shard_optimizer and outline.dp > 1
+  layout.shard_parameters = outline.shards > 1 and outline.shards
   layout.recompute, layout.chunks = given.recompute, #outline.owners // given.pp
   layout.recompute_layers = given.recompute == "full" and given.recompute_layers or nil
   if given.pp > 1 then
@@ -67,6 +68,8 @@ local function flags_of(layout, use)
   add(layout.recompute, "--recompute-granularity", layout.recompute)
   add((layout.recompute_layers or 1) > 1, "--recompute-num-layers", layout.recompute_layers)
   add(layout.shard_optimizer, "--use-distributed-optimizer")
+  add(layout.shard_parameters == layout.dp, "--fsdp")
+  add(layout.shard_parameters and layout.shard_parameters < layout.dp, "--fsdp-size", layout.shard_parameters)
   return table.concat(words, " ")
 end
 
