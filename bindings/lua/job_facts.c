@@ -45,7 +45,7 @@ int ms_lua_job_summary(lua_State *L) {
     ms_lua_set_integer(L, "rows", lowered->rows);
     ms_lua_set_integer(L, "micro_rows", lowered->micro_rows);
     ms_lua_set_integer(L, "arena_bytes", (int64_t)ms_job_memory(job)->bytes);
-    ms_lua_set_boolean(L, "sum_over_tp", lowered->left_partial != 0);
+    ms_lua_set_boolean(L, "sums_copies", lowered->left_partial != 0);
     set_pipeline_sizes(L, lowered, ms_job_memory(job));
     set_extra_sizes(L, lowered->program);
     lua_createtable(L, lowered->n_warnings, 0);

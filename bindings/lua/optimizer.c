@@ -3,7 +3,7 @@
 
 #include "bindings/lua/binding.h"
 #include "ops/paddle/fused_lamb.h"
-#include "vm/run/optimizer_layout.h"
+#include "vm/run/update_ops.h"
 
 #define OPTIMIZER "ms.Optimizer"
 
@@ -139,26 +139,53 @@ static int l_new(lua_State *L) {
     return 1;
 }
 
-static void push_buckets(lua_State *L, const ms_flat_layout *l) {
-    lua_createtable(L, l->n_buckets, 0);
-    for (int i = 0; i < l->n_buckets; i++) {
-        const ms_bucket *b = &l->buckets[i];
-        lua_createtable(L, 0, 5);
-        ms_lua_set_integer(L, "count", b->count);
-        ms_lua_set_integer(L, "piece", b->piece);
-        ms_lua_set_string(L, "dtype", ms_dtype_name(b->dtype));
-        ms_lua_set_boolean(L, "split", b->split);
-        ms_lua_set_integer(L, "holders", (int64_t)b->holders);
-        lua_rawseti(L, -2, i + 1);
+static const char *const RINGS[] = {"data", "shard", "across", "tensor", "all", "model", "tied"};
+
+static void push_op(lua_State *L, const ms_flat_layout *l, const ms_update_op *op) {
+    static const char *const kinds[] = {NULL,      "narrow", "widen",   "measure_own", "clip_own",
+                                        "measure", "decide", "advance", "adapt"};
+    static const char *const collectives[] = {
+        [MS_ALL_REDUCE] = "all_reduce", [MS_REDUCE_SCATTER] = "reduce_scatter", [MS_ALL_GATHER] = "all_gather"};
+    static const char *const buffers[] = {"gradients", "wire", "squares", "norms", "parameters"};
+    static const char *const times[] = {"ready", "early", "late", "updating"};
+    lua_createtable(L, 0, 8);
+    ms_lua_set_string(L, "type", kinds[op->kind] ? kinds[op->kind] : collectives[op->collective]);
+    ms_lua_set_string(L, "when", times[op->when]);
+    ms_lua_set_integer(L, "bytes", op->bytes);
+    if (op->bucket >= 0) {
+        ms_lua_set_integer(L, "bucket", op->bucket + 1);
+        ms_lua_set_integer(L, "holders", (int64_t)l->buckets[op->bucket].holders);
+    }
+    if (op->kind == MS_DO_COLLECTIVE) {
+        ms_lua_set_string(L, "over", RINGS[op->ring]);
+        ms_lua_set_string(L, "buffer", buffers[op->buffer]);
+        ms_lua_set_string(L, "dtype", ms_dtype_name(op->dtype));
     }
 }
 
-/* outline_optimizer(tensors, settings, shards): how a rank would lay out such ms_flat_tensors. */
+/* Sets the field `ops` of the table on top. */
+static void set_ops(lua_State *L, const ms_update_spec *spec) {
+    ms_update_op *ops = ms_lua_scratch(L, (size_t)ms_most_update_ops(spec->layout), sizeof *ops);
+    int count = ms_list_update(spec, ops);
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        push_op(L, spec->layout, &ops[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_setfield(L, -3, "ops");
+    lua_pop(L, 1);
+}
+
+/* outline_optimizer(tensors, settings, sizes, sums_copies): how a rank would lay out such ms_flat_tensors, and its ops.
+ * The sizes are those of RINGS. */
 static int l_outline(lua_State *L) {
     ms_optimizer_config config = {0};
     read_settings(L, 2, &config);
+    ms_update_spec spec = {NULL, &config.rule, config.reduce_dtype, .sums_copies = lua_toboolean(L, 4)};
+    for (int ring = 0; ring < MS_COUNT(spec.sizes); ring++)
+        spec.sizes[ring] = (int)ms_lua_get_integer(L, 3, RINGS[ring], 1);
     ms_flat_layout l = {.n_tensors = (int)luaL_len(L, 1),
-                        .shards = ms_lua_check_int(L, 3, "shards"),
+                        .shards = spec.sizes[MS_OVER_SHARD],
                         .moments = ms_moment_count(&config.rule),
                         .alignment = config.alignment,
                         .bucket_size = config.bucket_size};
@@ -178,14 +205,14 @@ static int l_outline(lua_State *L) {
     l.buckets = ms_lua_scratch(L, (size_t)l.n_tensors + 1, sizeof *l.buckets);
     ms_lay_out(&l);
     lua_newtable(L);
-    ms_lua_set_integer(L, "moments", l.moments);
-    ms_lua_set_integer(L, "gradients", l.gradient_count);
+    bool has_wire = spec.sizes[MS_OVER_DATA] > 1 && config.reduce_dtype != MS_F32;
+    ms_lua_set_integer(L, "gradient_bytes", l.gradient_count * (has_wire ? 6 : 4));
     ms_lua_set_integer(L, "state_bytes", ms_state_bytes(&l));
     ms_lua_set_integer(L, "flat_bytes", l.parameter_bytes);
     int64_t chunk = ms_lua_context(L)->host->kernels->update->chunk;
     ms_lua_set_integer(L, "table_bytes", ms_table_bytes(&l, chunk, config.rule.clip_each_rank));
-    push_buckets(L, &l);
-    lua_setfield(L, -2, "buckets");
+    spec.layout = &l;
+    set_ops(L, &spec);
     return 1;
 }
 

@@ -106,6 +106,8 @@ function State.new(optimizer, binding)
   local handle = core.new_optimizer(binding.scope, parameters, settings, scaler or {})
   return setmetatable({
     handle = handle,
+    settings = settings,
+    parameters = parameters,
     rule = settings.update and require("moonshard.optim.rule").new(settings, parameters, binding.scope, handle),
     scales_loss = scaler ~= nil,
     what = what,

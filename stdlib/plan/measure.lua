@@ -73,7 +73,7 @@ function measure.machine(ranks, dtype)
   local trainer <close> = require "moonshard.trainer"(options)
   local batch = { tokens = ms.randint({ ROWS, LENGTH }, { high = TABLE_ROWS, seed = 1 }) }
   trainer:step(batch)
-  local moved = 8 * trainer.optimizer:layout().gradient_bytes -- as plan/update.lua counts AdamW
+  local moved = 8 * trainer.optimizer:layout().gradient_bytes -- as vm/run/update_ops.c counts AdamW
   local products, attention, bytes, began = {}, {}, {}, ms.time()
   while #products < 3 or ms.time() - began < SECONDS do
     ms.profile.start()

@@ -42,7 +42,7 @@ local planning = require "moonshard.trainer.planning"
 ---@field constant_bytes integer
 ---@field frame_bytes integer[] by stage + 1: what a microbatch keeps from forward to backward
 ---@field box_bytes integer[] what crosses the cut after each stage, forward and then back
----@field sum_over_tp boolean
+---@field sums_copies boolean
 ---@field warnings string[]
 
 ---@class ms.OpCost for a full microbatch
@@ -217,7 +217,7 @@ function outline.make(work, layout)
     end
     local job <close> = Plan.compile(trainer, graph, batch, work.use, work.outputs, pipeline).job
     local rank = { summary = job:summary(), ops = job:costs() }
-    rank.update = outline_update(trainer, settings, params, rank.summary.sum_over_tp)
+    rank.update = outline_update(trainer, settings, params, rank.summary.sums_copies)
     weigh(trainer, graph, batch, rank)
     made.ranks[r + 1] = rank
   end

@@ -219,11 +219,20 @@ local USE = { "string", choices = { "step", "evaluate", "predict" } }
 ---The program that this rank runs for such a batch, after all passes.
 ---@param batch table
 ---@param use? ms.Use "step" by default
----@return { ops: ms.Op[], listing: string, microbatches: integer, arena_bytes: integer, warnings: string[] }
+---@return { ops: ms.Op[], update: ms.UpdateOp[]?, listing: string, [string]: any } lowered with its summary
 function Trainer:lowered(batch, use)
-  local job = plan_for(self, "lowered", batch, check.argument("lowered", "the use", use or "step", USE)).job
+  use = check.argument("lowered", "the use", use or "step", USE)
+  local job = plan_for(self, "lowered", batch, use).job
   local lowered = job:summary()
   lowered.ops, lowered.listing = job:program()
+  if use == "step" then
+    local optimizer = self.optimizer --[[@as ms.OptimizerState]]
+    lowered.update = outline.make(self, optimizer.settings, optimizer.parameters, lowered.sums_copies).ops
+    lowered.listing = lowered.listing .. "\n" .. outline.listing(lowered.update)
+    if optimizer.rule then
+      lowered.listing = lowered.listing .. "\n" .. select(2, optimizer.rule.job:program())
+    end
+  end
   return lowered
 end
 

@@ -86,7 +86,7 @@ t.test("a copied parameter's partial gradients are summed over tp, and its copie
       local rows = problem.rows(tensors, step)
       local batch = { x = problem.batch(tensors, rows).w:reshape { 2, 2, 70 } }
       t.close(trainer:step(batch).grad_norm, expected:step(problem.sum(rows)), { rtol = 1e-6 })
-      t.equal(trainer:lowered(batch, "step").sum_over_tp, true)
+      t.equal(trainer:lowered(batch, "step").sums_copies, true)
     end
     problem.check_weights(trainer, expected)
     problem.same_on_all_ranks(trainer.scope:find_var("w"):get_tensor())

@@ -74,7 +74,7 @@ t.test("a replicated parameter's gradient waits for the optimizer to sum it over
     return (ms.place(batch.x, { tp = ms.split(2) }) * gain):square():sum()
   end
   local lowered = trainer_for(model, 1):lowered(rows(3), "step")
-  assert(lowered.sum_over_tp)
+  assert(lowered.sums_copies)
   t.equal(
     types(lowered, function(op)
       return op.communicates and op.phase == "microbatch"

@@ -98,7 +98,8 @@ static ms_status lay_out(ms_optimizer *o, const ms_optimizer_config *config, ms_
     for (int i = 0; i < config->count; i++)
         MS_TRY(find_parameter(o, i, &config->parameters[i], err));
     ms_lay_out(&o->layout);
-    return MS_OK;
+    o->ops = MS_NEW(&o->pool, ms_update_op, ms_most_update_ops(&o->layout));
+    return o->ops ? MS_OK : ms_no_memory(err);
 }
 
 /* Copies of a parameter on several pipeline ranks sum their gradients over a ring of their own. */
@@ -106,6 +107,9 @@ static ms_status tie_buckets(ms_optimizer *o, ms_error *err) {
     ms_group *pp = NULL;
     MS_TRY(ms_find_group(o->context, MS_RING_PP, &pp, err));
     o->stage_rank = pp->rank;
+    o->model = o->tensor;
+    if (o->layout.n_tensors && o->layout.tensors[0].holders)
+        MS_TRY(ms_find_group(o->context, MS_RING_MODEL, &o->model, err));
     o->tied = MS_NEW(&o->pool, ms_group *, o->layout.n_buckets);
     if (!o->tied)
         return ms_no_memory(err);

@@ -67,11 +67,11 @@ ms_status ms_optimizer_check_mesh(const ms_optimizer *o, ms_error *err); /* refu
 /* A training step calls these, in this order. */
 
 /* Parameter i's accumulator: fp32, dense, with the shape of its slice. The step overwrites it with this rank's share of
- * the gradient; the shares are summed over dp and, for parameters that tp replicates, over tp too if `sum_over_tp`. */
+ * the gradient; the shares are summed over dp and, for parameters that tp replicates, over tp too if `sums_copies`. */
 float *ms_optimizer_gradient(ms_optimizer *o, int i);
 const float *ms_optimizer_loss_scale(ms_optimizer *o); /* device memory */
 
-ms_status ms_optimizer_begin(ms_optimizer *o, bool sum_over_tp, ms_error *err);
+ms_status ms_optimizer_begin(ms_optimizer *o, bool sums_copies, ms_error *err);
 
 /* Parameter i's accumulator is final. Called once for each that this rank holds, in the same order on all dp and tp
  * ranks, roughly last to first. */

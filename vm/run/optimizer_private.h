@@ -2,7 +2,7 @@
 #ifndef MS_OPTIMIZER_PRIVATE_H
 #define MS_OPTIMIZER_PRIVATE_H
 
-#include "vm/run/optimizer_layout.h"
+#include "vm/run/update_ops.h"
 
 typedef struct ms_segment_table {
     ms_segments device;
@@ -20,7 +20,7 @@ typedef struct ms_held_parameter {
 
 typedef struct ms_bucket_progress {
     int missing;
-    bool reduced; /* or being reduced */
+    int next; /* its first op that has not run */
 } ms_bucket_progress;
 
 enum { MS_OPTIMIZER_BLOCKS = 16 };
@@ -32,7 +32,7 @@ struct ms_optimizer {
     ms_scope *scope;
     uint64_t mesh_epoch;
     ms_group *data, *all;
-    ms_group *shard, *across, *tensor, *slices; /* each is NULL where it would have nothing to do */
+    ms_group *shard, *across, *tensor, *slices, *model; /* each is NULL where it would have nothing to do */
 
     ms_update_rule rule;
     ms_scaler scaler;
@@ -59,8 +59,10 @@ struct ms_optimizer {
     /* The step in progress. */
     ms_bucket_progress *progress;
     int missing;
-    ms_ticket started; /* the latest bucket's reduction */
-    bool sum_over_tp;
+    ms_update_op *ops;
+    int n_ops;
+    ms_comm *reducer;
+    ms_ticket started; /* the latest bucket's reduction, there */
     bool has_gradients;
 };
 

@@ -1,5 +1,5 @@
-/* One step: reduce the gradients bucket by bucket, update this rank's part, and share it. A steady step queues the
- * same work whatever its outcome, allocates nothing and never waits for the device. */
+/* Runs the ops of update_ops.h. A steady step queues the same work whatever its outcome, allocates nothing and never
+ * waits for the device. */
 #include "vm/run/optimizer_private.h"
 
 ms_status ms_optimizer_check_mesh(const ms_optimizer *o, ms_error *err) {
@@ -100,159 +100,133 @@ ms_status ms_optimizer_gather(ms_optimizer *o, const ms_gradient *gradients, boo
     return o->kernels->gather(o->device, &(ms_gather_args){o->whole.device, add, round}, err);
 }
 
-/* ---- Reduction ---- */
+/* ---- Running the ops ---- */
 
-static ms_status sum_floats(const ms_group *group, float *data, int64_t count, ms_error *err) {
-    if (!group || group->size == 1 || count == 0)
-        return MS_OK;
-    ms_collective call = {.kind = MS_ALL_REDUCE, .dtype = MS_F32, .in = data, .out = data, .count = count};
-    return ms_comm_run(group->device, &call, err);
+static void *address(const ms_optimizer *o, ms_update_buffer buffer, ms_dtype dtype, int64_t element) {
+    void *const starts[] = {
+        [MS_GRADIENTS] = o->gradients,
+        [MS_WIRE] = o->wire,
+        [MS_SQUARES] = o->squares,
+        [MS_NORMS] = o->norms,
+        [MS_PARAMETERS] = o->flat ? o->flat->data : NULL,
+    };
+    return (char *)starts[buffer] + (size_t)element * ms_dtype_size(dtype);
 }
 
-/* With blocks and no ring across them, every rank gets the whole sum and keeps its piece. */
-static bool scatters(const ms_optimizer *o) {
-    return o->shard && (o->across || o->shard->size == o->data->size);
+static ms_group *ring_of(const ms_optimizer *o, ms_update_ring ring, int bucket) {
+    if (ring == MS_OVER_TIED)
+        return o->tied[bucket];
+    ms_group *const rings[] = {[MS_OVER_DATA] = o->data,     [MS_OVER_SHARD] = o->shard, [MS_OVER_ACROSS] = o->across,
+                               [MS_OVER_TENSOR] = o->tensor, [MS_OVER_ALL] = o->all,     [MS_OVER_MODEL] = o->model};
+    return rings[ring];
 }
 
-static ms_comm *reducer(const ms_optimizer *o) {
-    return scatters(o) ? o->shard->device : o->data->device;
-}
-
-static int64_t piece_offset(const ms_optimizer *o, const ms_bucket *b) {
-    return b->gradient_offset + (o->shard ? o->shard->rank * b->piece : 0);
-}
-
-static void *on_wire(const ms_optimizer *o, int64_t offset) {
-    return o->wire ? (void *)(o->wire + offset) : (void *)(o->gradients + offset);
-}
-
-static ms_status reduce_bucket(ms_optimizer *o, int index, bool overlap, ms_error *err) {
-    const ms_bucket *b = &o->layout.buckets[index];
-    o->progress[index].reduced = true;
-    if (b->count == 0) /* it is on other stages */
-        return MS_OK;
-    void *data = on_wire(o, b->gradient_offset);
-    if (o->wire)
-        MS_TRY(ms_convert_floats(o->device, data, o->reduce_dtype, o->gradients + b->gradient_offset, MS_F32, b->count,
-                                 1, err));
-    ms_collective call = {.kind = MS_ALL_REDUCE, .dtype = o->reduce_dtype, .in = data, .out = data, .count = b->count};
-    if (scatters(o)) {
-        call.kind = MS_REDUCE_SCATTER;
-        call.out = on_wire(o, piece_offset(o, b));
-        call.count = b->piece;
-    }
-    ms_comm *comm = reducer(o);
-    return overlap ? ms_comm_start(comm, &call, &o->started, err) : ms_comm_run(comm, &call, err);
+static ms_status communicate(ms_optimizer *o, const ms_update_op *op, bool overlap, ms_error *err) {
+    ms_comm *comm = ring_of(o, op->ring, op->bucket)->device;
+    ms_collective call = {op->collective, op->dtype, .in = address(o, op->buffer, op->dtype, op->in),
+                          .out = address(o, op->buffer, op->dtype, op->out), .count = op->count};
+    if (!overlap)
+        return ms_comm_run(comm, &call, err);
+    o->reducer = comm;
+    return ms_comm_start(comm, &call, &o->started, err);
 }
 
 static ms_status finish_started(ms_optimizer *o, ms_error *err) {
     ms_ticket latest = o->started;
     o->started = 0;
-    return ms_comm_wait(reducer(o), latest, err);
+    return latest ? ms_comm_wait(o->reducer, latest, err) : MS_OK;
 }
 
-static ms_status finish_reduction(ms_optimizer *o, ms_error *err) {
-    if (o->data->size == 1)
-        return MS_OK;
-    MS_TRY(finish_started(o, err));
-    for (int index = 0; index < o->layout.n_buckets; index++) {
-        const ms_bucket *b = &o->layout.buckets[index];
-        if (!o->progress[index].reduced)
-            MS_TRY(reduce_bucket(o, index, false, err));
-        int64_t offset = piece_offset(o, b);
-        void *piece = on_wire(o, offset);
-        ms_collective call = {MS_ALL_REDUCE, o->reduce_dtype, .in = piece, .out = piece, .count = b->piece};
-        if (o->across && b->count > 0)
-            MS_TRY(ms_comm_run(o->across->device, &call, err));
-        if (o->wire)
-            MS_TRY(ms_convert_floats(o->device, o->gradients + offset, MS_F32, piece, call.dtype, b->piece, 1, err));
+/* What may come before the end of backward. */
+static ms_status move(ms_optimizer *o, const ms_update_op *op, bool overlap, ms_error *err) {
+    if (op->kind == MS_DO_COLLECTIVE)
+        return communicate(o, op, overlap, err);
+    void *wide = o->gradients + op->in, *narrow = o->wire + op->in;
+    if (op->kind == MS_DO_NARROW)
+        return ms_convert_floats(o->device, narrow, op->dtype, wide, MS_F32, op->count, 1, err);
+    return ms_convert_floats(o->device, wide, MS_F32, narrow, op->dtype, op->count, 1, err);
+}
+
+static ms_status run(ms_optimizer *o, const ms_update_op *op, ms_update_args args, ms_error *err) {
+    if (op->kind == MS_DO_MEASURE_OWN || op->kind == MS_DO_CLIP_OWN)
+        args.table = o->whole.device;
+    switch (op->kind) {
+    case MS_DO_MEASURE_OWN:
+    case MS_DO_MEASURE: return o->kernels->measure(o->device, &args, err);
+    case MS_DO_CLIP_OWN: return o->kernels->clip(o->device, &args, err);
+    case MS_DO_DECIDE: return o->kernels->decide(o->device, &args, err);
+    case MS_DO_ADVANCE: return o->kernels->advance(o->device, &args, err);
+    case MS_DO_ADAPT: return o->kernels->adapt(o->device, &args, err);
+    default: return move(o, op, false, err);
     }
-    return MS_OK;
 }
 
-static bool clips_each_rank(const ms_optimizer *o) {
-    return o->rule.clip_each_rank && o->rule.clip > 0;
+/* Anew in each step, since the rule may have been tuned, and programs differ in what they leave to sum. */
+static void list_ops(ms_optimizer *o, bool sums_copies) {
+    ms_update_spec spec = {&o->layout, &o->rule, o->reduce_dtype, .sums_copies = sums_copies};
+    spec.shard = o->shard ? o->shard->rank : 0;
+    for (int ring = 0; ring < MS_COUNT(spec.sizes); ring++) {
+        const ms_group *group = ring_of(o, (ms_update_ring)ring, -1);
+        spec.sizes[ring] = group ? group->size : 1;
+    }
+    o->n_ops = ms_list_update(&spec, o->ops);
 }
 
-ms_status ms_optimizer_begin(ms_optimizer *o, bool sum_over_tp, ms_error *err) {
+ms_status ms_optimizer_begin(ms_optimizer *o, bool sums_copies, ms_error *err) {
     MS_TRY(ms_optimizer_check_mesh(o, err));
     MS_TRY(finish_started(o, err)); /* of a step that failed */
+    list_ops(o, sums_copies);
     for (int index = 0; index < o->layout.n_buckets; index++)
-        o->progress[index] = (ms_bucket_progress){.missing = o->layout.buckets[index].members};
+        o->progress[index] = (ms_bucket_progress){.missing = o->layout.buckets[index].members, .next = o->n_ops};
+    for (int at = o->n_ops - 1; at >= 0; at--)
+        if (o->ops[at].bucket >= 0)
+            o->progress[o->ops[at].bucket].next = at;
     o->missing = 0;
     for (int i = 0; i < o->layout.n_tensors; i++)
         o->missing += o->parameters[i].here;
-    o->sum_over_tp = sum_over_tp;
     o->has_gradients = false;
     return MS_OK;
 }
 
 ms_status ms_optimizer_ready(ms_optimizer *o, int i, ms_error *err) {
-    int index = o->layout.tensors[i].bucket;
-    const ms_bucket *b = &o->layout.buckets[index];
+    int bucket = o->layout.tensors[i].bucket;
+    ms_bucket_progress *progress = &o->progress[bucket];
     o->missing--;
-    if (--o->progress[index].missing > 0)
+    if (--progress->missing > 0)
         return MS_OK;
-    if (o->sum_over_tp && !b->split)
-        MS_TRY(sum_floats(o->tensor, o->gradients + b->gradient_offset, b->count, err));
     /* The last bucket has nothing left to overlap with, and a blocking collective is the faster kind. */
-    if (o->data->size == 1 || o->missing == 0 || clips_each_rank(o) || o->tied[index])
-        return MS_OK;
-    return reduce_bucket(o, index, true, err);
-}
-
-ms_status ms_optimizer_progress(ms_optimizer *o, ms_error *err) {
-    return o->started ? ms_comm_progress(reducer(o), err) : MS_OK;
-}
-
-/* ---- The update ---- */
-
-/* Only now, since the holders finish these gradients at opposite ends of the schedule. */
-static ms_status sum_tied(ms_optimizer *o, ms_error *err) {
-    for (int index = 0; index < o->layout.n_buckets; index++) {
-        const ms_bucket *b = &o->layout.buckets[index];
-        MS_TRY(sum_floats(o->tied[index], o->gradients + b->gradient_offset, b->count, err));
+    ms_update_time latest = o->missing > 0 ? MS_WHEN_EARLY : MS_WHEN_READY;
+    for (; progress->next < o->n_ops; progress->next++) {
+        const ms_update_op *op = &o->ops[progress->next];
+        if (op->bucket != bucket || op->when > latest)
+            break;
+        MS_TRY(move(o, op, op->when == MS_WHEN_EARLY, err));
     }
     return MS_OK;
 }
 
-static ms_status clip_this_rank(ms_optimizer *o, ms_update_args args, ms_error *err) {
-    args.table = o->whole.device;
-    MS_TRY(o->kernels->measure(o->device, &args, err));
-    ms_group *replica = o->tensor;
-    if (o->layout.n_tensors && o->layout.tensors[0].holders)
-        MS_TRY(ms_find_group(o->context, MS_RING_MODEL, &replica, err));
-    MS_TRY(sum_floats(replica, o->squares, o->layout.n_tensors, err));
-    return o->kernels->clip(o->device, &args, err);
+ms_status ms_optimizer_progress(ms_optimizer *o, ms_error *err) {
+    return o->started ? ms_comm_progress(o->reducer, err) : MS_OK;
+}
+
+static ms_status run_the_rest(ms_optimizer *o, const ms_update_args *args, ms_error *err) {
+    MS_TRY(finish_started(o, err));
+    for (int at = 0; at < o->n_ops; at++) {
+        const ms_update_op *op = &o->ops[at];
+        bool has_run = op->bucket >= 0 && at < o->progress[op->bucket].next;
+        if (!has_run && (args->update || op->when != MS_WHEN_UPDATING))
+            MS_TRY(run(o, op, *args, err));
+    }
+    return MS_OK;
 }
 
 static ms_status publish_parameters(ms_optimizer *o, ms_error *err) {
-    for (int index = 0; o->shard && index < o->layout.n_buckets; index++) {
-        const ms_bucket *b = &o->layout.buckets[index];
-        char *data = (char *)o->flat->data + b->parameter_byte;
-        const char *piece = data + (size_t)(o->shard->rank * b->piece) * ms_dtype_size(b->dtype);
-        ms_collective call = {MS_ALL_GATHER, b->dtype, .in = piece, .out = data, .count = b->piece};
-        if (b->count > 0)
-            MS_TRY(ms_comm_run(o->shard->device, &call, err));
-    }
     for (ms_held_parameter *p = o->parameters; p < o->parameters + o->layout.n_tensors; p++) {
         if (p->home && p->home != p->entry->tensor)
             MS_TRY(ms_tensor_copy(p->entry->tensor, p->home, err));
         p->version = ++p->entry->version;
     }
     return MS_OK;
-}
-
-static ms_status move_weights(ms_optimizer *o, const ms_update_args *args, ms_error *err) {
-    MS_TRY(ms_follow_parameters(o, err));
-    if (o->rule.method == MS_CUSTOM)
-        return MS_OK;
-    MS_TRY(o->kernels->advance(o->device, args, err));
-    if (o->rule.method == MS_LAMB) {
-        MS_TRY(sum_floats(o->all, o->norms, 2 * (int64_t)o->layout.n_tensors, err));
-        MS_TRY(o->kernels->adapt(o->device, args, err));
-    }
-    return publish_parameters(o, err);
 }
 
 ms_status ms_optimizer_update(ms_optimizer *o, const ms_hyper *hyper, const ms_fault *fault, const float *scored,
@@ -273,15 +247,11 @@ ms_status ms_optimizer_update(ms_optimizer *o, const ms_hyper *hyper, const ms_f
         .norms = o->norms,
         .ratios = o->ratios,
     };
-    MS_TRY(sum_tied(o, err));
-    if (clips_each_rank(o) && hyper->update)
-        MS_TRY(clip_this_rank(o, args, err));
-    MS_TRY(finish_reduction(o, err));
-    MS_TRY(o->kernels->measure(o->device, &args, err));
-    MS_TRY(sum_floats(o->all, o->squares, o->layout.n_tensors + 1, err));
-    MS_TRY(o->kernels->decide(o->device, &args, err));
     if (hyper->update)
-        MS_TRY(move_weights(o, &args, err));
+        MS_TRY(ms_follow_parameters(o, err));
+    MS_TRY(run_the_rest(o, &args, err));
+    if (hyper->update && o->rule.method != MS_CUSTOM)
+        MS_TRY(publish_parameters(o, err));
     o->has_gradients = true;
     return o->device->ops->download(o->device, o->latest, o->state, sizeof *o->latest, err);
 }
