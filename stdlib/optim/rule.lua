@@ -4,7 +4,7 @@ local axes = require "moonshard.trainer.axes"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local ms = require "moonshard"
+local mesh = require "moonshard.mesh"
 local ops = require "moonshard.ops"
 local parameters = require "moonshard.parameters"
 local programs = require "moonshard.program"
@@ -153,7 +153,7 @@ end
 ---@param handle any the native optimizer
 ---@return ms.CompiledRule
 function Rule.new(settings, params, parent, handle)
-  local mesh, scope = ms.mesh(), core.new_scope(parent)
+  local groups, scope = mesh.current(), core.new_scope(parent)
   if mesh.world.size > 1 then -- stages write different parameters, so the ranks compare a program that writes none
     local program <close> = build(settings, params)
     local hint = "every rank must have the same rule; let nothing in it depend on the rank or the clock"

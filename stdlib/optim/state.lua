@@ -28,6 +28,8 @@ local BUCKET_SIZE = 1 << 23
 ---@alias ms.TrainedParam { name: string, spec: ms.ParamSpec, lr_mult: number, decay_mult: number }
 
 ---@class ms.OptimizerState: ms.OptimizerBuffers
+---@field settings ms.OptimizerSettings
+---@field parameters ms.TrainedParam[]
 ---@field scales_loss boolean
 ---@field rule? ms.CompiledRule a user's
 ---@field private what string

@@ -121,19 +121,20 @@ function Costs:sequence(ops, scale)
   return times
 end
 
----@param update ms.plan.Update
+---@param update ms.UpdateOutline
 ---@param backward number seconds of the last microbatch's, which may hide some of the sums
 ---@return number seconds
 function Costs:update(update, backward)
-  local seconds, hidden, last = self:memory(update.moved), 0, 0
-  for _, call in ipairs(update.calls) do
-    local own = self:collective(call.kind, #call.ranks, call.ranks[2] - call.ranks[1], call.bytes)
+  local seconds, hidden, last = 0, 0, 0
+  for _, op in ipairs(update.ops) do
+    local ranks = op.ranks
+    local own = ranks and self:collective(op.type, #ranks, ranks[2] - ranks[1], op.bytes) or self:memory(op.bytes)
     seconds = seconds + own
-    if call.overlaps and self.hardware.overlap then
+    if ranks and op.when == "early" and self.hardware.overlap then
       hidden, last = hidden + last, own -- the last bucket has nothing left to overlap with
     end
   end
-  for _, own in ipairs(self:sequence(update.ops, 1)) do
+  for _, own in ipairs(self:sequence(update.rule_ops, 1)) do
     seconds = seconds + own
   end
   return seconds - math.min(hidden, backward)

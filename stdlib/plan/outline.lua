@@ -11,8 +11,8 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local feeds = require "moonshard.trainer.feeds"
 local mesh = require "moonshard.mesh"
-local outline_update = require "moonshard.plan.update"
 local planning = require "moonshard.trainer.planning"
+local updates = require "moonshard.optim.outline"
 
 ---@class ms.plan.Work what is to be done, on whatever layout
 ---@field options ms.TrainerOptions
@@ -64,7 +64,7 @@ local planning = require "moonshard.trainer.planning"
 ---@class ms.plan.Rank
 ---@field summary ms.JobSummary
 ---@field ops ms.OpCost[]
----@field update ms.plan.Update
+---@field update ms.UpdateOutline
 ---@field memory table<"parameters"|"gradients"|"optimizer"|"activations"|"workspace", integer>
 ---@field bytes integer their sum
 
@@ -217,7 +217,7 @@ function outline.make(work, layout)
     end
     local job <close> = Plan.compile(trainer, graph, batch, work.use, work.outputs, pipeline).job
     local rank = { summary = job:summary(), ops = job:costs() }
-    rank.update = outline_update(trainer, settings, params, rank.summary.sums_copies)
+    rank.update = training and updates.make(trainer, settings, params, rank.summary.sums_copies) or updates.none()
     weigh(trainer, graph, batch, rank)
     made.ranks[r + 1] = rank
   end

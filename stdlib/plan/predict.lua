@@ -40,7 +40,7 @@ local function describe_layout(outline)
   local layout = { ranks = given.ranks, tp = given.tp, pp = given.pp, dp = outline.dp, batch_size = outline.rows }
   layout.micro_batch_size, layout.microbatches = summary.micro_rows, summary.microbatches
   layout.sequence_parallel = given.sequence_parallel and given.tp > 1
-  layout.shard_optimizer = given.shard_optimizer and outline.dp > 1
+  layout.shard_optimizer = given.shard_optimizer and outline.dp > 1 and outline.shards == 1
   layout.shard_parameters = outline.shards > 1 and outline.shards
   layout.recompute, layout.chunks = given.recompute, #outline.owners // given.pp
   layout.recompute_layers = given.recompute == "full" and given.recompute_layers or nil

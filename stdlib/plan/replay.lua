@@ -67,9 +67,11 @@ end
 local function new_track(rank)
   local track = { rank = rank, spans = {}, traffic = {}, times = {}, clock = 0, busy = 0, last_backward = 0 }
   count_ops(track, rank.ops)
-  count_ops(track, rank.update.ops)
-  for _, call in ipairs(rank.update.calls) do
-    count(track, call.ring, call.kind, 1, call.bytes)
+  count_ops(track, rank.update.rule_ops)
+  for _, op in ipairs(rank.update.ops) do
+    if op.ring then
+      count(track, op.ring, op.type, 1, op.bytes)
+    end
   end
   return track
 end

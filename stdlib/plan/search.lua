@@ -25,7 +25,7 @@ end
 ---@field private probes table<string, table|false>
 ---@field private boxes table<string, integer>
 ---@field private cuts table<integer, integer[]|false> by the count of stages
----@field private has_rule? boolean a user's, whose state cannot be sharded
+---@field private has_rule? boolean a user's, whose state is only sharded with the parameters
 ---@field problem? string the first reason why a layout could not be compiled
 local Search = {}
 Search.__index = Search
@@ -60,7 +60,8 @@ function Search:probe(choice)
   local key = ("%d %s %s"):format(choice.tp, choice.sequence_parallel, choice.recompute)
   if self.probes[key] == nil then
     local layout = setmetatable({ pp = 1, micro_batch_size = 1 }, { __index = choice })
-    layout.ranks, layout.shard_optimizer = choice.tp * math.max((self.work.batch.rows or 0) // 2, 1), false
+    layout.ranks = choice.tp * math.max((self.work.batch.rows or 0) // 2, 1)
+    layout.shard_optimizer, layout.shard_parameters = false, false
     local outline = self:attempt(outlines.make, self.work, layout)
     self.probes[key] = outline and { outline = outline, costs = Costs.new(self.hardware, layout), times = {} }
   end
@@ -137,13 +138,23 @@ function Search:estimate(probe, layout, bubble)
   local microbatches = math.max(-(-outline.rows // dp // size), 1)
   local slowest, whole = spread(layer_times(probe, size), cuts, layout)
   local largest, elements = spread(outline.layer_elements, cuts, layout)
-  local share, shards = largest / math.max(elements, 1), layout.shard_optimizer and dp or 1
+  local share, shards = largest / math.max(elements, 1), (layout.shard_optimizer or layout.shard_parameters) and dp or 1
+  local parameters, gradients = share * memory.parameters, share * memory.gradients
 
-  local costs, gradients = Costs.new(self.hardware, layout), share * memory.gradients
-  local update = costs:memory(share * outline.ranks[1].update.moved / shards)
+  local costs = Costs.new(self.hardware, layout)
+  local update = 0
+  for _, op in ipairs(outline.ranks[1].update.ops) do
+    update = update + (op.ring and 0 or costs:memory(share * op.bytes / shards))
+  end
   local sums = costs:collective(shards > 1 and "reduce_scatter" or "all_reduce", dp, layout.tp, gradients)
-  update = update + (self.hardware.overlap and math.max(sums - slowest * 2 / 3, 0) or sums)
-  update = update + costs:collective("all_gather", shards, layout.tp, share * memory.parameters)
+  local gathers = costs:collective("all_gather", shards, layout.tp, parameters)
+  if layout.shard_parameters then -- each microbatch gathers for forward and for backward, and sums
+    local traffic = 2 * gathers + sums
+    slowest = self.hardware.overlap and math.max(slowest, traffic) or slowest + traffic
+    parameters, gradients = parameters / dp, gradients / dp
+  else
+    update = update + gathers + (self.hardware.overlap and math.max(sums - slowest * 2 / 3, 0) or sums)
+  end
   if pp > 1 then -- a stage sends and receives in both directions, but those at the ends only in one
     slowest = slowest + 4 * (stages - 1) / pp * costs:transfer(0, 1, size * self:box(layout))
   end
@@ -151,7 +162,7 @@ function Search:estimate(probe, layout, bubble)
 
   local in_flight = math.min(microbatches, layout.schedule == "interleaved" and pp + (pp - 1) / layout.chunks or pp)
   local activations = memory.activations * size * in_flight / pp
-  return seconds, share * (memory.parameters + memory.optimizer / shards) + gradients + 0.95 * activations
+  return seconds, parameters + gradients + share * memory.optimizer / shards + 0.95 * activations
 end
 
 ---@param count integer
@@ -172,13 +183,15 @@ end
 ---@return table[] variants those that may fit, each with its `seconds`
 function Search:variants(shape, bubble)
   local variants, training, room = {}, self.work.use == "step", self.hardware.memory - self.hardware.reserved
-  for choice = 0, 11 do
-    local layout = { sequence_parallel = choice & 1 == 0, shard_optimizer = choice & 2 == 0 }
-    layout.recompute = ({ nil, "selective", "full" })[choice // 4 + 1]
+  local has_replicas = shape.ranks > shape.tp * shape.pp
+  for choice = 0, 17 do
+    local sharded = ({ "state", "nothing", "all" })[choice // 2 % 3 + 1]
+    local layout = { sequence_parallel = choice % 2 == 0, recompute = ({ nil, "selective", "full" })[choice // 6 + 1] }
+    layout.shard_optimizer, layout.shard_parameters = sharded == "state", sharded == "all"
     setmetatable(layout, { __index = shape })
-    local has_replicas = shape.ranks > shape.tp * shape.pp and not self.has_rule
     local applies = (shape.tp > 1 and not self.work.batch.capacity or not layout.sequence_parallel)
-      and (training and has_replicas or not layout.shard_optimizer)
+      and (training and has_replicas or sharded == "nothing")
+      and not (self.has_rule and sharded == "state")
       and (training or not layout.recompute)
     local probe = applies and self:probe(layout) or nil
     if probe then

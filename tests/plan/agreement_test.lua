@@ -79,6 +79,8 @@ t.test("on two ranks, it has the run's bytes and traffic", { ranks = 2 }, functi
   agrees { tp = 2, family = "llama", micro_batch_size = 4 }
   agrees { tp = 2, family = "yuan", sequence_parallel = true, recompute = "selective" }
   agrees { tp = 2, optimizer = ms.optim.muon {} }
+  agrees { tp = 1, shard_parameters = true, micro_batch_size = 3, optimizer = ms.optim.muon {} }
+  agrees { tp = 1, shard_parameters = true, family = "llama", dtype = "bfloat16", recompute = "full", lora = { rank = 2 } }
   agrees { tp = 1, pp = 2, micro_batch_size = 2 }
   agrees { tp = 1, pp = 2, family = "t5", micro_batch_size = 1, schedule = "zb-v" }
 end)
@@ -112,6 +114,8 @@ t.test("on all three axes, it has the run's bytes and traffic", { ranks = 8, slo
   agrees { tp = 2, pp = 2, micro_batch_size = 1, chunks = 2, sequence_parallel = true, shard_optimizer = true }
   agrees { tp = 2, pp = 2, family = "bert", micro_batch_size = 3, schedule = "zb-h1", recompute = "full" }
   agrees { tp = 1, pp = 4, family = "xl", micro_batch_size = 2, schedule = "gpipe", dtype = "bfloat16" }
+  agrees { tp = 2, shard_parameters = 2, sequence_parallel = true, optimizer = ms.optim.lamb {} }
+  agrees { tp = 2, pp = 2, shard_parameters = true, micro_batch_size = 1 }
   local blocks = { nproc_per_node = 2, use_hierarchical_allreduce = true, grad_clip = 1, clip_after_allreduce = false }
   agrees { tp = 2, optimizer = ms.optim.DistributedFusedLamb(blocks) }
 end)

@@ -159,7 +159,7 @@ int ms_most_update_ops(const ms_flat_layout *layout) {
 
 int ms_list_update(const ms_update_spec *spec, ms_update_op *out) {
     const ms_flat_layout *layout = spec->layout;
-    lister l = {spec, out};
+    lister l = {.spec = spec, .ops = out};
     int64_t owned = 0;
     for (int i = 0; i < layout->n_buckets; i++)
         owned += layout->buckets[i].piece;
