@@ -139,11 +139,11 @@ end
 ---The job of one rank.
 ---@param settings ms.OptimizerSettings
 ---@param params ms.TrainedParam[]
----@param mesh ms.Mesh
+---@param groups ms.Mesh
 ---@return any job
-function Rule.compile(settings, params, mesh)
-  local program <close>, feeds = build(settings, params, mesh.pp.rank)
-  return core.compile(program, { feeds = feeds, layout = axes.stored(mesh, settings.sharding) })
+function Rule.compile(settings, params, groups)
+  local program <close>, feeds = build(settings, params, groups.pp.rank)
+  return core.compile(program, { feeds = feeds, layout = axes.stored(groups, settings.sharding) })
 end
 
 ---Every rank calls it.
@@ -154,7 +154,7 @@ end
 ---@return ms.CompiledRule
 function Rule.new(settings, params, parent, handle)
   local groups, scope = mesh.current(), core.new_scope(parent)
-  if mesh.world.size > 1 then -- stages write different parameters, so the ranks compare a program that writes none
+  if groups.world.size > 1 then -- stages write different parameters, so the ranks compare a program that writes none
     local program <close> = build(settings, params)
     local hint = "every rank must have the same rule; let nothing in it depend on the rank or the clock"
     core.handshake(0, program:hash(), ("building the rule of %s"):format(settings.what), hint)
@@ -162,12 +162,12 @@ function Rule.new(settings, params, parent, handle)
   handle:lend(scope, MULTIPLIER)
   for _, param in ipairs(params) do
     for _, quantity in ipairs { "gradient", table.unpack(written(settings, param.spec)) } do
-      if quantity ~= "" and is_on(param.spec, mesh.pp.rank) then
+      if quantity ~= "" and is_on(param.spec, groups.pp.rank) then
         handle:lend(scope, param.name .. "@" .. quantity, quantity, param.name)
       end
     end
   end
-  return setmetatable({ scope = scope, job = Rule.compile(settings, params, mesh) }, Rule)
+  return setmetatable({ scope = scope, job = Rule.compile(settings, params, groups) }, Rule)
 end
 
 ---Adds itself to the settings of a step.
