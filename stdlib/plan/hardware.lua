@@ -23,7 +23,7 @@ local hardware = {}
 ---@field plain_attention_efficiency number where the fused path cannot run
 ---@field memory_efficiency number
 ---@field link_efficiency number
----@field overlap boolean gradients are summed over dp while backward goes on
+---@field overlap boolean communication that has been started runs beside arithmetic
 
 local GIB = 2.0 ^ 30
 

@@ -92,9 +92,10 @@ local function layer_times(probe, rows)
     for i in ipairs(probe.outline.layer_flops) do
       times[i] = 0
     end
-    for _, op in ipairs(rank.ops) do
+    for i, seconds in ipairs(probe.costs:sequence(rank.ops, rows)) do
+      local op = rank.ops[i]
       if op.part >= 0 or rank.summary.microbatches == 1 then
-        times[op.layer + 1] = times[op.layer + 1] + probe.costs:op(op, rows)
+        times[op.layer + 1] = times[op.layer + 1] + seconds
       end
     end
     probe.times[rows] = times
@@ -155,8 +156,9 @@ function Search:estimate(probe, layout, bubble)
   else
     update = update + gathers + (self.hardware.overlap and math.max(sums - slowest * 2 / 3, 0) or sums)
   end
-  if pp > 1 then -- a stage sends and receives in both directions, but those at the ends only in one
-    slowest = slowest + 4 * (stages - 1) / pp * costs:transfer(0, 1, size * self:box(layout))
+  if pp > 1 then -- a stage receives from both sides, but those at the ends only from one. It sends as much
+    local received = 2 * (stages - 1) / pp * costs:transfer(0, 1, size * self:box(layout))
+    slowest = self.hardware.overlap and math.max(slowest, 2 * received) or slowest + received
   end
   local seconds = microbatches * slowest + bubble * (pp - 1) * whole / pp + update
 

@@ -110,6 +110,37 @@ t.test("values skip stages, and layers share weights across them", { ranks = 4 }
   support.compare({ model = tangled }, batches(7, 3), { pp = 4 }, { variants[3], variants[4], variants[6] })
 end)
 
+t.test("shares of values may be uneven, skip stages, or stay on their rank", { ranks = 6, slow = true }, function()
+  local variants = support.each_schedule { micro_batch_size = 2 }
+  support.compare({ model = tangled }, batches(7, 3), { tp = 3, pp = 2 }, variants)
+  support.compare({ model = tangled }, batches(7, 3), { tp = 2, pp = 3 }, { variants[3], variants[4], variants[6] })
+end)
+
+-- Each of three stages adds a parameter to a [rows, 64] activation. The last also reads the first's result.
+local function with_skip(batch)
+  local x, first = batch.x, nil
+  for i = 1, 3 do
+    local _ <close> = ms.layer("layer" .. i)
+    x = ms.tanh(x + ms.param("bias", { 64 }, { init = 0.1 * i }))
+    first = first or ms.exp(x)
+  end
+  return ms.mse_loss(x * first, 0)
+end
+
+t.test("each tp rank sends half of an activation, which only its readers gather", { ranks = 6 }, function()
+  local batch = { x = ms.randint({ 6, 64 }, { high = 3, seed = 1 }):cast "float32" }
+  support.compare({ model = with_skip }, { batch }, { tp = 2, pp = 3 }, { { micro_batch_size = 2 } })
+  local trainer <close> = ms.Trainer { model = with_skip, micro_batch_size = 2 }
+  trainer:evaluate(batch)
+  local before = ms.usage().traffic
+  trainer:evaluate(batch)
+  local after, whole, stage = ms.usage().traffic, 6 * 64 * 4, ms.mesh().pp.rank + 1
+  local results = 8 -- the loss and its count are broadcast
+  t.close(after.pp.bytes - before.pp.bytes, ({ 2, 4, 2 })[stage] * whole / 2, { atol = results })
+  t.equal(after.pp.starts - before.pp.starts, ({ 3, 6, 3 })[stage])
+  t.equal(after.tp.bytes - before.tp.bytes, ({ 0, 1, 2 })[stage] * whole)
+end)
+
 t.test("stages may be frozen, at either end or all but a tied table", { ranks = 4 }, function()
   for _, pattern in ipairs { "^block4", "^block1", "^tokens" } do
     local common = { model = support.gpt(4), micro_batch_size = 2, shard_optimizer = true }

@@ -80,9 +80,16 @@ t.test("on two ranks, it has the run's bytes and traffic", { ranks = 2 }, functi
   agrees { tp = 2, family = "yuan", sequence_parallel = true, recompute = "selective" }
   agrees { tp = 2, optimizer = ms.optim.muon {} }
   agrees { tp = 1, shard_parameters = true, micro_batch_size = 3, optimizer = ms.optim.muon {} }
-  agrees { tp = 1, shard_parameters = true, family = "llama", dtype = "bfloat16", recompute = "full", lora = { rank = 2 } }
+  local lora = { rank = 2 }
+  agrees { tp = 1, shard_parameters = true, family = "llama", dtype = "bfloat16", recompute = "full", lora = lora }
   agrees { tp = 1, pp = 2, micro_batch_size = 2 }
   agrees { tp = 1, pp = 2, family = "t5", micro_batch_size = 1, schedule = "zb-v" }
+end)
+
+t.test("on four ranks, it has those of shared transfers and of sharded parameters", { ranks = 4 }, function()
+  agrees { tp = 2, pp = 2, micro_batch_size = 2, chunks = 2 }
+  agrees { tp = 1, micro_batch_size = 1, shard_parameters = 2 }
+  agrees { tp = 1, pp = 2, micro_batch_size = 3, shard_parameters = true, dtype = "bfloat16" }
 end)
 
 -- An evaluation, and a prediction with a key-value cache.

@@ -1,4 +1,5 @@
 -- `moonshard plan` as its users meet it.
+local Costs = require "moonshard.plan.costs"
 local ms = require "moonshard"
 local t = require "tests.support"
 
@@ -44,7 +45,7 @@ local trainer = ms.Trainer {
   end,
   optimizer = ms.optim.sgd {},
   micro_batch_size = arg[2] == "stuck" and 4000 or 1000,
-  schedule = arg[2] == "stuck" and stuck or nil,
+  schedule = ({ stuck = stuck, gpipe = "gpipe" })[(arg[2])],
 }
 pcall(trainer.step, trainer, { x = ms.zeros { 8000, 1 } })
 error "it went on"
@@ -68,6 +69,32 @@ t.test("time, idle share and MFU are those of the formulas for 1F1B", function()
   t.equal(result.stages[2].memory.parameters, 4e6)
   t.contains(chatter, "chatter from\t0\tof\t4\twith dp\t1")
   t.equal(t.read(SCRIPT), before)
+end)
+
+t.test("transfers hide behind passes, unless the hardware does not overlap", function()
+  local function step_ms(overlap)
+    local links = machine("link_bandwidth = 4e7, link_efficiency = 1, overlap = " .. overlap) -- 100 ms for a box
+    return plan("4 gpipe", "-n", "4", "--hardware", links, SCRIPT).step_ms - (8 + 3) * 3 * 2000
+  end
+  t.close(step_ms "true", 2 * 3 * 100, { atol = 0.1 }) -- three cuts to fill, and three to drain
+  t.close(step_ms "false", 2 * (8 + 2) * 100, { atol = 0.1 }) -- every pass with a source copies its box in
+end)
+
+t.test("a started collective costs what is left of it at its wait, and queues behind its group's", function()
+  local function times(overlap)
+    local fields = { launch = 0, link_latency = 0, link_efficiency = 1, memory_efficiency = 1, ranks_per_node = 8 }
+    fields.bandwidth, fields.link_bandwidth, fields.overlap = 1, 1, overlap
+    local function sum(ring_id, seconds, starts)
+      return { type = "all_reduce", ring_id = ring_id, payload = seconds, starts = starts, batched_bytes = 0 }
+    end
+    local function work(seconds, waits_for)
+      return { bytes = seconds, waits_for = waits_for, batched_bytes = 0 }
+    end
+    local ops = { sum(-1, 5, true), work(3), work(0, 1), sum(-2, 9, true), sum(-1, 1), sum(-2, 2), work(0, 4) }
+    return Costs.new(fields, { ranks = 4, tp = 2, pp = 1 }):sequence(ops, 1)
+  end
+  t.equal(times(true), { 0, 3, 2, 0, 1, 10, 0 })
+  t.equal(times(false), { 5, 3, 0, 9, 1, 2, 0 })
 end)
 
 t.test("a sum over dp takes the time of a ring, on the slower links once it spans nodes", function()
