@@ -260,7 +260,7 @@ static ms_status find_line(nccl_comm *c, const ms_collective *call, nccl_line **
         return ms_fail(err, MS_EINVAL, "member %d of a group of %d cannot have member %d as its peer", c->base.rank,
                        c->base.size, call->peer);
     nccl_line **line = &c->lines[ms_line_of(call)];
-    if (!*line && c->lines[0]->handle)
+    if (pairwise && !*line && c->lines[0]->handle)
         MS_TRY(open_pair_line(c, call, err));
     if (!*line || !(*line)->handle)
         return ms_fail(err, MS_ECOMM, "NCCL was aborted after a call that did not finish");

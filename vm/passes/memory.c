@@ -13,7 +13,6 @@ typedef struct buffer {
     const ms_value *value;
     int last;
     int last_launch, waits; /* the last time that is not a wait's, and how many waits read it */
-    size_t workspace;       /* of the started collective that makes it */
     bool pinned;            /* it outlives its last reader in the list: a port, or something read by every microbatch */
     bool framed;            /* read in another part of its stage */
     bool unpitchable;
@@ -260,14 +259,14 @@ static size_t workspace_bytes(const ms_op *op) {
     return op->def->workspace ? ms_aligned(op->def->workspace(op)) : 0;
 }
 
-/* A started collective keeps its workspace until its wait. */
-static size_t place_workspace(planner *m, const ms_op *op) {
-    if (op->start)
-        return m->buffers[op->start->out[0]->id].workspace;
-    size_t bytes = workspace_bytes(op), offset = bytes ? take(m, &m->arena, bytes) : 0;
-    if (op->wait)
-        m->buffers[op->out[0]->id].workspace = offset;
-    return offset;
+/* A started collective keeps its workspace until its wait, which shares it. */
+static size_t place_workspace(planner *m, int at, const size_t *workspaces) {
+    const ms_op *op = m->p->ops[at];
+    if (!op->start)
+        return workspace_bytes(op) ? take(m, &m->arena, workspace_bytes(op)) : 0;
+    while (m->p->ops[at] != op->start)
+        at--;
+    return workspaces[at];
 }
 
 static void fill_arena(planner *m, size_t *workspaces, size_t *in_use) {
@@ -283,7 +282,7 @@ static void fill_arena(planner *m, size_t *workspaces, size_t *in_use) {
         for (int i = 0; i < op->n_out; i++)
             if (op->out[i] && !buffer_of(m, op->out[i])->placed)
                 place_in_arena(m, buffer_of(m, op->out[i]), find_donor(m, op, at, i));
-        workspaces[at] = place_workspace(m, op);
+        workspaces[at] = place_workspace(m, at, workspaces);
         in_use[at] = m->in_use;
         if (!op->wait)
             give_back(m, &m->arena, workspaces[at], workspace_bytes(op->start ? op->start : op));

@@ -421,29 +421,30 @@ static int stretch_end(const scheduler *s, int begin, int count) {
     return end;
 }
 
+static void reorder(scheduler *s, ms_op_list ops, node *aside) {
+    for (int at = 0; at < ops.count; at++)
+        s->nodes[at].op = ops.at[at];
+    note_places(s, 0, ops.count);
+    note_readers(s, ops.count);
+    for (int at = 0; at < ops.count; at++)
+        classify(s, &s->nodes[at]);
+    for (cargo kind = 0; kind < CARGOS; kind++)
+        set_budget(s, ops.count, kind);
+    for (int begin = 0, end; begin < ops.count; begin = end) {
+        end = stretch_end(s, begin, ops.count);
+        hoist_activations(s, begin, end, aside);
+        schedule(s, begin, end);
+    }
+}
+
 void ms_pass_overlap(ms_lowering *l) {
     ms_program *p = l->b.program;
-    int count = p->n_ops;
     ms_pool pool = {0};
-    scheduler s = {.l = l, .nodes = MS_NEW(&pool, node, count), .uses = MS_NEW(&pool, use, p->n_values)};
-    node *aside = MS_NEW(&pool, node, count);
+    scheduler s = {.l = l, .nodes = MS_NEW(&pool, node, p->n_ops), .uses = MS_NEW(&pool, use, p->n_values)};
+    node *aside = MS_NEW(&pool, node, p->n_ops);
     if (!s.nodes || !s.uses || !aside)
         ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
-    if (l->b.status == MS_OK) {
-        ms_op_list ops = ms_take_ops(p);
-        for (int at = 0; at < count; at++)
-            s.nodes[at].op = ops.at[at];
-        note_places(&s, 0, count);
-        note_readers(&s, count);
-        for (int at = 0; at < count; at++)
-            classify(&s, &s.nodes[at]);
-        for (cargo kind = 0; kind < CARGOS; kind++)
-            set_budget(&s, count, kind);
-        for (int begin = 0, end; begin < count; begin = end) {
-            end = stretch_end(&s, begin, count);
-            hoist_activations(&s, begin, end, aside);
-            schedule(&s, begin, end);
-        }
-    }
+    else if (l->b.status == MS_OK)
+        reorder(&s, ms_take_ops(p), aside);
     ms_pool_free(&pool);
 }

@@ -158,7 +158,7 @@ static ms_status launch(ms_job *job, const ms_run *run, const ms_op *op, int at,
 
 static ms_status wait_for(ms_job *job, const ms_run *run, const ms_op *start, int at, ms_error *err) {
     const ms_launch call = launch_of(job, run, start, at);
-    if (ms_job_wait(job, call.started, err) != MS_OK || start->def->finish(&call, err) != MS_OK)
+    if (ms_job_wait(job, &job->started[start->out[0]->id], err) != MS_OK || start->def->finish(&call, err) != MS_OK)
         return ms_blame(start, err);
     return ms_record_event(job, run, at, err);
 }
