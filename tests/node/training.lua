@@ -11,6 +11,7 @@ parser:option("--steps"):default("20"):convert(math.tointeger)
 parser:option("--width"):default("128"):convert(math.tointeger)
 parser:option("--context"):default("48"):convert(math.tointeger)
 parser:flag("--shard-optimizer")
+parser:flag("--fsdp")
 local args = parser:parse(arg)
 
 local VOCABULARY, BATCH = 259, 6
@@ -61,6 +62,7 @@ local function train(optimizer, dtype, family)
     dtype = dtype,
     loss_scale = dtype == "float16" and 1024 or nil,
     shard_optimizer = args.shard_optimizer,
+    shard_parameters = args.fsdp,
     sequence_parallel = family == "yuan", -- for its halo
   }
   local samples, results = samples_of(family), {}

@@ -68,6 +68,10 @@ t.test("a pipeline with tp or dp has one order of launches: it trains with one N
   train(4, { STANDIN_NCCL = 22500, STANDIN_ORDER = "reversed" }, "--pp", 2, "--steps", 2, "lamb,float32")
 end)
 
+t.test("sharded parameters, gathered a layer ahead beside tp's collectives, take the CPU's steps", SLOW, function()
+  train(4, { STANDIN_OVERLAP = 0, STANDIN_ORDER = 5 }, "--fsdp", "--tp", 2, "--steps", 2, "adamw,bfloat16")
+end)
+
 t.test("tp = 2 x dp = 2 takes the CPU's first steps", function()
   train(4, { STANDIN_ORDER = 5 }, "--tp", 2, "--steps", 2, "lamb,float32")
 end)
