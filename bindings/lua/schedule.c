@@ -155,7 +155,7 @@ static int l_play(lua_State *L) {
     }
     lua_createtable(L, s->n_ranks, 0);
     for (int rank = 0; rank < s->n_ranks; rank++) {
-        lua_pushnumber(L, fmax(s->lists[rank].clock, s->lists[rank].link));
+        lua_pushnumber(L, fmax(s->lists[rank].clock, s->lists[rank].sent));
         lua_rawseti(L, -2, rank + 1);
     }
     return 1;

@@ -95,7 +95,10 @@ end
 ---@param choice string a preset, "here" or a path
 ---@return fun(ranks: integer, dtype: string): ms.plan.Hardware
 function hardware.choose(choice)
-  local fields = (PRESETS[choice] or choice == "here") and { base = choice } or read(choice)
+  local fields = { base = choice }
+  if not PRESETS[choice] and choice ~= "here" then
+    fields = read(choice)
+  end
   return function(ranks, dtype)
     local preset = PRESETS[fields.base]
     local machine = {} ---@type table<string, any>

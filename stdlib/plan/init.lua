@@ -165,7 +165,10 @@ function plan.start(...)
   end
   rawset(ms, "Trainer", check.entry(new_watched))
   rawset(os, "exit", function(code)
-    return (code == nil or code == true or code == 0) and plan.finish() or exit(code)
+    if code == nil or code == true or code == 0 then
+      return plan.finish() or exit(code)
+    end
+    return exit(code)
   end)
   return count
 end

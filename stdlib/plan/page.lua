@@ -56,7 +56,9 @@ local function close_up(timeline)
   local passes, seconds = 0, nil
   for _, span in ipairs(timeline.spans) do
     passes = passes + (span.microbatch and 1 or 0)
-    seconds = seconds or passes == CLOSE_UP and span.finish or nil
+    if passes == CLOSE_UP and not seconds then
+      seconds = span.finish
+    end
   end
   return passes > 3 * CLOSE_UP and seconds or nil
 end

@@ -1,5 +1,6 @@
 -- The plan of one layout, as plain data: what --json prints.
 local Costs = require "moonshard.plan.costs"
+local Stages = require "moonshard.trainer.stages"
 local json = require "moonshard.json"
 local outlines = require "moonshard.plan.outline"
 local replay = require "moonshard.plan.replay"
@@ -45,7 +46,7 @@ local function describe_layout(outline)
   layout.recompute, layout.chunks = given.recompute, #outline.owners // given.pp
   layout.recompute_layers = given.recompute == "full" and given.recompute_layers or nil
   if given.pp > 1 then
-    local schedule = given.schedule or (layout.chunks > 1 and "interleaved" or "1f1b")
+    local schedule = Stages.choose(given)
     layout.schedule = type(schedule) == "string" and schedule or "custom"
   end
   return layout

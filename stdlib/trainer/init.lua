@@ -226,6 +226,9 @@ function Trainer:lowered(batch, use)
   local job = plan_for(self, "lowered", batch, use).job
   local lowered = job:summary()
   lowered.ops, lowered.listing = job:program()
+  if self.stages then
+    lowered.listing = lowered.listing .. "\n" .. self.stages:listing(lowered)
+  end
   if use == "step" then
     local optimizer = self.optimizer --[[@as ms.OptimizerState]]
     lowered.update = outline.make(self, optimizer.settings, optimizer.parameters, lowered.sums_copies).ops

@@ -20,6 +20,20 @@ local SHARING_AXIS = 0 -- tp, whose ranks each send a share of what they all hav
 local Stages = {}
 Stages.__index = Stages
 
+---Each of the two options defaults to what suits the other.
+---@param options ms.TrainerOptions|ms.plan.Layout
+---@return string|function schedule
+---@return integer chunks
+function Stages.choose(options)
+  local chunks = options.chunks or 1
+  if options.schedule == "zb-v" then
+    return "zb-v", options.chunks or 2
+  elseif options.schedule then
+    return options.schedule, chunks
+  end
+  return chunks > 1 and "interleaved" or "1f1b", chunks
+end
+
 ---@param pp ms.Group
 ---@param options ms.TrainerOptions
 ---@return ms.Stages? stages nil on one stage
@@ -29,8 +43,7 @@ function Stages.new(pp, options)
   elseif pp.size > MOST_RANKS then
     check.fail("Trainer: pp = %d is beyond the limit of %d; use chunks for more stages", pp.size, MOST_RANKS)
   end
-  local chunks = options.chunks or (options.schedule == "zb-v" and 2 or 1)
-  local schedule = options.schedule or (chunks > 1 and "interleaved" or "1f1b")
+  local schedule, chunks = Stages.choose(options)
   return setmetatable({
     pp = pp,
     sharers = mesh.current().tp.size,
@@ -147,6 +160,29 @@ function Stages:request(graph, batch, training)
   }
   request.holders = core.holders(graph.program.handle, request)
   return request
+end
+
+---What this rank sends and receives, to follow a job's listing.
+---@param summary ms.JobSummary
+---@return string
+function Stages:listing(summary)
+  local owners, lines = self.owners --[[@as integer[] ]], { "transfers", "for each microbatch" }
+  local function add(what, from, to, bytes)
+    local format = "  start %s(%s from stage %d to %d, ring = pp, peer = %d)  -- %d bytes"
+    local sender, receiver = owners[from + 1], owners[to + 1]
+    if bytes == 0 or sender == receiver then
+      return
+    elseif sender == self.pp.rank then
+      lines[#lines + 1] = format:format("send", what, from, to, receiver, bytes)
+    elseif receiver == self.pp.rank then
+      lines[#lines + 1] = format:format("recv", what, from, to, sender, bytes)
+    end
+  end
+  for after = 0, #owners - 2 do
+    add("activations", after, after + 1, summary.box_bytes[2 * after + 1])
+    add("gradients", after + 1, after, summary.box_bytes[2 * after + 2])
+  end
+  return table.concat(lines, "\n") .. "\nend"
 end
 
 return Stages

@@ -139,6 +139,8 @@ t.test("each tp rank sends half of an activation, which only its readers gather"
   t.close(after.pp.bytes - before.pp.bytes, ({ 2, 4, 2 })[stage] * whole / 2, { atol = results })
   t.equal(after.pp.starts - before.pp.starts, ({ 3, 6, 3 })[stage])
   t.equal(after.tp.bytes - before.tp.bytes, ({ 0, 1, 2 })[stage] * whole)
+  local line = stage == 1 and "send(activations from stage 0 to 1" or "recv(activations from stage " .. stage - 2
+  t.contains(trainer:lowered(batch, "evaluate").listing, "start " .. line, "-- 512 bytes")
 end)
 
 t.test("stages may be frozen, at either end or all but a tied table", { ranks = 4 }, function()

@@ -80,10 +80,10 @@ static void play_pass(ms_schedule *s, ms_timed_action *pass, double latency) {
 
 static void play_transfer(ms_schedule *s, ms_timed_action *send) {
     ms_action_list *from = &s->lists[send->rank], *to = &s->lists[send->partner->rank];
-    double start = fmax(fmax(from->clock, from->link), fmax(to->clock, to->link));
+    double start = fmax(fmax(from->clock, from->sent), fmax(to->clock, to->received));
     set_times(s, send, start, send->duration);
     set_times(s, send->partner, start, send->duration);
-    from->link = to->link = send->finish;
+    from->sent = to->received = send->finish;
 }
 
 /* Plays a rank's actions until it has to wait. False if there were none. A recv is played along with its send. */
@@ -114,7 +114,7 @@ int ms_play(ms_schedule *s, const double *starts, double latency) {
     for (int rank = 0; rank < s->n_ranks; rank++) {
         ms_action_list *list = &s->lists[rank];
         list->next = 0;
-        list->clock = list->link = starts ? starts[rank] : 0;
+        list->clock = list->sent = list->received = starts ? starts[rank] : 0;
         for (int i = 0; i < list->count; i++)
             list->at[i]->played = false;
     }

@@ -23,9 +23,9 @@ typedef struct ms_action_list {
     int count;
 
     /* While it is played. */
-    int next;     /* the first that has not been */
-    double clock; /* when its last pass ends */
-    double link;  /* when its last transfer does */
+    int next;              /* the first that has not been */
+    double clock;          /* when its last pass ends */
+    double sent, received; /* when its last send and recv do */
 } ms_action_list;
 
 typedef struct ms_schedule {
@@ -53,7 +53,8 @@ ms_status ms_add_pass(ms_schedule *s, int rank, ms_action_kind kind, int stage, 
  * to reach another rank as long as there are no transfers. Gives -1, or a rank in a circle of ranks that wait.
  *
  * No rank gets past a transfer until its other end has come to it, so what plays to the end cannot deadlock even where
- * a start blocks. The clocks do not stop for that, though: a rank's transfers run beside its passes, one at a time. */
+ * a start blocks. The clocks do not stop for that, though: beside its passes, a rank has one send and one recv under
+ * way. */
 int ms_play(ms_schedule *s, const double *starts, double latency);
 
 /* After a deadlock: the action that a rank's next one waits for. */
