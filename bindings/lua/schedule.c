@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#define SCHEDULE "ms.Schedule"
+#define SCHEDULE "ms.PipelineActions"
 
 static const char *const kinds[] = {"forward",         "backward",      "backward_input",
                                     "backward_weight", "send_forward",  "recv_forward",

@@ -23,14 +23,14 @@ local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 
 ---@alias ms.Duration fun(action: ms.Action, count: integer): number
 
 ---Every rank's actions; see vm/passes/schedule.h.
----@class ms.Schedule
+---@class ms.PipelineActions
 ---@field add_pass fun(self, rank: integer, kind: string, stage: integer, microbatch: integer)
 ---@field add_transfers fun(self, forward_only: boolean?)
 ---@field actions fun(self, rank: integer): ms.Action[]
 ---@field play fun(self, duration: ms.Duration, alike: integer, starts: number[]?): number[]?, table[]?
 
 ---@class ms.Simulation
----@field schedule ms.Schedule with no transfers yet
+---@field schedule ms.PipelineActions with no transfers yet
 ---@field chunks integer[] by stage + 1: which of its rank's it is
 ---@field owners integer[] by stage + 1
 ---@field span integer the time that a step takes
@@ -128,7 +128,7 @@ local function find_missing(latest, shape)
 end
 
 ---Adds one rank's passes, each of which must happen once and in a possible order.
----@param schedule ms.Schedule
+---@param schedule ms.PipelineActions
 ---@param list any what the schedule returned
 ---@param rank integer
 ---@param stages integer[]

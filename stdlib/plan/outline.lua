@@ -80,7 +80,7 @@ local updates = require "moonshard.optim.outline"
 ---@field layer_elements integer[] likewise: the parameters that this tp rank holds
 ---@field cuts integer[] likewise: the stage
 ---@field owners integer[] by stage + 1
----@field schedule? ms.Schedule of a pipeline
+---@field schedule? ms.PipelineActions of a pipeline
 ---@field ranks ms.plan.Rank[] by pp rank + 1
 
 local outline = {}

@@ -24,7 +24,7 @@ local ENDS = {
 ---@class ms.plan.Track one pipeline rank's step
 ---@field rank ms.plan.Rank
 ---@field spans ms.plan.Span[] without a pipeline's actions, which `schedule` has
----@field schedule? ms.Schedule with this step's times
+---@field schedule? ms.PipelineActions with this step's times
 ---@field clock number
 ---@field busy number seconds in its passes
 ---@field last_backward number seconds of the last microbatch's, during which gradients can be summed

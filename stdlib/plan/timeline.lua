@@ -18,7 +18,7 @@ return function(track, rank, training)
       if action.kind:find "^recv" then
         arrivals[#arrivals + 1] = { kind = "transfer", start = action.start, finish = action.finish }
       elseif not action.kind:find "^send" then
-        spans[#spans + 1] = action
+        spans[#spans + 1] = action --[[@as ms.plan.Span]]
       end
     end
     table.move(track.spans, 2, #track.spans, #spans + 1, spans)

@@ -137,7 +137,7 @@ end
 ---@field rank integer
 ---@field owners integer[]
 ---@field cuts integer[]
----@field schedule ms.Schedule
+---@field schedule ms.PipelineActions
 ---@field sharing_axis integer
 ---@field sharers integer
 ---@field holders table<string, integer> by parameter, a bit for each pp rank that needs it
