@@ -5,21 +5,25 @@
 #include <ctype.h>
 #include <stdio.h>
 
-ms_status ms_find_op(const ms_registry *registry, const char *name, const ms_op_def **out, ms_error *err) {
+static ms_status unknown_op(const ms_registry *registry, const char *name, ms_error *err) {
     enum { MOST_SUGGESTED = 512 };
     const char *names[MOST_SUGGESTED];
     int count = 0;
     for (const ms_registry *r = registry; r; r = r->parent)
-        for (int i = 0; i < r->count; i++) {
-            const ms_op_def *def = r->defs[i];
-            if (def->name[0] == name[0] && strcmp(def->name, name) == 0) {
-                *out = def;
+        for (int i = 0; i < r->count && count < MOST_SUGGESTED; i++)
+            if (!(r->defs[i]->flags & MS_OP_INTERNAL))
+                names[count++] = r->defs[i]->name;
+    return ms_fail(err, MS_EINVAL, "unknown op '%s'%s", name, ms_suggest(name, names, count).text);
+}
+
+ms_status ms_find_op(const ms_registry *registry, const char *name, const ms_op_def **out, ms_error *err) {
+    for (const ms_registry *r = registry; r; r = r->parent)
+        for (int i = 0; i < r->count; i++)
+            if (r->defs[i]->name[0] == name[0] && strcmp(r->defs[i]->name, name) == 0) {
+                *out = r->defs[i];
                 return MS_OK;
             }
-            if (count < MOST_SUGGESTED && !(def->flags & MS_OP_INTERNAL))
-                names[count++] = def->name;
-        }
-    return ms_fail(err, MS_EINVAL, "unknown op '%s'%s", name, ms_suggest(name, names, count).text);
+    return unknown_op(registry, name, err);
 }
 
 int ms_slot_count(const ms_slot *slots) {

@@ -219,8 +219,8 @@ static bool model_goes_first(const ms_lowering *l, const ms_placement *have, con
 }
 
 ms_value *ms_convert(ms_lowering *l, ms_value *value, const ms_placement want[MS_MAX_AXES]) {
-    if (!value)
-        return NULL;
+    if (!value || is_placed_as(value, want))
+        return value;
     bool rows_first = !model_goes_first(l, value->placement, want);
     value = convert_axes(l, convert_axes(l, value, want, rows_first), want, !rows_first);
     return convert_axes(l, value, want, true); /* the model's axes may have made the batch's give a dimension up */

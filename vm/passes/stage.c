@@ -177,9 +177,10 @@ static void keep_phase(cutter *c, ms_phase phase) {
 /* Whether a value crosses the cut after stage `cut`, towards the later stages or back. */
 static bool crosses(const cutter *c, int id, int cut, bool back) {
     const travel *t = &c->values[id];
-    if (t->stage == NOWHERE || !in_loop(c->l->b.program->values[id]))
+    if (t->stage == NOWHERE)
         return false;
-    return back ? t->lowest <= cut && cut < t->stage : t->stage <= cut && cut < t->highest;
+    bool spans = back ? t->lowest <= cut && cut < t->stage : t->stage <= cut && cut < t->highest;
+    return spans && in_loop(c->l->b.program->values[id]);
 }
 
 static bool splits_backward(const ms_pipeline *pipeline, int stage) {
