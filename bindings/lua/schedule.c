@@ -17,6 +17,20 @@ ms_schedule *ms_lua_check_schedule(lua_State *L, int index) {
     return s;
 }
 
+void ms_lua_push_actions_listing(lua_State *L, const ms_pipeline *pipeline) {
+    luaL_Buffer text;
+    luaL_buffinit(L, &text);
+    luaL_addstring(&text, "\nschedule\n");
+    for (const ms_action *a = pipeline->actions; a < pipeline->actions + pipeline->n_actions; a++) {
+        bool moves = ms_is_send(a->kind) || ms_is_recv(a->kind);
+        lua_pushfstring(L, "  %s%s(stage = %d, microbatch = %d%s)\n", moves ? "start " : "", kinds[a->kind], a->stage,
+                        a->microbatch + 1, moves ? ", ring = pp" : "");
+        luaL_addvalue(&text);
+    }
+    luaL_addstring(&text, "end");
+    luaL_pushresult(&text);
+}
+
 static int l_close(lua_State *L) {
     ms_schedule *s = luaL_checkudata(L, 1, SCHEDULE);
     ms_pool_free(&s->pool);

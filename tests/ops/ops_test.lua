@@ -1,4 +1,5 @@
 -- Every registered op against its reference, and under every placement. docs/ops.md says how to add a case.
+local axes = require "moonshard.trainer.axes"
 local cases = require "tests.ops.cases"
 local collectives = require "tests.ops.collectives"
 local harness = require "tests.ops.harness"
@@ -89,6 +90,21 @@ end)
 t.test("placements hold in 16 bits, where gradients are summed in 32", { ranks = 2, slow = true }, function()
   check_placements(2, "bfloat16", placements.over_tp)
   check_placements(1, "float16", in_microbatches(1))
+end)
+
+-- With no batch, dp has nothing to do, so its ranks can be those of another axis of the model.
+t.test("placements hold on a third axis, alone and with tp", { ranks = 4, slow = true }, function()
+  local batched = axes.batched
+  local _ <close> = setmetatable({}, {
+    __close = function()
+      axes.batched = batched
+    end,
+  })
+  function axes.batched(groups)
+    local list = { axes.over("tp", groups.tp, "model", "either"), axes.over("third", groups.dp, "model", "whole") }
+    return { axes = list, ring_id = groups.world.ring_id }
+  end
+  check_placements(2, "float32", placements.with_third)
 end)
 
 t.test("placements over tp and dp combine", { ranks = 4, slow = true }, function()

@@ -189,8 +189,8 @@ local function compare(first_seed, last_seed)
       t.close(got.y, expected.y, { rtol = 1e-4, atol = 1e-4 })
       t.equal(got.weight, expected.weight)
     end)
-    local layout = ("tp = %d, pp = %d, %s, sharded %s"):format(mesh.tp, mesh.pp, options.schedule, options.shard_parameters)
-    assert(ok, ("seed %d, %s: %s"):format(seed, layout, why))
+    local layout = ("tp = %d, pp = %d, sharded %s"):format(mesh.tp, mesh.pp, options.shard_parameters)
+    assert(ok, ("seed %d, %s, %s: %s"):format(seed, layout, options.schedule, why))
   end
 end
 

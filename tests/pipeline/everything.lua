@@ -1,5 +1,6 @@
 -- Trains with every feature at once, and prints each step's loss and gradient norm as a Lua table.
--- Arguments: the device, tp, pp, the count of steps, and the schedules. Any layout must print what one rank does.
+-- Arguments: the device, tp, pp, the count of steps, and the schedules, each with "+fsdp" to shard the parameters.
+-- Any layout must print what one rank does.
 local ms = require "moonshard"
 local support = require "tests.pipeline.support"
 local nn = ms.nn
@@ -38,8 +39,8 @@ local function check_split(trainer, batch)
   assert(products > 0)
 end
 
-local function train(schedule)
-  local parallel = ms.world_size() > 1
+local function train(name)
+  local parallel, schedule, sharded = ms.world_size() > 1, name:match "^[^+]+", name:find "+fsdp$" ~= nil
   local trainer <close> = ms.Trainer {
     model = model,
     optimizer = ms.optim.lamb { lr = 0.01, weight_decay = 0.1, clip = 0.5 },
@@ -49,13 +50,16 @@ local function train(schedule)
     sequence_parallel = parallel,
     recompute = parallel and (schedule:find "^zb" and "selective" or "full") or nil,
     shard_optimizer = parallel,
+    shard_parameters = sharded,
   }
   local rampup, steps = ms.schedules.batch_rampup { start = 3, increment = 5, samples = 12, size = 13 }, {}
   for step = 1, tonumber(arg[4]) do
     local result = trainer:step(support.tokens(rampup(step, trainer.samples), step % 3))
     steps[step] = ("{ loss = %q, grad_norm = %q, samples = %d }"):format(result.loss, result.grad_norm, trainer.samples)
   end
-  support.check_copies(trainer)
+  if not sharded then
+    support.check_copies(trainer)
+  end
   if mesh.tp.size > 1 then
     check_split(trainer, trainer.last_batch)
   end

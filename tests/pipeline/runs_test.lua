@@ -66,18 +66,18 @@ local function check_everything(device, steps, schedules, prefix)
 end
 
 t.test("tp = 2 x pp = 2 x dp = 2 with every feature gives one rank's steps, and equal copies", function()
-  check_everything("cpu", 20, { "1f1b" })
+  check_everything("cpu", 20, { "1f1b", "1f1b+fsdp" })
 end)
 
 t.test("all features together match one rank under the other schedules too", SLOW, function()
-  check_everything("cpu", 20, { "gpipe", "interleaved", "zb-h1", "zb-v" })
+  check_everything("cpu", 20, { "gpipe", "interleaved", "zb-h1", "zb-v", "interleaved+fsdp", "zb-v+fsdp" })
 end)
 
 t.test("all features together match one rank on the CUDA stand-in", SLOW, function()
   if os.getenv "MOONSHARD_TEST_WITHOUT_CUDA" then
     t.skip "it needs the CUDA toolkit and nccl.h"
   end
-  check_everything("cuda", 3, { "interleaved", "zb-v" }, {
+  check_everything("cuda", 3, { "interleaved", "zb-v", "zb-h1+fsdp" }, {
     "LD_PRELOAD=" .. t.build .. "/standin/libasan.so",
     "ASAN_OPTIONS=detect_leaks=0",
     "MOONSHARD_CUDA_OBJECT=" .. t.build .. "/standin/libmoonshard_cuda.so",
