@@ -1,4 +1,5 @@
 -- Every registered op against its reference, and under every placement. docs/ops.md says how to add a case.
+local State = require "moonshard.optim.state"
 local axes = require "moonshard.trainer.axes"
 local cases = require "tests.ops.cases"
 local collectives = require "tests.ops.collectives"
@@ -94,12 +95,17 @@ end)
 
 -- With no batch, dp has nothing to do, so its ranks can be those of another axis of the model.
 t.test("placements hold on a third axis, alone and with tp", { ranks = 4, slow = true }, function()
-  local batched = axes.batched
+  local batched, describe = axes.batched, State.describe
   local _ <close> = setmetatable({}, {
     __close = function()
-      axes.batched = batched
+      axes.batched, State.describe = batched, describe
     end,
   })
+  function State.describe(...)
+    local settings, parameters, scaler = describe(...)
+    settings.data_ring = ms.mesh().pp.ring_id -- of one rank: the program leaves whole gradients
+    return settings, parameters, scaler
+  end
   function axes.batched(groups)
     local list = { axes.over("tp", groups.tp, "model", "either"), axes.over("third", groups.dp, "model", "whole") }
     return { axes = list, ring_id = groups.world.ring_id }
