@@ -94,7 +94,7 @@ t.test("placements hold in 16 bits, where gradients are summed in 32", { ranks =
 end)
 
 -- With no batch, dp has nothing to do, so its ranks can be those of another axis of the model.
-t.test("placements hold on a third axis, alone and with tp", { ranks = 4, slow = true }, function()
+t.test("placements over tp and a third axis combine", { ranks = 4, slow = true }, function()
   local batched, describe = axes.batched, State.describe
   local _ <close> = setmetatable({}, {
     __close = function()

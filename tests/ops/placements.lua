@@ -167,7 +167,7 @@ end
 
 -- Each layout over tp with the next one over a third axis, which no pass has heard of.
 function placements.with_third(trial, out)
-  local layouts, third = {}, {}
+  local third = {}
   each_axis(trial, out, function(key, axis)
     third[#third + 1] = {
       name = ("%s split over a third axis on axis %d"):format(named(key), axis),
@@ -179,11 +179,7 @@ function placements.with_third(trial, out)
   add_partials(third, trial, function(x)
     return sum_of_shares(x, (ms.op("place", { ms.tensor(SHARES) }, { over = "third", to = "split", axis = 1 })))
   end)
-  table.move(third, 1, #third, 1, layouts)
-  for _, layout in ipairs(placements.paired(third, placements.over_tp(trial, out))) do
-    layouts[#layouts + 1] = layout
-  end
-  return layouts
+  return placements.paired(third, placements.over_tp(trial, out))
 end
 
 local function whole_batch(layout)
