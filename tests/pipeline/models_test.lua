@@ -143,6 +143,19 @@ t.test("each tp rank sends half of an activation, which only its readers gather"
   t.contains(trainer:lowered(batch, "evaluate").listing, "start " .. line, "-- 512 bytes")
 end)
 
+t.test("a stage that runs ahead does not fill a box that is still being sent", { ranks = 2 }, function()
+  local function lopsided(batch) -- its boxes are too large for MPI to copy when a send starts
+    local x = batch.x
+    for i = 1, 40 do
+      local _ <close> = ms.layer("layer" .. i, { stage = i == 2 and 1 or nil })
+      x = x + ms.tanh(x * ms.param("gain", {}, { init = 0.01 }))
+    end
+    return ms.mse_loss(x, batch.x)
+  end
+  local batch = { x = ms.randint({ 16 * 64, 128 }, { high = 2, seed = 1 }):cast "float32" }
+  support.compare({ model = lopsided }, { batch }, { pp = 2 }, { { schedule = "gpipe", micro_batch_size = 64 } })
+end)
+
 t.test("stages may be frozen, at either end or all but a tied table", { ranks = 4 }, function()
   for _, pattern in ipairs { "^block4", "^block1", "^tokens" } do
     local common = { model = support.gpt(4), micro_batch_size = 2, shard_optimizer = true }
