@@ -2,7 +2,7 @@
 local check = require "moonshard.check"
 local ms = require "moonshard.base"
 
-ms.Trainer = require "moonshard.trainer"
+ms.Trainer = require "moonshard.engine"
 
 -- These load when first used.
 local LIBRARIES = {}

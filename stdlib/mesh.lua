@@ -1,5 +1,5 @@
 -- The ranks, their mesh and their device.
-local boundary = require "moonshard.trainer.boundary"
+local boundary = require "moonshard.engine.boundary"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"

@@ -2,7 +2,7 @@
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard.base"
-local saves = require "moonshard.checkpoint.folder"
+local paths = require "moonshard.paths"
 local sorted = require "moonshard.sorted"
 
 local tensorboard = {}
@@ -126,7 +126,7 @@ function tensorboard.open(folder, options)
   check.argument("tensorboard.open", "the folder", folder, "string")
   local first_step = check.options("tensorboard.open", options, { first_step = STEP }).first_step
   local self = setmetatable({}, Writer)
-  if ms.rank() ~= 0 or saves.spared(folder) then
+  if ms.rank() ~= 0 or paths.spared(folder) then
     return self
   end
   core.make_folders(folder)

@@ -9,7 +9,7 @@ static void append_integer(lua_State *L, size_t value) {
     lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
 }
 
-static void set_pipeline_sizes(lua_State *L, const ms_lowered *lowered, const ms_memory_plan *memory) {
+static void set_pipeline_sizes(lua_State *L, const ms_lowered *lowered, const ms_memory_map *memory) {
     int stages = lowered->pipeline ? lowered->pipeline->n_stages : 0;
     lua_createtable(L, stages, 0);
     for (int stage = 0; stage < stages; stage++)

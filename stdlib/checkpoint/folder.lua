@@ -2,24 +2,12 @@
 -- gives its age, since steps may go back.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local formats = require "moonshard.formats"
+local paths = require "moonshard.paths"
 
-local folder = { MANIFEST = "manifest.json", LOCK = ".lock" }
+local folder = { LOCK = ".lock" }
 
 local SAVE, PARTIAL = "^save%-(%d+)%-step%-%d+", ".partial"
-
----Whether a path must be left as it is. `moonshard check` replaces this.
----@param _path string
----@return boolean
-function folder.spared(_path)
-  return false
-end
-
----@param dir string
----@param name string
----@return string
-function folder.join(dir, name)
-  return dir:sub(-1) == "/" and dir .. name or dir .. "/" .. name
-end
 
 ---A path without links, dots or doubled slashes, whether or not its last parts exist.
 ---@param path string
@@ -34,14 +22,14 @@ function folder.canonical(path)
   if name == ".." then
     return parent:match "^(.+)/" or "/"
   end
-  return name == "." and parent or folder.join(parent, name)
+  return name == "." and parent or paths.join(parent, name)
 end
 
 ---Whether a save may carry a file under this name, which may have a subfolder but cannot lead out of the save.
 ---@param name string
 ---@return boolean
 function folder.is_file_name(name)
-  local is_own = name == folder.MANIFEST or name:find "^rank%-%d+%.safetensors$"
+  local is_own = name == paths.MANIFEST or name:find "^rank%-%d+%.safetensors$"
   return not is_own and not ("/" .. name .. "/"):find "/%.?%.?/"
 end
 
@@ -52,7 +40,7 @@ local function list(dir, suffix)
   local saves, about = {}, core.stat(dir)
   for _, name in ipairs(about and about.kind == "folder" and core.list_folder(dir) or {}) do
     local number = math.tointeger(tonumber(name:match(SAVE .. suffix .. "$")))
-    saves[#saves + 1] = number and { path = folder.join(dir, name), number = number } or nil
+    saves[#saves + 1] = number and { path = paths.join(dir, name), number = number } or nil
   end
   table.sort(saves, function(a, b)
     return a.number > b.number or a.number == b.number and a.path > b.path
@@ -63,11 +51,11 @@ end
 ---@param dir string
 ---@return string[] paths the newest first
 function folder.saves(dir)
-  local paths = {}
+  local found = {}
   for i, save in ipairs(list(dir, "")) do
-    paths[i] = save.path
+    found[i] = save.path
   end
-  return paths
+  return found
 end
 
 ---What a path holds. A save's own folder counts as a checkpoint of one save.
@@ -79,8 +67,8 @@ function folder.kind(path)
   if #saves > 0 then
     return "moonshard", saves
   end
-  local kind = core.stat(path) and require("moonshard.formats").kind(path)
-  if kind or not core.stat(folder.join(path, folder.MANIFEST)) then
+  local kind = core.stat(path) and formats.kind(path)
+  if kind or not core.stat(paths.join(path, paths.MANIFEST)) then
     return kind
   end
   return "moonshard", { path }
@@ -98,10 +86,10 @@ end
 function folder.make(dir)
   local kind, saves = folder.kind(dir)
   if saves and saves[1] == dir then
-    check.fail("save: '%s' has a %s, as one save does; give the folder that holds the saves", dir, folder.MANIFEST)
+    check.fail("save: '%s' has a %s, as one save does; give the folder that holds the saves", dir, paths.MANIFEST)
   elseif kind and not saves then
     local message = "save: '%s' holds %s, which a save there would hide from every later load; choose another folder"
-    check.fail(message, dir, select(2, require("moonshard.formats").kind(dir)))
+    check.fail(message, dir, select(2, formats.kind(dir)))
   end
   core.make_folders(dir)
 end
@@ -115,7 +103,7 @@ function folder.begin(dir, step)
     core.remove(stale.path)
   end
   local newest = list(dir, "")[1]
-  local draft = folder.join(dir, ("save-%04d-step-%d%s"):format(newest and newest.number + 1 or 1, step, PARTIAL))
+  local draft = paths.join(dir, ("save-%04d-step-%d%s"):format(newest and newest.number + 1 or 1, step, PARTIAL))
   core.make_folders(draft)
   return draft
 end

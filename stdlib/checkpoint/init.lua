@@ -6,12 +6,13 @@ local Saved = require "moonshard.checkpoint.saved"
 local Writer = require "moonshard.checkpoint.writer"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local finite = require "moonshard.trainer.finite"
+local finite = require "moonshard.engine.finite"
 local folder = require "moonshard.checkpoint.folder"
-local guards = require "moonshard.trainer.guards"
+local guards = require "moonshard.engine.guards"
 local json = require "moonshard.json"
 local mesh = require "moonshard.mesh"
 local parts = require "moonshard.formats.parts"
+local paths = require "moonshard.paths"
 local scopes = require "moonshard.checkpoint.scopes"
 local sorted = require "moonshard.sorted"
 local together = require "moonshard.together"
@@ -106,7 +107,7 @@ function checkpoint.save(dir, given, options)
   for _, trainer in pairs(path and trainers or {}) do -- the originals may have been in a save that `keep` removes
     local copies = {}
     for name in pairs(trainer.files) do
-      local copy = folder.join(path --[[@as string]], name)
+      local copy = paths.join(path --[[@as string]], name)
       copies[name] = core.stat(copy) and copy
     end
     trainer.files = copies

@@ -2,6 +2,7 @@
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local folder = require "moonshard.checkpoint.folder"
+local paths = require "moonshard.paths"
 
 local lock = {}
 
@@ -28,7 +29,7 @@ end
 ---@param holder table
 ---@param path? string of the lock's file, if that cannot be in the folder
 function lock.acquire(dir, holder, path)
-  path = path or folder.join(dir, folder.LOCK)
+  path = path or paths.join(dir, folder.LOCK)
   local key = folder.canonical(path)
   local old = held[key]
   if not (old and core.stat(path)) then -- the folder may have been removed and made again

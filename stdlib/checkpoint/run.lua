@@ -4,6 +4,7 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local folder = require "moonshard.checkpoint.folder"
 local lock = require "moonshard.checkpoint.lock"
+local paths = require "moonshard.paths"
 
 ---@class ms.RunRecord what a save holds of a run
 ---@field id string
@@ -96,7 +97,7 @@ end
 ---@param runs ms.Run[]
 ---@return "ancestor"|"branch"|"foreign"|"damaged" relation a branch has the id of one of them, but is not in their line
 local function relation(save, runs)
-  local native <close>, manifest = core.open_checkpoint(save, folder.join(save, folder.MANIFEST))
+  local native <close>, manifest = core.open_checkpoint(save, paths.join(save, paths.MANIFEST))
   if not native then
     return "damaged"
   end

@@ -4,6 +4,7 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local extra = require "moonshard.checkpoint.extra"
 local folder = require "moonshard.checkpoint.folder"
+local paths = require "moonshard.paths"
 local sorted = require "moonshard.sorted"
 local Writer = require "moonshard.checkpoint.writer"
 
@@ -54,7 +55,7 @@ end
 ---@return ms.SavedSource? source
 ---@return string? damage
 function Saved.open(path, name)
-  local native, manifest = core.open_checkpoint(path, folder.join(path, folder.MANIFEST))
+  local native, manifest = core.open_checkpoint(path, paths.join(path, paths.MANIFEST))
   if not native then
     return nil, manifest
   end
@@ -79,7 +80,7 @@ function Saved.open(path, name)
     self.names[i], self.params[param.name] = param.name, param
   end
   for base, checksum in sorted.pairs(manifest.files) do
-    local file = folder.join(path, base)
+    local file = paths.join(path, base)
     local about = folder.is_file_name(base) and core.stat(file)
     if not about or Writer.checksum(core.read_file(file)) ~= checksum then
       self:close()

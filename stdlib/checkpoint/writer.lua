@@ -8,6 +8,7 @@ local json = require "moonshard.json"
 local lock = require "moonshard.checkpoint.lock"
 local mesh = require "moonshard.mesh"
 local parts = require "moonshard.formats.parts"
+local paths = require "moonshard.paths"
 local sorted = require "moonshard.sorted"
 local together = require "moonshard.together"
 
@@ -161,7 +162,7 @@ end
 ---@return string? pieces as JSON, by key
 function Writer:write_shard(draft)
   local own, header = self:share()
-  local path, pieces = folder.join(draft, shard_name(mesh.process.rank)), {}
+  local path, pieces = paths.join(draft, shard_name(mesh.process.rank)), {}
   local file <close> = #header > 0 and core.create_safetensors(path, header) or nil
   for _, item in ipairs(self.items) do
     local about, checksums = item.about, item.write(own[item] and file)
@@ -197,7 +198,7 @@ function Writer:copy_files(draft, files, texts)
       found, text = pcall(core.read_file, path)
     end
     if found then
-      local copy = folder.join(draft, name)
+      local copy = paths.join(draft, name)
       core.make_folders(copy:match "^(.*)/")
       core.write_file(copy, text)
       self.manifest.files[name] = Writer.checksum(text)
@@ -228,7 +229,7 @@ function Writer:write_manifest(draft, reports)
     end
   end
   self.manifest.tensors, self.manifest.shards = tensors, shards
-  local body, path = json.encode(self.manifest):sub(2) .. "\n", folder.join(draft, folder.MANIFEST)
+  local body, path = json.encode(self.manifest):sub(2) .. "\n", paths.join(draft, paths.MANIFEST)
   core.write_file(path, ('{"checksum": "%s",\n%s'):format(Writer.checksum(body), body))
   local reread <close>, reason = core.open_checkpoint(draft, path)
   if not reread then
@@ -240,7 +241,7 @@ end
 ---@param dir string
 ---@param runs ms.Run[] that start here, and keep the folder. With none, it is only tried
 function Writer.rehearse(dir, runs)
-  if folder.spared(dir) then
+  if paths.spared(dir) then
     return
   end
   local what, leads = ("trying the folder '%s'"):format(dir), mesh.process.rank == 0
@@ -264,7 +265,7 @@ function Writer.rehearse(dir, runs)
     if not core.stat(draft) then
       check.fail("save: '%s' is not the folder that rank 0 sees; save to a file system that all ranks share", dir)
     end
-    core.write_file(folder.join(draft, shard_name(mesh.process.rank)), "")
+    core.write_file(paths.join(draft, shard_name(mesh.process.rank)), "")
   end)
 end
 
@@ -282,7 +283,7 @@ end
 ---@return string? path of the new save; nil under `moonshard check`
 function Writer.save(dir, step, options, gather)
   core.need_files "save"
-  if folder.spared(dir) then
+  if paths.spared(dir) then
     return nil
   end
   local self, what, leads = Writer.new(), ("saving step %d to '%s'"):format(step, dir), mesh.process.rank == 0

@@ -17,7 +17,7 @@ return function(command)
     return true
   end
 
-  require("moonshard.checkpoint.folder").spared = spared
+  require("moonshard.paths").spared = spared
 
   local open, output, tmpname, remove, rename = io.open, io.output, os.tmpname, os.remove, os.rename
   rawset(io, "open", function(path, mode)

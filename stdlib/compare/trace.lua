@@ -1,5 +1,5 @@
 -- Finds where a difference begins: runs both forward passes again, and fetches every op's result.
-local Plan = require "moonshard.trainer.plan"
+local Executable = require "moonshard.engine.executable"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local functions = require "moonshard.functions"
@@ -39,7 +39,7 @@ end
 ---@param side ms.Side
 ---@param results table<string|integer, ms.TracedResult>
 ---@param keys string[]
----@return ms.Plan
+---@return ms.Executable
 local function compile(side, results, keys)
   local trainer, outputs = side.trainer, {}
   for _, key in ipairs(keys) do
@@ -48,7 +48,7 @@ local function compile(side, results, keys)
   local graph = setmetatable({ outputs = outputs }, { __index = side.graph })
   local batch = setmetatable({ has_own = false }, { __index = side.batch }) -- so that the results are whole
   local pipeline = trainer.stages and trainer.stages:request(side.graph, side.batch, false)
-  return Plan.compile(trainer, graph, batch, "predict", keys, pipeline)
+  return Executable.compile(trainer, graph, batch, "predict", keys, pipeline)
 end
 
 ---Nothing if the passes cannot deliver one of them, such as a value that no microbatch holds whole.
@@ -57,11 +57,11 @@ end
 ---@param keys string[]
 ---@return ms.Tensor[]?
 local function fetch(side, results, keys)
-  local compiled, plan = pcall(compile, side, results, keys)
+  local compiled, executable = pcall(compile, side, results, keys)
   if measure.worst(compiled and 0 or 1) > 0 then
     return nil
   end
-  local job <close> = plan.job
+  local job <close> = executable.job
   local arena <close> = core.new_arena()
   return (job:run(side.trainer.carried.step.scope, arena, side.batch.tensors, side.batch.own, side.step))
 end

@@ -1,10 +1,10 @@
 -- A Trainer's twin: the same model in a job of one rank, which every process runs for itself. It gets the Trainer's
 -- weights and whole batch at each step, so differences never add up over steps.
-local Trainer = require "moonshard.trainer"
+local Trainer = require "moonshard.engine"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local draws = require "moonshard.compare.draws"
-local feeds = require "moonshard.trainer.feeds"
+local feeds = require "moonshard.engine.feeds"
 local measure = require "moonshard.compare.measure"
 local mesh = require "moonshard.mesh"
 local ms = require "moonshard"

@@ -1,6 +1,6 @@
 -- The ranks' side of the prompt. The program starts one of these, and front.lua is the other side.
 local Session = require "moonshard.console.session"
-local boundary = require "moonshard.trainer.boundary"
+local boundary = require "moonshard.engine.boundary"
 local check = require "moonshard.check"
 local ms = require "moonshard"
 local pause = require "moonshard.console.pause"

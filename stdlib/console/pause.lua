@@ -1,7 +1,7 @@
 -- A prompt inside a script, between two steps. What is done there leaves no trace in the run unless it is meant to.
 local Locals = require "moonshard.console.locals"
 local Session = require "moonshard.console.session"
-local boundary = require "moonshard.trainer.boundary"
+local boundary = require "moonshard.engine.boundary"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local ms = require "moonshard"

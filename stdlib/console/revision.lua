@@ -1,8 +1,8 @@
 -- What an entry at a paused script does to the values that its model reads.
 local Snapshot = require "moonshard.snapshot"
 local core = require "moonshard.core"
-local graphs = require "moonshard.trainer.graphs"
-local planning = require "moonshard.trainer.planning"
+local graphs = require "moonshard.engine.graphs"
+local trainable = require "moonshard.engine.trainable"
 
 local revision = {}
 
@@ -36,7 +36,7 @@ local function obstacle(trainer)
   local lines = {}
   local built, problem = pcall(graphs.preview, trainer, function(graph)
     if graph.training and trainer.optimizer then
-      planning.check_trained(trainer, graph)
+      trainable.check(trainer, graph)
     end
     local batch = core.hash(tostring(graph.training), graph.outline.key)
     lines[#lines + 1] = ("%d %d"):format(batch, core.hash(graph.signature))

@@ -1,6 +1,6 @@
 -- Runs entries, on every rank together.
 local Locals = require "moonshard.console.locals"
-local boundary = require "moonshard.trainer.boundary"
+local boundary = require "moonshard.engine.boundary"
 local complete = require "moonshard.console.complete"
 local core = require "moonshard.core"
 local guard = require "moonshard.console.guard"

@@ -3,7 +3,7 @@ local Source = require "moonshard.formats.source"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local export = require "moonshard.formats.hf.export"
-local saves = require "moonshard.checkpoint.folder"
+local paths = require "moonshard.paths"
 local unreadable = require "moonshard.formats.unreadable"
 local weights = require "moonshard.formats.hf.weights"
 
@@ -20,7 +20,7 @@ local TITLES = { megatron = "a Megatron checkpoint", hf = "a Hugging Face model"
 local function find(what, path)
   if READERS.megatron.find(check.argument(what, "the path", path, "string")) then
     return "megatron", path
-  elseif core.stat(saves.join(path, saves.MANIFEST)) and not weights.find(path) then
+  elseif core.stat(paths.join(path, paths.MANIFEST)) and not weights.find(path) then
     return nil
   end
   local place = READERS.hf.find(path)

@@ -1,10 +1,10 @@
 -- Whole models, each a function from its sizes to a model function for ms.Trainer, and sampling from them.
 -- They take [batch, length] feeds, `tokens` and for a loss `labels`, and give `logits`. docs/models.md has the others.
-local Graph = require "moonshard.trainer.graph"
+local Graph = require "moonshard.engine.graph"
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
 local core = require "moonshard.core"
-local feeds = require "moonshard.trainer.feeds"
+local feeds = require "moonshard.engine.feeds"
 
 local models = { generate = require "moonshard.models.generate" }
 

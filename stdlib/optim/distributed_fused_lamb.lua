@@ -2,7 +2,7 @@
 local Buffers = require "moonshard.optim.buffers"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local options = require "moonshard.optim.options"
 local programs = require "moonshard.program"
 

@@ -1,7 +1,8 @@
 -- Muon: momentum, made orthogonal, for the matrices inside a model, and AdamW for the rest. Its rule is ordinary ops on
 -- whole tensors, so it is also the example of an optimizer of your own.
+local Optimizer = require "moonshard.optim.optimizer"
 local check = require "moonshard.check"
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 
 ---@class ms.MuonOptions: ms.AdamOptions
 ---@field momentum? number
@@ -104,5 +105,5 @@ return function(given)
     return p.weight - p.lr * (direction + p.weight_decay * p.weight), m, v
   end
 
-  return ms.optim.custom("muon", shared)
+  return Optimizer.custom("muon", shared)
 end

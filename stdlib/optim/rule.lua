@@ -1,6 +1,6 @@
 -- A user's update rule as a program of its own, over the optimizer's buffers. Like a model, it is written for whole
 -- tensors, and the passes split it as the parameters are.
-local axes = require "moonshard.trainer.axes"
+local axes = require "moonshard.engine.axes"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"

@@ -1,9 +1,10 @@
 -- An optimizer bound to a Trainer's parameters: the native buffers, and the clocks that schedules read.
 local Buffers = require "moonshard.optim.buffers"
-local boundary = require "moonshard.trainer.boundary"
+local boundary = require "moonshard.engine.boundary"
+local Rule = require "moonshard.optim.rule"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local options = require "moonshard.optim.options"
 
 -- 32 MiB of gradients: enough for a collective to reach its bandwidth, and several to a large model's backward.
@@ -110,7 +111,7 @@ function State.new(optimizer, binding)
     handle = handle,
     settings = settings,
     parameters = parameters,
-    rule = settings.update and require("moonshard.optim.rule").new(settings, parameters, binding.scope, handle),
+    rule = settings.update and Rule.new(settings, parameters, binding.scope, handle),
     scales_loss = scaler ~= nil,
     what = what,
     method = settings.update and what or settings.method,

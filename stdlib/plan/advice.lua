@@ -2,7 +2,6 @@
 local Search = require "moonshard.plan.search"
 local core = require "moonshard.core"
 local hardware = require "moonshard.plan.hardware"
-local measure = require "moonshard.plan.measure"
 local mesh = require "moonshard.mesh"
 
 local MOST_DOUBLINGS = 10
@@ -15,7 +14,7 @@ local SOME_CPU = { products = 1e11, attention = 5e10, bytes = 2e10 } -- it only 
 return function(trainer, batch, use)
   local ranks, on_cpu = trainer.mesh.world.size, core.device() == "cpu"
   local sharers = on_cpu and mesh.process.local_size or 1
-  local machine = on_cpu and measure.shared(sharers, SOME_CPU) or hardware.choose "h100"(ranks, "")
+  local machine = on_cpu and hardware.shared(sharers, SOME_CPU) or hardware.choose "h100"(ranks, "")
   machine.memory = core.free_memory() / sharers + math.max(core.usage() - trainer.bytes_before, 0)
   machine.reserved, machine.ranks_per_node = machine.memory / 20, math.max(mesh.process.local_size, 8)
   local search = Search.new({ options = trainer.options, batch = batch, use = use }, machine)

@@ -1,7 +1,6 @@
 -- What a plan knows of a machine. Sizes are bytes, rates are per second, and both are one rank's.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local measure = require "moonshard.plan.measure"
 
 local hardware = {}
 
@@ -91,10 +90,39 @@ local function read(path)
   return fields
 end
 
+---Ranks that share this machine's memory and cores equally.
+---@param ranks integer
+---@param rates { products: number, attention: number, bytes: number } of the whole machine
+---@return ms.plan.Hardware
+function hardware.shared(ranks, rates)
+  local attention = math.min(rates.attention / rates.products, 1)
+  return {
+    name = "here",
+    ranks_per_node = ranks,
+    memory = core.free_memory() // ranks,
+    reserved = 0,
+    flops = rates.products / ranks,
+    fp32_flops = rates.products / ranks,
+    bandwidth = rates.bytes / ranks,
+    link_bandwidth = rates.bytes / ranks / 4, -- a message is read and written twice, by way of shared memory
+    network_bandwidth = rates.bytes / ranks / 4,
+    link_latency = 2e-6,
+    network_latency = 2e-6,
+    launch = 3e-6,
+    product_efficiency = 1,
+    attention_efficiency = attention,
+    plain_attention_efficiency = attention,
+    memory_efficiency = 1,
+    link_efficiency = 1,
+    overlap = false,
+  }
+end
+
 ---Checks the choice at once, and leaves any measuring until the job is known.
 ---@param choice string a preset, "here" or a path
+---@param measure? fun(ranks: integer, dtype: string): ms.plan.Hardware this machine, unless the choice is a preset
 ---@return fun(ranks: integer, dtype: string): ms.plan.Hardware
-function hardware.choose(choice)
+function hardware.choose(choice, measure)
   local fields = { base = choice }
   if not PRESETS[choice] and choice ~= "here" then
     fields = read(choice)
@@ -102,7 +130,7 @@ function hardware.choose(choice)
   return function(ranks, dtype)
     local preset = PRESETS[fields.base]
     local machine = {} ---@type table<string, any>
-    for _, part in ipairs { preset and GPU or {}, preset or measure.machine(ranks, dtype), fields } do
+    for _, part in ipairs { preset and GPU or {}, preset or assert(measure)(ranks, dtype), fields } do
       for key, value in pairs(part) do
         machine[key] = value
       end

@@ -1,13 +1,14 @@
 -- `moonshard plan`: runs a script as rank 0 of a job that does not exist, up to its Trainer's first call. The report
 -- ends the process through os.exit, which no pcall of the script's can catch.
-local History = require "moonshard.trainer.history"
+local History = require "moonshard.engine.history"
 local Search = require "moonshard.plan.search"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local feeds = require "moonshard.trainer.feeds"
-local guards = require "moonshard.trainer.guards"
+local feeds = require "moonshard.engine.feeds"
+local guards = require "moonshard.engine.guards"
 local hardware = require "moonshard.plan.hardware"
 local json = require "moonshard.json"
+local measure = require "moonshard.plan.measure"
 local mesh = require "moonshard.mesh"
 local ms = require "moonshard"
 local outlines = require "moonshard.plan.outline"
@@ -140,7 +141,7 @@ function plan.start(...)
   local args = reader(table.move(words, 1, math.min(count, #words), 1, {}), COMMAND) or exit(0)
   args.script = words[count + 1] or check.fail "plan needs a script, as in 'moonshard plan -n 8 pretrain_gpt --tp 2'"
   wants_help = words[#words] == "--help" or words[#words] == "-h"
-  args.machine = hardware.choose(args.hardware)
+  args.machine = hardware.choose(args.hardware, measure)
   if args.html then
     check_page(args.html)
   end

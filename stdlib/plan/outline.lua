@@ -1,17 +1,17 @@
 -- What each pipeline rank of a layout would hold and do. It comes from the Trainer's own graph and passes, and nothing
 -- is allocated or run. The first tp and dp rank stands for the others, since none has more.
-local Carried = require "moonshard.trainer.carried"
-local Graph = require "moonshard.trainer.graph"
-local Plan = require "moonshard.trainer.plan"
-local Stages = require "moonshard.trainer.stages"
+local Carried = require "moonshard.engine.carried"
+local Executable = require "moonshard.engine.executable"
+local Graph = require "moonshard.engine.graph"
+local Stages = require "moonshard.engine.stages"
 local State = require "moonshard.optim.state"
-local Store = require "moonshard.trainer.store"
+local Store = require "moonshard.engine.store"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local feeds = require "moonshard.trainer.feeds"
+local feeds = require "moonshard.engine.feeds"
 local mesh = require "moonshard.mesh"
-local planning = require "moonshard.trainer.planning"
+local trainable = require "moonshard.engine.trainable"
 local updates = require "moonshard.optim.outline"
 
 ---@class ms.plan.Work what is to be done, on whatever layout
@@ -204,7 +204,7 @@ function outline.make(work, layout)
   end
   made.owners = pipeline and pipeline.owners or { 0 }
   if training then
-    local binding = planning.binding(trainer.options, graph, trainer.store)
+    local binding = trainable.binding(trainer.options, graph, trainer.store)
     settings, params, scaler = State.describe(trainer.options.optimizer, binding)
     made.has_frozen = #binding.params < #graph.params
     trainer.trained, trainer.optimizer = binding.params, { scales_loss = scaler ~= nil }
@@ -215,7 +215,7 @@ function outline.make(work, layout)
     if pipeline then
       pipeline.rank = r
     end
-    local job <close> = Plan.compile(trainer, graph, batch, work.use, work.outputs, pipeline).job
+    local job <close> = Executable.compile(trainer, graph, batch, work.use, work.outputs, pipeline).job
     local rank = { summary = job:summary(), ops = job:costs() }
     rank.update = training and updates.make(trainer, settings, params, rank.summary.sums_copies) or updates.none()
     weigh(trainer, graph, batch, rank)

@@ -1,6 +1,6 @@
 -- The plan of one layout, as plain data: what --json prints.
 local Costs = require "moonshard.plan.costs"
-local Stages = require "moonshard.trainer.stages"
+local Stages = require "moonshard.engine.stages"
 local json = require "moonshard.json"
 local outlines = require "moonshard.plan.outline"
 local replay = require "moonshard.plan.replay"

@@ -1,5 +1,5 @@
 -- Where the time of a run goes: tables by op and by line, and a trace for Perfetto.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local Recording = require "moonshard.profile.recording"
 local check = require "moonshard.check"
 local core = require "moonshard.core"

@@ -4,8 +4,8 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local files = require "moonshard.tokenizer.files"
 local json = require "moonshard.json"
+local paths = require "moonshard.paths"
 local read = require "moonshard.tokenizer.read"
-local saves = require "moonshard.checkpoint.folder"
 local sorted = require "moonshard.sorted"
 
 local ends = {}
@@ -55,8 +55,8 @@ end
 ---@return ms.tokenizer.Claims
 function ends.of_tokenizer(tokenizer)
   local claims, folder = ends.of_source { files = tokenizer.files }, files.folder(tokenizer.files)
-  if folder and core.stat(folder .. saves.MANIFEST) then
-    local manifest = json.read(folder .. saves.MANIFEST)
+  if folder and core.stat(folder .. paths.MANIFEST) then
+    local manifest = json.read(folder .. paths.MANIFEST)
     local trainers = type(manifest) == "table" and manifest.trainers
     for _, state in sorted.pairs(type(trainers) == "table" and trainers or {}) do
       claims.trained = claims.trained or type(state) == "table" and state.end_tokens or nil

@@ -1,5 +1,6 @@
 -- From parsed flags to datasets. Every rank calls these, after ms.init.
-local ms = require "moonshard"
+local library = require "moonshard.data"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local corpora = require "moonshard.data.corpus"
 local duration = require "moonshard.training.duration"
@@ -20,9 +21,9 @@ local MOST_UNSCORED = 20 -- at the default length, no more than one part in this
 ---@return ms.data.Corpus
 local function builtin(args)
   if not args.tokenizer_files then
-    return ms.data.builtin { vocabulary = args.vocab_size }
+    return library.builtin { vocabulary = args.vocab_size }
   end
-  local text = ms.data.builtin()
+  local text = library.builtin()
   if text.blank then
     return text
   end
@@ -45,7 +46,7 @@ end
 ---@param part? string
 ---@return ms.data.Corpus
 local function open(args, path, part)
-  return ms.data.open(path, {
+  return library.open(path, {
     tokenizer = data.tokenizer(args),
     format = args.data_format,
     part = part,
@@ -99,7 +100,7 @@ end
 ---@param members table<string, ms.training.Member[]> by part, to add to
 local function split_paths(args, members)
   local function cut(whole, weight)
-    for n, part in ipairs { ms.data.split(whole, args.split) } do
+    for n, part in ipairs { library.split(whole, args.split) } do
       if args.split[n] > 0 then
         table.insert(members[folder.PARTS[n]], { corpus = part, weight = weight, whole = whole })
       end
@@ -195,7 +196,7 @@ local function blend(args, members, role)
     local long_pairs = args.long_pairs or role == "held out" and "drop" or nil
     datasets[i] = samples.of(args, part, role ~= "whole" and not args.no_shuffle, rows, long_pairs)
   end
-  return #datasets == 1 and datasets[1] or ms.data.blend(datasets, weights)
+  return #datasets == 1 and datasets[1] or library.blend(datasets, weights)
 end
 
 ---@param args table

@@ -1,5 +1,5 @@
 -- How long the run of the flags is.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local samples = require "moonshard.training.samples"
 

@@ -1,11 +1,14 @@
 -- The export that ends a run, for a script with the flags --export and --export-dtype.
-local ms = require "moonshard"
+local formats = require "moonshard.formats"
+local models = require "moonshard.models"
+local ms = require "moonshard.base"
 local Run = require "moonshard.checkpoint.run"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local folder = require "moonshard.checkpoint.folder"
 local lock = require "moonshard.checkpoint.lock"
 local loop = require "moonshard.training.loop"
+local paths = require "moonshard.paths"
 local together = require "moonshard.together"
 
 local export = {}
@@ -30,7 +33,7 @@ end
 ---@param args table
 local function reserve(args)
   together("reserving the export's folder", function()
-    local file <close> = ms.rank() == 0 and not folder.spared(args.export) and io.open(lock_path(args), "a") or nil
+    local file <close> = ms.rank() == 0 and not paths.spared(args.export) and io.open(lock_path(args), "a") or nil
     if file then -- an empty folder may lie in one that cannot be written
       lock.acquire(args.export, args, lock_path(args))
     end
@@ -54,12 +57,12 @@ function export.check(args, model, plan)
   local loaded = args.loaded
   if args.resumed and loop.count_steps(plan, loaded) <= loaded.steps then
     local found = together("looking for an export", function()
-      return ms.rank() == 0 and ms.formats.origin(args.export) or nil
+      return ms.rank() == 0 and formats.origin(args.export) or nil
     end)[1]
     args.exported = found == origin(args, Run.name_of(loaded.run), loaded.steps)
   end
   if not args.exported then
-    ms.formats.check_export(ms.models.describe(model), args.export)
+    formats.check_export(models.describe(model), args.export)
     reserve(args)
   end
 end
@@ -74,8 +77,8 @@ function export.write(args, trainer)
   end
   local save = Run.of(trainer).latest
   local options = { dtype = args.export_dtype, origin = save and origin(args, save, trainer.steps) }
-  ms.formats.export(trainer:source(), args.export, options)
-  if ms.rank() == 0 and not folder.spared(args.export) then
+  formats.export(trainer:source(), args.export, options)
+  if ms.rank() == 0 and not paths.spared(args.export) then
     core.remove(lock_path(args))
   end
   lock.release(args)

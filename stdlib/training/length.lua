@@ -1,5 +1,5 @@
 -- The default of --seq-length, which follows the data.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local samples = require "moonshard.training.samples"
 local setup = require "moonshard.training.setup"
 

@@ -1,7 +1,9 @@
 -- The training loop: steps, validation, progress, metrics and saves.
-local ms = require "moonshard"
+local checkpoint = require "moonshard.checkpoint"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
-local finite = require "moonshard.trainer.finite"
+local finite = require "moonshard.engine.finite"
+local profile = require "moonshard.profile"
 local report = require "moonshard.training.report"
 
 local loop = {}
@@ -128,7 +130,7 @@ end
 ---@param began number
 ---@return string?
 local function reason_to_stop(plan, step, began)
-  if plan.save and ms.checkpoint.stop_requested() then
+  if plan.save and checkpoint.stop_requested() then
     return "a signal asked for it"
   elseif plan.exit_interval and step % plan.exit_interval == 0 then
     return ("the exit interval is %d"):format(plan.exit_interval)
@@ -168,10 +170,10 @@ local DIVERGED = "the run has diverged by step %d: %s; lower the learning rate"
 ---@param batch? table one whose loss has been finite
 ---@param plan ms.training.Plan
 local function check_weights(trainer, batch, plan)
-  local _ <close> = ms.profile.pause() -- it would count as a step
+  local _ <close> = profile.pause() -- it would count as a step
   local problem = trainer:diagnose(batch)
   if problem then
-    local kept = plan.save and ms.checkpoint.saves(plan.save)[1]
+    local kept = plan.save and checkpoint.saves(plan.save)[1]
     check.fail(DIVERGED .. "%s", trainer.steps, problem, kept and ("; the latest good save is '%s'"):format(kept) or "")
   end
 end
@@ -216,7 +218,7 @@ function loop.run(trainer, datasets, given)
 
   local began, timed = ms.time(), report.timing(plan.timing)
   if plan.save then
-    ms.checkpoint.check_writable(plan.save, trainer)
+    checkpoint.check_writable(plan.save, trainer)
   end
   -- `moonshard plan` ends here, and must see the batch that a ramp-up ends with.
   local good_batch = ms.mesh().pretended and data.train:batch(0, plan.batch_size) or next_batch()
@@ -230,7 +232,7 @@ function loop.run(trainer, datasets, given)
     check_weights(trainer, good_batch, plan)
   end
   do
-    local _ <close> = plan.save and ms.checkpoint.stoppable()
+    local _ <close> = plan.save and checkpoint.stoppable()
     while trainer.steps < steps and not last.stopped do
       local start = ms.time()
       local batch = timed("batch", next_batch)

@@ -1,8 +1,12 @@
 -- What a run tells its user: a heading, progress lines, timers, the metrics file and TensorBoard's events.
-local ms = require "moonshard"
+local json = require "moonshard.json"
+local models = require "moonshard.models"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local saves = require "moonshard.checkpoint.folder"
+local paths = require "moonshard.paths"
+local tensorboard = require "moonshard.tensorboard"
+local timers = require "moonshard.timers"
 
 local report = {}
 
@@ -40,7 +44,7 @@ function report.heading(trainer)
   ms.print(("device: %s (%s)"):format(device, description))
   local pipeline = pp > 1 and ("pp %d x "):format(pp) or ""
   ms.print(("ranks: %d (tp %d x %sdp %d)"):format(ms.world_size(), tp, pipeline, mesh.dp.size))
-  local config = ms.models.describe(trainer.options.model)
+  local config = models.describe(trainer.options.model)
   if config then
     ms.print(("model: %s%s"):format(config.family, config.form and (" (%s form)"):format(config.form) or ""))
   end
@@ -54,7 +58,7 @@ end
 ---@return fun(name: string, f: function, ...): ...
 function report.timing(on)
   return function(name, f, ...)
-    local _ <close> = on and ms.timers(name):start() or nil
+    local _ <close> = on and timers(name):start() or nil
     return f(...)
   end
 end
@@ -81,7 +85,7 @@ function report.progress(steps, timing)
     end
     ms.print(line)
     if timing then
-      ms.timers.log { normalizer = taken }
+      timers.log { normalizer = taken }
     end
     taken, loss, tokens, time, skipped = 0, 0, 0, 0, 0
   end
@@ -128,7 +132,7 @@ local function json_line(record)
   for i, pair in ipairs(record) do
     local key, value = table.unpack(pair, 1, 2)
     local finite = math.type(value) ~= "float" or value - value == 0
-    fields[i] = ('"%s": %s'):format(key, finite and value ~= nil and ms.json.encode(value) or "null")
+    fields[i] = ('"%s": %s'):format(key, finite and value ~= nil and json.encode(value) or "null")
   end
   return "{" .. table.concat(fields, ", ") .. "}\n"
 end
@@ -136,9 +140,9 @@ end
 ---Where rank 0 records each step: a file of JSON lines, and TensorBoard's events. Both can be followed as they grow.
 ---@param path? string
 ---@param steps_done? integer by a run that this one resumes; what was recorded of later steps is dropped
----@param tensorboard? string a folder
+---@param events_dir? string for TensorBoard
 ---@return { write: fun(pairs: table[]) } metrics for <close>; `write` takes { key, value } pairs, the step first
-function report.metrics(path, steps_done, tensorboard)
+function report.metrics(path, steps_done, events_dir)
   steps_done = steps_done or 0
   local function need(result, reason)
     if not result then
@@ -147,11 +151,11 @@ function report.metrics(path, steps_done, tensorboard)
     return result
   end
   local file
-  if path and ms.rank() == 0 and not saves.spared(path) then
+  if path and ms.rank() == 0 and not paths.spared(path) then
     keep_until(path, steps_done)
     file = need(io.open(path, "a"))
   end
-  local events = tensorboard and ms.tensorboard.open(tensorboard, { first_step = steps_done + 1 })
+  local events = events_dir and tensorboard.open(events_dir, { first_step = steps_done + 1 })
 
   local function write(record)
     if file then

@@ -1,5 +1,6 @@
 -- The samples that each family of models trains on, and the special tokens in them.
-local ms = require "moonshard"
+local datasets = require "moonshard.data"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local specials = require "moonshard.tokenizer.specials"
 local tokenizers = require "moonshard.training.flags.tokenizer"
@@ -77,18 +78,18 @@ function samples.of(args, corpus, shuffle, rows, long_pairs)
   if args.model == "bert" then
     o.pad, o.cls, o.sep, o.mask = table.unpack(ids)
     o.rate, o.short_rate, o.next_sentence = args.mask_prob, args.short_seq_prob, not args.bert_no_binary_head
-    return ms.data.masked(corpus, o)
+    return datasets.masked(corpus, o)
   elseif args.model == "t5" then
     o.start, o.eos, o.sentinels = ids[1], ids[2], table.move(ids, 3, #ids, 1, {})
     o.rate, o.mean_span, o.most_targets = args.mask_prob, args.mean_span_length, args.decoder_seq_length
-    return ms.data.spans(corpus, o)
+    return datasets.spans(corpus, o)
   end
   o.eod, o.mask_eod, o.long_pairs = args.eod_id, args.eod_mask_loss, long_pairs
   o.reset_attention, o.reset_positions = args.reset_attention_mask, args.reset_position_ids
   if samples.are_streams(args) then
     o.streams, o.restart = rows, RESTARTS[args.persist_state]
   end
-  return ms.data.samples(corpus, o)
+  return datasets.samples(corpus, o)
 end
 
 return samples

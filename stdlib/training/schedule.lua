@@ -1,8 +1,9 @@
 -- The flags' rate and weight-decay schedules, as plain settings that a checkpoint can hold.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local duration = require "moonshard.training.duration"
 local recipe = require "moonshard.training.recipe"
+local schedules = require "moonshard.schedules"
 local sorted = require "moonshard.sorted"
 
 local schedule = {}
@@ -95,7 +96,7 @@ end
 ---@return ms.Rate lr
 ---@return ms.Rate weight_decay
 function schedule.rates(s)
-  local lr = ms.schedules.decay {
+  local lr = schedules.decay {
     clock = "samples",
     style = s.lr_decay_style,
     lr = s.lr,
@@ -108,7 +109,7 @@ function schedule.rates(s)
     tail_style = s.lr_wsd_decay_style,
   }
   return lr,
-    s.weight_decay or ms.schedules.ramp {
+    s.weight_decay or schedules.ramp {
       clock = "samples",
       style = s.weight_decay_incr_style,
       from = s.start_weight_decay,

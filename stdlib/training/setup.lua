@@ -1,11 +1,13 @@
 -- From parsed flags to the things that they describe. Call `init` first, since batch sizes depend on dp.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local Run = require "moonshard.checkpoint.run"
 local Writer = require "moonshard.checkpoint.writer"
 local duration = require "moonshard.training.duration"
 local loop = require "moonshard.training.loop"
+local optim = require "moonshard.optim"
 local recipe = require "moonshard.training.recipe"
 local schedule = require "moonshard.training.schedule"
+local schedules = require "moonshard.schedules"
 
 local setup = {}
 
@@ -47,7 +49,7 @@ function setup.optimizer(args)
     options.iterations, options.coefficients = args.muon_num_ns_steps, args.muon_coefficient_type
     options.scale_mode, options.extra_scale = args.muon_scale_mode, args.muon_extra_scale_factor
   end
-  local optimizer = ms.optim[args.optimizer == "adam" and "adamw" or args.optimizer](options)
+  local optimizer = optim[args.optimizer == "adam" and "adamw" or args.optimizer](options)
   optimizer.schedule = settings
   return optimizer
 end
@@ -146,7 +148,7 @@ function setup.plan(args)
     samples = total.samples,
     drop_last = total.drop_last,
     batch_size = size,
-    rampup = rampup and ms.schedules.batch_rampup(rampup),
+    rampup = rampup and schedules.batch_rampup(rampup),
     log_interval = args.log_interval,
     eval_interval = args.eval_interval,
     eval_batches = args.eval_iters,

@@ -1,6 +1,6 @@
 -- Every registered op against its reference, and under every placement. docs/ops.md says how to add a case.
 local State = require "moonshard.optim.state"
-local axes = require "moonshard.trainer.axes"
+local axes = require "moonshard.engine.axes"
 local cases = require "tests.ops.cases"
 local collectives = require "tests.ops.collectives"
 local harness = require "tests.ops.harness"

@@ -1,6 +1,6 @@
 -- A plan against the run that it describes: the bytes that tensors hold, and those that the transport counts.
-local History = require "moonshard.trainer.history"
-local feeds = require "moonshard.trainer.feeds"
+local History = require "moonshard.engine.history"
+local feeds = require "moonshard.engine.feeds"
 local hardware = require "moonshard.plan.hardware"
 local ms = require "moonshard"
 local outlines = require "moonshard.plan.outline"

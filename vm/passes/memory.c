@@ -299,7 +299,7 @@ static size_t append(planner *m, size_t bytes, int count) {
 }
 
 /* As many frames and boxes as the schedule has in use at once. */
-static void add_slots(planner *m, const ms_pipeline *pipeline, ms_memory_plan *plan) {
+static void add_slots(planner *m, const ms_pipeline *pipeline, ms_memory_map *plan) {
     int boxes = 0, *frames = MS_NEW(&m->pool, int, pipeline->n_stages);
     m->failed |= !frames;
     for (int i = 0; frames && i < pipeline->n_actions; i++) {
@@ -316,11 +316,11 @@ static void add_slots(planner *m, const ms_pipeline *pipeline, ms_memory_plan *p
     plan->boxes.start = append(m, plan->boxes.bytes, boxes);
 }
 
-ms_status ms_plan_memory(const ms_lowered *lowered, ms_memory_plan *out, ms_error *err) {
+ms_status ms_map_memory(const ms_lowered *lowered, ms_memory_map *out, ms_error *err) {
     ms_program *p = lowered->program;
     planner m = {.lowered = lowered, .p = p, .arena.top = MS_ALIGNMENT};
     int stages = lowered->pipeline ? lowered->pipeline->n_stages : 0;
-    ms_memory_plan plan = {.values = MS_NEW(&p->pool, ms_location, p->n_values),
+    ms_memory_map plan = {.values = MS_NEW(&p->pool, ms_location, p->n_values),
                            .workspaces = MS_NEW(&p->pool, size_t, p->n_ops),
                            .in_use = MS_NEW(&p->pool, size_t, p->n_ops),
                            .frames = MS_NEW(&p->pool, ms_slots, stages)};

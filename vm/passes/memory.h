@@ -27,15 +27,15 @@ typedef struct ms_slots {
 } ms_slots;
 
 /* Lives in the program's pool. */
-typedef struct ms_memory_plan {
+typedef struct ms_memory_map {
     ms_location *values; /* by id */
     size_t *workspaces;  /* by op: an offset in the arena */
     size_t *in_use;      /* by op: the bytes of the arena and of one frame that hold something while it runs */
     size_t bytes;        /* of the arena, whose first MS_ALIGNMENT are left to the executor */
     ms_slots *frames;    /* by stage */
     ms_slots boxes;
-} ms_memory_plan;
+} ms_memory_map;
 
-ms_status ms_plan_memory(const ms_lowered *lowered, ms_memory_plan *out, ms_error *err);
+ms_status ms_map_memory(const ms_lowered *lowered, ms_memory_map *out, ms_error *err);
 
 #endif

@@ -17,7 +17,7 @@ struct ms_job {
     ms_device *device;
     uint64_t mesh_epoch;
     ms_lowered lowered; /* its program's pool holds the arrays below */
-    ms_memory_plan memory;
+    ms_memory_map memory;
     bool logical;
     int n_fetches, n_trainable, n_segments;
     int *parts;                        /* by parameter: how many ops add to its gradient */

@@ -61,7 +61,7 @@ ms_status ms_job_new(ms_context *ctx, ms_program *p, const ms_request *request, 
                     .n_fetches = request->n_fetches,
                     .n_trainable = layout && request->loss ? request->n_trainable : 0};
     if (ms_lower(p, request, &job->lowered, err) != MS_OK ||
-        ms_plan_memory(&job->lowered, &job->memory, err) != MS_OK || index_job(job, request, err) != MS_OK) {
+        ms_map_memory(&job->lowered, &job->memory, err) != MS_OK || index_job(job, request, err) != MS_OK) {
         ms_job_free(job);
         return err->code;
     }
@@ -83,7 +83,7 @@ const ms_lowered *ms_job_lowered(const ms_job *job) {
     return &job->lowered;
 }
 
-const ms_memory_plan *ms_job_memory(const ms_job *job) {
+const ms_memory_map *ms_job_memory(const ms_job *job) {
     return &job->memory;
 }
 

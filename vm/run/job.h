@@ -16,7 +16,7 @@ ms_status ms_job_new(ms_context *ctx, ms_program *p, const ms_request *request, 
 void ms_job_free(ms_job *job); /* accepts NULL */
 
 const ms_lowered *ms_job_lowered(const ms_job *job); /* to list the per-rank program, or count its collectives */
-const ms_memory_plan *ms_job_memory(const ms_job *job);
+const ms_memory_map *ms_job_memory(const ms_job *job);
 
 /* Jobs that never run at the same time can share one of these, so that a new batch size costs no more memory. Zeroed,
  * it is empty. It grows when a run needs more. */

@@ -8,7 +8,7 @@ local json = require "moonshard.json"
 local layout = require "moonshard.formats.layout"
 local lora = require "moonshard.lora"
 local parts = require "moonshard.formats.parts"
-local saves = require "moonshard.checkpoint.folder"
+local paths = require "moonshard.paths"
 local together = require "moonshard.together"
 local tokens = require "moonshard.formats.hf.tokens"
 local weights = require "moonshard.formats.hf.weights"
@@ -64,7 +64,7 @@ function export.check(model, folder)
   folder = check_arguments(model, folder)
   check_free(folder)
   config.family_for(model --[[@as ms.models.Config]])
-  if ms.rank() == 0 and not saves.spared(folder) then
+  if ms.rank() == 0 and not paths.spared(folder) then
     core.remove(make_staging(folder))
   end
 end
@@ -267,7 +267,7 @@ function export.write(source, folder, given)
   local _ <close> = ms.eager()
   local function on_first(action)
     together(("exporting to '%s'"):format(folder), function()
-      if ms.rank() == 0 and not saves.spared(folder) then
+      if ms.rank() == 0 and not paths.spared(folder) then
         action()
       end
     end)

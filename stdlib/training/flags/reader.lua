@@ -1,5 +1,5 @@
 -- Reads a command line by tables of flags.
-local ms = require "moonshard"
+local ms = require "moonshard.base"
 local check = require "moonshard.check"
 
 ---@class ms.training.Command

@@ -4,6 +4,7 @@ local checkpoint = require "moonshard.checkpoint"
 local core = require "moonshard.core"
 local folder = require "moonshard.checkpoint.folder"
 local groups = require "moonshard.training.flags.groups"
+local paths = require "moonshard.paths"
 local recipe = require "moonshard.training.recipe"
 local rules = require "moonshard.training.flags.rules"
 
@@ -54,7 +55,7 @@ local function binary_file(args, path, depth)
   end
   local descends = about.kind == "folder" and depth <= MOST_DEPTH and not name:find "%.partial$"
   for _, member in ipairs(descends and core.list_folder(path) or {}) do
-    local found = binary_file(args, folder.join(path, member), depth + 1)
+    local found = binary_file(args, paths.join(path, member), depth + 1)
     if found then
       return found
     end

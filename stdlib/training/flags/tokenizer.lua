@@ -1,11 +1,11 @@
 -- The flags that choose a tokenizer, for training and for `moonshard tokenize`.
-local ms = require "moonshard"
 local check = require "moonshard.check"
 local ends = require "moonshard.tokenizer.ends"
 local files = require "moonshard.tokenizer.files"
 local hf = require "moonshard.formats.hf"
 local rules = require "moonshard.training.flags.rules"
 local specials = require "moonshard.tokenizer.specials"
+local tokenizers = require "moonshard.tokenizer"
 
 ---A save records the tokenizer's hash in place of such a flag.
 ---@param names string
@@ -56,10 +56,10 @@ end
 ---@return ms.Tokenizer?
 local function typed(args)
   if args.tokenizer then
-    return ms.tokenizer.load(args.tokenizer)
+    return tokenizers.load(args.tokenizer)
   elseif args.vocab_file then
     local lowercase = LOWERCASE[args.tokenizer_type]
-    return ms.tokenizer.load { vocab = args.vocab_file, merges = args.merge_file, lowercase = lowercase }
+    return tokenizers.load { vocab = args.vocab_file, merges = args.merge_file, lowercase = lowercase }
   end
 end
 
@@ -74,7 +74,7 @@ local function load(args)
     claims, agrees = ends.of_replacement(tokenizer, loaded)
     tokenizer.files = agrees and hf.with_tokenizer(loaded.files, tokenizer.files) or tokenizer.files
   else
-    tokenizer = folder and ms.tokenizer.load(folder) or ms.tokenizer.bytes()
+    tokenizer = folder and tokenizers.load(folder) or tokenizers.bytes()
     claims = ends.of_source(loaded)
   end
   claims.typed = args.eod_id
@@ -108,7 +108,7 @@ function group.keeps_ids(args)
   if not (folder and (args.tokenizer or args.vocab_file)) then
     return true
   end
-  local is_read, own = pcall(ms.tokenizer.load, folder) -- one that we cannot read is a reason to name another
+  local is_read, own = pcall(tokenizers.load, folder) -- one that we cannot read is a reason to name another
   return not (is_read and specials.first_changed(own, tokenizer, (args.loaded.model or {}).family))
 end
 

@@ -1,5 +1,5 @@
 -- A Trainer's parameters: what they are, and their first values.
-local axes = require "moonshard.trainer.axes"
+local axes = require "moonshard.engine.axes"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local parameters = require "moonshard.parameters"

@@ -1,7 +1,7 @@
 -- The Trainer's methods that list, read and write whole parameters and carried states.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local guards = require "moonshard.trainer.guards"
+local guards = require "moonshard.engine.guards"
 
 ---@class ms.Trainer
 local Trainer = {}

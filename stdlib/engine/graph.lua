@@ -9,7 +9,7 @@ local parameters = require "moonshard.parameters"
 local programs = require "moonshard.program"
 local sorted = require "moonshard.sorted"
 
-local PLANS_PER_GRAPH = 16 -- one for each use, and for each way that the ranks share the rows
+local EXECUTABLES_PER_GRAPH = 16 -- one for each use, and for each way that the ranks share the rows
 
 ---@class ms.Graph
 ---@field program ms.Program
@@ -30,7 +30,7 @@ local PLANS_PER_GRAPH = 16 -- one for each use, and for each way that the ranks 
 ---@field states table<string|integer, ms.StateSpec> by name, and in order
 ---@field cached ms.ParamSpec[] what `remember` keeps
 ---@field stored table<string, boolean> the variables of those, and of the cache
----@field plans ms.Cache
+---@field executables ms.Cache
 ---@field private items ms.Variable[] of each loss
 ---@field private counts ms.Operand[] likewise
 local Graph = {}
@@ -177,7 +177,7 @@ local function empty(trainer, training)
     states = {},
     cached = {},
     stored = {},
-    plans = Cache.new(PLANS_PER_GRAPH),
+    executables = Cache.new(EXECUTABLES_PER_GRAPH),
   }, Graph)
 end
 
@@ -240,7 +240,7 @@ function Graph:need(what, name, result)
 end
 
 function Graph:close()
-  self.plans:close()
+  self.executables:close()
   self.program.handle:close()
 end
 

@@ -1,5 +1,5 @@
 -- Compiles a graph for one use: a training step, an evaluation or a prediction.
-local axes = require "moonshard.trainer.axes"
+local axes = require "moonshard.engine.axes"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local parameters = require "moonshard.parameters"
@@ -7,15 +7,15 @@ local sorted = require "moonshard.sorted"
 
 ---@alias ms.Use "step"|"evaluate"|"predict"
 
----@class ms.Plan
+---@class ms.Executable
 ---@field job any
 ---@field graph ms.Graph
 ---@field has_run? boolean
 ---@field names string[] of the fetches
-local Plan = {}
-Plan.__index = Plan
+local Executable = {}
+Executable.__index = Executable
 
-function Plan:close()
+function Executable:close()
   self.job:close()
 end
 
@@ -29,7 +29,7 @@ end
 ---@param use ms.Use
 ---@param graph ms.Graph
 ---@return ms.Variable
-function Plan.loss_of(use, graph)
+function Executable.loss_of(use, graph)
   if not graph.loss then
     check.fail("%s: the model returned no loss; return one first, such as ms.mse_loss(y, batch.y)", use)
   end
@@ -41,7 +41,7 @@ end
 ---@param graph ms.Graph
 ---@return string[], ms.Variable[]
 local function scalars(use, graph)
-  local names, fetches = { "loss", "count" }, { Plan.loss_of(use, graph), graph.count }
+  local names, fetches = { "loss", "count" }, { Executable.loss_of(use, graph), graph.count }
   for name, output in sorted.pairs(graph.outputs) do
     if check.is_variable(output) and output.ndim == 0 and not (name == "loss" and output == graph.loss) then
       if RESERVED[name] then
@@ -80,8 +80,8 @@ end
 ---@param use ms.Use
 ---@param wanted? string[] outputs
 ---@param pipeline? ms.PipelineRequest
----@return ms.Plan
-function Plan.compile(trainer, graph, batch, use, wanted, pipeline)
+---@return ms.Executable
+function Executable.compile(trainer, graph, batch, use, wanted, pipeline)
   local mesh, options = trainer.mesh, trainer.options
   local request = {
     pipeline = pipeline,
@@ -105,7 +105,7 @@ function Plan.compile(trainer, graph, batch, use, wanted, pipeline)
       request.held[i] = trainer.store:holds(spec)
     end
   end
-  return setmetatable({ job = core.compile(graph.program.handle, request), graph = graph, names = names }, Plan)
+  return setmetatable({ job = core.compile(graph.program.handle, request), graph = graph, names = names }, Executable)
 end
 
-return Plan
+return Executable

@@ -1,7 +1,7 @@
 -- State that a model carries from one batch to the next. Each dp rank has its own rows of it, twice: a run reads one
 -- copy and writes the other, so a run that fails changes nothing.
 local absent = require "moonshard.absent"
-local axes = require "moonshard.trainer.axes"
+local axes = require "moonshard.engine.axes"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local collectives = require "moonshard.collectives"

@@ -1,73 +1,28 @@
--- From a batch to the plan that runs it, making the parameters and the optimizer's state on the way.
-local Carried = require "moonshard.trainer.carried"
-local History = require "moonshard.trainer.history"
-local Plan = require "moonshard.trainer.plan"
+-- From a batch to the executable that runs it, making the parameters and the optimizer's state on the way.
+local Carried = require "moonshard.engine.carried"
+local Executable = require "moonshard.engine.executable"
+local History = require "moonshard.engine.history"
+local State = require "moonshard.optim.state"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local feeds = require "moonshard.trainer.feeds"
-local graphs = require "moonshard.trainer.graphs"
-local guards = require "moonshard.trainer.guards"
+local feeds = require "moonshard.engine.feeds"
+local graphs = require "moonshard.engine.graphs"
+local guards = require "moonshard.engine.guards"
 local mesh = require "moonshard.mesh"
+local trainable = require "moonshard.engine.trainable"
 
-local planning = {}
-
----The trainable parameters that reach the loss.
----@param graph ms.Graph
----@return ms.ParamSpec[]
-local function reaching(graph)
-  local handle, specs, variables, trained = graph.program.handle, {}, {}, {}
-  for _, spec in ipairs(graph.params) do
-    if spec.trainable then
-      specs[#specs + 1], variables[#variables + 1] = spec, handle:find_var(spec.name)
-    end
-  end
-  for i, reaches in ipairs(handle:reaches(Plan.loss_of("step", graph), variables)) do
-    trained[#trained + 1] = reaches and specs[i] or nil
-  end
-  return trained
-end
-
----What the first training graph gives the optimizer.
----@param options ms.TrainerOptions
----@param graph ms.Graph
----@param store ms.ParamStore
----@return ms.Binding
-function planning.binding(options, graph, store)
-  local params = reaching(graph)
-  if #params == 0 then
-    local message = "step: none of the model's %d parameters is trainable and reaches the loss; "
-      .. "look at `trainable` and ms.detach, or use evaluate"
-    check.fail(message, #graph.params)
-  end
-  local binding = { scope = store.scope, sharding = store.sharding, params = params, dtype = options.dtype }
-  binding.shard, binding.loss_scale = options.shard_optimizer, options.loss_scale
-  return binding
-end
-
----Checks a later graph against the parameters that the optimizer has.
----@param self ms.Trainer
----@param graph ms.Graph
-function planning.check_trained(self, graph)
-  for _, spec in ipairs(reaching(graph)) do
-    if not self.optimizer:has(spec.name) then
-      local message = "step: this batch trains '%s', which the first one did not; the first step fixes the optimizer's "
-        .. "parameters, so prepare with a batch that reaches them all, or use a second Trainer with scope = "
-        .. "this.scope. If the model has changed, call trainer:set_model"
-      check.fail(message, spec.name)
-    end
-  end
-end
+local compiling = {}
 
 ---Binds the optimizer to the first graph's parameters.
 ---@param self ms.Trainer
 ---@param graph ms.Graph
 local function bind_optimizer(self, graph)
   if self.optimizer then
-    return planning.check_trained(self, graph)
+    return trainable.check(self, graph)
   end
-  local binding = planning.binding(self.options, graph, self.store)
-  self.optimizer = require("moonshard.optim.state").new(self.options.optimizer, binding)
+  local binding = trainable.binding(self.options, graph, self.store)
+  self.optimizer = State.new(self.options.optimizer, binding)
   self.trained = binding.params
   self.optimizer:set(self.settings)
 end
@@ -77,7 +32,7 @@ end
 ---@param batch ms.Batch
 ---@param use ms.Use
 ---@return table guard
-function planning.advising(self, batch, use)
+function compiling.advising(self, batch, use)
   return setmetatable({}, {
     __close = function(_, failure)
       if core.error_code(failure) == "memory" and not core.is_capped() then
@@ -110,23 +65,23 @@ end
 ---@param batch ms.Batch
 ---@param use ms.Use
 ---@param outputs? string[]
----@return ms.Plan
+---@return ms.Executable
 local function compile(self, graph, batch, use, outputs)
-  local _ <close> = planning.advising(self, batch, use)
+  local _ <close> = compiling.advising(self, batch, use)
   local _ <close> = building.eager()
   local pipeline = initialise(self, graph, batch)
   if use == "step" then
     bind_optimizer(self, graph)
     self.loads:advance()
   end
-  local plan = Plan.compile(self, graph, batch, use, outputs, pipeline)
-  for _, warning in ipairs(plan.job:summary().warnings) do
+  local executable = Executable.compile(self, graph, batch, use, outputs, pipeline)
+  for _, warning in ipairs(executable.job:summary().warnings) do
     if not self.warned[warning] then
       self.warned[warning] = true
       core.notice(warning)
     end
   end
-  return plan
+  return executable
 end
 
 ---Everything up to the run. For a shape that was seen before, that is two look-ups and a look at what the model read.
@@ -136,8 +91,8 @@ end
 ---@param use ms.Use
 ---@param outputs? string[]
 ---@param cache? ms.History
----@return ms.Plan, ms.Batch
-function planning.plan_for(self, what, given, use, outputs, cache)
+---@return ms.Executable, ms.Batch
+function compiling.executable_for(self, what, given, use, outputs, cache)
   guards.open(self, what)
   if use == "step" and not self.options.optimizer then
     check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
@@ -151,22 +106,22 @@ function planning.plan_for(self, what, given, use, outputs, cache)
   local graph = graphs.find(self, batch, use == "step")
   local rows = batch.has_own and table.concat(batch.first_row, " ") or ""
   local key = use .. rows .. (outputs and "\0" .. table.concat(outputs, "\0") or "")
-  local plan = graph.plans:get(key) or graph.plans:add(key, compile(self, graph, batch, use, outputs))
+  local executable = graph.executables:get(key) or graph.executables:add(key, compile(self, graph, batch, use, outputs))
   batch.carried = cache and cache.carried or self.carried[use]
   if graph.states[1] or use == "step" and not batch.carried.first_row then -- a load waits for the first rows
     local _ <close> = building.eager()
     batch.carried:provide(graph.states, batch.first_row or {}, batch.alone)
     self.loads:advance()
   end
-  return plan, batch
+  return executable, batch
 end
 
 ---Makes the parameters that such a batch needs, and the optimizer's state if there is an optimizer.
 ---@param self ms.Trainer
 ---@param given table
-function planning.prepare(self, given)
+function compiling.prepare(self, given)
   if self.options.optimizer then
-    planning.plan_for(self, "prepare", given, "step")
+    compiling.executable_for(self, "prepare", given, "step")
   else
     mesh.settle_device "prepare"
     local batch = feeds.read("prepare", given, self.mesh, false)
@@ -174,4 +129,4 @@ function planning.prepare(self, given)
   end
 end
 
-return planning
+return compiling

@@ -1,6 +1,6 @@
 -- A key-value cache: what layers saw at earlier positions, kept where they run from one `predict` to the next. It has a
 -- carried state of its own too.
-local Carried = require "moonshard.trainer.carried"
+local Carried = require "moonshard.engine.carried"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"

@@ -1,26 +1,26 @@
 -- Trains a model that is written as if for one device, on whatever mesh ms.init made.
 local Cache = require "moonshard.cache"
-local Carried = require "moonshard.trainer.carried"
-local History = require "moonshard.trainer.history"
-local Loads = require "moonshard.trainer.loads"
+local Carried = require "moonshard.engine.carried"
+local History = require "moonshard.engine.history"
+local Loads = require "moonshard.engine.loads"
 local Run = require "moonshard.checkpoint.run"
-local Stages = require "moonshard.trainer.stages"
-local Store = require "moonshard.trainer.store"
-local boundary = require "moonshard.trainer.boundary"
+local Stages = require "moonshard.engine.stages"
+local Store = require "moonshard.engine.store"
+local boundary = require "moonshard.engine.boundary"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
+local compiling = require "moonshard.engine.compiling"
 local core = require "moonshard.core"
-local finite = require "moonshard.trainer.finite"
-local guards = require "moonshard.trainer.guards"
+local finite = require "moonshard.engine.finite"
+local guards = require "moonshard.engine.guards"
 local mesh = require "moonshard.mesh"
 local outline = require "moonshard.optim.outline"
-local planning = require "moonshard.trainer.planning"
 local schedules = require "moonshard.pipeline.schedules"
 local sorted = require "moonshard.sorted"
 
 local GRAPHS_PER_MODE, LOSSES_KEPT = 16, 1000
 
-local check_open, plan_for = guards.open, planning.plan_for
+local check_open, executable_for = guards.open, compiling.executable_for
 
 ---@class ms.TrainerOptions
 ---@field model fun(batch: table<string, ms.Variable>, ctx: { training: boolean, dtype: string }): ms.Value?, table?
@@ -72,16 +72,16 @@ local check_open, plan_for = guards.open, planning.plan_for
 ---@field lasting? boolean a prompt has it in a top-level local, and <close> must not cost the model
 local Trainer = { __name = "ms.Trainer" }
 Trainer.__index = Trainer
-for name, method in pairs((require "moonshard.trainer.access")) do
+for name, method in pairs((require "moonshard.engine.access")) do
   Trainer[name] = method
 end
 
 ---@param result table
----@param plan ms.Plan
+---@param executable ms.Executable
 ---@param fetched ms.Tensor[]
 ---@return table result
-local function add_scalars(result, plan, fetched)
-  for i, name in ipairs(plan.names) do
+local function add_scalars(result, executable, fetched)
+  for i, name in ipairs(executable.names) do
     result[name] = core.item(fetched[i])
   end
   result.count = math.tointeger(result.count)
@@ -89,21 +89,22 @@ local function add_scalars(result, plan, fetched)
 end
 
 ---@param self ms.Trainer
----@param plan ms.Plan
+---@param executable ms.Executable
 ---@param batch ms.Batch
 ---@param hyper table
 ---@return table result
-local function run_step(self, plan, batch, hyper)
+local function run_step(self, executable, batch, hyper)
+  local job = executable.job
   local fetched, result =
-    plan.job:run(batch.carried.scope, self.arena, batch.tensors, batch.own, self.steps, self.optimizer.handle, hyper)
-  return add_scalars(result, plan, fetched)
+    job:run(batch.carried.scope, self.arena, batch.tensors, batch.own, self.steps, self.optimizer.handle, hyper)
+  return add_scalars(result, executable, fetched)
 end
 
 ---Builds the graph for this shape of batch and initialises the parameters, without running a step.
 ---@param batch table
 function Trainer:prepare(batch)
   check_open(self, "prepare")
-  planning.prepare(self, batch)
+  compiling.prepare(self, batch)
   self.example = batch
 end
 
@@ -128,19 +129,19 @@ function Trainer:step(batch, options)
   local o = options == nil and PLAIN_STEP or check.options("step", options, STEP)
   check_open(self, "step")
   boundary(self)
-  local plan, read = plan_for(self, "step", batch, "step")
+  local executable, read = executable_for(self, "step", batch, "step")
   local optimizer = self.optimizer --[[@as ms.OptimizerState]]
   local hyper =
     optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = read.rows, update = o.update }
   self.last_batch, self.has_gradients = batch, false
-  local _ <close> = not plan.has_run and planning.advising(self, read, "step") or nil
-  local result = run_step(self, plan, read, hyper)
+  local _ <close> = not executable.has_run and compiling.advising(self, read, "step") or nil
+  local result = run_step(self, executable, read, hyper)
   if o.retry and o.update then
     result = optimizer:retry(result, function()
-      return run_step(self, plan, read, hyper)
+      return run_step(self, executable, read, hyper)
     end)
   end
-  self.has_gradients, plan.has_run = true, true
+  self.has_gradients, executable.has_run = true, true
   if (result.found_inf or not finite.number(result.loss)) and not optimizer:blames_scale(result) then
     result.bad_feed = finite.bad_feed(read, self.mesh)
   end
@@ -149,7 +150,7 @@ function Trainer:step(batch, options)
     self.losses[self.steps], self.losses[self.steps - LOSSES_KEPT] = result.loss, nil
   end
   if o.update and not result.found_inf then -- a state that has overflowed would spoil every later step
-    read.carried:advance(plan.graph)
+    read.carried:advance(executable.graph)
   end
   optimizer:after(result, hyper, result.bad_feed and finite.describe(result.bad_feed))
   return result
@@ -165,8 +166,8 @@ function Trainer:diagnose(batch)
   if name or not batch then
     return name and ("'%s' is not finite"):format(name)
   end
-  local plan, read = plan_for(self, "diagnose", batch, "step")
-  local result = run_step(self, plan, read, self.optimizer:hyper { step = self.steps + 1, update = false })
+  local executable, read = executable_for(self, "diagnose", batch, "step")
+  local result = run_step(self, executable, read, self.optimizer:hyper { step = self.steps + 1, update = false })
   if not result.empty and not finite.number(result.loss) then
     return "the weights give a loss that is not finite"
   end
@@ -176,10 +177,10 @@ end
 ---@param batch table
 ---@return { loss: number, count: integer }
 function Trainer:evaluate(batch)
-  local plan, read = plan_for(self, "evaluate", batch, "evaluate")
-  local fetched = plan.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps)
-  read.carried:advance(plan.graph)
-  return add_scalars({}, plan, fetched)
+  local executable, read = executable_for(self, "evaluate", batch, "evaluate")
+  local fetched = executable.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps)
+  read.carried:advance(executable.graph)
+  return add_scalars({}, executable, fetched)
 end
 
 ---A key-value cache of `capacity` positions, for `predict`.
@@ -204,13 +205,13 @@ function Trainer:predict(batch, options)
   for i = 1, wanted and math.max(#wanted, 1) or 0 do
     check.argument("predict", "each of outputs", wanted[i], "string")
   end
-  local plan, read = plan_for(self, "predict", batch, "predict", wanted, o.cache)
+  local executable, read = executable_for(self, "predict", batch, "predict", wanted, o.cache)
   local outputs = {}
-  for i, tensor in ipairs(plan.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps)) do
-    outputs[plan.names[i]] = tensor
+  for i, tensor in ipairs(executable.job:run(read.carried.scope, self.arena, read.tensors, read.own, self.steps)) do
+    outputs[executable.names[i]] = tensor
   end
   if o.cache then
-    read.carried:advance(plan.graph)
+    read.carried:advance(executable.graph)
   end
   return outputs
 end
@@ -223,7 +224,7 @@ local USE = { "string", choices = { "step", "evaluate", "predict" } }
 ---@return { ops: ms.Op[], update: ms.UpdateOp[]?, listing: string, [string]: any } lowered with its summary
 function Trainer:lowered(batch, use)
   use = check.argument("lowered", "the use", use or "step", USE)
-  local job = plan_for(self, "lowered", batch, use).job
+  local job = executable_for(self, "lowered", batch, use).job
   local lowered = job:summary()
   lowered.ops, lowered.listing = job:program()
   if self.stages then

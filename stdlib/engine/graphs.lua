@@ -1,6 +1,6 @@
 -- Finds a Trainer's graph for a batch. It builds one for a new shape, and again when what the model read changes.
-local Graph = require "moonshard.trainer.graph"
-local Reads = require "moonshard.trainer.reads"
+local Graph = require "moonshard.engine.graph"
+local Reads = require "moonshard.engine.reads"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local sorted = require "moonshard.sorted"
@@ -75,8 +75,8 @@ local function rebuild(trainer, old, changes)
   return build(trainer, old.outline, old.training, old.reads:copy())
 end
 
----A change may be on some ranks only, and ranks must agree on which plans have run. So a graph that comes out as it did
----before keeps its plans. One that differs between the ranks makes their next run an error.
+---A change may be on some ranks only, and ranks must agree on which executables have run. So a graph that comes out as
+---it did before keeps them. One that differs between the ranks makes their next run an error.
 ---@param trainer ms.Trainer
 ---@param batch ms.Batch
 ---@param training boolean

@@ -1,0 +1,18 @@
+-- What the writers and readers of saves, exports and logs have in common.
+local paths = { MANIFEST = "manifest.json" }
+
+---Whether a path must be left as it is. `moonshard check` replaces this.
+---@param _path string
+---@return boolean
+function paths.spared(_path)
+  return false
+end
+
+---@param dir string
+---@param name string
+---@return string
+function paths.join(dir, name)
+  return dir:sub(-1) == "/" and dir .. name or dir .. "/" .. name
+end
+
+return paths
