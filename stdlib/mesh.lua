@@ -14,6 +14,7 @@ local mesh = { tf32 = false }
 ---@field size integer
 ---@field ranks integer[] the members, as ranks of the world
 ---@field source integer the first of those
+---@field in_series? boolean its transport runs one call at a time
 
 ---@class ms.Mesh
 ---@field world ms.Group

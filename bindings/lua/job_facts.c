@@ -1,7 +1,6 @@
 /* What a compiled program says of itself: for listings, profiles and plans. */
 #include "bindings/lua/graph.h"
 #include "bindings/lua/job.h"
-#include "bindings/lua/schedule.h"
 #include "vm/graph/edit.h"
 
 static void append_integer(lua_State *L, size_t value) {
@@ -72,8 +71,7 @@ static void set_overlap(lua_State *L, const ms_program *program, int at) {
 
 /* job:program(): the ops that this rank runs, and their listing. */
 int ms_lua_job_program(lua_State *L) {
-    const ms_lowered *lowered = ms_job_lowered(ms_lua_check_job(L, 1));
-    const ms_program *program = lowered->program;
+    const ms_program *program = ms_job_lowered(ms_lua_check_job(L, 1))->program;
     lua_createtable(L, program->n_ops, 0);
     for (int i = 0; i < program->n_ops; i++) {
         ms_lua_push_op(L, program->ops[i]);
@@ -81,10 +79,6 @@ int ms_lua_job_program(lua_State *L) {
         lua_rawseti(L, -2, i + 1);
     }
     ms_lua_push_listing(L, program);
-    if (lowered->pipeline) {
-        ms_lua_push_actions_listing(L, lowered->pipeline);
-        lua_concat(L, 2);
-    }
     return 2;
 }
 

@@ -20,6 +20,8 @@ static int push_group(lua_State *L, const ms_group *group) {
     ms_lua_set_integer(L, "rank", group->rank);
     ms_lua_set_integer(L, "size", group->size);
     ms_lua_set_integer(L, "source", group->ranks[0]);
+    if (group->size > 1 && group->device && (group->device->in_series || !group->device->ops->start))
+        ms_lua_set_boolean(L, "in_series", true);
     lua_createtable(L, group->size, 0);
     for (int i = 0; i < group->size; i++) {
         lua_pushinteger(L, group->ranks[i]);

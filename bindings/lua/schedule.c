@@ -17,20 +17,6 @@ ms_schedule *ms_lua_check_schedule(lua_State *L, int index) {
     return s;
 }
 
-void ms_lua_push_actions_listing(lua_State *L, const ms_pipeline *pipeline) {
-    luaL_Buffer text;
-    luaL_buffinit(L, &text);
-    luaL_addstring(&text, "\nschedule\n");
-    for (const ms_action *a = pipeline->actions; a < pipeline->actions + pipeline->n_actions; a++) {
-        bool moves = ms_is_send(a->kind) || ms_is_recv(a->kind);
-        lua_pushfstring(L, "  %s%s(stage = %d, microbatch = %d%s)\n", moves ? "start " : "", kinds[a->kind], a->stage,
-                        a->microbatch + 1, moves ? ", ring = pp" : "");
-        luaL_addvalue(&text);
-    }
-    luaL_addstring(&text, "end");
-    luaL_pushresult(&text);
-}
-
 static int l_close(lua_State *L) {
     ms_schedule *s = luaL_checkudata(L, 1, SCHEDULE);
     ms_pool_free(&s->pool);
@@ -66,10 +52,10 @@ static int l_add_pass(lua_State *L) {
     return 0;
 }
 
-/* schedule:add_transfers(forward_only) */
+/* schedule:add_transfers(forward_only, in_series) */
 static int l_add_transfers(lua_State *L) {
     ms_error err;
-    ms_lua_try(L, ms_add_transfers(ms_lua_check_schedule(L, 1), lua_toboolean(L, 2), &err), &err);
+    ms_lua_try(L, ms_add_transfers(ms_lua_check_schedule(L, 1), lua_toboolean(L, 2), lua_toboolean(L, 3), &err), &err);
     return 0;
 }
 

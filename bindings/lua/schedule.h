@@ -7,7 +7,4 @@
 ms_schedule *ms_lua_check_schedule(lua_State *L, int index); /* borrowed while the value is on the stack */
 void ms_lua_open_schedule(lua_State *L);
 
-/* The part of a listing that shows one rank's actions. */
-void ms_lua_push_actions_listing(lua_State *L, const ms_pipeline *pipeline);
-
 #endif

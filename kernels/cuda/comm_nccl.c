@@ -317,6 +317,7 @@ ms_status ms_nccl_connect(ms_cuda *d, ms_comm *host, ms_comm **out, ms_error *er
         free_comm(&c->base);
         return err->code;
     }
+    c->base.in_series = !c->gpu->keeps_order;
     *out = &c->base;
     return MS_OK;
 }

@@ -149,7 +149,7 @@ end
 ---@return ms.PipelineRequest
 function Stages:request(graph, batch, training)
   local schedule = self:simulate(batch, training).schedule
-  schedule:add_transfers(not training)
+  schedule:add_transfers(not training, self.pp.in_series)
   local request = {
     rank = self.pp.rank,
     owners = self.owners,

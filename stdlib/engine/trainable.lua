@@ -1,5 +1,5 @@
 -- Which of a graph's parameters the optimizer trains.
-local Executable = require "moonshard.trainer.executable"
+local Executable = require "moonshard.engine.executable"
 local check = require "moonshard.check"
 
 local trainable = {}

@@ -73,7 +73,7 @@ end
 ---@param complete ms.models.Config
 ---@return function model
 function config.model(complete)
-  local model = require("moonshard.models." .. families[complete.family].module)(complete)
+  local model = require(families[complete.family].module)(complete)
   made_from[model] = complete
   return model
 end

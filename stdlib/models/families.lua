@@ -144,7 +144,7 @@ end
 local families = {}
 
 families.gpt = {
-  module = "decoder",
+  module = "moonshard.models.decoder",
   options = {
     TRANSFORMER,
     ROTARY,
@@ -160,14 +160,14 @@ families.gpt = {
 }
 
 families.llama = {
-  module = "decoder",
+  module = "moonshard.models.decoder",
   options = { TRANSFORMER, ROTARY, DECODER, { tied = OFF } },
   fixed = LLAMA_PARTS,
   settle = settle_decoder,
 }
 
 families.yuan = {
-  module = "yuan",
+  module = "moonshard.models.yuan",
   options = { TRANSFORMER, ROTARY, { epsilon = { "number", 1e-6, above = 0 } } },
   fixed = LLAMA_PARTS,
   settle = function(o)
@@ -178,7 +178,7 @@ families.yuan = {
 }
 
 families.xl = {
-  module = "xl",
+  module = "moonshard.models.xl",
   options = {
     TRANSFORMER,
     {
@@ -192,7 +192,7 @@ families.xl = {
 }
 
 families.bert = {
-  module = "bert",
+  module = "moonshard.models.bert",
   options = {
     TRANSFORMER,
     {
@@ -219,7 +219,7 @@ families.bert = {
 }
 
 families.t5 = {
-  module = "t5",
+  module = "moonshard.models.t5",
   options = {
     TRANSFORMER,
     {
@@ -249,7 +249,7 @@ families.t5 = {
 }
 
 families.rnn = {
-  module = "rnn",
+  module = "moonshard.models.rnn",
   options = {
     {
       width = SIZE,

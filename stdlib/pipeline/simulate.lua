@@ -25,7 +25,7 @@ local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 
 ---Every rank's actions; see vm/passes/schedule.h.
 ---@class ms.PipelineActions
 ---@field add_pass fun(self, rank: integer, kind: string, stage: integer, microbatch: integer)
----@field add_transfers fun(self, forward_only: boolean?)
+---@field add_transfers fun(self, forward_only: boolean?, in_series: boolean?)
 ---@field actions fun(self, rank: integer): ms.Action[]
 ---@field play fun(self, duration: ms.Duration, alike: integer, starts: number[]?): number[]?, table[]?
 

@@ -72,10 +72,10 @@ t.test("idle shares and peaks of live microbatches are the published ones", func
   end
 end)
 
-local function with_transfers(name, size, microbatches)
+local function with_transfers(name, size, microbatches, in_series)
   local shape = { size = size, microbatches = microbatches, chunks = CHUNKS[name] }
   local simulation = read_schedule(ms.pipeline.schedules[name], shape)
-  simulation.schedule:add_transfers()
+  simulation.schedule:add_transfers(false, in_series)
   return simulation
 end
 
@@ -128,7 +128,9 @@ t.test("every schedule takes any count of microbatches, keeps its boxes apart, a
   for name in pairs(CHUNKS) do
     for _, size in ipairs { 2, 3, 4, 7 } do
       for _, microbatches in ipairs { 1, 2, 3, 5, 8, 15 } do
-        check_transfers(with_transfers(name, size, microbatches), ("%s %d %d"):format(name, size, microbatches))
+        local label = ("%s %d %d"):format(name, size, microbatches)
+        check_transfers(with_transfers(name, size, microbatches), label)
+        check_transfers(with_transfers(name, size, microbatches, true), label .. " in series")
       end
     end
   end
@@ -140,6 +142,46 @@ t.test("a send starts right after its pass, and a receive before the pass that i
     words[i] = (LETTERS[action.kind] or action.kind:sub(1, 4)) .. action.microbatch
   end
   t.equal(table.concat(words, " "), "recv1 recv2 F1 B1 send1 F2 B2 send2 recv3 F3 B3 send3")
+end)
+
+-- When the last rank ends, if both ends of a transfer wait for each other and it takes no time.
+local function end_with_blocking_starts(simulation)
+  local costs, lists, at, clocks = { forward = 1, backward = 2, backward_input = 1, backward_weight = 1 }, {}, {}, {}
+  for r = 1, #simulation.peaks do
+    lists[r], at[r], clocks[r] = simulation.schedule:actions(r - 1), 1, 0
+  end
+  local function step(r)
+    local action = lists[r][at[r]]
+    if action and costs[action.kind] then
+      clocks[r] = clocks[r] + costs[action.kind]
+      return true
+    elseif action and action.kind:find "^send" then
+      local stage = action.stage + (action.kind:find "forward" and 1 or -1)
+      local to = simulation.owners[stage + 1] + 1
+      local recv = lists[to][at[to]]
+      if recv.kind == action.kind:gsub("send", "recv") and recv.stage == stage then
+        clocks[r] = math.max(clocks[r], clocks[to])
+        clocks[to], at[to] = clocks[r], at[to] + 1
+        return true
+      end
+    end
+  end
+  repeat
+    local moved = false
+    for r = 1, #lists do
+      while step(r) do
+        at[r], moved = at[r] + 1, true
+      end
+    end
+  until not moved
+  return math.max(table.unpack(clocks))
+end
+
+t.test("on a transport that runs calls in series, no receive holds up a pass", function()
+  for _, name in ipairs { "gpipe", "1f1b" } do -- (microbatches + size - 1) forward and backward passes
+    t.equal(end_with_blocking_starts(with_transfers(name, 4, 8, true)), 33, name)
+    assert(end_with_blocking_starts(with_transfers(name, 4, 8)) > 33, name)
+  end
 end)
 
 -- How much longer a step takes than with free communication.

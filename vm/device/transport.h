@@ -70,6 +70,7 @@ typedef struct ms_started {
 struct ms_comm {
     const ms_comm_ops *ops;
     int rank, size;
+    bool in_series;       /* a started call holds up those after it, on other lines and communicators too */
     int64_t calls, bytes; /* so far. A call counts its whole tensor: what is reduced, gathered, exchanged or sent */
     int64_t starts;       /* those of the calls that were started, to be waited for later */
 };

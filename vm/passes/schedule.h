@@ -60,7 +60,8 @@ int ms_play(ms_schedule *s, const double *starts, double latency);
 /* After a deadlock: the action that a rank's next one waits for. */
 const ms_timed_action *ms_awaited(const ms_schedule *s, int rank);
 
-/* Adds sends and recvs to passes that play to the end, and numbers the boxes and frames. Call it once. */
-ms_status ms_add_transfers(ms_schedule *s, bool forward_only, ms_error *err);
+/* Adds sends and recvs to passes that play to the end, and numbers the boxes and frames. Call it once.
+ * `in_series` is for a transport on which an early recv would hold up the pass after it. */
+ms_status ms_add_transfers(ms_schedule *s, bool forward_only, bool in_series, ms_error *err);
 
 #endif

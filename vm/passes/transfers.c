@@ -27,14 +27,14 @@ static int by_finish(const void *left, const void *right) {
 }
 
 /* Empties the ranks' lists into one, in the order in which the passes end. NULL when out of memory. */
-static ms_timed_action **take_passes(ms_schedule *s, int *count) {
+static ms_timed_action **take_passes(ms_schedule *s, double latency, int *count) {
     for (int rank = 0; rank < s->n_ranks; rank++) {
         const ms_action_list *list = &s->lists[rank];
         for (int i = 0; i < list->count; i++)
             list->at[i]->duration = list->at[i]->action.kind == MS_RUN_BACKWARD ? 2 : 1;
         *count += list->count;
     }
-    ms_play(s, NULL, LATENCY);
+    ms_play(s, NULL, latency);
     ms_timed_action **passes = MS_NEW(&s->pool, ms_timed_action *, *count);
     if (!passes)
         return NULL;
@@ -159,9 +159,10 @@ static ms_status assign_memory(ms_schedule *s, bool forward_only, ms_error *err)
     return MS_OK;
 }
 
-ms_status ms_add_transfers(ms_schedule *s, bool forward_only, ms_error *err) {
+ms_status ms_add_transfers(ms_schedule *s, bool forward_only, bool in_series, ms_error *err) {
     int count = 0;
-    ms_timed_action **passes = take_passes(s, &count);
+    s->hash += in_series; /* ranks must agree on the order */
+    ms_timed_action **passes = take_passes(s, in_series ? 0 : LATENCY, &count);
     if (!passes)
         return ms_no_memory(err);
     for (int begin = 0, end = 0; begin < count; begin = end) {

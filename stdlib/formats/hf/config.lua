@@ -39,10 +39,13 @@ local config = {}
 ---@alias ms.formats.Parts table<string, ms.formats.Part>
 
 ---@type ms.formats.HfFamily[]
-local FAMILIES = {}
-for i, name in ipairs { "gpt2", "llama", "bert", "t5", "yuan" } do
-  FAMILIES[i] = require("moonshard.formats.hf." .. name)
-end
+local FAMILIES = {
+  (require "moonshard.formats.hf.gpt2"),
+  (require "moonshard.formats.hf.llama"),
+  (require "moonshard.formats.hf.bert"),
+  (require "moonshard.formats.hf.t5"),
+  (require "moonshard.formats.hf.yuan"),
+}
 
 local NO_CLASS = {
   xl = "GPT-2 with Transformer-XL's memory and relative encoding",

@@ -20,8 +20,11 @@ local megatron = {}
 ---@param tensors table<string, ms.formats.Found>
 ---@return ms.formats.MegatronFamily
 local function family_of(tensors)
-  for _, name in ipairs { "yuan", "t5", "bert" } do
-    local family = require("moonshard.formats.megatron." .. name)
+  for _, family in ipairs {
+    (require "moonshard.formats.megatron.yuan"),
+    (require "moonshard.formats.megatron.t5"),
+    (require "moonshard.formats.megatron.bert"),
+  } do
     for _, mark in ipairs(family.marks) do
       if tensors[mark] then
         return family
