@@ -26,20 +26,20 @@ end
 t.test("weights, gradients and state take 1/dp of the memory, plus two layers", { ranks = 4 }, function()
   ms.init {}
   local layers, width, bytes, parameters = 12, 96, {}, 0
-  for _, shard in ipairs { false, true } do
+  for i, shard in ipairs { false, true } do
     local before = held()
     local trainer <close> =
       ms.Trainer { model = model_of(layers, width), optimizer = ms.optim.adamw {}, shard_parameters = shard }
     trainer:step(batch_of(4))
-    bytes[shard], parameters = held() - before, 0
+    bytes[i], parameters = held() - before, 0
     for _, param in ipairs(trainer:params()) do
       parameters = parameters + param.shape[1] * (param.shape[2] or 1)
     end
   end
   local stored, layer = 16 * parameters, 12 * width * width * (4 + 4) -- a layer's whole weights and gradients
-  local activations = bytes[false] - stored
+  local activations = bytes[1] - stored
   assert(activations > 0 and activations < stored / 20, activations)
-  assert(bytes[true] <= stored / 4 + 2 * layer + activations, ("%d of %d"):format(bytes[true], bytes[false]))
+  assert(bytes[2] <= stored / 4 + 2 * layer + activations, ("%d of %d"):format(bytes[2], bytes[1]))
 end)
 
 -- Counts the calls that a listing shows, by ring.
