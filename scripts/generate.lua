@@ -33,7 +33,7 @@ training.init(args)
 
 local trainer = ms.Trainer {
   model = training.model(args),
-  dtype = args.bf16 and "bfloat16" or args.fp16 and "float16" or "float32",
+  dtype = training.dtype(args),
 }
 trainer:load(args.load)
 

@@ -287,7 +287,9 @@ function check.options(what, given, spec)
   for name, rule in pairs(spec) do
     if options[name] == nil then
       options[name] = rule[2]
-      missing = rule.required and (not missing or name < missing) and name or missing
+      if rule.required and (not missing or name < missing) then
+        missing = name
+      end
     end
   end
   if missing then

@@ -5,6 +5,8 @@ local ms = require "moonshard.base"
 local json = require "moonshard.json"
 local sorted = require "moonshard.sorted"
 
+local HEIGHTS = { [true] = 1, [false] = 0 } -- anything else that is no number leaves a gap
+
 ---@class ms.PlotOptions
 ---@field field? string what to draw of a metrics file; "loss" by default, with `val_loss` beside it
 ---@field last? integer only this many of the latest steps
@@ -41,10 +43,10 @@ local function read_metrics(path, field)
         check.fail("plot: line %d of '%s' has no step; give a file that --metrics wrote", number, path)
       end
       for key, value in pairs(record) do
-        local series = key == field and curve or key == "val_" .. field and marks or nil
+        local series = ({ [field] = curve, ["val_" .. field] = marks })[key]
         keys[key] = true
         if series then
-          series[record.step] = type(value) == "number" and value or value == true and 1 or value and 0 / 0 or 0
+          series[record.step] = type(value) == "number" and value or HEIGHTS[value] or 0 / 0
         end
       end
     end
@@ -167,7 +169,10 @@ local function draw(points, marks, options)
     local level = options.log and low ^ (1 - share) * high ^ share or low * (1 - share) + high * share
     for column = 1, width do
       local cell = cells[row * width + column - 1] or " "
-      text[column] = type(cell) == "string" and cell or ascii and "*" or utf8.char(0x2800 + cell)
+      if type(cell) ~= "string" then
+        cell = ascii and "*" or utf8.char(0x2800 + cell)
+      end
+      text[column] = cell
     end
     local label = (row == 0 or (height - 1 - row) % 3 == 0 and row > 1 or row == height - 1) and ("%.4g"):format(level)
     lines[#lines + 1] = ("%10s |%s"):format(label or "", (table.concat(text):gsub(" +$", "")))

@@ -108,7 +108,9 @@ function sizes.merge(own, twin)
   elseif type(own) == "string" and type(twin) == "string" then
     local numbers = twin:gmatch(NUMBER)
     return (own:gsub(NUMBER, function(number)
-      return number ~= numbers() and (number:find "%D" and "?" or "-1") or nil
+      if number ~= numbers() then
+        return number:find "%D" and "?" or "-1"
+      end
     end))
   elseif math.type(own) == "integer" and own ~= twin then
     return -1
@@ -169,7 +171,11 @@ function sizes.fix(program, fed)
     local declared = journal.opened[name]
     local fits = declared and #shape == #declared
     for axis, size in ipairs(fits and declared or {}) do
-      fits, any = fits and (size == -1 or size == shape[axis]), size == -1 and math.min(any, shape[axis]) or any
+      if size == -1 then
+        any = math.min(any, shape[axis])
+      elseif size ~= shape[axis] then
+        fits = false
+      end
     end
     if declared and not fits then
       local have, want = check.shape_text(shape), check.shape_text(declared)
@@ -198,7 +204,12 @@ function core.Variable.__index(variable, key)
   local program, name = get_field(variable, "program"), get_field(variable, "name")
   if not value then
     local declared = program.journal.declared[name]
-    return declared and (key == "shape" and copy(declared) or key == "ndim" and #declared or "float32")
+    if not declared then
+      return nil
+    elseif key == "shape" then
+      return copy(declared)
+    end
+    return key == "ndim" and #declared or "float32"
   end
   local twin = sizes.twin(program)
   return twin and sizes.merge(value, get_field(twin:find_var(name), key)) or value

@@ -7,7 +7,12 @@ local core = require "moonshard.core"
 ---@return string[] results by rank + 1; nil counts as ""
 return function(what, work)
   local done, result = pcall(work)
-  local own = done and result and "+" .. result or not done and "-" .. tostring(result) or ""
+  local own = ""
+  if not done then
+    own = "-" .. tostring(result)
+  elseif result then
+    own = "+" .. result
+  end
   local results = core.gather_strings(own, what)
   for i, text in ipairs(results) do
     if text:sub(1, 1) == "-" then

@@ -14,15 +14,15 @@
 
 enum { STRETCHES = 8, LEAST_STRETCH = 1 << 12 /* elements */ };
 
-static ms_holding check_part(lua_State *L, int index, bool writing) {
+static ms_local_shard check_part(lua_State *L, int index, bool writing) {
     luaL_checktype(L, index, LUA_TTABLE);
     int top = lua_gettop(L);
-    ms_holding part;
+    ms_local_shard part;
     ms_error err;
     if (!writing && lua_getfield(L, index, "tensor") != LUA_TNIL) {
         const ms_tensor *t = ms_lua_check_tensor(L, -1);
         lua_settop(L, top);
-        return (ms_holding){
+        return (ms_local_shard){
             t->desc, ms_whole_region(&t->desc), t->device, t->data, .copies = 1, .leads = ms_lua_context(L)->rank == 0};
     }
     lua_getfield(L, index, "scope");
@@ -32,12 +32,12 @@ static ms_holding check_part(lua_State *L, int index, bool writing) {
     if (!entry)
         ms_lua_error(L, "the scope has no variable '%s'", name);
     if (lua_getfield(L, index, "optimizer") == LUA_TNIL) {
-        ms_lua_try(L, ms_entry_holding(ms_lua_context(L), entry, &part, &err), &err);
+        ms_lua_try(L, ms_entry_shard(ms_lua_context(L), entry, &part, &err), &err);
     } else {
         ms_optimizer *o = ms_lua_check_optimizer(L, lua_gettop(L));
         lua_getfield(L, index, "quantity");
         ms_quantity what = ms_lua_check_quantity(L, -1);
-        ms_lua_try(L, ms_optimizer_holding(o, name, what, &part, &err), &err);
+        ms_lua_try(L, ms_optimizer_shard(o, name, what, &part, &err), &err);
     }
     if (lua_getfield(L, index, "rows") != LUA_TNIL) {
         part.whole.dims[0] = ms_lua_get_integer(L, index, "rows", 0);
@@ -52,7 +52,7 @@ static ms_holding check_part(lua_State *L, int index, bool writing) {
 
 /* describe_part(part): its dtype and `whole` shape, its region as the manifest has it, and its copies. */
 static int l_describe_part(lua_State *L) {
-    ms_holding part = check_part(L, 1, false);
+    ms_local_shard part = check_part(L, 1, false);
     lua_newtable(L);
     ms_lua_set_desc(L, &part.region.slice);
     ms_lua_push_shape(L, &part.whole);
@@ -70,19 +70,19 @@ static int l_describe_part(lua_State *L) {
 /* fill_part(part, slice): from a tensor that is the part's whole slice, or with zeros. */
 static int l_fill_part(lua_State *L) {
     const ms_tensor *slice = lua_isnoneornil(L, 2) ? NULL : ms_lua_check_tensor(L, 2);
-    ms_holding part = check_part(L, 1, true);
+    ms_local_shard part = check_part(L, 1, true);
     if (slice && !ms_same_shape(&slice->desc, &part.region.slice))
         ms_lua_error(L, "load: the source gave %s for a slice of %s", ms_shape_str(&slice->desc).text,
                      ms_shape_str(&part.region.slice).text);
     ms_dtype dtype = slice ? slice->desc.dtype : part.whole.dtype;
     const char *data = slice ? (char *)slice->data + (size_t)part.region.first * ms_dtype_size(dtype) : NULL;
     ms_error err;
-    ms_lua_try(L, ms_holding_fill(ms_lua_context(L), &part, data, dtype, &err), &err);
+    ms_lua_try(L, ms_fill_local_shard(ms_lua_context(L), &part, data, dtype, &err), &err);
     return 0;
 }
 
 /* Room for a block of a part that is not on the host. */
-static char *staging_for(lua_State *L, const ms_holding *part) {
+static char *staging_for(lua_State *L, const ms_local_shard *part) {
     size_t bytes = ms_region_bytes(&part->region);
     return part->device->is_host ? NULL : ms_lua_scratch(L, bytes < MS_BLOCK_BYTES ? bytes : MS_BLOCK_BYTES, 1);
 }
@@ -92,7 +92,7 @@ typedef struct host_block {
     size_t bytes;
 } host_block;
 
-static host_block fetch_block(lua_State *L, const ms_holding *part, size_t at, char *staged) {
+static host_block fetch_block(lua_State *L, const ms_local_shard *part, size_t at, char *staged) {
     size_t left = ms_region_bytes(&part->region) - at;
     host_block block = {(const char *)part->data + at, left < MS_BLOCK_BYTES ? left : MS_BLOCK_BYTES};
     if (staged) {
@@ -121,7 +121,7 @@ static bool is_finite(host_block block, ms_dtype dtype) {
 
 /* part_is_finite(part) */
 static int l_part_is_finite(lua_State *L) {
-    ms_holding part = check_part(L, 1, false);
+    ms_local_shard part = check_part(L, 1, false);
     char *staged = staging_for(L, &part);
     bool finite = true;
     for (size_t at = 0; finite && at < ms_region_bytes(&part.region); at += MS_BLOCK_BYTES)
@@ -136,7 +136,7 @@ static int l_write_part(lua_State *L) {
     ms_stored_tensor *t;
     ms_error err;
     ms_lua_try(L, ms_safetensors_find(s, luaL_checkstring(L, 2), &t, &err), &err);
-    ms_holding part = check_part(L, 3, false);
+    ms_local_shard part = check_part(L, 3, false);
     size_t bytes = ms_region_bytes(&part.region), blocks = (bytes + MS_BLOCK_BYTES - 1) / MS_BLOCK_BYTES;
     char *digits = ms_lua_scratch(L, blocks + 1, MS_CHECKSUM_DIGITS);
     char *staged = staging_for(L, &part);
@@ -218,19 +218,19 @@ static int l_read(lua_State *L) {
 }
 
 /* By way of host memory, a stretch at a time. */
-static ms_status load_staged(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor *t, ms_holding part,
+static ms_status load_staged(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor *t, ms_local_shard part,
                              const ms_tensor *staged, ms_error *err) {
     ms_region *r = &part.region;
     for (int64_t end = r->first + r->count; r->first < end; r->first += r->count) {
         r->count = end - r->first < staged->desc.dims[0] ? end - r->first : staged->desc.dims[0];
         MS_TRY(ms_checkpoint_read(c, t, r, staged->data, err));
-        MS_TRY(ms_holding_fill(ctx, &part, staged->data, t->desc.dtype, err));
+        MS_TRY(ms_fill_local_shard(ctx, &part, staged->data, t->desc.dtype, err));
         part.data = (char *)part.data + ms_region_bytes(r);
     }
     return MS_OK;
 }
 
-static ms_status load(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor *t, const ms_holding *part,
+static ms_status load(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor *t, const ms_local_shard *part,
                       ms_error *err) {
     if (!ms_same_shape(&t->desc, &part->whole))
         return ms_fail(err, MS_ESHAPE, "a tensor of %s in '%s' cannot fill one of %s", ms_shape_str(&t->desc).text,
@@ -247,7 +247,7 @@ static ms_status load(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor
 
 /* load(key, part) */
 static int l_load(lua_State *L) {
-    ms_holding part = check_part(L, 3, true);
+    ms_local_shard part = check_part(L, 3, true);
     ms_error err;
     ms_lua_try(L, load(ms_lua_context(L), check_open(L), check_key(L, 2), &part, &err), &err);
     return 0;

@@ -22,7 +22,10 @@ local function form_of(value)
     list = list and value[count] ~= nil
     object = object and type(key) == "string" and is_plain(key) and key:sub(1, 1) ~= "$"
   end
-  return object and "object" or list and "list" or "pairs"
+  if object then
+    return "object"
+  end
+  return list and "list" or "pairs"
 end
 
 ---@param value any
@@ -34,8 +37,10 @@ local function pack(value, add_tensor, where, depth)
   local kind = type(value)
   if check.is_tensor(value) then
     return { ["$tensor"] = add_tensor(value) }
+  elseif kind == "number" and value ~= value then
+    return { ["$float"] = "nan" }
   elseif kind == "number" and value - value ~= 0 then
-    return { ["$float"] = value > 0 and "inf" or value < 0 and "-inf" or "nan" }
+    return { ["$float"] = value > 0 and "inf" or "-inf" }
   elseif kind == "string" and not is_plain(value) then
     return { ["$bytes"] = value:gsub(".", function(byte)
       return ("%02x"):format(byte:byte())

@@ -18,7 +18,11 @@ stored.FLAGS = {
 ---@param path string
 ---@return string
 function stored.place(path)
-  return path:find "%.json$" and (core.stat(path) or {}).kind == "file" and (path:match "^(.+)/" or ".") or path
+  local about = path:find "%.json$" and core.stat(path)
+  if about and about.kind == "file" then
+    return path:match "^(.+)/" or "."
+  end
+  return path
 end
 
 ---@param path string

@@ -28,7 +28,10 @@ function measure.tolerance(trainer, graph)
   for _, variable in ipairs(graph.program.handle:variables()) do
     used[variable.dtype or "float32"] = true
   end
-  return used.bfloat16 and TOLERANCES[1] or used.float16 and TOLERANCES[2] or TOLERANCES[3]
+  if used.bfloat16 then
+    return TOLERANCES[1]
+  end
+  return TOLERANCES[used.float16 and 2 or 3]
 end
 
 ---The largest of the ranks' numbers, with NaN as infinity. Each rank judges its own copies, and all decide alike.

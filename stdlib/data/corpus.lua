@@ -116,7 +116,10 @@ end
 ---@return ms.Tensor
 function corpus.decode(source, bytes, count)
   local stored = source.stored or "uint8"
-  local dtype = stored == "bool" and stored or stored:find "float" and "float32" or "int64"
+  local dtype = stored
+  if stored ~= "bool" then
+    dtype = stored:find "float" and "float32" or "int64"
+  end
   return ms.from_bytes(bytes, { count, table.unpack(source.row or {}) }, stored, dtype)
 end
 

@@ -111,7 +111,10 @@ function inputs.report(source, fields, counts)
     names[#names + 1], names[name] = not names[name] and name or nil, true
   end
   local files = source.others and ", from " .. some_files(#source.list, source.list[1].path) or ""
-  local noun = fields[2] and "pair" or source.leader and "record" or "document"
+  local noun = source.leader and "record" or "document"
+  if fields[2] then
+    noun = "pair"
+  end
   local empty = counts.empty > 0 and (" (and %d empty, left out)"):format(counts.empty) or ""
   local scored = source.leader and records.describe(fields, source.leader.record, counts.used) or "all is scored"
   if source.others and source.others[1] then

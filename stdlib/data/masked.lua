@@ -45,7 +45,12 @@ local function hide(tokens, draw, o)
   end
   for _, at in ipairs(random.choose(places, math.max(math.floor(#places * o.rate + 0.5), 1), draw)) do
     local fate = draw(10)
-    labels[at], tokens[at] = tokens[at], fate < 8 and o.mask or fate == 8 and draw(o.vocabulary) or tokens[at]
+    labels[at] = tokens[at]
+    if fate < 8 then
+      tokens[at] = o.mask
+    elseif fate == 8 then
+      tokens[at] = draw(o.vocabulary)
+    end
   end
   return labels
 end

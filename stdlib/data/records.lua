@@ -183,7 +183,9 @@ function records.describe(fields, record, used)
   local prompt, read, unread = {}, {}, {}
   for i, field in ipairs(fields) do
     read[folded(field.key)] = true
-    prompt[#prompt + 1] = i < #fields and (not field.optional or used >> i - 1 & 1 == 1) and field.key or nil
+    if i < #fields and (not field.optional or used >> i - 1 & 1 == 1) then
+      prompt[#prompt + 1] = field.key
+    end
   end
   for _, field in ipairs(record) do
     unread[#unread + 1] = not read[folded(field.key)] and field.key ~= "" and field.key or nil

@@ -83,7 +83,10 @@ end
 ---@return ms.Graph
 function graphs.find(trainer, batch, training)
   -- What a rank does alone is kept apart, so that all ranks rebuild the rest at the same moments.
-  local cache = trainer.graphs[training and "training" or batch.alone and "alone" or "inference"]
+  local cache = trainer.graphs.training
+  if not training then
+    cache = batch.alone and trainer.graphs.alone or trainer.graphs.inference
+  end
   local old = cache:get(batch.key) ---@type ms.Graph?
   if not old then
     return cache:add(batch.key, build(trainer, outline_of(batch), training, Reads.new()))

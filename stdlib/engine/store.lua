@@ -109,7 +109,10 @@ function Store:distribute(graph, pipeline)
   for _, spec in ipairs(graph.params) do
     local entry, needed = self:stored(spec.name), pipeline.holders[spec.name] or 0
     local maker = pipeline.owners[pipeline.cuts[spec.layer + 1] + 1]
-    spec.holders = entry and entry.holders or needed ~= 0 and needed or 1 << maker
+    spec.holders = entry and entry.holders
+    if not spec.holders then
+      spec.holders = needed ~= 0 and needed or 1 << maker
+    end
     if needed & ~spec.holders ~= 0 then
       local message = "param '%s' is on pipeline rank %s, but this call of the model reads it on %s; use it in the "
         .. "same layers in every call, or give layers their stages with ms.layer(name, { stage = ... })"

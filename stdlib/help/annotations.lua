@@ -29,7 +29,11 @@ local HIDDEN = { package = true, private = true }
 local function split(text, separator)
   local depth = 0
   for at, character in text:gmatch "()([][(){}<>, ])" do
-    depth = depth + (character:find "[[({<]" and 1 or character:find "[])}>]" and -1 or 0)
+    if character:find "[[({<]" then
+      depth = depth + 1
+    elseif character:find "[])}>]" then
+      depth = depth - 1
+    end
     if depth == 0 and character == separator and not text:sub(at - 1, at - 1):find "[:|,]" then
       return text:sub(1, at - 1), text:match("^ *(.*)", at + 1)
     end

@@ -244,7 +244,8 @@ families.t5 = {
       o.buckets, o.max_distance = o.buckets or 32, o.max_distance or 128
     end
     o.decoder_layers, o.norm = o.decoder_layers or o.layers, original and "rms" or "layer"
-    o.activation, o.epsilon = o.activation or original and "relu" or "gelu", o.epsilon or original and 1e-6 or 1e-5
+    o.activation = o.activation or (original and "relu" or "gelu")
+    o.epsilon = o.epsilon or (original and 1e-6 or 1e-5)
   end,
 }
 

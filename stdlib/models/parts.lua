@@ -80,7 +80,10 @@ end
 function parts.positions(o, options)
   local rows = ms.param("positions.weight", { o.context, o.width }, options)
   return function(length, positions)
-    return positions and ms.embedding(rows, positions) or length < o.context and ms.slice(rows, 1, 1, length) or rows
+    if positions then
+      return ms.embedding(rows, positions)
+    end
+    return length < o.context and ms.slice(rows, 1, 1, length) or rows
   end
 end
 

@@ -35,7 +35,11 @@ return function(name, x, outputs, taps, given)
   x = x:cast(weight.dtype)
   local cached = ms.is_caching() and look_back(x, options.positions)
   for tap = 1, taps do
-    window[tap] = tap == taps and x or cached and cached(taps - tap) or x:shift(2, taps - tap)
+    if tap == taps then
+      window[tap] = x
+    else
+      window[tap] = cached and cached(taps - tap) or x:shift(2, taps - tap)
+    end
   end
   local by_tap = weight:transpose(2, 3):reshape { outputs, taps * width }
   local y = ms.matmul(ms.concat(window, 3), by_tap, { transpose_y = true })

@@ -45,7 +45,10 @@ function relative.bias(name, heads, length, given)
   end
   for ahead = 1 - check.argument(title, "length", length, common.SIZE), length - 1 do
     local bucket = bucket_of(math.abs(ahead), each_way, o.max_distance)
-    ids[#ids + 1] = ahead <= 0 and bucket or o.causal and 0 or each_way + bucket
+    if ahead > 0 then
+      bucket = o.causal and 0 or each_way + bucket
+    end
+    ids[#ids + 1] = bucket
   end
   local _ <close> = ms.name_scope(name)
   local placement = heads % common.tp_size() == 0 and { tp = ms.split(2) } or nil -- attention names what is wrong

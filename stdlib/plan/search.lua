@@ -247,7 +247,9 @@ function Search:run(ranks, wanted)
   while planned < MOST_PLANS and compiles < MOST_COMPILES do
     local first
     for _, queue in ipairs(queues) do
-      first = queue[1] and (not first or queue[1].seconds < first[1].seconds) and queue or first
+      if queue[1] and (not first or queue[1].seconds < first[1].seconds) then
+        first = queue
+      end
     end
     if not first or best[wanted] and best[wanted].step_ms <= 1000 * first[1].seconds then
       break

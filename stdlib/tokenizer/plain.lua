@@ -20,7 +20,10 @@ function plain.bpe(found)
       if not a then
         check.fail("'%s', line %d: a merge must be two tokens with a space between them", path, number)
       elseif not (vocab[a] and vocab[b] and vocab[a .. b]) then
-        local lacking = not vocab[a] and a or not vocab[b] and b or a .. b
+        local lacking = vocab[a] and b or a
+        if vocab[lacking] then
+          lacking = a .. b
+        end
         check.fail("'%s', line %d: '%s' is not in '%s'; are they a pair?", path, number, lacking, found["vocab.json"])
       end
       merges[#merges + 1] = a .. " " .. b

@@ -103,7 +103,10 @@ local function amend(file, found, given, usual)
     file[key] = value ~= json.null and value or nil
   end
   local added, class = Added.new(file.model.vocab), named_class(given.tokenizer_class, file)
-  local defaults = class and class.defaults or usual and present_defaults(usual, found, added) or {}
+  local defaults = class and class.defaults
+  if not defaults then
+    defaults = usual and present_defaults(usual, found, added) or {}
+  end
   class = class or usual
   local where = found["tokenizer_config.json"] or found["special_tokens_map.json"]
   local all = settings.complete(given, defaults, class, where)

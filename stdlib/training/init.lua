@@ -15,6 +15,7 @@ return check.entries {
   dataset = data.dataset,
   datasets = data.datasets,
   model = model.build,
+  dtype = setup.dtype,
   optimizer = setup.optimizer,
   trainer = setup.trainer,
   plan = setup.plan,

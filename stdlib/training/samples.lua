@@ -54,7 +54,7 @@ function samples.check_flags(args)
       check.fail("--%s has no meaning for a model of the family %s; leave it out", flag, args.model)
     end
   end
-  local shortest = args.model == "bert" and 5 or args.model == "t5" and 3 or 1
+  local shortest = ({ bert = 5, t5 = 3 })[args.model] or 1
   if samples.are_streams(args) and (args.rampup_batch_size or args.data_path and #args.data_path > 1) then
     check.fail "each row of this model reads on through one text, so it takes no blend and no --rampup-batch-size"
   elseif args.seq_length < shortest then

@@ -93,6 +93,16 @@ local function with_token_tables(lora)
   return options
 end
 
+---The dtype of the flags.
+---@param args table
+---@return string
+function setup.dtype(args)
+  if args.bf16 then
+    return "bfloat16"
+  end
+  return args.fp16 and "float16" or "float32"
+end
+
 ---The Trainer of the flags, with what --load names.
 ---@param args table
 ---@param model function
@@ -109,7 +119,7 @@ function setup.trainer(args, model, more)
     model = model,
     optimizer = setup.optimizer(args),
     micro_batch_size = args.micro_batch_size,
-    dtype = args.bf16 and "bfloat16" or args.fp16 and "float16" or "float32",
+    dtype = setup.dtype(args),
     loss_scale = args.loss_scale or args.fp16 and dynamic or nil,
     shard_optimizer = args.use_distributed_optimizer,
     shard_parameters = args.fsdp_size or args.fsdp,

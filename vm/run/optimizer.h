@@ -3,7 +3,7 @@
 #define MS_OPTIMIZER_H
 
 #include "vm/device/update_kernels.h"
-#include "vm/run/holding.h"
+#include "vm/run/local_shard.h"
 
 typedef struct ms_optimizer ms_optimizer;
 
@@ -122,7 +122,7 @@ ms_status ms_optimizer_read(ms_optimizer *o, int i, ms_quantity what, const char
 ms_status ms_optimizer_write(ms_optimizer *o, int i, const ms_tensor *whole, ms_error *err);
 
 /* This rank's part of a parameter's master or moment. */
-ms_status ms_optimizer_holding(ms_optimizer *o, const char *name, ms_quantity what, ms_holding *out, ms_error *err);
+ms_status ms_optimizer_shard(ms_optimizer *o, const char *name, ms_quantity what, ms_local_shard *out, ms_error *err);
 
 /* For a custom rule, whose optimizer is not sharded: new views of parameter i's master, moment or gradient, and of the
  * scalar that unscales and clips the gradients. */

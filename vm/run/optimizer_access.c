@@ -151,7 +151,7 @@ ms_status ms_optimizer_write(ms_optimizer *o, int i, const ms_tensor *whole, ms_
     return status;
 }
 
-ms_status ms_optimizer_holding(ms_optimizer *o, const char *name, ms_quantity what, ms_holding *out, ms_error *err) {
+ms_status ms_optimizer_shard(ms_optimizer *o, const char *name, ms_quantity what, ms_local_shard *out, ms_error *err) {
     int i = ms_optimizer_find(o, name);
     MS_TRY(ms_optimizer_check_mesh(o, err));
     if (i < 0 || (int)what - MS_MOMENT1 >= o->layout.moments)
@@ -159,7 +159,7 @@ ms_status ms_optimizer_holding(ms_optimizer *o, const char *name, ms_quantity wh
     const ms_held_parameter *p = &o->parameters[i];
     if (what == MS_WEIGHT && p->version != p->entry->version)
         MS_TRY(ms_follow_parameters(o, err));
-    MS_TRY(ms_entry_holding(o->context, p->entry, out, err));
+    MS_TRY(ms_entry_shard(o->context, p->entry, out, err));
     const ms_segment *s = ms_owned_segment(o, i);
     out->data = (float *[]){s->weight, s->gradient, s->m, s->v}[what];
     out->whole.dtype = out->region.slice.dtype = MS_F32;

@@ -94,7 +94,10 @@ local function activation(args, is_core)
   else
     tanh = tanh or args.openai_gelu
   end
-  return args.swiglu and "swiglu" or tanh and "gelu" or "gelu_exact"
+  if args.swiglu then
+    return "swiglu"
+  end
+  return tanh and "gelu" or "gelu_exact"
 end
 
 ---An argument, or the rule's default.

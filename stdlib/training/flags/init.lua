@@ -237,7 +237,11 @@ local function check_pipeline(args)
       .. "change one of them, or use --vpp, which allows uneven stages"
     check.fail(message, layers, args.pp, per_stage)
   end
-  args.vpp = per_stage and layers // (args.pp * per_stage) or args.vpp or args.schedule == "zb-v" and 2 or 1
+  if per_stage then
+    args.vpp = layers // (args.pp * per_stage)
+  elseif not args.vpp then
+    args.vpp = args.schedule == "zb-v" and 2 or 1
+  end
   if args.pp > 1 and layers // args.pp < args.vpp then
     local message = "--num-layers %d cannot fill --pp %d x --vpp %d stages; add layers, or use fewer stages"
     check.fail(message, layers, args.pp, args.vpp)

@@ -39,7 +39,7 @@ local function declare(parser, flag)
   return parser
     :option(names)
     :description(help)
-    :argname(rule[1] == "string" and "TEXT" or rule[1] == "integer" and "N" or "X")
+    :argname(({ string = "TEXT", integer = "N" })[rule[1]] or "X")
     :args(flag.args or 1)
     :convert(rule[1] == "string" and tostring or to_number)
 end

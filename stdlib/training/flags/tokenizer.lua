@@ -37,7 +37,10 @@ local LOWERCASE = { BertWordPieceLowerCase = true, BertWordPieceCase = false }
 ---@param args table
 local function check_flags(args)
   local kind = args.tokenizer_type
-  local given = args.merge_file and TYPES.GPT2BPETokenizer or args.vocab_file and "--vocab-file" or "--tokenizer"
+  local given = args.vocab_file and "--vocab-file" or "--tokenizer"
+  if args.merge_file then
+    given = TYPES.GPT2BPETokenizer
+  end
   if args.tokenizer and (args.vocab_file or args.merge_file) then
     check.fail "--tokenizer conflicts with --vocab-file and --merge-file; give it or them"
   elseif args.merge_file and not args.vocab_file then

@@ -1,4 +1,4 @@
-#include "vm/run/holding.h"
+#include "vm/run/local_shard.h"
 
 #include "vm/run/shard.h"
 
@@ -6,7 +6,7 @@
 
 enum { STAGED_ELEMENTS = 1 << 18 };
 
-ms_status ms_entry_holding(ms_context *ctx, const ms_entry *entry, ms_holding *out, ms_error *err) {
+ms_status ms_entry_shard(ms_context *ctx, const ms_entry *entry, ms_local_shard *out, ms_error *err) {
     ms_group *tp = NULL, *dp = NULL, *pp = NULL;
     MS_TRY(ms_find_group(ctx, MS_RING_TP, &tp, err));
     MS_TRY(ms_find_group(ctx, MS_RING_DP, &dp, err));
@@ -19,7 +19,7 @@ ms_status ms_entry_holding(ms_context *ctx, const ms_entry *entry, ms_holding *o
         MS_TRY(ms_find_group(ctx, split->ring_id, &group, err));
         shards *= group == tp ? 1 : group->size;
     }
-    *out = (ms_holding){
+    *out = (ms_local_shard){
         .whole = entry->whole,
         .device = entry->tensor->device,
         .data = entry->tensor->data,
@@ -39,14 +39,14 @@ ms_status ms_entry_holding(ms_context *ctx, const ms_entry *entry, ms_holding *o
     return MS_OK;
 }
 
-static ms_status upload(const ms_holding *part, int64_t at, const void *data, int64_t count, ms_error *err) {
+static ms_status upload(const ms_local_shard *part, int64_t at, const void *data, int64_t count, ms_error *err) {
     size_t size = ms_dtype_size(part->whole.dtype);
     MS_TRY(part->device->ops->upload(part->device, (char *)part->data + (size_t)at * size, data, (size_t)count * size,
                                      err));
     return part->device->ops->sync(part->device, err);
 }
 
-static ms_status convert(ms_device *host, const ms_holding *part, const char *data, ms_dtype dtype, void *staged,
+static ms_status convert(ms_device *host, const ms_local_shard *part, const char *data, ms_dtype dtype, void *staged,
                          ms_error *err) {
     for (int64_t at = 0; at < part->region.count; at += STAGED_ELEMENTS) {
         int64_t count = part->region.count - at < STAGED_ELEMENTS ? part->region.count - at : STAGED_ELEMENTS;
@@ -61,7 +61,8 @@ static ms_status convert(ms_device *host, const ms_holding *part, const char *da
     return MS_OK;
 }
 
-ms_status ms_holding_fill(ms_context *ctx, const ms_holding *part, const void *data, ms_dtype dtype, ms_error *err) {
+ms_status ms_fill_local_shard(ms_context *ctx, const ms_local_shard *part, const void *data, ms_dtype dtype,
+                              ms_error *err) {
     if (part->region.count == 0)
         return MS_OK;
     if (!data) {
