@@ -205,7 +205,7 @@ function core.Variable.__index(variable, key)
   if not value then
     local declared = program.journal.declared[name]
     if not declared then
-      return nil
+      return value
     elseif key == "shape" then
       return copy(declared)
     end
