@@ -6,7 +6,7 @@ local training = ms.training
 local args = training.parse(arg, {
   description = "Continues a prompt with the model of --load.",
   only = [[--load --tokenizer --vocab-file --merge-file --tokenizer-type --eod-id
-    --tp --pp --bf16 --fp16 --device --seed]],
+    --tp --pp --fsdp --fsdp-size --bf16 --fp16 --device --seed]],
   flags = {
     { "--prompt", { "string" }, "The text to continue (the start of a document)" },
     { "--length --out-seq-length", { "integer", 100, min = 0 }, "The most tokens to add" },
@@ -34,6 +34,7 @@ training.init(args)
 local trainer = ms.Trainer {
   model = training.model(args),
   dtype = training.dtype(args),
+  shard_parameters = args.fsdp_size or args.fsdp,
 }
 trainer:load(args.load)
 

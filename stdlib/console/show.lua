@@ -51,10 +51,12 @@ local function show_trainer(trainer)
   for i = 1, math.min(#params, MOST_ITEMS) do
     local param = params[i]
     local kind = param.dtype .. check.shape_text(param.shape)
+    local splits = { param.split and trainer.mesh.tp.size > 1 and ("split(%d) over tp"):format(param.split) or nil }
+    splits[#splits + 1] = param.shard and ("split(%d) over fsdp"):format(param.shard)
     lines[i + 1] = ("  %s  %s  %s%s%s"):format(
       param.name .. (" "):rep(widest[1] - #param.name),
       kind .. (" "):rep(widest[2] - #kind),
-      param.split and trainer.mesh.tp.size > 1 and ("split(%d) over tp"):format(param.split) or "replicated",
+      splits[1] and table.concat(splits, ", ") or "replicated",
       trainer.mesh.pp.size > 1 and ", pp " .. table.concat(param.ranks, " and ") or "",
       param.trainable and "" or ", frozen"
     )

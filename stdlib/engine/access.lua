@@ -29,6 +29,7 @@ function Trainer:params()
       dtype = spec.dtype,
       trainable = spec.trainable,
       split = spec.split,
+      shard = spec.shard,
       ranks = self.store:ranks(spec.holders),
       elements = elements,
       local_elements = local_elements,

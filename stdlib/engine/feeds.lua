@@ -68,7 +68,9 @@ local function exchange_rows(what, mesh, rows)
     return feeds.share_rows(rows * mesh.dp.size, mesh.dp.size)
   end
   local doing = ("calling %s on ms.from_rows feeds"):format(what)
-  core.handshake(0, core.hash(doing), doing, "every rank must make the same call with such feeds, even with no rows")
+  local hint = "every rank must make the same call with such feeds, even with no rows; only predict may run alone, "
+    .. "and not with tp, pp or shard_parameters"
+  core.handshake(0, core.hash(doing), doing, hint)
   local counts = core.run_op("all_gather", { core.tensor({ rows }, "int64") }, nil, 1, 0)[1]:totable()
   local first_row, tp = { 0 }, mesh.tp.size
   for rank = 0, #counts - 1 do

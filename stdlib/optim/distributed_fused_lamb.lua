@@ -91,8 +91,8 @@ function Lamb:settings(binding)
   refuse(o.parameters, "parameters", only .. "has trainable")
   refuse(check.is_variable(o.learning_rate), "a variable as learning_rate", only .. "takes a number or a function")
   if binding.sharding then
-    refuse(o.nproc_per_node, "nproc_per_node", "conflicts with shard_parameters, which takes that size itself")
-    refuse(not o.clip_after_allreduce, "clip_after_allreduce = false", "needs gradients that are not sharded")
+    refuse(o.nproc_per_node, "nproc_per_node", "conflicts with shard_parameters; give that option the number")
+    refuse(not o.clip_after_allreduce, "clip_after_allreduce = false", "conflicts with shard_parameters")
   end
   local rings, dp = block_rings(o), ms.mesh().dp
   return setmetatable({

@@ -43,7 +43,9 @@ function report.heading(trainer)
   local device, description = ms.device()
   ms.print(("device: %s (%s)"):format(device, description))
   local pipeline = pp > 1 and ("pp %d x "):format(pp) or ""
-  ms.print(("ranks: %d (tp %d x %sdp %d)"):format(ms.world_size(), tp, pipeline, mesh.dp.size))
+  local sharding = trainer.store.sharding
+  local sharded = sharding and (", parameters sharded over %d"):format(sharding.within.size) or ""
+  ms.print(("ranks: %d (tp %d x %sdp %d%s)"):format(ms.world_size(), tp, pipeline, mesh.dp.size, sharded))
   local config = models.describe(trainer.options.model)
   if config then
     ms.print(("model: %s%s"):format(config.family, config.form and (" (%s form)"):format(config.form) or ""))

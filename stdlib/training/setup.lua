@@ -2,6 +2,7 @@
 local ms = require "moonshard.base"
 local Run = require "moonshard.checkpoint.run"
 local Writer = require "moonshard.checkpoint.writer"
+local check = require "moonshard.check"
 local duration = require "moonshard.training.duration"
 local loop = require "moonshard.training.loop"
 local optim = require "moonshard.optim"
@@ -20,6 +21,11 @@ function setup.init(args)
     options[key] = args[key]
   end
   local mesh = ms.init(options)
+  if args.fsdp and mesh.dp.size == 1 then
+    ms.notice "--fsdp has nothing to shard over, since dp is 1"
+  elseif args.use_distributed_optimizer and args.fsdp_size and args.fsdp_size > 1 and args.fsdp_size < mesh.dp.size then
+    check.fail "--use-distributed-optimizer cannot shard the state further than --fsdp-size does; leave one out"
+  end
   if args.save then
     local run = Run.of(args)
     if args.loaded and args.loaded.run and not args.finetune then

@@ -256,6 +256,6 @@ Test(optimizer, reduces_a_bucket_while_backward_goes_on_and_sends_no_more_than_i
                      "..start-scatter1:64 ..finish scatter1:64 sum1:5 sum1:8 gather1:64 gather1:64 ");
     cr_assert_str_eq(traffic_of(2, MS_RING_NONE),
                      "..start-sum1:256 ..finish sum1:256 sum1:5 sum1:8 gather2:128 gather2:128 ");
-    cr_assert_str_eq(traffic_of(2, 3), "..start-scatter2:128 ..finish sum3:128 scatter2:128 sum3:128 sum1:5 sum1:8 "
+    cr_assert_str_eq(traffic_of(2, 3), "..start-scatter2:128 ..finish scatter2:128 sum3:128 sum3:128 sum1:5 sum1:8 "
                                        "gather2:128 gather2:128 ");
 }

@@ -88,6 +88,26 @@ t.test("a run resumes into sharding, out of it, and at another size", function()
   same_run(resumed, whole, "resumed")
 end)
 
+t.test("evaluate and generate take --fsdp, and give one rank's answers", function()
+  local folder, text = t.path(), support.text_file()
+  local _, started = support.train(2, { ("--fsdp --train-iters 2 --data-path %s --save %s"):format(text, folder) })
+  t.contains(started, "ranks: 2 (tp 1 x dp 2, parameters sharded over 2)")
+  local function answers(ranks)
+    local script = support.script_of {
+      ("generate --fsdp --load %s --prompt owl --length 8 --greedy"):format(folder),
+      ("evaluate --fsdp --load %s --data-path %s --eval-iters 2 --global-batch-size 5"):format(folder, text),
+    }
+    local result = t.run { "run", "-n", ranks, script }
+    assert(result.code == 0, result.stderr)
+    return result.stdout:match "owl[^\n]*", tonumber(result.stdout:match "loss ([%d.]+)"), result.stderr
+  end
+  local sample, loss, notices = answers(1)
+  t.contains(notices, "--fsdp has nothing to shard over")
+  local sharded_sample, sharded_loss = answers(3)
+  t.equal(sharded_sample, assert(sample))
+  t.close(sharded_loss, loss, { atol = 1e-5 })
+end)
+
 t.test("a size that does not divide dp is refused by its flag", function()
   local result = t.run(support.words("run -n 3 pretrain_gpt --fsdp-size 2 " .. support.TINY))
   t.equal(result.code, 1)

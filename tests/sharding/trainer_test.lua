@@ -114,6 +114,8 @@ t.test("parameters and gradients are read and set whole", { ranks = 3 }, functio
   t.equal(trainer:grad("w"):totable(), { 4, 6, 8, 10, 12 })
   t.equal(trainer:param("w"):totable(), { 1, -2, -5, -8, -11 })
   t.equal(trainer:param("gain"):item(), -48)
+  local shown = require "moonshard.console.show"(trainer)
+  t.contains(shown, "float32[5]  split(1) over fsdp", "float32[]   replicated")
 end)
 
 t.test("Trainers that share a scope must shard it alike", { ranks = 2 }, function()
