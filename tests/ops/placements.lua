@@ -1,6 +1,7 @@
 -- Runs a case as a Trainer's model under many placements, and holds each to the unsplit result.
 -- A layout gives, by an input's number, "out" or "weights" (those of the loss), a function that places that value.
 local array = require "tests.ops.array"
+local check = require "moonshard.check"
 local harness = require "tests.ops.harness"
 local inputs = require "tests.ops.inputs"
 local ms = require "moonshard"
@@ -257,7 +258,7 @@ function placements.check(trial, list)
   local outputs, gradients = harness.run(trial)
   for _, layout in ipairs(list(trial, outputs[1])) do
     local trainer = ms.Trainer {
-      model = model_of(trial, layout),
+      model = check.entry(model_of(trial, layout)), -- in C, so the Trainer does not watch every element of the trial
       optimizer = ms.optim.sgd { lr = 0 },
       micro_batch_size = layout.micro_batch_size,
       loss_scale = trial.dtype == "float16" and 2 or nil, -- the dynamic one starts by overflowing
