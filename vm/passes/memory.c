@@ -321,9 +321,9 @@ ms_status ms_map_memory(const ms_lowered *lowered, ms_memory_map *out, ms_error 
     planner m = {.lowered = lowered, .p = p, .arena.top = MS_ALIGNMENT};
     int stages = lowered->pipeline ? lowered->pipeline->n_stages : 0;
     ms_memory_map plan = {.values = MS_NEW(&p->pool, ms_location, p->n_values),
-                           .workspaces = MS_NEW(&p->pool, size_t, p->n_ops),
-                           .in_use = MS_NEW(&p->pool, size_t, p->n_ops),
-                           .frames = MS_NEW(&p->pool, ms_slots, stages)};
+                          .workspaces = MS_NEW(&p->pool, size_t, p->n_ops),
+                          .in_use = MS_NEW(&p->pool, size_t, p->n_ops),
+                          .frames = MS_NEW(&p->pool, ms_slots, stages)};
     m.frames = MS_NEW(&m.pool, heap, stages);
     m.buffers = MS_NEW(&m.pool, buffer, p->n_values);
     m.ending = MS_NEW(&m.pool, buffer *, p->n_ops + 1);

@@ -23,13 +23,13 @@ static bool is_gather(const ms_lowering *l, const ms_op *op) {
 }
 
 static bool makes_weights(const gatherer *g, const ms_op *op) {
+    if (is_gather(g->l, op))
+        return true;
     bool reads_one = false;
     for (int i = 0; i < op->n_in; i++)
         reads_one |= op->in[i] && g->values[op->in[i]->id].is_gathered;
-    if (!reads_one)
-        return is_gather(g->l, op);
     bool is_forward = !(op->source.role & MS_BACKWARD);
-    return is_forward && op->phase == MS_BEFORE && op->out[0]->from == MS_FROM_PARAMETER;
+    return reads_one && is_forward && op->phase == MS_BEFORE && op->out[0]->from == MS_FROM_PARAMETER;
 }
 
 static bool is_pending(const gatherer *g, const ms_value *value) {

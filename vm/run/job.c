@@ -60,8 +60,8 @@ ms_status ms_job_new(ms_context *ctx, ms_program *p, const ms_request *request, 
                     .logical = layout != NULL,
                     .n_fetches = request->n_fetches,
                     .n_trainable = layout && request->loss ? request->n_trainable : 0};
-    if (ms_lower(p, request, &job->lowered, err) != MS_OK ||
-        ms_map_memory(&job->lowered, &job->memory, err) != MS_OK || index_job(job, request, err) != MS_OK) {
+    if (ms_lower(p, request, &job->lowered, err) != MS_OK || ms_map_memory(&job->lowered, &job->memory, err) != MS_OK ||
+        index_job(job, request, err) != MS_OK) {
         ms_job_free(job);
         return err->code;
     }
