@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define JOB "ms.Job"
+#define SHARED "ms.SharedPasses"
 #define ARENA "ms.Arena"
 
 enum { BYTES_PER_LAUNCH = 4096 }; /* roughly, for the collector */
@@ -146,12 +147,32 @@ static int l_compile(lua_State *L) {
         read_layout(L, lua_gettop(L), &layout);
         request.layout = &layout;
     }
+    ms_error err;
+    if (lua_getfield(L, 2, "shared") != LUA_TNIL) {
+        ms_lowered *begun = luaL_checkudata(L, -1, SHARED);
+        if (!begun->program)
+            ms_lua_try(L, ms_begin_lowering(program, &request, begun, &err), &err);
+        request.begun = begun;
+    }
     job_handle *handle = ms_lua_new(L, JOB, sizeof *handle);
     *handle = (job_handle){.n_feeds = request.n_feeds, .n_fetches = request.n_fetches, .trains = request.loss != NULL};
-    ms_error err;
     ms_lua_try(L, ms_job_new(ms_lua_context(L), program, &request, &handle->job, &err), &err);
     ms_lua_count_bytes(L, (size_t)ms_job_lowered(handle->job)->program->n_ops * BYTES_PER_LAUNCH);
     return 1;
+}
+
+/* new_shared_passes(): for the field `shared` of requests that differ only in their pipeline's rank. Close it after
+ * their jobs. */
+static int l_new_shared(lua_State *L) {
+    ms_lua_new(L, SHARED, sizeof(ms_lowered));
+    return 1;
+}
+
+static int l_close_shared(lua_State *L) {
+    ms_lowered *begun = luaL_checkudata(L, 1, SHARED);
+    ms_program_free(begun->program);
+    *begun = (ms_lowered){0};
+    return 0;
 }
 
 static size_t arena_bytes(const ms_arena *arena) {
@@ -245,9 +266,13 @@ void ms_lua_open_job(lua_State *L) {
                                    {"close", l_close_job},
                                    {NULL, NULL}};
     static const luaL_Reg arena[] = {{"close", l_close_arena}, {NULL, NULL}};
-    static const luaL_Reg functions[] = {
-        {"compile", l_compile}, {"new_arena", l_new_arena}, {"set_profiler", l_set_profiler}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"compile", l_compile},
+                                         {"new_arena", l_new_arena},
+                                         {"new_shared_passes", l_new_shared},
+                                         {"set_profiler", l_set_profiler},
+                                         {NULL, NULL}};
     ms_lua_define(L, JOB, job, l_close_job);
     ms_lua_define(L, ARENA, arena, l_close_arena);
+    ms_lua_define(L, SHARED, (const luaL_Reg[]){{NULL, NULL}}, l_close_shared);
     luaL_setfuncs(L, functions, 0);
 }

@@ -12,6 +12,7 @@ local Trainer = {}
 ---@field dtype string
 ---@field trainable boolean
 ---@field split? integer the axis that tp splits
+---@field shard? integer the axis that shard_parameters splits
 ---@field ranks integer[] the pipeline ranks that hold it
 ---@field elements integer
 ---@field local_elements integer on this rank

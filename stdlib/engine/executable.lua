@@ -85,6 +85,7 @@ function Executable.compile(trainer, graph, batch, use, wanted, pipeline)
   local mesh, options = trainer.mesh, trainer.options
   local request = {
     pipeline = pipeline,
+    shared = pipeline and pipeline.shared,
     feeds = graph.feeds,
     fetch_own_rows = use == "predict" and batch.has_own,
     layout = axes.batched(mesh, trainer.store.sharding, batch, options.micro_batch_size),

@@ -140,6 +140,7 @@ end
 ---@field schedule ms.PipelineActions
 ---@field sharing_axis integer
 ---@field sharers integer
+---@field shared? any from core.new_shared_passes, to compile for one rank after another
 ---@field holders table<string, integer> by parameter, a bit for each pp rank that needs it
 
 ---Checks the schedule for this batch, and gives what the compiler needs.

@@ -209,11 +209,12 @@ function outline.make(work, layout)
     made.has_frozen = #binding.params < #graph.params
     trainer.trained, trainer.optimizer = binding.params, { scales_loss = scaler ~= nil }
   end
+  local shared <close> = core.new_shared_passes()
   for r = 0, layout.pp - 1 do
     core.check_interrupt()
     trainer.mesh.pp.rank = r
     if pipeline then
-      pipeline.rank = r
+      pipeline.rank, pipeline.shared = r, shared
     end
     local job <close> = Executable.compile(trainer, graph, batch, work.use, work.outputs, pipeline).job
     local rank = { summary = job:summary(), ops = job:costs() }

@@ -168,7 +168,25 @@ static void measure_batch(ms_lowering *l) {
     out->microbatches = counted > limit ? (int)((counted + limit - 1) / limit) : 1;
 }
 
-static void distribute(ms_lowering *l, const ms_request *request) {
+static void read_layout(ms_lowering *l) {
+    l->mesh = &l->b.program->mesh;
+    if (l->layout)
+        *l->mesh = l->layout->mesh;
+    measure_batch(l);
+    if (l->layout && l->layout->pipeline)
+        keep_pipeline(l, l->layout->pipeline);
+}
+
+/* Nothing here depends on which of a pipeline's ranks this is. */
+static void run_common_passes(ms_lowering *l, const ms_request *request) {
+    ms_value *loss = request->loss && request->n_trainable ? value_of(l, request->loss) : NULL;
+    add_results(l, request);
+    if (loss)
+        add_gradients(l, request, loss);
+    ms_pass_prune(l, loss); /* gradients follow the placements of the forward values, so those stay for now */
+    add_inputs(l, request);
+    if (!l->layout || l->b.status != MS_OK)
+        return;
     ms_pass_place(l);
     ms_pass_prune(l, NULL);
     ms_pass_widen(l);
@@ -178,29 +196,15 @@ static void distribute(ms_lowering *l, const ms_request *request) {
         ms_pass_recompute(l, request);
     ms_pass_regather(l);
     ms_pass_prune(l, NULL);
-    if (l->layout->pipeline && l->b.status == MS_OK)
-        ms_pass_stage(l);
-    ms_pass_localize(l);
-    if (l->layout->pipeline)
-        ms_pass_pack_boxes(l);
 }
 
-static void run_passes(ms_lowering *l, const ms_request *request) {
-    ms_value *loss = request->loss && request->n_trainable ? value_of(l, request->loss) : NULL;
-    l->mesh = &l->b.program->mesh;
-    l->reduce_dtype = request->reduce_dtype;
-    if (l->layout)
-        *l->mesh = l->layout->mesh;
-    measure_batch(l);
+static void run_own_passes(ms_lowering *l) {
     if (l->layout && l->layout->pipeline)
-        keep_pipeline(l, l->layout->pipeline);
-    add_results(l, request);
-    if (loss)
-        add_gradients(l, request, loss);
-    ms_pass_prune(l, loss); /* gradients follow the placements of the forward values, so those stay for now */
-    add_inputs(l, request);
-    if (l->layout && l->b.status == MS_OK)
-        distribute(l, request);
+        ms_pass_stage(l);
+    if (l->layout)
+        ms_pass_localize(l);
+    if (l->layout && l->layout->pipeline)
+        ms_pass_pack_boxes(l);
     ms_pass_fuse(l);
     carry_gradients(l->out);
     ms_pass_trim(l);
@@ -208,18 +212,57 @@ static void run_passes(ms_lowering *l, const ms_request *request) {
         ms_pass_overlap(l);
 }
 
-ms_status ms_lower(ms_program *p, const ms_request *request, ms_lowered *out, ms_error *err) {
+/* Gives a clone what the common passes found. Its ports' sources and its warnings borrow their text from `from`. */
+static void copy_findings(ms_lowering *l, const ms_lowered *from) {
+    const ms_program *p = l->b.program;
+    for (int i = 0; i < from->program->n_values; i++) {
+        ms_value *value = p->values[i], found = *from->program->values[i];
+        found.producer = value->producer;
+        found.var = value->var;
+        found.note = NULL;
+        found.like = found.like ? p->values[found.like->id] : NULL;
+        *value = found;
+    }
+    for (const ms_port *port = from->ports; port < from->ports + from->n_ports; port++) {
+        ms_add_port(l, port->kind, port->index, port->var ? own(l, port->var) : NULL, p->values[port->value->id]);
+        if (l->b.status == MS_OK) {
+            l->out->ports[l->out->n_ports - 1].source = port->source;
+            l->out->ports[l->out->n_ports - 1].last = port->last;
+        }
+    }
+    for (int i = 0; i < from->n_warnings; i++)
+        if (!MS_PUSH(&l->b.program->pool, l->out->warnings, l->out->n_warnings, from->warnings[i]))
+            ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
+    l->out->left_partial = from->left_partial;
+}
+
+static ms_status lower(ms_program *p, const ms_request *request, bool finish, ms_lowered *out, ms_error *err) {
     ms_lowered lowered = {0};
-    MS_TRY(ms_program_clone(p, false, &lowered.program, err));
+    MS_TRY(ms_program_clone(request->begun ? request->begun->program : p, false, &lowered.program, err));
     ms_lowering l = {.b = {.program = lowered.program, .err = err},
                      .out = &lowered,
                      .layout = request->layout,
-                     .fetch_own_rows = request->fetch_own_rows};
-    run_passes(&l, request);
+                     .fetch_own_rows = request->fetch_own_rows,
+                     .reduce_dtype = request->reduce_dtype};
+    read_layout(&l);
+    if (request->begun)
+        copy_findings(&l, request->begun);
+    else
+        run_common_passes(&l, request);
+    if (finish && l.b.status == MS_OK)
+        run_own_passes(&l);
     if (l.b.status != MS_OK) {
         ms_program_free(lowered.program);
         return l.b.status;
     }
     *out = lowered;
     return MS_OK;
+}
+
+ms_status ms_lower(ms_program *p, const ms_request *request, ms_lowered *out, ms_error *err) {
+    return lower(p, request, true, out, err);
+}
+
+ms_status ms_begin_lowering(ms_program *p, const ms_request *request, ms_lowered *out, ms_error *err) {
+    return lower(p, request, false, out, err);
 }

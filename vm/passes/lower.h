@@ -50,6 +50,9 @@ typedef struct ms_request {
     ms_recompute recompute;
     int recompute_layers; /* in a group; 0 is 1 */
     bool gather_again;    /* backward gathers a split activation again, rather than keep it whole */
+
+    /* May be NULL: what ms_begin_lowering made of this request on any rank of its pipeline. It outlives the result. */
+    const struct ms_lowered *begun;
 } ms_request;
 
 /* Memory that a per-rank program uses but does not own. */
@@ -95,5 +98,8 @@ typedef struct ms_lowered {
 
 /* On success the caller frees out->program, which owns the rest. */
 ms_status ms_lower(ms_program *p, const ms_request *request, ms_lowered *out, ms_error *err);
+
+/* Runs only the passes that all ranks of a pipeline share, so that a plan of all those ranks runs them once. */
+ms_status ms_begin_lowering(ms_program *p, const ms_request *request, ms_lowered *out, ms_error *err);
 
 #endif
