@@ -1,6 +1,7 @@
 -- Whose saves a folder holds. A run has an id, which a resume inherits. Since it may be resumed twice from one save, it
 -- also knows its own line: how many of each launch's saves led to where it stands. Only rank 0's view counts.
 local check = require "moonshard.check"
+local copy = require "moonshard.copy"
 local core = require "moonshard.core"
 local folder = require "moonshard.checkpoint.folder"
 local lock = require "moonshard.checkpoint.lock"
@@ -62,15 +63,6 @@ end
 ---@return string name that no other save has
 function Run.name_of(record)
   return ("%s-%s-%d"):format(record.id, record.launch, record.saves[record.launch])
-end
-
----@param counts table<string, integer>
-local function copy(counts)
-  local same = {}
-  for launch, count in pairs(counts) do
-    same[launch] = count
-  end
-  return same
 end
 
 ---@param record ms.RunRecord

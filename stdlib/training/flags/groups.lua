@@ -1,5 +1,6 @@
 -- Groups of flags. A group is a title and its flags, and a flag is its names, a rule of moonshard.check and its help.
 local check = require "moonshard.check"
+local copy = require "moonshard.copy"
 local sorted = require "moonshard.sorted"
 
 ---@class ms.training.Flag
@@ -40,17 +41,6 @@ function groups.each(list)
     local group = list[g] or {}
     return group[i] and groups.key_of(group[i]), group[i], group
   end
-end
-
----@generic T: table
----@param original T
----@return T
-local function copy(original)
-  local same = {}
-  for key, value in pairs(original) do
-    same[key] = value
-  end
-  return same
 end
 
 ---@param flag ms.training.Flag
