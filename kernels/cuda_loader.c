@@ -74,7 +74,7 @@ ms_status ms_open_device(const char *name, ms_device *host, const ms_device_opti
         return status == MS_EDEVICE ? ms_wrap(err, "device 'cuda' is not available, though 'cpu' is") : status;
     }
     if (strcmp(name, "cpu") != 0)
-        return ms_fail(err, MS_EINVAL, "device '%s' is neither 'cpu' nor 'cuda'", name);
+        return ms_fail(err, MS_EINVAL, "unknown device '%s'; use 'cpu' or 'cuda'", name);
     *out = host;
     return MS_OK;
 }

@@ -38,8 +38,9 @@ static ms_status attend(ms_cuda *d, const ms_attention_args *a, bool backward, m
     if (ms_cuda_tiles_attention(d, a))
         return (backward ? ms_cuda_tiled_attention_grad : ms_cuda_tiled_attention)(&d->base, a, NULL, err);
     if (d->options.attention == MS_ATTENTION_FUSED && a->dtype != MS_F32 && !is_empty)
-        return ms_fail(err, MS_EINVAL, "fused attention was asked for, but %s; ask for 'auto' to allow the plain path",
-                       ms_fits_tiles(a) ? "the tiled kernel has failed its test" : "it takes heads of up to 256");
+        return ms_fail(err, MS_EINVAL, "attention is set to 'fused', but %s; use 'auto' to allow unfused attention",
+                       ms_fits_tiles(a) ? "the fused kernel failed its self-test"
+                                        : "that supports head sizes up to 256 only");
     return (backward ? ms_cuda_plain_attention_grad : ms_cuda_plain_attention)(&d->base, a, err);
 }
 

@@ -81,9 +81,10 @@ struct Softmax {
             });
             return mix<T, S>(sums, scores, v);
         }
-        scores.each([&](float &x, int r, int) { /* a bias may be so large that only the difference survives scaling */
-                                                x = fast_exp2((x - shift(r)) * to_exponent);
-                                                total[r] += x;
+        /* A bias may be so large that only the difference survives scaling. */
+        scores.each([&](float &x, int r, int) {
+            x = fast_exp2((x - shift(r)) * to_exponent);
+            total[r] += x;
         });
         keep_only<false>(scores, kept, 0);
         mix<T, S>(sums, scores, v);

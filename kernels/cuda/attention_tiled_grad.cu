@@ -283,17 +283,6 @@ __global__ void __launch_bounds__(THREADS, 2) key_gradient(const __grid_constant
     finish(dv, p.dropout_scale, 1, a.dv, v + own_rows);
 }
 
-/* out [rows, width], whose rows are `pitch` apart, is the sum of parts [count, rows, width]. */
-__global__ void __launch_bounds__(THREADS) add_parts(const float *parts, int64_t count, int64_t rows, int64_t width,
-                                                     void *out, ms_dtype dtype, int64_t pitch) {
-    for (int64_t i = thread_index(); i < rows * width; i += thread_count()) {
-        float sum = 0;
-        for (int64_t part = 0; part < count; part++)
-            sum += parts[part * rows * width + i];
-        store_float(out, dtype, i / width * pitch + i % width, sum);
-    }
-}
-
 /* What the host needs to know about a type and a shape. */
 struct Instance {
     void (*for_queries)(QueryWork);
@@ -355,7 +344,8 @@ class Gradient {
             return run_queries(0, query_blocks, false, sums);
         for (int64_t first = 0; first < query_blocks; first += MOST_BIAS_BLOCKS)
             MS_TRY(run_queries(first, lesser(query_blocks - first, MOST_BIAS_BLOCKS), false, sums));
-        return add_up(sums, bias_copies, heads, a.bias.width, a.bias.gradient, MS_F32, a.bias.width);
+        return ms_cuda_add_parts(d, sums, bias_copies, heads, a.bias.width, {a.bias.gradient, nullptr, MS_F32},
+                                 a.bias.width, err);
     }
 
     ms_status run_keys(int64_t parts) const {
@@ -365,14 +355,9 @@ class Gradient {
         if (parts == 1)
             return MS_OK;
         int64_t rows = a.batch * a.k_length, width = a.kv_heads * a.head_size;
-        MS_TRY(add_up(partial, parts, rows, width, a.dk, a.dtype, a.kv_pitch));
-        return add_up(partial + parts * rows * width, parts, rows, width, a.dv, a.dtype, a.kv_pitch);
-    }
-
-    ms_status add_up(const float *parts, int64_t count, int64_t rows, int64_t width, void *out, ms_dtype dtype,
-                     int64_t pitch) const {
-        Grid grid = {blocks_for(rows * width, THREADS), THREADS};
-        return launch(d, err, add_parts, grid, parts, count, rows, width, out, dtype, pitch);
+        MS_TRY(ms_cuda_add_parts(d, partial, parts, rows, width, {a.dk, nullptr, a.dtype}, a.kv_pitch, err));
+        return ms_cuda_add_parts(d, partial + parts * rows * width, parts, rows, width, {a.dv, nullptr, a.dtype},
+                                 a.kv_pitch, err);
     }
 };
 

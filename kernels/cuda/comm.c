@@ -26,7 +26,7 @@ static ms_status meet(ms_cuda *d, ms_comm *host, member *members, ms_error *err)
     member *self = &members[host->rank];
     struct cudaDeviceProp gpu;
     MS_TRY(read_wish(&self->wish, err));
-    MS_CUDA_TRY(cudaGetDeviceProperties(&gpu, d->ordinal), err);
+    MS_CUDA_TRY(cudaGetDeviceProperties(&gpu, d->base.ordinal), err);
     self->gpu = gpu.uuid;
     ms_collective gather = {
         .kind = MS_ALL_GATHER, .dtype = MS_I32, .in = self, .out = members, .count = sizeof *self / sizeof(int32_t)};
@@ -38,7 +38,8 @@ static ms_status agree(const member *members, int size, transport *chosen, ms_er
     for (int i = 1; i < size; i++) {
         if (members[i].wish != members[0].wish)
             return ms_fail(err, MS_EMISMATCH,
-                           "MOONSHARD_CUDA_TRANSPORT is '%s' on one rank and '%s' on another; set it equally on all",
+                           "MOONSHARD_CUDA_TRANSPORT is '%s' on one rank and '%s' on another; set it to the same value "
+                           "on every rank",
                            transport_names[members[0].wish], transport_names[members[i].wish]);
         for (int j = 0; j < i && !shared; j++)
             shared = memcmp(&members[i].gpu, &members[j].gpu, sizeof members->gpu) == 0;
@@ -78,6 +79,6 @@ ms_status ms_cuda_connect(ms_device *device, ms_comm *host, ms_comm **out, ms_er
     if (chosen == NCCL_LOOPBACK)
         MS_TRY(pose_as_a_host(err));
     if (ms_nccl_connect(ms_cuda_of(device), host, out, err) != MS_OK)
-        return ms_wrap(err, "cannot start NCCL (MOONSHARD_CUDA_TRANSPORT=host does without it, more slowly)");
+        return ms_wrap(err, "cannot start NCCL (set MOONSHARD_CUDA_TRANSPORT=host to run without it, more slowly)");
     return MS_OK;
 }

@@ -115,7 +115,8 @@ static ms_status load_nccl(nccl_gpu *gpu, int *version, ms_error *err) {
     for (int i = 0; i < MS_COUNT(functions); i++) {
         *functions[i].address = dlsym(library, functions[i].name);
         if (!*functions[i].address)
-            return ms_fail(err, MS_EDEVICE, "this libnccl.so.2 lacks %s; install NVIDIA's own", functions[i].name);
+            return ms_fail(err, MS_EDEVICE, "this libnccl.so.2 lacks %s; install NVIDIA's build of it",
+                           functions[i].name);
     }
     return MS_OK;
 }

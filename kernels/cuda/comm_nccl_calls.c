@@ -18,7 +18,7 @@ ms_status ms_nccl_check(nccl_line *line, ncclResult_t result, const char *what, 
     if (result == ncclSuccess)
         return MS_OK;
     if (result == ncclInProgress)
-        return ms_cuda_poll(line->gpu->device, ask_nccl, line, "still waits for NCCL to connect", err);
+        return ms_cuda_poll(line->gpu->device, ask_nccl, line, "is still waiting for NCCL to connect", err);
     line->failed = true;
     const char *detail = line->gpu->GetLastError(NULL);
     return ms_fail(err, MS_ECOMM, "NCCL: %s, in %s%s%s", line->gpu->GetErrorString(result), what, detail[0] ? ": " : "",

@@ -112,8 +112,9 @@ static ms_status need_limits(const ms_conv_args *a, ms_error *err) {
     if (positions < 0x1p30 && patch < 0x1p30)
         return MS_OK;
     return ms_fail(err, MS_ESHAPE,
-                   "a convolution on a GPU takes under 2^30 padded positions in a batch, and as many taps of all "
-                   "channels, not %.0f and %.0f; use smaller microbatches, or split the grid",
+                   "this convolution is too large for a GPU: batch x padded spatial size is %.0f and channels x kernel "
+                   "size is %.0f, but both must be under 2^30; use a smaller microbatch, or split the spatial axes "
+                   "over more ranks",
                    positions, patch);
 }
 

@@ -8,16 +8,17 @@
  * A block sums over its depth in order. conv_transpose is one product for each remainder of x's positions by the
  * stride, since those meet the same taps. */
 #include "kernels/cuda/conv.h"
-#include "kernels/cuda/kernel.cuh"
+#include "kernels/cuda/cuda_kernels.h"
+#include "kernels/cuda/fp32_tile.cuh"
 
 #include <numeric>
 
 using namespace ms;
+using namespace ms::fp32_tile;
 
 namespace {
 
 constexpr int AXES = MS_CONV_AXES;
-constexpr int SIDE = 64, STEP = 16, OWN = 4, ACROSS = SIDE / OWN, THREADS = ACROSS * ACROSS;
 
 /* What a column, or an index of the depth, adds to an element's place. */
 struct Site {
@@ -70,7 +71,7 @@ struct Product {
 };
 
 struct Tile {
-    float left[STEP][SIDE + OWN], right[STEP][SIDE + OWN]; /* the padding spreads a column over the banks */
+    Panel left, right;
     Site columns[SIDE], depths[STEP];
 };
 
@@ -89,7 +90,7 @@ __device__ inline float gather(const Product &p, unsigned group, const Site &col
     return load_float(p.grid, p.dtype, group * p.grid_group + column.plane + depth.plane + offset);
 }
 
-/* A thread makes OWN x OWN of the tile. Neighbouring blocks share their columns, which cost more to read. */
+/* Neighbouring blocks share their columns, which cost more to read. */
 __global__ void __launch_bounds__(THREADS, 2) multiply(const __grid_constant__ Product p) {
     Tile &tile = *dynamic_shared<Tile>();
     unsigned down = (unsigned)ceil_div(p.rows, SIDE), group = blockIdx.x / down % p.groups;
@@ -115,14 +116,8 @@ __global__ void __launch_bounds__(THREADS, 2) multiply(const __grid_constant__ P
                 tile.right[k][j] = j < columns ? gather(p, group, tile.columns[j], tile.depths[k]) : 0;
         }
         __syncthreads();
-        for (int k = 0; k < depth && row < rows && column < columns; k++) {
-            float x[OWN], y[OWN];
-            load(&tile.left[k][row], x);
-            load(&tile.right[k][column], y);
-#pragma unroll
-            for (int n = 0; n < OWN * OWN; n++)
-                sums[n / OWN][n % OWN] += x[n / OWN] * y[n % OWN];
-        }
+        for (int k = 0; k < depth && row < rows && column < columns; k++)
+            add_outer_product(sums, &tile.left[k][row], &tile.right[k][column]);
     }
     __syncthreads();
 #pragma unroll
@@ -133,15 +128,6 @@ __global__ void __launch_bounds__(THREADS, 2) multiply(const __grid_constant__ P
         int64_t at = blockIdx.y * p.part_size + p.result_rows.of(group, first_row + i) + tile.columns[j].dense;
         float bias = p.bias ? load_float(p.bias, p.dtype, group * p.rows + first_row + i) : 0;
         store_accumulator(p.result, at, sums[n / OWN][n % OWN] + bias);
-    }
-}
-
-__global__ void add_parts(const float *partials, int parts, int64_t count, ms_accumulator result) {
-    for (int64_t i = thread_index(); i < count; i += thread_count()) {
-        float sum = 0;
-        for (int part = 0; part < parts; part++)
-            sum += partials[part * count + i];
-        store_accumulator(result, i, sum);
     }
 }
 
@@ -216,8 +202,7 @@ ms_status weight_grad(ms_cuda *d, const ms_conv_args &a, ms_error *err) {
     p.result.dtype = MS_F32;
     MS_TRY(ms_cuda_scratch(d, parts * p.part_size * sizeof(float), &p.result.data, err));
     MS_TRY(run(d, p, parts, err));
-    return launch(d, err, add_parts, {blocks_for(p.part_size, THREADS), THREADS}, p.result.data, parts, p.part_size,
-                  a.result);
+    return ms_cuda_add_parts(d, (const float *)p.result.data, parts, 1, p.part_size, a.result, p.part_size, err);
 }
 
 /* Narrows `p` to the positions of x that start at `first` along an axis, a stride apart, and to the taps that they

@@ -1,7 +1,7 @@
 /* Cross-entropy, a block for each row. A row that fits is kept in shared memory, so the logits are read once.
  * A thread touches the same elements in every pass, so neither that copy nor writing in place needs a barrier. */
 #include "kernels/cuda/cuda_kernels.h"
-#include "kernels/cuda/kernel.cuh"
+#include "kernels/cuda/tensor_core.cuh"
 
 using namespace ms;
 
@@ -9,23 +9,6 @@ namespace {
 
 constexpr int MOST_THREADS = 512;
 constexpr size_t STATIC_SHARED_BYTES = 1024; /* a bound on what the reductions take */
-
-/* Queues a copy of 16 bytes that passes through no register, so a whole row can be on its way at once. */
-__device__ inline void start_copy(void *shared, const void *global) {
-#ifdef __CUDA_ARCH__
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared(shared)),
-                 "l"(global)
-                 : "memory");
-#else
-    *(uint4 *)shared = *(const uint4 *)global;
-#endif
-}
-
-__device__ inline void finish_copies() {
-#ifdef __CUDA_ARCH__
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
 
 /* A thread's share of a row: every blockDim.x-th pack of N, and at most one of the elements after the last pack. */
 template <class T, int N>
@@ -53,13 +36,13 @@ template <class T, int N, bool STAGED>
 __device__ inline Share<T, N> share_of(const T *logits, int classes) {
     int packed_count = classes / N * N, last_column = packed_count + (int)threadIdx.x;
     T *copy = STAGED ? dynamic_shared<T>() : nullptr;
-    if (STAGED)
+    if (STAGED) /* these copies pass through no register, so a whole row can be on its way at once */
         for (int c = (int)threadIdx.x * N; c < packed_count; c += (int)blockDim.x * N)
-            start_copy(copy + c, logits + c);
+            start_copy(copy + c, logits + c, false);
     bool has_last = last_column < classes;
     float last = has_last ? (float)logits[last_column] : 0;
     if (STAGED)
-        finish_copies();
+        wait_for_copies();
     return {STAGED ? copy : logits, packed_count, has_last ? last_column : -1, last};
 }
 

@@ -13,7 +13,7 @@ extern "C" {
 typedef struct ms_cuda {
     ms_device base;
     ms_device_options options;
-    int ordinal, multiprocessors;
+    int multiprocessors;
     int capability;      /* 90 for 9.0 */
     size_t shared_limit; /* the most dynamic shared memory that a block can be given */
     cudaStream_t stream; /* the device's one queue; non-blocking */

@@ -23,6 +23,10 @@ void ms_cuda_close_ffts(ms_cuda *d);
 ms_status ms_cuda_sum_pair(ms_cuda *d, const float *partials, int64_t parts, int64_t columns, ms_accumulator first,
                            ms_accumulator second, ms_error *err);
 
+/* Sums parts [count, rows, width] in order, into rows that are `pitch` apart. Uses no scratch memory. */
+ms_status ms_cuda_add_parts(ms_cuda *d, const float *parts, int64_t count, int64_t rows, int64_t width,
+                            ms_accumulator out, int64_t pitch, ms_error *err);
+
 /* Attention by our own kernels for tensor cores, given arguments that ms_fits_tiles. Batch rows that `done_rows`
  * marks, if it is not NULL, are left alone. Heads over 128 with a bias need more shared memory than sm_86 and sm_89
  * have, and there go on to the plain path. */

@@ -43,7 +43,7 @@ static ms_status alloc(ms_device *device, size_t bytes, void **out, ms_error *er
         return MS_OK;
     if (ms_cuda_fail(code, "cudaMalloc", err) != MS_ENOMEM)
         return err->code;
-    return ms_fail(err, MS_ENOMEM, "out of memory on GPU %d (%s): asked for %s with %s free", d->ordinal,
+    return ms_fail(err, MS_ENOMEM, "out of memory on GPU %d (%s): asked for %s with %s free", d->base.ordinal,
                    device->description, ms_bytes_str((double)bytes).text,
                    ms_bytes_str((double)free_bytes(device)).text);
 }
@@ -180,16 +180,15 @@ static ms_status count_gpus(int *count, ms_error *err) {
 static ms_status start(ms_cuda *d, ms_error *err) {
     struct cudaDeviceProp gpu;
     if (d->options.stream)
-        MS_CUDA_TRY(cudaGetDevice(&d->ordinal), err);
-    MS_CUDA_TRY(cudaGetDeviceProperties(&gpu, d->ordinal), err);
+        MS_CUDA_TRY(cudaGetDevice(&d->base.ordinal), err);
+    MS_CUDA_TRY(cudaGetDeviceProperties(&gpu, d->base.ordinal), err);
     snprintf(d->base.description, sizeof d->base.description, "%.128s", gpu.name);
     d->capability = gpu.major * 10 + gpu.minor;
     d->multiprocessors = gpu.multiProcessorCount;
     d->shared_limit = gpu.sharedMemPerBlockOptin;
     if (d->capability < OLDEST_CAPABILITY)
         return ms_fail(err, MS_EDEVICE, "GPU %d (%s) has compute capability %d.%d; 8.0 (A100) or later is needed",
-                       d->ordinal, d->base.description, gpu.major, gpu.minor);
-    d->base.ordinal = d->ordinal;
+                       d->base.ordinal, d->base.description, gpu.major, gpu.minor);
     /* A capture of a host's stream would swallow what its other threads queue there. */
     if (!d->options.plain_launches && !d->options.stream)
         d->base.replay = &ms_cuda_replay_ops;
@@ -204,7 +203,7 @@ ms_status ms_cuda_open(const ms_device_options *options, ms_device **out, ms_err
         return ms_no_memory(err);
     d->base = (ms_device){.ops = &ops, .kernels = &kernels, .name = "cuda"};
     d->options = *options;
-    d->ordinal = options->local_rank % count;
+    d->base.ordinal = options->local_rank % count;
     if (ms_cuda_open_proofs(d, err) != MS_OK || start(d, err) != MS_OK) {
         ms_cuda_close_queue(d);
         ms_cuda_close_proofs(d);

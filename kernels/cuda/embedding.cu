@@ -1,7 +1,7 @@
 /* Embeddings. The gradient sorts the positions by id and sums each id's rows in that order: atomic additions would give
  * different bits on every run. */
 #include "kernels/cuda/cuda_kernels.h"
-#include "kernels/cuda/kernel.cuh"
+#include "kernels/cuda/merge.cuh"
 
 using namespace ms;
 
@@ -55,21 +55,9 @@ __global__ void __launch_bounds__(THREADS) make_runs(const __grid_constant__ ms_
         keys[i - threadIdx.x + smaller] = key;
 }
 
-/* Merges pairs of sorted runs: a key moves up by the number of smaller ones in the other run. */
 __global__ void __launch_bounds__(THREADS) merge_runs(const Key *from, Key *to, int64_t count, int64_t length) {
-    int64_t i = thread_index();
-    if (i >= count)
-        return;
-    Key key = from[i];
-    int64_t own = i & -length, other = own ^ length, low = other, high = lesser(other + length, count);
-    while (low < high) {
-        int64_t middle = (low + high) / 2;
-        if (from[middle] < key)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    to[lesser(own, other) + (i - own) + (low - other)] = key;
+    if (thread_index() < count)
+        merge_element(from, to, thread_index(), count, length, [](Key x, Key y) { return x < y; });
 }
 
 /* `keys` has room for twice the count. */

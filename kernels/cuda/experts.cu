@@ -9,8 +9,7 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP, WIDE = 8;
 
-/* ---- Sorting. A slot's row comes after those of lower experts, of its expert in earlier chunks, and in its own. ----
- */
+/* ---- Sorting: by expert, then by chunk, then by place in the chunk ---- */
 
 constexpr int CHUNK = THREADS;
 

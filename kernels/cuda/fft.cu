@@ -13,7 +13,7 @@ constexpr int THREADS = 256;
 
 /* A thread takes one position of the scratch lines. */
 template <bool RESULT>
-__global__ void __launch_bounds__(THREADS) copy_lines(const __grid_constant__ ms_fft_args a, float *lines) {
+__global__ void __launch_bounds__(THREADS, 2) copy_lines(const __grid_constant__ ms_fft_args a, float *lines) {
     ms_fft_side side = ms_fft_side_of(&a, RESULT);
     int64_t count = a.outer * a.inner;
     for (int64_t i = thread_index(); i < count * side.length; i += thread_count()) {
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(THREADS) copy_lines(const __grid_constant__ ms
 }
 
 size_t aligned_bytes(int64_t floats) {
-    return (size_t)ceil_div(floats * (int64_t)sizeof(float), MS_ALIGNMENT) * MS_ALIGNMENT;
+    return ms_aligned((size_t)floats * sizeof(float));
 }
 
 } // namespace

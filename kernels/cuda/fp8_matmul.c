@@ -1,5 +1,4 @@
-/* fp8 products. The simple path, for a GPU on which the fast one fails its proof, multiplies the same numbers as bf16.
- */
+/* fp8 products. If the fast path fails its proof, the simple one multiplies the same numbers as bf16. */
 #include "kernels/cuda/cuda_kernels.h"
 #include "kernels/cuda/fp8.h"
 #include "kernels/cuda/proofs.h"

@@ -41,7 +41,7 @@ static ms_status start_launcher(ms_cuda *d, cudaGraphExec_t executable, ms_error
     launcher *l = malloc(sizeof *l);
     if (!l)
         return ms_no_memory(err);
-    *l = (launcher){.ordinal = d->ordinal, .executable = executable, .stream = d->stream};
+    *l = (launcher){.ordinal = d->base.ordinal, .executable = executable, .stream = d->stream};
     sigset_t all, before; /* the host's signals stay with its own threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);

@@ -63,7 +63,7 @@ struct Tiling {
         int64_t columns = ceil_div(kind == MS_GROUPED_FORWARD ? a.out : a.in, SIDE);
         if (greater(a.rows, rows * columns) >= 1 << 30 || greater(a.in, a.out) >= 1 << 22)
             return ms_fail(err, MS_ESHAPE,
-                           "a grouped product on a GPU takes under 2^30 rows and tiles, and widths under 2^22, not "
+                           "a grouped matmul on a GPU takes under 2^30 rows and tiles, and widths under 2^22, not "
                            "%lld rows and weights [%lld, %lld, %lld]",
                            (long long)a.rows, (long long)a.experts, (long long)a.out, (long long)a.in);
         down = (unsigned)rows;

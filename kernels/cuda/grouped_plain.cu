@@ -1,14 +1,12 @@
-/* Grouped products in fp32 arithmetic. A thread makes 4 x 4 of its block's tile. */
+/* Grouped products in fp32 arithmetic. */
+#include "kernels/cuda/fp32_tile.cuh"
 #include "kernels/cuda/grouped.cuh"
 
 using namespace ms;
+using namespace ms::fp32_tile;
 using namespace ms::grouped;
 
 namespace {
-
-constexpr int SIDE = 64, STEP = 16, OWN = 4, ACROSS = SIDE / OWN, THREADS = ACROSS * ACROSS;
-
-using Panel = float[STEP][SIDE + OWN]; /* the padding spreads a column over the banks */
 
 /* Neighbouring threads read neighbouring elements. */
 __device__ inline void fetch(Panel &panel, const Factor &f, ms_dtype dtype, int first, int depth) {
@@ -34,14 +32,8 @@ __global__ void __launch_bounds__(THREADS, 2)
         fetch(right, tile.right, tiling.a.dtype, first, tile.depth);
         __syncthreads();
 #pragma unroll
-        for (int k = 0; k < STEP && has_work; k++) {
-            float x[OWN], y[OWN];
-            load(&left[k][row], x);
-            load(&right[k][column], y);
-#pragma unroll
-            for (int n = 0; n < OWN * OWN; n++)
-                sums[n / OWN][n % OWN] += x[n / OWN] * y[n % OWN];
-        }
+        for (int k = 0; k < STEP && has_work; k++)
+            add_outer_product(sums, &left[k][row], &right[k][column]);
         __syncthreads();
     }
 #pragma unroll

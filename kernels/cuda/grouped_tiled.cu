@@ -3,6 +3,7 @@
  * Each of a block's four warps keeps a quarter of the tile in registers. The factors pass through a ring of stages in
  * shared memory, 32 of the depth in each, and the later stages arrive while the first is used. In the same way a warp
  * loads one half of a stage into registers while it multiplies the half before. */
+#include "kernels/cuda/cuda_kernels.h"
 #include "kernels/cuda/grouped.cuh"
 #include "kernels/cuda/tensor_core.cuh"
 
@@ -201,17 +202,6 @@ __global__ void __launch_bounds__(THREADS, 2) multiply(const __grid_constant__ T
         write_wide<T>(tiling.a.result, tile, board);
 }
 
-__global__ void __launch_bounds__(THREADS)
-    sum_parts(const float *partials, int parts, int64_t count, ms_accumulator result) {
-    for (int64_t i = thread_index(); i < count; i += thread_count()) {
-        float sum = 0;
-#pragma unroll 4
-        for (int part = 0; part < parts; part++)
-            sum += partials[part * count + i];
-        store_accumulator(result, i, sum);
-    }
-}
-
 template <class T>
 auto kernel_for(ms_grouped_kind kind) {
     return kind == MS_GROUPED_FORWARD      ? multiply<T, MS_GROUPED_FORWARD>
@@ -243,5 +233,5 @@ ms_status ms_cuda_tiled_grouped(ms_cuda *d, const ms_grouped_args *a, ms_grouped
     bool wide = (a->in | a->out) % LINE == 0 && aligned(a->x, a->weight, a->dy, to.data, to.addend);
     MS_TRY(launch(d, err, a->dtype == MS_BF16 ? kernel_for<bf16>(kind) : kernel_for<f16>(kind),
                   {dim3(tiling.blocks(), parts), THREADS, SHARED_BYTES}, tiling, wide));
-    return launch(d, err, sum_parts, {blocks_for(count, THREADS), THREADS}, to.data, parts, count, a->result);
+    return ms_cuda_add_parts(d, (const float *)to.data, parts, 1, count, a->result, count, err);
 }

@@ -269,7 +269,8 @@ static ms_status add_without_product(ms_cuda *d, const ms_matmul_args *a, int64_
 static ms_status run_plan(ms_cuda *d, const plan *p, const ms_matmul_args *a, const ms_fp8_matmul_args *fp8,
                           ms_error *err) {
     if (!p->found)
-        return ms_fail(err, MS_EDEVICE, "cuBLASLt has no kernel for %lld products [%lld, %lld] . [%lld, %lld] in %s",
+        return ms_fail(err, MS_EDEVICE,
+                       "cuBLASLt has no kernel for a batch of %lld matmuls [%lld, %lld] x [%lld, %lld] in %s",
                        (long long)a->batch, (long long)a->m, (long long)a->k, (long long)a->k, (long long)a->n,
                        fp8 ? "fp8" : ms_dtype_name(a->dtype));
     MS_TRY(set_arrays(p, a, fp8, err));

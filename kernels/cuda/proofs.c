@@ -125,7 +125,7 @@ static ms_status compare(const array *fast, const array *simple, ms_error *err) 
         float got = ms_load_float(fast->host, fast->dtype, i), wanted = ms_load_float(simple->host, simple->dtype, i);
         bool unwritten = isnan(got) && isnan(wanted); /* the gaps of a pitched array */
         if (got != wanted && !unwritten && !(fabsf(got - wanted) <= simple->tolerance * largest))
-            return ms_fail(err, MS_EDATA, "its %s has %g where the simple path's has %g", simple->name, got, wanted);
+            return ms_fail(err, MS_EDATA, "its %s has %g, but the reference gives %g", simple->name, got, wanted);
     }
     return MS_OK;
 }

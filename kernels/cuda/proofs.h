@@ -1,9 +1,7 @@
 /* The GPU's fast paths, and how each is compared with the simple one (see vm/device/fast_paths.h). To add one:
  * 1. Give it a row below, and give its op the flag MS_OP_HAS_PATHS.
  * 2. Have its kernel take it only if ms_cuda_may_take.
- * 3. Put a function in the table of proofs.c that calls ms_cuda_prove with a small problem like the one that it is
- * given.
- */
+ * 3. Put a function in the table of proofs.c that calls ms_cuda_prove with a small problem like the real one. */
 #ifndef MS_CUDA_PROOFS_H
 #define MS_CUDA_PROOFS_H
 
@@ -16,10 +14,10 @@ extern "C" {
 
 /* X(name, what a notice calls it) */
 #define MS_CUDA_PATHS(X)                                                                                               \
-    X(FP8, "the fp8 product")                                                                                          \
+    X(FP8, "the fp8 matmul")                                                                                           \
     X(GRAPHS, "the replay of a CUDA graph")                                                                            \
     X(TILED, "the tiled attention kernel")                                                                             \
-    X(GROUPED, "the experts' product on tensor cores")                                                                 \
+    X(GROUPED, "the grouped matmul on tensor cores")                                                                   \
     X(CUDNN, "cuDNN's attention")                                                                                      \
     X(CUDNN_PADDED, "cuDNN's attention over padded rows")                                                              \
     X(CUDNN_PACKED, "cuDNN's attention over packed documents")                                                         \

@@ -42,7 +42,7 @@ static ms_status check_not_lost(const ms_cuda_queue *q, ms_error *err) {
 }
 
 ms_status ms_cuda_select(ms_cuda *d, ms_error *err) {
-    MS_CUDA_TRY(cudaSetDevice(d->ordinal), err);
+    MS_CUDA_TRY(cudaSetDevice(d->base.ordinal), err);
     return MS_OK;
 }
 
@@ -60,7 +60,7 @@ ms_status ms_cuda_enter(ms_cuda *d, ms_error *err) {
 
 ms_status ms_cuda_stall(ms_cuda *d, const char *what, ms_error *err) {
     d->queue->stalls++;
-    return d->queue->capturing ? ms_fail(err, MS_EDEVICE, "%s cannot be captured", what) : MS_OK;
+    return d->queue->capturing ? ms_fail(err, MS_EDEVICE, "%s cannot be captured in a CUDA graph", what) : MS_OK;
 }
 
 double ms_cuda_now(void) {
@@ -79,7 +79,7 @@ static ms_status keep_asking(ms_cuda *d, ms_cuda_question *ask, void *about, con
         if (state == cudaSuccess)
             return MS_OK;
         if (d->base.deadline > 0 && ms_cuda_now() - start > d->base.deadline)
-            return ms_fail(err, MS_ECOMM, "GPU %d %s after %g s; another rank may be stuck", d->ordinal, unmet,
+            return ms_fail(err, MS_ECOMM, "GPU %d %s after %g s; another rank may be stuck", d->base.ordinal, unmet,
                            d->base.deadline);
     }
 }

@@ -214,6 +214,18 @@ __global__ void __launch_bounds__(THREADS) sum_partials(const float *partials, i
     store_accumulator(out, column, sum * scale);
 }
 
+/* For a few parts of many elements: a thread takes one element. */
+__global__ void __launch_bounds__(THREADS)
+    add_parts(const float *parts, int64_t count, int64_t size, int64_t width, int64_t gap, ms_accumulator out) {
+    for (int64_t i = thread_index(); i < size; i += thread_count()) {
+        float sum = 0;
+#pragma unroll 4
+        for (int64_t part = 0; part < count; part++)
+            sum += parts[part * size + i];
+        store_accumulator(out, gap ? i + i / width * gap : i, sum);
+    }
+}
+
 bool is_column_sum(const ms_reduce_args &a) {
     return a.how == MS_SUM && ms_is_float(a.dtype) && a.outer == 1 && a.count >= WARPS && a.inner >= TILE / 4 &&
            a.inner % WIDE == 0 && a.gap % WIDE == 0 && aligned(a.x);
@@ -239,6 +251,12 @@ ms_status ms_cuda_sum_pair(ms_cuda *d, const float *partials, int64_t parts, int
                            ms_accumulator second, ms_error *err) {
     return launch(d, err, sum_partials, {dim3(blocks_for(columns, SECTOR), 2), THREADS}, partials, parts, columns, 1.0f,
                   first, second);
+}
+
+ms_status ms_cuda_add_parts(ms_cuda *d, const float *parts, int64_t count, int64_t rows, int64_t width,
+                            ms_accumulator out, int64_t pitch, ms_error *err) {
+    return launch(d, err, add_parts, {blocks_for(rows * width, THREADS), THREADS}, parts, count, rows * width, width,
+                  pitch - width, out);
 }
 
 ms_status ms_cuda_reduce(ms_device *device, const ms_reduce_args *a, ms_error *err) {

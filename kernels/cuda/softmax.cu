@@ -2,6 +2,7 @@
  * neighbouring threads read neighbouring elements. */
 #include "kernels/cuda/cuda_kernels.h"
 #include "kernels/cuda/kernel.cuh"
+#include "kernels/formulas/lines.h"
 
 using namespace ms;
 
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(MOST_THREADS) softmax(const __grid_constant__ 
     bool with_block = a.inner == 1;
     int64_t first = with_block ? blockIdx.x : thread_index(), step = with_block ? gridDim.x : thread_count();
     for (int64_t line = first; line < a.outer * a.inner; line += step) {
-        int64_t start = line / a.inner * a.count * a.inner + line % a.inner;
+        int64_t start = ms_line_start(line, a.count, a.inner);
         Share share = {start + (with_block ? threadIdx.x : 0), with_block ? blockDim.x : a.inner,
                        start + a.count * a.inner, with_block};
         if (is_gradient)

@@ -1,6 +1,6 @@
 /* The first k elements of each line: a few by a scan of the line for each, and more by a merge sort. */
 #include "kernels/cuda/cuda_kernels.h"
-#include "kernels/cuda/kernel.cuh"
+#include "kernels/cuda/merge.cuh"
 #include "kernels/formulas/lines.h"
 
 using namespace ms;
@@ -45,21 +45,12 @@ __global__ void __launch_bounds__(THREADS) rank_elements(const __grid_constant__
         to[i] = ms_rank_element(&a, ms_line_start(i / a.count, a.count, a.inner), i % a.count);
 }
 
-/* Merges pairs of sorted runs: an element moves up by the number that precede it in the other run. */
 __global__ void __launch_bounds__(THREADS)
     merge_lines(const ms_ranked *from, ms_ranked *to, int64_t total, int64_t count, int64_t length) {
     for (int64_t at = thread_index(); at < total; at += thread_count()) {
         int64_t i = at % count, start = at - i;
-        int64_t own = i & -length, other = own ^ length, low = other, high = lesser(other + length, count);
-        ms_ranked element = from[at];
-        while (low < high) {
-            int64_t middle = (low + high) / 2;
-            if (ms_precedes(from[start + middle], element))
-                low = middle + 1;
-            else
-                high = middle;
-        }
-        to[start + lesser(own, other) + (i - own) + (low - other)] = element;
+        merge_element(from + start, to + start, i, count, length,
+                      [](ms_ranked x, ms_ranked y) { return ms_precedes(x, y); });
     }
 }
 

@@ -56,7 +56,7 @@ end)
 t.test("products that fail their proof give way to 16-bit ones of the same numbers", function()
   local code, output = run("STANDIN_FP8_SCALES=0", t.file(SCRIPT))
   assert(code == 0, output)
-  t.contains(output, "the fp8 product failed a test")
+  t.contains(output, "the fp8 matmul failed a test")
   local cpu, gpu = output:match "norm (%S+)\nnorm (%S+)"
   t.equal(tonumber(gpu), assert(tonumber(cpu)))
 end)

@@ -60,7 +60,7 @@ t.test("where the tiled kernel fails its proof, all ranks take the plain path, o
   assert(both.stderr:find "^on rank 0 [^\n]*the tiled attention kernel failed a test[^\n]*\n$", both.stderr)
   local refused = train("[ $RANK = 0 ] || OBJECT=no_tolerance", "fused")
   assert(refused.code ~= 0, refused.stdout)
-  t.contains(refused.stderr, "fused attention was asked for, but the tiled kernel has failed its test")
+  t.contains(refused.stderr, "attention is set to 'fused', but the fused kernel failed its self-test")
 end)
 
 t.test("convolutions reach cuDNN evenly padded and aligned, and match the CPU", SLOW, function()

@@ -168,7 +168,7 @@ end)
 
 t.test("a grouped product that reads a stage too early fails its proof, and the plain one trains", SLOW, function()
   local output = mixture({}, "--steps 1 adamw,bfloat16", { mutant = "short_wait_for_batches" })
-  t.contains(output, "the experts' product on tensor cores failed a test")
+  t.contains(output, "the grouped matmul on tensor cores failed a test")
 end)
 
 t.test("a missing driver and a missing GPU are told apart, and 'auto' then uses the CPU", function()
@@ -420,7 +420,7 @@ t.test("NCCL's start-up has the deadline, and too old an NCCL is refused", SLOW,
   local function start(env)
     return run(t.program, { "run", script }, env, { ranks = 2 })
   end
-  fails("still waits for NCCL to connect after 2 s", start { STANDIN_HANG = 1 })
+  fails("is still waiting for NCCL to connect after 2 s", start { STANDIN_HANG = 1 })
   fails("this NCCL is 2.21, but 2.22 or later is needed", start { STANDIN_NCCL = 22105 })
 end)
 
