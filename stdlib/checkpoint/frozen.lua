@@ -81,7 +81,7 @@ function frozen.of_save(save, name)
   return frozen.open(path)
 end
 
----Gives a new copy its place. One that has the name already was found damaged, so this mends the saves that need it.
+---Gives a new copy its place. One that has the name already was found damaged, so this repairs the saves that need it.
 ---@param dir string
 ---@param draft string the save's, which is renamed or removed afterwards
 ---@param written string the copy, inside that

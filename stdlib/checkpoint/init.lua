@@ -116,17 +116,17 @@ local SAVE = { extra = { "any" }, keep = { "integer", min = 1, max = 1 << 30 }, 
 function checkpoint.save(dir, given, options)
   check_path("save", dir)
   local trainers, o, step, files = by_name("save", given), check.options("save", options, SAVE), 0, {}
-  local runs, spoiled = {}, nil
+  local runs, bad_weight = {}, nil
   background.wait() -- its commit moves the Trainers' files
   for _, trainer in sorted.pairs(trainers) do
     guards.prepared(trainer, "save")
-    runs[#runs + 1], spoiled = Run.of(trainer), spoiled or not o.async and finite.spoiled_weight(trainer) or nil
+    runs[#runs + 1], bad_weight = Run.of(trainer), bad_weight or not o.async and finite.bad_weight(trainer) or nil
     step = math.max(step, trainer.steps)
     for name, path in pairs(trainer.files) do
       files[name] = path
     end
   end
-  local settings = { runs = runs, files = files, keep = o.keep, spoiled = spoiled, async = o.async }
+  local settings = { runs = runs, files = files, keep = o.keep, bad_weight = bad_weight, async = o.async }
   local saved_files = {}
   for _, trainer in pairs(trainers) do
     saved_files[trainer] = trainer.files

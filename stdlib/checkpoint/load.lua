@@ -20,6 +20,7 @@ local slices = require "moonshard.checkpoint.slices"
 ---@field private refused? boolean
 ---@field private waiting table<string, boolean> the parameters that have not been filled
 ---@field private bound boolean whether the optimizer has been filled
+---@field private averaged? integer how many parameters the Trainer had when its average was filled before that
 ---@field private carries boolean whether a carried state has yet to be filled
 local Load = {}
 Load.__index = Load
@@ -67,6 +68,11 @@ function Load:compare(specs)
     core.notice(message:format(self:title(), table.concat(lines, "\n  ")))
   end
   self.compared, self.differences = true, found
+end
+
+---The model has been replaced, so the next one is compared again, and takes what fits.
+function Load:relax()
+  self.strict, self.compared, self.refused = false, nil, nil
 end
 
 ---@private
@@ -127,10 +133,23 @@ function Load:fill_average()
   if trainer.average then
     trainer.average:restore(saved and saved.updates or 0, function(part, name)
       return self:fitting(name) and (self.source --[[@as ms.SavedSource]]):fill(part, name, "ema")
-    end, trainer.trained)
+    end)
   elseif saved and not self.quiet then
     core.notice(("load: this Trainer has no ema, so its saves will lack the average of %s"):format(self:title()))
   end
+end
+
+---The optimizer decides what is averaged. For a prediction that comes before it, the save does.
+---@private
+function Load:fill_early_average()
+  local specs, chosen = self.trainer.store.specs, {}
+  local saved = self.state and self.state.ema and (self.source --[[@as ms.SavedSource]]).params or {}
+  for _, spec in ipairs(specs) do
+    chosen[#chosen + 1] = spec.trainable and saved[spec.name] and saved[spec.name].ema and spec or nil
+  end
+  self.trainer.average:cover(chosen)
+  self:fill_average()
+  self.averaged = #specs
 end
 
 ---@private
@@ -162,6 +181,8 @@ function Load:advance()
     self:fill_optimizer()
     self:fill_average()
     self.bound = true
+  elseif not self.bound and self.compared and self.trainer.average and self.averaged ~= #self.trainer.store.specs then
+    self:fill_early_average()
   end
   if self.carries and self.compared and self.trainer.carried.step.first_row then
     self:fill_states()

@@ -297,7 +297,7 @@ function Writer:is_stored(path)
 end
 
 ---Finds these frozen weights in a folder of saves, or else writes them there. They are compared each time, since a
----script may have set one, and since a damaged copy would spoil every save. Every rank calls it.
+---script may have set one, and since a damaged copy would corrupt every save. Every rank calls it.
 ---@package
 ---@param dir string
 ---@param draft string of the save that needs them
@@ -362,7 +362,7 @@ end
 ---@field runs ms.Run[] whose save it is
 ---@field files table<string, string>
 ---@field keep? integer
----@field spoiled? string a parameter that is not finite; a background save finds that out itself
+---@field bad_weight? string a parameter that is not finite; a background save finds that out itself
 ---@field async? boolean
 ---@field committed? fun(path: string) called on every rank, once the save has its name
 
@@ -412,7 +412,7 @@ function Writer:start(dir, draft, what, options)
       return folder.saves(dir)[1]
     end
   end)[1]
-  if newest == "" then -- there is nothing for spoiled weights to displace
+  if newest == "" then -- there is no good save for weights that are not finite to displace
     self.trained = {}
   end
   function save.commit(digits, discard)
@@ -448,10 +448,10 @@ function Writer.save(dir, step, options, gather)
   local draft = together(what, function()
     if leads then
       Run.claim(dir, options.runs)
-      if options.spoiled and folder.saves(dir)[1] then
+      if options.bad_weight and folder.saves(dir)[1] then
         local message = "save: '%s' is not finite, and would displace the good saves in '%s'; resume from those, or "
           .. "save to an empty folder"
-        check.fail(message, options.spoiled, dir)
+        check.fail(message, options.bad_weight, dir)
       end
       return folder.begin(dir, step)
     end

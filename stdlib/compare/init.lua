@@ -1,6 +1,7 @@
 -- `moonshard check`: watches a script's Trainers, and compares their first steps with one rank. The verdict ends the
 -- job through os.exit, which no pcall of the script's can catch.
 local Twin = require "moonshard.compare.twin"
+local boundary = require "moonshard.engine.boundary"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
@@ -123,15 +124,11 @@ function compare.start(steps)
   wanted_steps = steps
   spare_files "check"
   draws.record()
-  local new = ms.Trainer
-  local function new_watched(options)
-    local trainer = new(options)
+  function boundary.watcher(trainer)
     if trainer.options.optimizer then
       watch_steps(trainer)
     end
-    return trainer
   end
-  rawset(ms, "Trainer", check.entry(new_watched))
   rawset(os, "exit", function(code)
     if code == nil or code == true or code == 0 then
       compare.finish()

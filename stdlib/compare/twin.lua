@@ -2,6 +2,7 @@
 -- weights and whole batch at each step, so differences never add up over steps.
 local Trainer = require "moonshard.engine"
 local blocks = require "moonshard.engine.blocks"
+local boundary = require "moonshard.engine.boundary"
 local check = require "moonshard.check"
 local compiling = require "moonshard.engine.compiling"
 local core = require "moonshard.core"
@@ -80,6 +81,7 @@ end
 function Twin:repeat_step(start, loss_scale)
   local options, whole, most = self.trainer.options, gather(start.batch)
   local _ <close> = mesh.alone()
+  local _ <close> = boundary.unwatched()
   self.alone = self.alone
     or Trainer {
       model = options.model,

@@ -1,6 +1,7 @@
 -- Gradients of a model's outputs that come from outside, as from a solver's adjoint. Each travels as a feed, and a step
 -- minimizes its product with the output, whose gradient in the output is that feed.
 local check = require "moonshard.check"
+local copy = require "moonshard.copy"
 local functions = require "moonshard.functions"
 local sorted = require "moonshard.sorted"
 
@@ -16,10 +17,7 @@ function adjoints.join(what, batch, gradients)
   if not gradients then
     return batch
   end
-  local joined = {}
-  for name, feed in pairs(check.argument(what, "the batch", batch, "table")) do
-    joined[name] = feed
-  end
+  local joined = copy(check.argument(what, "the batch", batch, "table"))
   for name, feed in sorted.pairs(gradients) do
     joined[check.argument(what, "each name in gradients", name, "string") .. SUFFIX] = feed
   end

@@ -14,9 +14,11 @@ local EXACT, ROUNDED = "@ema", "@ema_rounded"
 ---@field private decay number
 ---@field private scope ms.Scope a child of the Trainer's
 ---@field private arena any
----@field private names table<string, boolean>
----@field private copy any the job that starts it at the weights
----@field private blend any the job that moves it towards them
+---@field private store ms.ParamStore
+---@field private layout table
+---@field private specs table<string|integer, ms.ParamSpec> the parameters that it averages, by name and in order
+---@field private copy? any the job that starts it at the weights
+---@field private blend? any the job that moves it towards them
 ---@field private shown ms.Scope a child of the Trainer's, in which the averages hide their parameters
 ---@field private view? ms.Trainer
 local Average = {}
@@ -57,34 +59,50 @@ local function build(specs, blends)
   return program.handle, { share }
 end
 
----Every rank calls it, once the optimizer has its parameters.
+---An average of no parameters yet.
 ---@param trainer ms.Trainer
 ---@return ms.Average
 function Average.new(trainer)
-  local self = { decay = trainer.options.ema, updates = 0, arena = trainer.arena, names = {} }
+  local self = { decay = trainer.options.ema, updates = 0, arena = trainer.arena, store = trainer.store, specs = {} }
   self.scope, self.shown = core.new_scope(trainer.scope), core.new_scope(trainer.scope)
-  local layout, held = axes.stored(trainer.mesh, trainer.store.sharding), {}
-  for _, spec in ipairs(trainer.trained) do
-    self.names[spec.name], held[#held + 1] = true, trainer.store:holds(spec) and spec or nil
+  self.layout = axes.stored(trainer.mesh, trainer.store.sharding)
+  return setmetatable(self, Average)
+end
+
+---Averages these parameters too. If any is new, all start again from the weights. Every rank calls it.
+---@param specs ms.ParamSpec[] that have values
+function Average:cover(specs)
+  local new, held = {}, {}
+  for _, spec in ipairs(specs) do
+    if not self.specs[spec.name] then
+      new[#new + 1], self.specs[#self.specs + 1], self.specs[spec.name] = spec, spec, spec
+    end
+  end
+  if not new[1] then
+    return
+  end
+  for _, spec in ipairs(self.specs) do
+    held[#held + 1] = self.store:holds(spec) and spec or nil
   end
   for name, blends in pairs { copy = false, blend = true } do
     local program <close>, feeds = build(held, blends)
-    self[name] = core.compile(program, { feeds = feeds, layout = layout })
+    local _ <close> = self[name]
+    self[name] = core.compile(program, { feeds = feeds, layout = self.layout })
   end
-  setmetatable(self, Average):catch_up()
-  local all <close> = build(trainer.trained, false)
-  for _, spec in ipairs(trainer.trained) do
+  self.updates = 0
+  self:catch_up()
+  local all <close> = build(new, false)
+  for _, spec in ipairs(new) do
     for _, name in ipairs(spec.holders and { spec.name .. EXACT, shown_name(spec) } or {}) do
-      core.scope_hold(self.scope, all, name, spec.holders, layout.axes)
+      core.scope_hold(self.scope, all, name, spec.holders, self.layout.axes)
     end
     core.scope_alias(self.scope, shown_name(spec), self.shown, spec.name)
   end
-  return self
 end
 
 ---Until the first update, the average follows whatever sets or loads the weights.
 function Average:catch_up()
-  if self.updates == 0 then
+  if self.updates == 0 and self.copy then
     self.copy:run(self.scope, self.arena, {}, nil, 0)
   end
 end
@@ -108,18 +126,17 @@ end
 ---@param name string
 ---@return table? part
 function Average:part(name)
-  return self.names[name] and { scope = self.scope, name = name .. EXACT } or nil
+  return self.specs[name] and { scope = self.scope, name = name .. EXACT } or nil
 end
 
 ---Starts again from the weights, and then takes what `fill` has.
 ---@param updates integer that the filled averages cover
 ---@param fill fun(part: table, name: string): any
----@param specs ms.ParamSpec[]
-function Average:restore(updates, fill, specs)
+function Average:restore(updates, fill)
   self.updates = 0
   self:catch_up()
-  if updates > 0 then
-    for _, spec in ipairs(specs) do
+  if updates > 0 and self.specs[1] then
+    for _, spec in ipairs(self.specs) do
       fill(self:part(spec.name) --[[@as table]], spec.name)
     end
     self.updates = updates
@@ -138,7 +155,7 @@ function Average:as_trainer(trainer)
   if self.view then
     return self.view
   end
-  local view = { scope = self.shown, carried = {}, close = function() end }
+  local view = { original = trainer, scope = self.shown, carried = {}, close = function() end }
   view.options = setmetatable({ optimizer = false, ema = false }, { __index = trainer.options })
   for use in pairs(trainer.carried) do
     view.carried[use] = Carried.new(self.shown, trainer.mesh)
@@ -167,9 +184,11 @@ function Average:close()
       carried:close()
     end
   end
-  for _, owned in ipairs { self.copy, self.blend, self.shown, self.scope } do
-    owned:close()
+  for _, job in ipairs { self.copy, self.blend } do
+    job:close()
   end
+  self.shown:close()
+  self.scope:close()
 end
 
 return Average

@@ -89,6 +89,14 @@ function axes.replicas(groups, sharding, spec)
   return groups.dp_cp, sharding
 end
 
+---Whether a pipeline rank has a parameter or a state.
+---@param spec ms.ParamSpec
+---@param rank integer
+---@return boolean
+function axes.is_held(spec, rank)
+  return not spec.holders or spec.holders >> rank & 1 == 1
+end
+
 ---The axis along which a parameter is sharded: its first, which needs no repacking, unless that is too short.
 ---@param spec ms.ParamSpec
 ---@param groups ms.Mesh

@@ -146,32 +146,22 @@ function Carried.distribute(graph, pipeline)
   if not pipeline then
     return
   end
-  local function owner_of(layer)
-    return pipeline.owners[pipeline.cuts[layer + 1] + 1]
-  end
   for _, moved in ipairs(graph.moved) do
     for _, layer in ipairs(moved.layers) do
-      if moved.spec.holders ~= 1 << owner_of(layer) then
+      if moved.spec.holders ~= 1 << pipeline.layer_ranks[layer] then
         local message = "param '%s' is moved by its layer, so several pipeline ranks cannot share it; keep it on one"
         check.fail(message, moved.spec.name)
       end
     end
   end
   for _, spec in ipairs(graph.states) do
-    local reader, writer = owner_of(spec.layer), owner_of(spec.kept_in or spec.layer)
+    local reader, writer = pipeline.layer_ranks[spec.layer], pipeline.layer_ranks[spec.kept_in or spec.layer]
     if reader ~= writer then
       local message = "state '%s' is read on pipeline rank %d, but gets its next value on %d; do both in one ms.layer"
       check.fail(message, spec.name, reader, writer)
     end
     spec.holders = 1 << reader
   end
-end
-
----@private
----@param spec ms.ParamSpec
----@return boolean
-function Carried:holds(spec)
-  return not spec.holders or spec.holders >> self.mesh.pp.rank & 1 == 1
 end
 
 ---@private
@@ -188,7 +178,7 @@ function Carried:make_zeros(spec)
     parameters.declare(startup, own, 0)
   end
   local handle <close> = startup.handle
-  if self:holds(spec) then
+  if axes.is_held(spec, self.mesh.pp.rank) then
     local job <close> = core.compile(handle, { layout = layout })
     local arena <close> = core.new_arena()
     job:run(scope, arena, {}, nil, 0)
@@ -251,7 +241,7 @@ function Carried:advance(graph, skipped)
     end
   end
   for _, moved in ipairs(graph.moved) do
-    if not skipped and (not moved.along or moved.along.trainable) and self:holds(moved.spec) then
+    if not skipped and (not moved.along or moved.along.trainable) and axes.is_held(moved.spec, self.mesh.pp.rank) then
       core.scope_swap(self.scope, moved.spec.name, moved.next.name)
     end
   end

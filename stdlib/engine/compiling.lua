@@ -6,7 +6,6 @@ local History = require "moonshard.engine.history"
 local State = require "moonshard.optim.state"
 local blocks = require "moonshard.engine.blocks"
 local building = require "moonshard.building"
-local check = require "moonshard.check"
 local core = require "moonshard.core"
 local feeds = require "moonshard.engine.feeds"
 local graphs = require "moonshard.engine.graphs"
@@ -30,7 +29,10 @@ local function bind_optimizer(self, graph)
     self.trained = binding.params
     self.optimizer:set(self.settings)
   end
-  self.average = self.average or self.options.ema and Average.new(self)
+  if self.options.ema then
+    self.average = self.average or Average.new(self)
+    self.average:cover(self.trained)
+  end
 end
 
 ---Until it is closed, an error about memory gains a layout that would fit. Plans know nothing of a host's own cap.
@@ -56,7 +58,7 @@ end
 ---@return ms.PipelineRequest?
 local function initialise(self, graph, batch)
   local pipeline = self.stages and self.stages:request(graph, batch, graph.training)
-  self.loads:compare(self, graph)
+  self.loads:compare(self.original or self, graph)
   self.store:initialise(graph, pipeline)
   Carried.distribute(graph, pipeline)
   self.loads:advance()
@@ -120,8 +122,8 @@ end
 ---@return ms.Executable, ms.Batch
 function compiling.executable_for(self, what, given, use, outputs, cache, in_blocks)
   guards.open(self, what)
-  if use == "step" and not self.options.optimizer then
-    check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
+  if use == "step" then
+    guards.trains(self, what)
   end
   mesh.settle_device(what)
   self.loads:advance()

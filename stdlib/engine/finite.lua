@@ -14,7 +14,7 @@ end
 ---The first trained parameter that holds an infinity or a NaN. An untrained one may be a mask.
 ---@param trainer ms.Trainer
 ---@return string? name
-function finite.spoiled_weight(trainer)
+function finite.bad_weight(trainer)
   local specs, first = trainer.trained or {}, math.maxinteger
   for i, spec in ipairs(specs) do
     if not core.part_is_finite { scope = trainer.scope, name = spec.name } then

@@ -2,6 +2,7 @@
 local Graph = require "moonshard.engine.graph"
 local Reads = require "moonshard.engine.reads"
 local check = require "moonshard.check"
+local copy = require "moonshard.copy"
 local core = require "moonshard.core"
 local sorted = require "moonshard.sorted"
 
@@ -35,10 +36,7 @@ end
 ---@param batch ms.Batch
 ---@return ms.Batch
 local function outline_of(batch)
-  local outline = {}
-  for key, value in pairs(batch) do
-    outline[key] = value
-  end
+  local outline = copy(batch)
   outline.tensors = {}
   for i, tensor in ipairs(batch.tensors) do
     outline.tensors[i] = { dtype = tensor.dtype }

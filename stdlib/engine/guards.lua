@@ -25,6 +25,14 @@ function guards.open(self, what)
   end
 end
 
+---@param self ms.Trainer
+---@param what string
+function guards.trains(self, what)
+  if not self.options.optimizer then
+    check.fail("%s: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}", what)
+  end
+end
+
 ---It has its parameters, and all that a load has for it.
 ---@param self any
 ---@param what string

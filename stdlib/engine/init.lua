@@ -1,4 +1,5 @@
 -- Trains a model that is written as if for one device, on whatever mesh ms.init made.
+local Average = require "moonshard.engine.average"
 local Cache = require "moonshard.cache"
 local Carried = require "moonshard.engine.carried"
 local Fp8 = require "moonshard.engine.fp8"
@@ -66,7 +67,8 @@ local check_open, executable_for = guards.open, compiling.executable_for
 ---@field lora_alpha? number as it was given, which loaded adapters must agree with
 ---@field scope ms.Scope
 ---@field optimizer? ms.OptimizerState once the first step is prepared
----@field average? ms.Average likewise
+---@field average? ms.Average likewise, or once `averaged` has been called
+---@field original? ms.Trainer in what `averaged` gives: the Trainer that it comes from
 ---@field fp8? ms.Fp8
 ---@field options ms.TrainerOptions
 ---@field mesh ms.Mesh
@@ -185,8 +187,7 @@ function Trainer:step(batch, options)
   restart.at_step(self.steps + 1)
   local executable, read = executable_for(self, "step", batch, "step")
   local optimizer = self.optimizer --[[@as ms.OptimizerState]]
-  local hyper =
-    optimizer:hyper { step = self.steps + 1, samples = self.samples, batch_size = read.rows, update = o.update }
+  local hyper = optimizer:hyper { step = self.steps + 1, batch_size = read.rows, update = o.update }
   self.last_batch, self.last_feeds = feeds.whole(batch), read
   self.last_graph, self.has_gradients = executable.graph, false
   local _ <close> = not executable.has_run and compiling.advising(self, read, "step") or nil
@@ -204,7 +205,7 @@ function Trainer:step(batch, options)
     self.steps, self.samples, self.updates = self.steps + 1, self.samples + (read.rows or 0), result.updates
     self.losses[self.steps], self.losses[self.steps - LOSSES_KEPT] = result.loss, nil
   end
-  if o.update and not result.found_inf then -- a state that has overflowed would spoil every later step
+  if o.update and not result.found_inf then -- a state that has overflowed would corrupt every later step
     read.carried:advance(executable.graph, result.skipped)
   end
   optimizer:after(result, hyper, result.bad_feed and finite.describe(result.bad_feed))
@@ -220,7 +221,7 @@ end
 ---@return string? problem
 function Trainer:diagnose(batch)
   guards.prepared(self, "diagnose")
-  local name = finite.spoiled_weight(self)
+  local name = finite.bad_weight(self)
   if name or not batch then
     return name and ("'%s' is not finite"):format(name)
   end
@@ -246,14 +247,11 @@ end
 ---@return ms.Trainer
 function Trainer:averaged()
   check_open(self, "averaged")
-  self.loads:advance()
   if not self.options.ema then
     check.fail "averaged: there is no average of the weights; give the Trainer ema = 0.999"
-  elseif not self.average then
-    local message = "averaged: the average is made and loaded with the optimizer; call trainer:prepare(batch) first, "
-      .. "with a training batch. To predict with a save's average, use trainer:load(path, { ema = true })"
-    check.fail(message)
   end
+  self.average = self.average or Average.new(self)
+  self.loads:advance()
   return self.average:as_trainer(self)
 end
 
@@ -430,6 +428,38 @@ end
 -- What belongs to one model, and goes with it.
 local MODEL_FIELDS = "scope store stages graphs carried arena caches optimizer average trained loads fp8"
 
+---@param self ms.Trainer that has no parameters
+---@param model function
+local function use_model(self, model)
+  self.options.model, self.stages = model, Stages.new(self.mesh.pp, self.options)
+  for _, graphs in pairs(self.graphs) do
+    graphs:close()
+  end
+end
+
+---With no parameters made yet, the only values to keep are those of a load that is waiting for them.
+---@param self ms.Trainer
+---@param model function
+---@param batch? table
+---@return ms.Differences
+local function set_unbuilt_model(self, model, batch)
+  local old, load = self.options.model, self.loads:relax(self)
+  use_model(self, model)
+  if not (load and batch) then
+    return { kept = {}, added = {}, removed = {}, reshaped = {} }
+  end
+  local _ <close> = setmetatable({}, {
+    __close = function()
+      if #self.store.specs == 0 then
+        use_model(self, old)
+        self.loads:relax(self)
+      end
+    end,
+  })
+  self:prepare(batch)
+  return load.differences
+end
+
 ---Swaps in another model. Parameters whose name and shape match keep their values and their optimizer's state, and the
 ---rest are listed. If the new model fails, the old one stays. Every rank calls it.
 ---@param model function
@@ -439,11 +469,7 @@ function Trainer:set_model(model, batch)
   check_open(self, "set_model")
   check.argument("set_model", "the model", model, "function")
   if #self.store.specs == 0 then
-    self.options.model, self.stages = model, Stages.new(self.mesh.pp, self.options)
-    for _, graphs in pairs(self.graphs) do
-      graphs:close()
-    end
-    return { kept = {}, added = {}, removed = {}, reshaped = {} }
+    return set_unbuilt_model(self, model, batch)
   end
   guards.prepared(self, "set_model")
   batch = batch or self.last_batch or self.example
@@ -553,5 +579,8 @@ return function(given)
   options.lora = options.lora and require("moonshard.lora").options(options.lora)
   local trainer = new(options)
   trainer.lora_alpha = given.lora and given.lora.alpha
+  if boundary.watcher then
+    boundary.watcher(trainer)
+  end
   return trainer
 end

@@ -47,6 +47,20 @@ function Loads:is_shared(trainer)
   return trainer.options.scope ~= nil or next(self.trainers, (next(self.trainers))) ~= nil
 end
 
+---Has the loads of a Trainer with no parameters yet take what fits its next model.
+---@param trainer ms.Trainer
+---@return ms.Load? latest
+function Loads:relax(trainer)
+  local latest
+  for _, load in ipairs(self.pending) do
+    if load.trainer == trainer then
+      latest = load
+      load:relax()
+    end
+  end
+  return latest
+end
+
 ---@param later ms.Load
 function Loads:add(later)
   self:drop(function(load)

@@ -137,6 +137,7 @@ end
 ---@field rank integer
 ---@field owners integer[]
 ---@field cuts integer[]
+---@field layer_ranks table<integer, integer> the pp rank of each layer; 0 is what comes before the first
 ---@field schedule ms.PipelineActions
 ---@field sharing_axis integer
 ---@field sharers integer
@@ -155,10 +156,14 @@ function Stages:request(graph, batch, training)
     rank = self.pp.rank,
     owners = self.owners,
     cuts = self:cuts(graph),
+    layer_ranks = {},
     schedule = schedule,
     sharing_axis = SHARING_AXIS,
     sharers = self.sharers,
   }
+  for i, stage in ipairs(request.cuts) do
+    request.layer_ranks[i - 1] = self.owners[stage + 1]
+  end
   request.holders = core.holders(graph.program.handle, request)
   return request
 end

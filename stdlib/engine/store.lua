@@ -104,7 +104,7 @@ end
 ---@param spec ms.ParamSpec
 ---@return boolean
 function Store:holds(spec)
-  return not spec.holders or spec.holders >> self.pp.rank & 1 == 1
+  return axes.is_held(spec, self.pp.rank)
 end
 
 ---The pipeline ranks that hold a parameter.
@@ -125,7 +125,7 @@ end
 function Store:distribute(graph, pipeline)
   for _, spec in ipairs(graph.params) do
     local entry, needed = self:stored(spec.name), pipeline.holders[spec.name] or 0
-    local maker = pipeline.owners[pipeline.cuts[spec.layer + 1] + 1]
+    local maker = pipeline.layer_ranks[spec.layer]
     spec.holders = entry and entry.holders
     if not spec.holders then
       spec.holders = needed ~= 0 and needed or 1 << maker

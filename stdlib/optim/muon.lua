@@ -3,6 +3,7 @@
 local Optimizer = require "moonshard.optim.optimizer"
 local check = require "moonshard.check"
 local ms = require "moonshard.base"
+local options = require "moonshard.optim.options"
 
 ---@class ms.MuonOptions: ms.AdamOptions
 ---@field momentum? number
@@ -25,7 +26,7 @@ local POLYNOMIALS = {
   },
 }
 
-local BETA = { "number", min = 0, below = 1 }
+local BETA = options.beta()
 local OWN = {
   momentum = BETA,
   nesterov = { "boolean" },
@@ -36,7 +37,7 @@ local OWN = {
   is_hidden = { "function" },
   beta1 = BETA,
   beta2 = BETA,
-  epsilon = { "number", min = 1e-37 },
+  epsilon = options.epsilon(),
 }
 
 ---Tables of embeddings and heads are not linear maps between hidden layers.

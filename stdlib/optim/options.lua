@@ -22,14 +22,14 @@ function options.rate(default)
   return { "number|function", default, min = 0, max = LARGEST_FLOAT }
 end
 
----@param default number
+---@param default? number
 ---@return table rule
 function options.beta(default)
   return { "number", default, min = 0, below = 1 }
 end
 
 ---It must outlast rounding to fp32, or a gradient of zero would give 0 / 0.
----@param default number
+---@param default? number
 ---@return table rule
 function options.epsilon(default)
   return { "number", default, min = 1e-37, max = LARGEST_FLOAT }

@@ -108,13 +108,6 @@ local function add(program, settings, param, stores)
   store(stored, stored ~= targets[1] and targets[1])
 end
 
----@param spec ms.ParamSpec
----@param stage? integer a pipeline rank
----@return boolean
-local function is_on(spec, stage)
-  return stage ~= nil and (not spec.holders or spec.holders >> stage & 1 == 1)
-end
-
 ---@param settings ms.OptimizerSettings
 ---@param params ms.TrainedParam[]
 ---@param stage? integer the pipeline rank whose parameters it updates; without one, it has them all and writes none
@@ -131,7 +124,7 @@ local function build(settings, params, stage)
   end
   declare(program, MULTIPLIER, { shape = {} }, "float32")
   for _, param in ipairs(params) do
-    if not stage or is_on(param.spec, stage) then
+    if not stage or axes.is_held(param.spec, stage) then
       add(program, settings, param, stage ~= nil)
     end
   end
@@ -165,7 +158,7 @@ function Rule.new(settings, params, parent, handle)
   handle:lend(scope, MULTIPLIER)
   for _, param in ipairs(params) do
     for _, quantity in ipairs { "gradient", table.unpack(written(settings, param.spec)) } do
-      if quantity ~= "" and is_on(param.spec, groups.pp.rank) then
+      if quantity ~= "" and axes.is_held(param.spec, groups.pp.rank) then
         handle:lend(scope, param.name .. "@" .. quantity, quantity, param.name)
       end
     end

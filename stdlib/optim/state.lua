@@ -4,6 +4,7 @@ local boundary = require "moonshard.engine.boundary"
 local Rule = require "moonshard.optim.rule"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local finite = require "moonshard.engine.finite"
 local ms = require "moonshard.base"
 local options = require "moonshard.optim.options"
 local teams = require "moonshard.optim.teams"
@@ -202,7 +203,7 @@ end
 ---@return boolean
 function State:blames_scale(result)
   local can_fall = self.lowest_scale ~= nil and result.loss_scale > self.lowest_scale * (1 + 2 ^ -20) -- it is float32
-  return result.found_inf and can_fall and result.loss - result.loss == 0
+  return result.found_inf and can_fall and finite.number(result.loss)
 end
 
 ---Runs a step again until its gradients fit the scale. One batch that overflows at every scale leaves the scale as it
@@ -289,6 +290,16 @@ function State:restore(counters)
   own.loss_scale = not self.lowest_scale and self.handle:counters().loss_scale or nil
   self.handle:set_counters(own)
   self.updates, self.samples = own.updates, own.samples
+end
+
+---How the parameters lie in the buffers.
+---@return table layout this rank's: shards, buckets, gradient_bytes, state_bytes, and params by name
+function State:layout()
+  local layout, sharding = self.handle:layout(), self.settings.sharding
+  if sharding then -- the native optimizer is given each shard as a whole tensor
+    layout.shards = sharding.within.size
+  end
+  return layout
 end
 
 ---Whether it trains this parameter.

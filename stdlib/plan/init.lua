@@ -3,6 +3,7 @@
 local History = require "moonshard.engine.history"
 local Search = require "moonshard.plan.search"
 local blocks = require "moonshard.engine.blocks"
+local boundary = require "moonshard.engine.boundary"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local feeds = require "moonshard.engine.feeds"
@@ -132,8 +133,8 @@ local function report(args, trainer, call, given, options)
   if call == "prepare" then
     use = trainer.options.optimizer and "step" or "evaluate"
   end
-  if use == "step" and not trainer.options.optimizer then
-    check.fail "step: this Trainer has no optimizer; give it one, such as optimizer = ms.optim.adamw {}"
+  if use == "step" then
+    guards.trains(trainer, call)
   end
   local work = { options = trainer.options, batch = feeds.read(call, given, trainer.mesh, false), use = use }
   work.steps, work.async_save = run_steps, saves_in_background
@@ -179,9 +180,7 @@ function plan.start(...)
   set_the_scene()
   watch_loop()
   mesh.pretend(args.n)
-  local new = ms.Trainer
-  local function new_watched(options)
-    local trainer = new(options)
+  function boundary.watcher(trainer)
     for _, call in ipairs { "prepare", "step", "evaluate", "predict" } do
       trainer[call] = check.entry(function(self, given, settings)
         local done, problem = pcall(report, args, self, call, given, settings)
@@ -194,9 +193,7 @@ function plan.start(...)
     trainer.load = function(_, from)
       return nil, from
     end
-    return trainer
   end
-  rawset(ms, "Trainer", check.entry(new_watched))
   rawset(os, "exit", function(code)
     if code == nil or code == true or code == 0 then
       return plan.finish() or exit(code)

@@ -1,5 +1,6 @@
 -- This machine as hardware for a plan, from a few profiled steps of one small layer.
 local Trainer = require "moonshard.engine"
+local boundary = require "moonshard.engine.boundary"
 local hardware = require "moonshard.plan.hardware"
 local ms = require "moonshard.base"
 local mesh = require "moonshard.mesh"
@@ -43,6 +44,7 @@ end
 ---@return ms.plan.Hardware
 return function(ranks, dtype)
   local _ <close> = mesh.pretend()
+  local _ <close> = boundary.unwatched()
   local options = { model = layer, optimizer = optim.adamw {}, dtype = dtype, loss_scale = false }
   local trainer <close> = Trainer(options)
   local batch = { tokens = ms.randint({ ROWS, LENGTH }, { high = TABLE_ROWS, seed = 1 }) }

@@ -9,6 +9,8 @@ local Store = require "moonshard.engine.store"
 local attention = require "moonshard.plan.attention"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
+local compiling = require "moonshard.engine.compiling"
+local copy = require "moonshard.copy"
 local core = require "moonshard.core"
 local feeds = require "moonshard.engine.feeds"
 local frozen = require "moonshard.checkpoint.frozen"
@@ -113,10 +115,7 @@ end
 ---@param layout ms.plan.Layout
 ---@return any
 local function stand_in(work, layout)
-  local options, groups = {}, mesh.current()
-  for key, value in pairs(work.options) do
-    options[key] = value
-  end
+  local options, groups = copy(work.options), mesh.current()
   for key in OF_A_LAYOUT:gmatch "%S+" do
     options[key] = layout[key]
   end
@@ -130,7 +129,7 @@ end
 ---@param options ms.TrainerOptions
 ---@return ms.Batch
 local function shared_over(batch, groups, options)
-  local dp, unit = groups.dp.size, options.reproducible and options.micro_batch_size or nil
+  local dp, unit = groups.dp.size, compiling.unit(options)
   if not unit and (not batch.rows or #batch.first_row == dp + 1) then
     return batch
   end
@@ -289,7 +288,7 @@ function outline.make(work, layout)
     trainer.store:distribute(graph, pipeline)
     Carried.distribute(graph, pipeline)
     for _, spec in ipairs(graph.cached) do
-      spec.holders = 1 << pipeline.owners[pipeline.cuts[spec.layer + 1] + 1]
+      spec.holders = 1 << pipeline.layer_ranks[spec.layer]
     end
     made.cuts, made.schedule = pipeline.cuts, pipeline.schedule
   end

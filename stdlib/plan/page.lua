@@ -1,5 +1,6 @@
 -- A plan as one HTML page, with no scripts and nothing to fetch.
 local charts = require "moonshard.plan.charts"
+local printable = require "moonshard.data.printable"
 local text = require "moonshard.plan.text"
 local timeline_of = require "moonshard.plan.timeline"
 
@@ -30,7 +31,7 @@ local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&qu
 ---@param class? string
 ---@return string
 local function element(tag, words, class)
-  local escaped = (utf8.len(words) and words or words:gsub("[\128-\255]", "?")):gsub('[&<>"]', ENTITIES)
+  local escaped = printable(words):gsub('[&<>"]', ENTITIES)
   escaped = escaped:gsub("%-%-%l[%l%-]*", "<span>%0</span>") -- a flag is not broken at its hyphens
   return ("<%s%s>%s</%s>"):format(tag, class and (' class="%s"'):format(class) or "", escaped, tag)
 end

@@ -5,6 +5,7 @@ local flops = require "moonshard.plan.flops"
 local json = require "moonshard.json"
 local outlines = require "moonshard.plan.outline"
 local pace = require "moonshard.plan.pace"
+local printable = require "moonshard.data.printable"
 local replay = require "moonshard.plan.replay"
 local sorted = require "moonshard.sorted"
 
@@ -39,7 +40,7 @@ local sorted = require "moonshard.sorted"
 ---@param text string from a script
 ---@return string text that JSON can hold, and that a terminal or a page shows as it is
 local function readable(text)
-  return ((utf8.len(text) and text or text:gsub("[\128-\255]", "?")):gsub("%c", "?"))
+  return (printable(text):gsub("%c", "?"))
 end
 
 ---@param outline ms.plan.Outline

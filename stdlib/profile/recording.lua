@@ -1,5 +1,6 @@
 -- One rank's profile events, summed by op and by line, and the first of them as a trace.
 local json = require "moonshard.json"
+local printable = require "moonshard.data.printable"
 
 local EVENT = "=di4i4" -- ms_profile_event
 local START, REDUCE, PROGRESS = -1, -4, -8
@@ -98,12 +99,6 @@ local function count(rows, name, launch, seconds)
   row.flops, row.bytes, rows[name] = row.flops + launch.flops, row.bytes + launch.bytes, row
 end
 
----@param text? string
----@return string? text that JSON can hold
-local function readable(text)
-  return text and (utf8.len(text) and text or text:gsub("[\128-\255]", "?"))
-end
-
 ---@private
 ---@param launch table
 ---@param start number
@@ -113,8 +108,8 @@ function Recording:trace(launch, start, seconds, microbatch)
   launch.json = launch.json
     or ('"name":%s,"args":{"line":%s,"scope":%s'):format(
       json.encode(launch.name),
-      json.encode(readable(launch.origin) or ""),
-      json.encode(readable(launch.scope) or "")
+      json.encode(printable(launch.origin or "")),
+      json.encode(printable(launch.scope or ""))
     )
   local format = '{"ph":"X","pid":%d,"tid":0,"ts":%.3f,"dur":%.3f,%s,"microbatch":%d}}'
   local from, to = (start - self.began) * 1e9 // 1, (start + seconds - self.began) * 1e9 // 1 -- so that none overlap

@@ -8,6 +8,7 @@ local fingerprint = require "moonshard.data.fingerprint"
 local folder = require "moonshard.data.folder"
 local groups = require "moonshard.training.flags.groups"
 local json = require "moonshard.json"
+local limit_microbatch = require("moonshard.training.length").limit_microbatch
 local models = require "moonshard.models.config"
 local new_classes = require "moonshard.data.classes"
 local new_segments = require "moonshard.data.segments"
@@ -21,7 +22,6 @@ local classifier = {}
 
 -- A new head needs some steps, however few the records are.
 local USUAL_PASSES, MOST_PASSES, FEWEST_STEPS = 3, 20, 150
-local MICROBATCH_TOKENS = 4096
 local TAKEN = [[ data_path split train_data_path valid_data_path test_data_path no_shuffle skip_bad_records tokenizer
   vocab_file merge_file tokenizer_type ]]
 
@@ -164,11 +164,8 @@ end
 ---@param count integer of training records
 ---@param longest integer
 local function fit_run(args, count, longest)
-  local size, rows = duration.batch_size(args), math.max(MICROBATCH_TOKENS // longest, 1)
-  if rows < args.micro_batch_size and not args.given.micro_batch_size then
-    args.global_batch_size, args.micro_batch_size = size, rows
-    ms.notice(("--micro-batch-size is %d, to save memory on long texts; a step still has %d"):format(rows, size))
-  end
+  local size = duration.batch_size(args)
+  limit_microbatch(args, longest)
   if args.epochs and args.defaulted.epochs then
     args.epochs = math.min(math.max(-(-FEWEST_STEPS * size // count), USUAL_PASSES), MOST_PASSES)
   end

@@ -7,10 +7,10 @@ local dataset = require "moonshard.data.dataset"
 local duration = require "moonshard.training.duration"
 local fingerprint = require "moonshard.data.fingerprint"
 local folder = require "moonshard.data.folder"
+local groups = require "moonshard.training.flags.groups"
 local length = require "moonshard.training.length"
 local paired = require "moonshard.data.pairs"
 local samples = require "moonshard.training.samples"
-local setup = require "moonshard.training.setup"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
 local data = { tokenizer = tokenizers.tokenizer }
@@ -190,7 +190,7 @@ local function check_kinds(args, members, preferences)
     check.fail(message, args.loaded.path, args.vocab_size)
   end
   for key in ("data_format json_keys pair_keys ignore_keys pair_format long_pairs skip_bad_records"):gmatch "%S+" do
-    local flag = "--" .. key:gsub("_", "-")
+    local flag = groups.spelled(key)
     if args.given[key] and not (has_text and args.data_path) then
       check.fail("%s says how to read files of text or records, but none is given; leave it out", flag)
     elseif args.given[key] and not has_pairs and FOR_PAIRS[key] then
@@ -217,7 +217,7 @@ end
 local function blend(args, members, role)
   local datasets, list, weights = {}, unzip(members)
   for i, part in ipairs(list) do
-    local rows = setup.global_batch_size(args) -- a short text is scored in fewer streams
+    local rows = duration.batch_size(args) -- a short text is scored in fewer streams
     rows = role == "train" and rows or math.min(rows, math.max((part.size - 1) // args.seq_length, 1))
     local long_pairs = args.long_pairs or role == "held out" and "drop" or nil
     datasets[i] = samples.of(args, part, role ~= "whole" and not args.no_shuffle, rows, long_pairs)
@@ -319,7 +319,7 @@ function data.datasets(args, given)
   length.settle(args, all)
   local first = members.train[1].corpus
   length.fit_microbatch(args, first)
-  local sizes = { batch_size = setup.global_batch_size(args) }
+  local sizes = { batch_size = duration.batch_size(args) }
   for _, name in ipairs(args.eval_iters > 0 and folder.PARTS or { "train" }) do
     local kept = filled(args, name, members[name])
     local made = kept[1] and blend(args, kept, name == "train" and name or "held out")
@@ -354,7 +354,7 @@ function data.dataset(args)
   check_kinds(args, members, false)
   length.settle(args, members)
   length.fit_microbatch(args, members[1].corpus)
-  local whole = library.trimmed(blend(args, members, "whole"), { batch_size = setup.global_batch_size(args) })
+  local whole = library.trimmed(blend(args, members, "whole"), { batch_size = duration.batch_size(args) })
   args.samples_per_pass = whole.count
   duration.follow_data(args)
   return whole

@@ -107,7 +107,7 @@ function export.write(args, trainer, last)
     elseif args.exported and args.exported[path] then
       ms.print(path .. " already holds this run's export")
     else
-      local source = (trainer.average and trainer:averaged() or trainer):source()
+      local source = (trainer.options.ema and trainer:averaged() or trainer):source()
       local options = { format = target.format, dtype = args.export_dtype }
       options.origin = save and origin(args, save, trainer.steps)
       formats.export(source, path, options)

@@ -1,8 +1,8 @@
 -- The defaults of --seq-length and --micro-batch-size, which follow the data.
 local ms = require "moonshard.base"
+local duration = require "moonshard.training.duration"
 local paired = require "moonshard.data.pairs"
 local samples = require "moonshard.training.samples"
-local setup = require "moonshard.training.setup"
 
 local length = {}
 
@@ -28,7 +28,7 @@ end
 ---@param for_training? boolean
 ---@return integer
 function length.room(args, corpus, for_training)
-  local rows = for_training and samples.are_streams(args) and setup.global_batch_size(args) or 1
+  local rows = for_training and samples.are_streams(args) and duration.batch_size(args) or 1
   return (corpus.size - 1) // (args.model == "t5" and 2 or rows) -- T5 hides up to half of what it reads
 end
 
@@ -48,7 +48,7 @@ function length.settle(args, parts)
     end
   end
   if pair and args.pack then
-    local filled = parts[1].corpus.size // (PACKED_STEPS * setup.global_batch_size(args))
+    local filled = parts[1].corpus.size // (PACKED_STEPS * duration.batch_size(args))
     args.seq_length = math.max(pair, math.min(args.seq_length, filled))
     ms.notice(("--seq-length is %d, for rows of whole %ss"):format(args.seq_length, kind))
   elseif pair and pair >= (text or 0) then
@@ -60,17 +60,24 @@ function length.settle(args, parts)
   end
 end
 
----One long record sets the length, and so the memory of a microbatch. The step keeps its samples.
+---Lowers the default of --micro-batch-size for long samples. The step keeps its samples.
+---@param args table
+---@param tokens integer of the longest sample
+function length.limit_microbatch(args, tokens)
+  local rows = math.max(MICROBATCH_TOKENS // tokens, 1)
+  if rows < args.micro_batch_size and not args.given.micro_batch_size then
+    args.global_batch_size, args.micro_batch_size = duration.batch_size(args), rows
+    local message = "--micro-batch-size is %d, to save memory on long records; a step still has %d samples"
+    ms.notice(message:format(rows, args.global_batch_size))
+  end
+end
+
+---One long record sets the length, and so the memory of a microbatch.
 ---@param args table
 ---@param corpus ms.data.Corpus of the training data
 function length.fit_microbatch(args, corpus)
-  local tokens = args.seq_length * (corpus.kind == "preference" and 2 or 1)
-  local rows = math.max(MICROBATCH_TOKENS // tokens, 1)
-  local is_free = not (args.given.micro_batch_size or samples.are_streams(args))
-  if corpus.pairs and args.loaded and is_free and rows < args.micro_batch_size then
-    args.global_batch_size, args.micro_batch_size = setup.global_batch_size(args), rows
-    local message = "--micro-batch-size is %d, to save memory on long records; a step still has %d samples"
-    ms.notice(message:format(rows, args.global_batch_size))
+  if corpus.pairs and args.loaded and not samples.are_streams(args) then
+    length.limit_microbatch(args, args.seq_length * (corpus.kind == "preference" and 2 or 1))
   end
 end
 

@@ -1,6 +1,7 @@
 -- From parsed flags to the model that they describe.
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
+local copy = require "moonshard.copy"
 local core = require "moonshard.core"
 local experts = require "moonshard.training.flags.experts"
 local groups = require "moonshard.training.flags.groups"
@@ -286,10 +287,7 @@ function model.load(args, given)
   if not (args.loaded and args.loaded.model) then
     check.fail "this script needs a model of ms.models; give --load its folder"
   end
-  local options, changes = {}, config_of(args)
-  for key, value in pairs(check.argument("training.load", "the options", given or {}, "table")) do
-    options[key] = value
-  end
+  local options, changes = copy(check.argument("training.load", "the options", given or {}, "table")), config_of(args)
   for key, value in pairs(options.config or {}) do
     changes[key] = value
   end

@@ -1,8 +1,10 @@
 -- From parsed flags to the things that they describe. Call `init` first, since batch sizes depend on dp.
 local ms = require "moonshard.base"
 local Run = require "moonshard.checkpoint.run"
+local Trainer = require "moonshard.engine"
 local Writer = require "moonshard.checkpoint.writer"
 local check = require "moonshard.check"
+local copy = require "moonshard.copy"
 local duration = require "moonshard.training.duration"
 local fp8_flags = require "moonshard.training.flags.fp8"
 local loop = require "moonshard.training.loop"
@@ -55,8 +57,6 @@ function setup.init(args)
   end
   return mesh
 end
-
-setup.global_batch_size = duration.batch_size
 
 ---@param name string
 ---@return boolean
@@ -124,10 +124,7 @@ end
 ---@param lora ms.LoraOptions
 ---@return ms.LoraOptions
 local function with_token_tables(lora)
-  local options = {}
-  for name, value in pairs(lora) do
-    options[name] = value
-  end
+  local options = copy(lora)
   function options.trainable(name)
     return name:find "^tokens%." or name:find "^head%." or lora.trainable and lora.trainable(name)
   end
@@ -198,7 +195,7 @@ function setup.trainer(args, model, more)
   if args.reproducible then
     advise_reproducible(args)
   end
-  local trainer = ms.Trainer(options)
+  local trainer = Trainer(options)
   Run.hand_over(args, trainer)
   if args.brings_weights and not args.resumed then
     ms.print(("starting from '%s'"):format(args.loaded.path))

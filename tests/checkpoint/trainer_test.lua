@@ -415,6 +415,35 @@ t.test("set_model keeps what matches, with its optimizer state, and lists the re
   end
 end)
 
+t.test("set_model keeps what matches of a load that no batch has followed yet", function()
+  local b, dir = { x = ms.ones { 2, 4 }, y = ms.ones { 2, 1 } }, t.path()
+  local saved <close> = support.trainer { model = net(6, "head") }
+  saved:step(b)
+  saved:save(dir)
+  for _, given in ipairs { b, false } do
+    local trainer <close> = support.trainer { model = net(6, "head") }
+    trainer:load(dir)
+    t.fails(function()
+      trainer:set_model(error, b)
+    end)
+    t.equal(trainer.options.model ~= error, true)
+    t.contains(support.notices(function()
+      local found = trainer:set_model(net(6, "out"), given or nil)
+      t.equal(found.added, given and { "out.weight", "out.bias" } or {})
+      trainer:prepare(b)
+    end), "'out.weight'", "'head.weight'")
+    t.equal({ trainer.steps, state(trainer)["block2.up.weight"] }, { 1, state(saved)["block2.up.weight"] })
+  end
+end)
+
+t.test("an optimizer's layout counts the shards of sharded parameters", { ranks = 2 }, function()
+  for option, shards in ms.sorted_pairs { reproducible = 1, shard_optimizer = 2, shard_parameters = 2 } do
+    local trainer <close> = support.trainer { model = net(6, "head"), [option] = true }
+    trainer:prepare { x = ms.ones { 2, 4 }, y = ms.ones { 2, 1 } }
+    t.equal(trainer.optimizer:layout().shards, shards, option)
+  end
+end)
+
 t.test("set_model leaves a shared scope shared", function()
   local b = { x = ms.ones { 2, 4 }, y = ms.ones { 2, 1 } }
   local trainer <close> = ms.Trainer { model = net(6, "head"), optimizer = ms.optim.sgd { lr = 0.1 } }

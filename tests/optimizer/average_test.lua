@@ -99,9 +99,6 @@ t.test("a run that moves through layouts by its saves ends with the same bits", 
     end
     local resumed <close> = trainer_of { dtype = dtype }
     resumed:load(dir)
-    t.fails(function()
-      resumed:averaged()
-    end, "with a training batch", "trainer:load(path, { ema = true })")
     resumed:prepare(batch_of(1))
     t.equal(weights_of(resumed:averaged()), want, dtype)
     resumed:set_model(model)
@@ -110,6 +107,27 @@ t.test("a run that moves through layouts by its saves ends with the same bits", 
     reader:load(dir, { ema = true })
     reader:prepare(batch_of(1))
     t.equal(weights_of(reader), want, dtype .. ", as weights")
+  end
+end)
+
+t.test("a loaded average predicts before the first step, and then follows the steps", { ranks = 2 }, function()
+  for _, layout in ipairs { EXACT[2], EXACT[3] } do
+    ms.init(layout[1])
+    local dir, inputs = shared_folder(), { x = batch_of(9).x }
+    local saved <close> = trainer_of(layout[2])
+    local early = saved:averaged()
+    t.equal(early:predict(inputs).y, saved:predict(inputs).y:totable(), "before any step")
+    train(saved, 3)
+    saved:save(dir)
+    local resumed <close> = trainer_of(layout[2])
+    resumed:load(dir)
+    local averaged = resumed:averaged()
+    t.equal(averaged:predict(inputs).y, early:predict(inputs).y:totable())
+    t.equal(resumed:predict(inputs).y, saved:predict(inputs).y:totable())
+    assert((averaged:predict(inputs).y - resumed:predict(inputs).y):abs():max():item() > 1e-3)
+    train(saved, 5)
+    train(resumed, 5)
+    t.equal(averaged:predict(inputs).y, early:predict(inputs).y:totable(), "after more steps")
   end
 end)
 

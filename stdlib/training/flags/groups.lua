@@ -17,10 +17,10 @@ local sorted = require "moonshard.sorted"
 
 local groups = {}
 
----@param flag ms.training.Flag
----@return string key such as "train_iters"
-function groups.key_of(flag)
-  return (flag[1]:match("%S+"):sub(3):gsub("%-", "_"))
+---@param names string a flag's, such as "--train-iters"
+---@return string key from the first of them, such as "train_iters"
+function groups.key_of(names)
+  return (names:match("^%-*(%S+)"):gsub("%-", "_"))
 end
 
 ---@param key string
@@ -39,7 +39,7 @@ function groups.each(list)
       g, i = g + 1, 2
     end
     local group = list[g] or {}
-    return group[i] and groups.key_of(group[i]), group[i], group
+    return group[i] and groups.key_of(group[i][1]), group[i], group
   end
 end
 
@@ -76,7 +76,7 @@ function groups.with_defaults(list, defaults)
   for g, group in ipairs(list) do
     changed[g] = copy(group)
     for i = 2, #group do
-      local key = groups.key_of(group[i])
+      local key = groups.key_of(group[i][1])
       if defaults[key] ~= nil then
         changed[g][i], unused[key] = with_default(group[i], defaults[key]), nil
       end

@@ -1,6 +1,7 @@
 -- Reads a command line by tables of flags.
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
+local key_of = require("moonshard.training.flags.groups").key_of
 
 ---@class ms.training.Command
 ---@field usage string
@@ -10,12 +11,6 @@ local check = require "moonshard.check"
 ---@field ignored string flags that are accepted, and listed in a notice
 ---@field refused? table<string, string> flags that are not implemented, and the reasons
 ---@field elsewhere? fun(flag: string): string? says where an unknown flag may belong
-
----@param flag string such as "--train-iters"
----@return string key
-local function key_of(flag)
-  return (flag:gsub("^%-+", ""):gsub("%-", "_"))
-end
 
 ---@param word string
 ---@return number|string
