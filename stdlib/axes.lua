@@ -60,6 +60,18 @@ function axes.known_size(what, x, axis)
   return shape[axis]
 end
 
+---Refuses all but [batch, channels] and then 1 to 3 spatial axes.
+---@param what string
+---@param name string
+---@param x any
+function axes.check_grid(what, name, x)
+  local ndim = axes.rank(what, check.argument(what, name, x, "value"))
+  if ndim < 3 or ndim > 5 then
+    local message = "%s: %s is %s; give [batch, channels] and then 1 to 3 spatial axes"
+    check.fail(message, what, name, check.shape_text(x.shape))
+  end
+end
+
 ---A setting for each axis after the batch and the channels.
 ---@param what string
 ---@param name string

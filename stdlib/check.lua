@@ -60,10 +60,17 @@ function check.listed(items, separator)
   return table.concat(items, separator, 1, math.min(#items, MOST_LISTED)) .. more
 end
 
----@param words string[]
+---@param count integer
+---@param noun string
+---@return string text such as "1 rank" or "2 ranks"
+function check.counted(count, noun)
+  return ("%d %s%s"):format(count, noun, count == 1 and "" or "s")
+end
+
+---@param words (string|number)[]
 ---@param quote? string
 ---@return string text such as "a, b or c"
-local function either(words, quote)
+function check.either(words, quote)
   quote = quote or ""
   local text = quote .. table.concat(words, quote .. ", " .. quote) .. quote
   return (text:gsub(", ([^,]*)$", " or %1"))
@@ -218,7 +225,8 @@ local function check_choice(what, name, value, choices)
       return
     end
   end
-  check.fail("%s: %s must be %s, not '%s'%s", what, name, either(choices, "'"), value, check.suggest(value, choices))
+  local allowed = check.either(choices, "'")
+  check.fail("%s: %s must be %s, not '%s'%s", what, name, allowed, value, check.suggest(value, choices))
 end
 
 ---The kinds in a text such as "number|function". Checks are much of the time that a graph takes to build.
@@ -297,7 +305,7 @@ function check.options(what, given, spec)
   for name, value in sorted.pairs(given or options) do
     if not spec[name] then
       local names = sorted.keys(spec)
-      local hint = check.nearest(tostring(name), names, "; use " .. either(names))
+      local hint = check.nearest(tostring(name), names, "; use " .. check.either(names))
       check.fail("%s: unknown option '%s'%s", what, name, hint)
     end
     options[name] = check.argument(what, name, value, spec[name])

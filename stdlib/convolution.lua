@@ -3,6 +3,7 @@ local axes = require "moonshard.axes"
 local check = require "moonshard.check"
 local functions = require "moonshard.functions"
 local ops = require "moonshard.ops"
+local tables = require "moonshard.tables"
 
 local convolution = {}
 
@@ -32,10 +33,7 @@ local CONV = {
   groups = { "integer", 1, min = 1 },
 }
 
-local TRANSPOSE = { output_padding = { "integer|table", 0 } }
-for name, rule in pairs(CONV) do
-  TRANSPOSE[name] = rule
-end
+local TRANSPOSE = tables.merged(CONV, { output_padding = { "integer|table", 0 } })
 
 ---The attributes that both ops have. `same` gives an axis's whole padding for the option "same".
 ---@param what string

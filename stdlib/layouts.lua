@@ -104,9 +104,14 @@ end
 ---@return integer[] divisors ascending
 function layouts.divisors(n, most)
   local found = {}
-  for d = 1, math.min(n, most or n) do
-    found[#found + 1] = n % d == 0 and d or nil
+  most = most or n
+  for d = 1, math.floor(math.sqrt(n)) do
+    if n % d == 0 then
+      found[#found + 1] = d <= most and d or nil
+      found[#found + 1] = d * d < n and n // d <= most and n // d or nil
+    end
   end
+  table.sort(found)
   return found
 end
 
@@ -116,20 +121,20 @@ end
 ---@param dp? integer what the caller expects it to be
 function layouts.check(ranks, sizes, dp)
   local product = layouts.listed({ tp = sizes.tp, cp = sizes.cp, pp = sizes.pp }, " x ")
-  local replica, plural = (sizes.tp + 0.0) * sizes.cp * sizes.pp, ranks == 1 and "" or "s"
+  local replica, counted = (sizes.tp + 0.0) * sizes.cp * sizes.pp, check.counted(ranks, "rank")
   if dp and dp * replica ~= ranks then
     check.fail("ms.init: %s x dp = %d is not the job's %d ranks; leave dp out, or change -n", product, dp, ranks)
   elseif ranks % replica ~= 0 then
-    local message = "%s does not divide the job's %d rank%s; start a multiple of %.0f ranks, such as with -n %.0f, or "
+    local message = "%s does not divide the job's %s; start a multiple of %.0f ranks, such as with -n %.0f, or "
       .. "change those sizes"
-    core.fail(message:format(product, ranks, plural, replica, replica * sizes.ep), "layout")
+    core.fail(message:format(product, counted, replica, replica * sizes.ep), "layout")
   end
   dp = layouts.dp(ranks, sizes)
   if dp % sizes.ep ~= 0 then
-    local message = "ep = %d does not divide dp = %d, which is what %s leaves of the job's %d rank%s; ep can be %s "
+    local message = "ep = %d does not divide dp = %d, which is what %s leaves of the job's %s; ep can be %s "
       .. "here, or start a multiple of %.0f ranks"
-    local choices = table.concat(layouts.divisors(dp), ", "):gsub(", (%d+)$", " or %1")
-    core.fail(message:format(sizes.ep, dp, product, ranks, plural, choices, replica * sizes.ep), "layout")
+    local choices = check.either(layouts.divisors(dp))
+    core.fail(message:format(sizes.ep, dp, product, counted, choices, replica * sizes.ep), "layout")
   end
 end
 

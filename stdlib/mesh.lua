@@ -182,9 +182,9 @@ local function announce_shared_gpus()
     end
   end
   if example then
-    local message = "%d ranks share %d GPU%s, which is slow: %s. A host has more ranks than the GPUs that they see; "
+    local message = "%d ranks share %s, which is slow: %s. A host has more ranks than the GPUs that they see; "
       .. "start one for each, and check CUDA_VISIBLE_DEVICES"
-    core.notice(message:format(process.size, gpus, gpus > 1 and "s" or "", example))
+    core.notice(message:format(process.size, check.counted(gpus, "GPU"), example))
   end
 end
 

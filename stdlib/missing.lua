@@ -6,7 +6,7 @@ local sorted = require "moonshard.sorted"
 
 local missing = {}
 
--- PyTorch's and NumPy's names, by what to use in their place.
+-- PyTorch's and NumPy's names, by what to use in their place. A name is in one entry only.
 local SPELLINGS = {
   ["ms.concat(list, axis)"] = "cat concatenate hstack vstack",
   ["ms.reshape(x, shape)"] = "view view_as reshape_as flatten unflatten ravel",
@@ -57,16 +57,18 @@ local SPELLINGS = {
   ["ms.dropout(x, rate)"] = "Dropout",
   ["a Lua function that calls the layers"] = "Module ModuleList Sequential",
   ["ms.param(name, shape)"] = "Parameter",
-  ["ms.nn.conv(name, x, outputs, kernel), or ms.conv(x, weight)"] = "conv1d conv2d conv3d",
+  ["ms.nn.conv(name, x, outputs, kernel), or ms.conv(x, weight)"] = "conv1d conv2d conv3d Conv1d Conv2d Conv3d",
   ["ms.conv_transpose(x, weight, options)"] = "conv_transpose1d conv_transpose2d conv_transpose3d",
-  ["ms.rfft(x, axes)"] = "fft rfft2 rfftn",
-  ["ms.irfft(spectrum, axes)"] = "ifft irfft2 irfftn",
+  ["ms.rfft(x, axes)"] = "rfft2 rfftn",
+  ["ms.irfft(spectrum, axes)"] = "irfft2 irfftn",
   ["ms.max_pool(x, kernel)"] = "max_pool1d max_pool2d max_pool3d MaxPool2d",
   ["ms.avg_pool(x, kernel)"] = "avg_pool1d avg_pool2d avg_pool3d AvgPool2d",
   ["ms.interpolate(x, { scale_factor = 2 })"] = "upsample Upsample",
   ["x:mean({ 3, 4 }, { keepdim = true }), or ms.avg_pool(x, kernel)"] = "adaptive_avg_pool2d AdaptiveAvgPool2d",
+  ["the functions of ms itself, as in ms.softmax(x)"] = "functional linalg special",
+  ["the option init, as in { init = ms.initializers.normal { std = 0.02 } }"] = "init",
   ['ms.pad(x, pairs, { mode = "circular" }) and ms.slice'] = "roll",
-  ["ms.rfft(x, axes) and ms.irfft(x, axes)"] = "fft fft2 fftn ifft ifft2 ifftn",
+  ["ms.rfft(x, axes) and ms.irfft(spectrum, axes)"] = "fft fft2 fftn ifft ifft2 ifftn",
   ["ms.gradients(y:sum(), { x }), in a model"] = "grad autograd requires_grad",
   ["(y - target):abs():mean()"] = "l1_loss L1Loss",
   ["ms.init { seed = n }"] = "manual_seed",
@@ -78,7 +80,7 @@ local SPELLINGS = {
   ["x itself: a tensor is dense, is on the host, and never changes"] = "clone contiguous cpu cuda",
 }
 
-local PACKAGES = { autograd = true, fft = true }
+local PACKAGES = { autograd = true, fft = true, functional = true, init = true, linalg = true, special = true }
 
 ---@type table<string, table<string, any>> for each name that was not found, the table that lacked it
 local sought = {}

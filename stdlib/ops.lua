@@ -33,7 +33,7 @@ function ops.random_position(position)
 end
 
 -- Paddle's older ops whose nearest name here is another op, or none.
-local RENAMED = {
+local PADDLE_OPS = {
   c_allreduce_sum = "all_reduce",
   c_allreduce_max = "all_reduce with reduce_type = 'max'",
   c_allreduce_min = "all_reduce with reduce_type = 'min'",
@@ -49,8 +49,8 @@ local RENAMED = {
 ---@param op_type string
 ---@return ms.OpSchema
 function ops.schema(op_type)
-  if RENAMED[op_type] then
-    check.fail("unknown op '%s'; use %s", op_type, RENAMED[op_type])
+  if PADDLE_OPS[op_type] then
+    check.fail("unknown op '%s'; use %s", op_type, PADDLE_OPS[op_type])
   end
   local schema = schemas[op_type] or core.op_schema(op_type)
   schemas[op_type] = schema

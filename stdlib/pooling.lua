@@ -23,9 +23,8 @@ local AVERAGE = { stride = STRIDE, padding = PADDING, ceil_mode = CEIL, count_in
 ---@param what string
 ---@param x ms.Value
 local function check_grid(what, x)
-  if axes.rank(what, x) < 3 or x.ndim > 5 then
-    check.fail("%s: x is %s; give [batch, channels] and then 1 to 3 spatial axes", what, check.shape_text(x.shape))
-  elseif not check.FLOATS[x.dtype] then
+  axes.check_grid(what, "x", x)
+  if not check.FLOATS[x.dtype] then
     check.fail("%s: x is %s, not a float type; cast it", what, x.dtype)
   end
 end

@@ -3,6 +3,7 @@ local ms = require "moonshard.base"
 local Source = require "moonshard.formats.source"
 local config = require "moonshard.models.config"
 local parts = require "moonshard.formats.parts"
+local tables = require "moonshard.tables"
 
 ---@param source ms.Source closing the view closes it
 ---@return ms.Source view the source itself, unless the option `zero_centered` was chosen for it
@@ -10,7 +11,7 @@ return function(source)
   if not (source.model and source.model.zero_centered and config.rules(source.model.family).zero_centered) then
     return source
   end
-  local model = config.merge(source.model)
+  local model = tables.merged(source.model)
   model.zero_centered = nil
   return Source.view(source, { model = model }, function(inner, name)
     local part = parts.of(inner, name)

@@ -6,11 +6,13 @@ local rotary = require "moonshard.rotary"
 
 local layout = {}
 
+local MOST_EXPERTS = 1 << 17 -- in all layers, since each is listed
+
 ---A layer's name in the format, then those of ours whose rows it holds in turn. Each stands for its weight and its
 ---bias, unless it ends in one of those, and `#` for a block's number, which the format counts from 0. `image` marks a
 ---convolution stored as one over images, with a last axis of size 1, and `by_head` rows that go head by head, each
 ---with its share of all of ours. A name with `*` is that of one expert's weight, from 0, where ours has them all. Other
----fields are the format's own.
+---fields are the format's own. Of two rows that name a layer of ours, the later one holds.
 ---@alias ms.formats.Row table
 
 ---@class ms.formats.Stored
@@ -20,11 +22,13 @@ local layout = {}
 ---@field shape integer[] of those stacked
 ---@field expert? integer from 1, if it holds only that one's share
 
----@param rows ms.formats.Row[]
----@param more ms.formats.Row[] which win where both name a layer of ours
----@return ms.formats.Row[]
-function layout.amended(rows, more)
-  return table.move(more, 1, #more, #rows + 1, table.move(rows, 1, #rows, 1, {}))
+---@param where string the file that the sizes came from
+---@param layers integer
+---@param experts integer in each
+function layout.check_experts(where, layers, experts)
+  if layers * experts > MOST_EXPERTS then
+    check.fail("%s: %d layers of %d experts exceed the limit of %d", where, layers, experts, MOST_EXPERTS)
+  end
 end
 
 ---@param list ms.formats.Stored[]

@@ -12,14 +12,12 @@ local tasks = require "moonshard.models.tasks"
 ---@param options table for ms.param
 ---@return ms.Value
 local function positions(o, tokens, options)
-  local length = tokens.shape[2]
   if not o.padding_id then
-    return parts.positions(o, options)(length)
+    return parts.positions(o, options)(tokens.shape[2])
   end
   local rows = ms.param("positions.weight", { o.context + o.padding_id + 1, o.width }, options)
-  local real, places = tokens:ne(o.padding_id):cast "float32", ms.arange(length)
-  local counts = ms.matmul(real, places:reshape({ length, 1 }):le(places):cast "float32") -- a running sum
-  return ms.embedding(rows, (counts * real):cast "int64" + o.padding_id)
+  local real = tokens:ne(o.padding_id)
+  return ms.embedding(rows, ms.where(real, real:cumsum(2), 0) + o.padding_id)
 end
 
 ---@param hidden ms.Value [batch, length, width]

@@ -3,6 +3,7 @@ local check = require "moonshard.check"
 local configs = require "moonshard.models.config"
 local core = require "moonshard.core"
 local generate = require "moonshard.models.generate"
+local tables = require "moonshard.tables"
 
 ---@class ms.models.ChatOptions: ms.models.GenerateOptions
 ---@field system? string the first message
@@ -17,12 +18,12 @@ local generate = require "moonshard.models.generate"
 local Chat = { __name = "ms.Chat" }
 Chat.__index = Chat
 
-local OPTIONS = { system = { "string" }, variables = { "table" } }
-for name, rule in pairs(generate.OPTIONS) do
-  OPTIONS[name] = rule
-end
-OPTIONS.tokenizer = { "table", required = true }
-OPTIONS.length = { "integer", 512, min = 0, max = 1 << 24 }
+local OPTIONS = tables.merged(generate.OPTIONS, {
+  system = { "string" },
+  variables = { "table" },
+  tokenizer = { "table", required = true },
+  length = { "integer", 512, min = 0, max = 1 << 24 },
+})
 
 ---Frees its key-value cache.
 function Chat:close()
@@ -36,7 +37,7 @@ Chat.__close = Chat.close
 ---@return table[] messages the last of which is the new one
 ---@return integer[] ids
 function Chat:fit(text)
-  local options, messages = self.options, table.move(self.messages, 1, #self.messages, 1, {})
+  local options, messages = self.options, tables.joined(self.messages)
   local oldest = messages[1] and messages[1].role == "system" and 2 or 1
   local room = options.context - math.min(options.length, options.context // 4)
   table.insert(messages, { role = "user", content = text })
@@ -58,16 +59,13 @@ end
 ---@return string? problem why there is none, or that it was cut short
 function Chat:say(text)
   local messages, ids = self:fit(check.argument("say", "the text", text, "string"))
-  local options, forgotten = {}, #self.messages + 1 - #messages
+  local options, forgotten = tables.merged(self.options), #self.messages + 1 - #messages
   if #ids >= self.options.context then
     local message = "the message comes to %d tokens with its template, and the model takes %d; shorten it"
     return nil, message:format(#ids, self.options.context)
   elseif forgotten > 0 then
     local message = "the model takes %d tokens, so the conversation goes on without its %d oldest messages"
     core.notice(message:format(self.options.context, forgotten))
-  end
-  for name, value in pairs(self.options) do
-    options[name] = value
   end
   options.length = math.min(options.length, options.context - #ids)
   local _, added = generate.resume(self.trainer, ids, options, self.memory)

@@ -2,6 +2,7 @@
 local check = require "moonshard.check"
 local families = require "moonshard.models.families"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 
 local config = {}
 
@@ -9,37 +10,11 @@ local made_from = setmetatable({}, { __mode = "k" }) -- each model's complete co
 
 local FAMILY, OF_THE_LAYOUT = { "string", choices = sorted.keys(families) }, { "layers_per_stage", "decoder_stage" }
 
----@param ... table
----@return table union in which the last table wins
-local function merge(...)
-  local union = {}
-  for _, part in ipairs { ... } do
-    for key, value in pairs(part) do
-      union[key] = value
-    end
-  end
-  return union
-end
-config.merge = merge
-
----@param value any
----@return any copy that shares no table with it
-local function copied(value)
-  if type(value) ~= "table" then
-    return value
-  end
-  local copy = {}
-  for key, inner in pairs(value) do
-    copy[key] = copied(inner)
-  end
-  return copy
-end
-
 ---The rule of each option that a family takes.
 ---@param family string
 ---@return table<string, ms.Rule>
 function config.rules(family)
-  return merge(table.unpack(families[family].options))
+  return tables.merged(table.unpack(families[family].options))
 end
 
 ---The options that a family has but does not take.
@@ -49,12 +24,34 @@ function config.fixed(family)
   return families[family].fixed or {}
 end
 
+---A constructor that is given to a Trainer in place of its model gets a batch for its options.
+---@param constructor string
+---@param given any
+local function refuse_batch(constructor, given)
+  if type(given) == "table" and check.is_variable((select(2, next(given)))) then
+    local message = "ms.models.%s takes options and returns a model, but it was given a batch; call it first, as in "
+      .. "model = ms.models.%s { ... }"
+    check.fail(message, constructor, constructor)
+  end
+end
+
+---Checks the options of one of ms.models' constructors.
+---@param constructor string
+---@param given? table
+---@param rules table<string, ms.Rule>
+---@return table options with their defaults
+function config.options(constructor, given, rules)
+  refuse_batch(constructor, given)
+  return check.options(constructor, given, rules)
+end
+
 ---Checks a family's options.
 ---@param family string
 ---@param given? table
 ---@return ms.models.Config complete with the defaults, and the fixed options too
 function config.of_options(family, given)
-  local o = merge(check.options(family, given, config.rules(family)), config.fixed(family), { family = family })
+  local o = tables.merged(config.options(family, given, config.rules(family)), config.fixed(family))
+  o.family = family
   families[family].settle(o)
   return o
 end
@@ -64,7 +61,8 @@ end
 ---@param given ms.models.Config
 ---@return ms.models.Config complete
 function config.complete(what, given)
-  local options = merge(check.argument(what, "the configuration", given, "table"))
+  refuse_batch("build", given)
+  local options = tables.merged(check.argument(what, "the configuration", given, "table"))
   options.family = nil
   return config.of_options(check.argument(what, "the family", given.family, FAMILY), options)
 end
@@ -75,7 +73,7 @@ end
 function config.public(complete)
   local o = { family = complete.family } ---@type table<string, any>
   for name in pairs(config.rules(o.family)) do
-    o[name] = copied(complete[name])
+    o[name] = tables.deep_copy(complete[name])
   end
   for _, name in ipairs(OF_THE_LAYOUT) do
     o[name] = nil

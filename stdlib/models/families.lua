@@ -4,6 +4,7 @@ local mixture = require "moonshard.nn.mixture"
 local parts = require "moonshard.models.parts"
 local rotary = require "moonshard.rotary"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 local tasks = require "moonshard.models.tasks"
 
 ---@class ms.models.TransformerOptions
@@ -228,12 +229,7 @@ end
 ---@param ... table<string, ms.Rule> its options besides Llama's, and its own defaults
 ---@return ms.models.Family
 local function like_llama(fixed, ...)
-  local all = {}
-  for _, own in ipairs { LLAMA_PARTS, fixed } do
-    for name, value in pairs(own) do
-      all[name] = value
-    end
-  end
+  local all = tables.merged(LLAMA_PARTS, fixed)
   local options = { TRANSFORMER, ROTARY, SCORED, { kv_heads = DERIVED, tied = OFF }, ... }
   return { module = "moonshard.models.decoder", options = options, fixed = all, settle = settle_decoder }
 end

@@ -2,27 +2,27 @@
 -- matrix. So few modes are kept that a product with their waves beats an FFT, and a split grid then sends only them.
 -- Channels come last inside, which makes every step a plain product.
 local ms = require "moonshard.base"
+local axes = require "moonshard.axes"
 local check = require "moonshard.check"
+local config = require "moonshard.models.config"
+local grids = require "moonshard.models.grids"
 local nn = require "moonshard.nn"
+local tables = require "moonshard.tables"
 
----@class ms.models.FnoOptions
----@field outputs? integer channels; as many as the input's by default
+---@class ms.models.FnoOptions: ms.models.GridOptions
 ---@field width? integer the channels inside
 ---@field layers? integer
 ---@field modes? ms.PerAxis frequencies 0 to modes - 1, and on all axes but the last also -modes to -1
 ---@field hidden? integer the channels of the head
 ---@field activation? function ms.gelu by default
----@field residual? boolean the network gives a change to the input, and starts at none
 
-local OPTIONS = {
-  outputs = { "integer", min = 1 },
+local OPTIONS = tables.merged(grids.OPTIONS, {
   width = { "integer", 32, min = 1 },
   layers = { "integer", 4, min = 1 },
   modes = { "integer|table", 12 },
   hidden = { "integer", 128, min = 1 },
   activation = { "function", ms.gelu },
-  residual = { "boolean", false },
-}
+})
 
 ---One axis's transform and its inverse, as matrices between (position, part) and (part, mode). The last axis's
 ---positions are real, and its inverse counts a mode twice if that has a conjugate. They come from a range, so that a
@@ -44,24 +44,18 @@ end
 
 ---@param o ms.models.FnoOptions
 ---@param x ms.Value
-local function axes_of(o, x)
-  local shape, axes = check.shape_text(check.argument("fno", "batch.x", x, "value").shape), {}
-  if x.ndim < 3 or x.ndim > 5 then
-    check.fail("fno: batch.x is %s; give [batch, channels] and then 1 to 3 spatial axes", shape)
-  elseif type(o.modes) == "table" and #o.modes ~= x.ndim - 2 then
-    check.fail("fno: modes has %d entries, but batch.x is %s; give one for each spatial axis", #o.modes, shape)
-  elseif o.residual and (o.outputs or 0) > x.shape[2] then
-    check.fail("fno: `residual` adds the first %d channels of batch.x, which is only %s", o.outputs, shape)
-  end
-  for d = 3, x.ndim do
-    local modes = type(o.modes) == "table" and o.modes[d - 2] or o.modes
+local function waves_by_axis(o, x)
+  local list = {}
+  for i, modes in ipairs(axes.per_spatial("fno", "modes", o.modes, x, { "integer", min = 1 })) do
+    local d = i + 2
     local most = x.shape[d] // 2 + (d == x.ndim and 1 or 0)
-    if check.argument("fno", "modes", modes, { "integer", min = 1 }) > most then
-      check.fail("fno: axis %d of batch.x %s has room for modes = %d, not %d; lower modes", d, shape, most, modes)
+    if modes > most then
+      local message = "fno: axis %d of batch.x %s has room for modes = %d, not %d; lower modes"
+      check.fail(message, d, check.shape_text(x.shape), most, modes)
     end
-    axes[d - 2] = waves(x.shape[d], modes, d == x.ndim)
+    list[i] = waves(x.shape[d], modes, d == x.ndim)
   end
-  return axes
+  return list
 end
 
 ---A matrix times x, seen as [x's first `kept` axes, the matrix's columns, the rest].
@@ -71,20 +65,20 @@ local function along(matrix, x, kept)
 end
 
 ---x is [batch, ..., width]. The weight is [modes, inputs, real and then imaginary outputs].
-local function spectral(x, axes)
+local function spectral(x, transforms)
   local rows, width, y = x.shape[1], x.shape[x.ndim], x
-  for d = #axes, 1, -1 do
-    y = along(axes[d].forward, y, d)
+  for d = #transforms, 1, -1 do
+    y = along(transforms[d].forward, y, d)
   end
   y = ms.place(y, { cp = "replicated", tp = "replicated" }):reshape({ 2 * rows, -1, width }):transpose(1, 2)
   local init = ms.initializers.uniform { low = -width ^ -0.5, high = width ^ -0.5 }
   y = ms.matmul(y, ms.param("spectral.weight", { y.shape[1], width, 2 * width }, { init = init }):cast(x.dtype))
   y = y:reshape({ -1, 4 * rows, width }):transpose(1, 2):reshape { rows, -1 }
   y = along(ms.tensor { { 1.0, 0, 0, -1 }, { 0, 1, 1, 0 } }, y, 1) -- (a + ib)(c + id) from ac, ad, bc and bd
-  for d, axis in ipairs(axes) do
+  for d, transform in ipairs(transforms) do
     local shape = { table.unpack(x.shape, 1, d + 1) }
     shape[d + 2] = -1
-    y = along(axis.back, y, d):reshape(shape)
+    y = along(transform.back, y, d):reshape(shape)
   end
   return y
 end
@@ -93,23 +87,19 @@ end
 ---@param given? ms.models.FnoOptions
 ---@return function model
 return function(given)
-  local o = check.options("fno", given, OPTIONS)
-  return function(batch)
-    local axes, last, first = axes_of(o, batch.x), { 1 }, { 1, batch.x.ndim }
-    for d = 1, #axes do
+  local o = config.options("fno", given, OPTIONS)
+  return grids.model("fno", o, function(x, outputs, head_init)
+    local transforms, last, first = waves_by_axis(o, x), { 1 }, { 1, x.ndim }
+    for d = 1, #transforms do
       last[d + 1], last[d + 2], first[d + 2] = d + 2, 2, d + 1
     end
-    local x, outputs = nn.linear("lift", batch.x:permute(last), o.width), o.outputs or batch.x.shape[2]
+    x = nn.linear("lift", x:permute(last), o.width)
     for i = 1, o.layers do
       local _ <close> = ms.layer("layer" .. i)
-      x = nn.linear("skip", x, o.width) + spectral(x, axes)
+      x = nn.linear("skip", x, o.width) + spectral(x, transforms)
       x = i < o.layers and o.activation(x) or x
     end
     x = o.activation(nn.linear("project", x, o.hidden))
-    local prediction = nn.linear("head", x, outputs, { init = o.residual and 0 or nil }):permute(first)
-    if o.residual then
-      prediction = prediction + batch.x:slice(2, 1, outputs)
-    end
-    return batch.y and ms.mse_loss(prediction, batch.y), { prediction = prediction }
-  end
+    return nn.linear("head", x, outputs, { init = head_init }):permute(first)
+  end)
 end

@@ -13,6 +13,7 @@ local inner = require "moonshard.checkpoint.inner"
 local lora = require "moonshard.lora"
 local models = require "moonshard.models.built"
 local parts = require "moonshard.formats.parts"
+local tables = require "moonshard.tables"
 
 ---@class ms.ParamSpec
 ---@field loaded? ms.Loaded the model whose source has its first value
@@ -140,10 +141,7 @@ local OPTIONS = {
 ---@return ms.models.Config complete
 local function changed(source, changes)
   local options = config.public(config.complete(source.path, source.model))
-  for key, value in pairs(changes) do
-    options[key] = value
-  end
-  return config.complete("models.load", options)
+  return config.complete("models.load", tables.merged(options, changes))
 end
 
 ---A published model or a save, to train or to call inside another model, as often as wanted. It brings its weights.
@@ -181,10 +179,7 @@ function loaded.reference(model, given)
   if next(self.fresh) then
     check.fail "models.reference: some of this model's weights are new, so it has no stored form; export it first"
   end
-  local copy = setmetatable({ name = name, trainable = false }, Loaded)
-  for key, value in pairs(self) do
-    copy[key] = copy[key] == nil and value or copy[key]
-  end
+  local copy = setmetatable(tables.merged(self, { name = name, trainable = false }), Loaded)
   return function(batch)
     local adapters = building.frame.adapters
     local keeps_weights = not self.trainable or adapters and adapters:freeze_all()

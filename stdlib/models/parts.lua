@@ -2,9 +2,9 @@
 local ms = require "moonshard.base"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
-local copy = require "moonshard.copy"
 local mixture = require "moonshard.nn.mixture"
 local nn = require "moonshard.nn"
+local tables = require "moonshard.tables"
 
 local parts = {}
 
@@ -121,7 +121,7 @@ end
 ---@return fun(name: string, x: ms.Value, i: integer): ms.Value sublayer of the i-th layer
 function parts.feed_forward(o, batch, options)
   local dense = parts.mlp(o, options)
-  local sparse = copy(dense)
+  local sparse = tables.merged(dense)
   for name in pairs(mixture.ROUTING) do
     sparse[name] = o[name]
   end

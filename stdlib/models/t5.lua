@@ -4,6 +4,7 @@ local ms = require "moonshard.base"
 local building = require "moonshard.building"
 local nn = require "moonshard.nn"
 local parts = require "moonshard.models.parts"
+local tables = require "moonshard.tables"
 
 ---The options of its layers. In the original form each weight's deviation follows from its inputs.
 ---@param o ms.models.Config
@@ -59,10 +60,8 @@ return function(o)
   parts.mlp(o, mlp)
 
   local function attend(name, x, own)
-    for key, value in pairs(attention) do
-      own[key] = value
-    end
-    return ms.dropout((ms.is_caching() and cached_attention or nn.attention)(name, x, o.heads, own), o.dropout)
+    local layer = ms.is_caching() and cached_attention or nn.attention
+    return ms.dropout(layer(name, x, o.heads, tables.merged(own, attention)), o.dropout)
   end
 
   local function mark(name, i)

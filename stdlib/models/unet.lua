@@ -2,40 +2,33 @@
 -- level's features again. It keeps whatever split its input has.
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
+local config = require "moonshard.models.config"
+local grids = require "moonshard.models.grids"
 local nn = require "moonshard.nn"
+local tables = require "moonshard.tables"
 
----@class ms.models.UnetOptions
----@field outputs? integer channels; as many as the input's by default
+---@class ms.models.UnetOptions: ms.models.GridOptions
 ---@field width? integer the channels at full resolution
 ---@field levels? integer how often the grid is halved
 ---@field groups? integer of the norms; 0 for no norms
 ---@field padding_mode? "zeros"|"circular"|string[]
 ---@field activation? function ms.silu by default
----@field residual? boolean the network gives a change to the input, and starts at none
 
-local OPTIONS = {
-  outputs = { "integer", min = 1 },
+local OPTIONS = tables.merged(grids.OPTIONS, {
   width = { "integer", 32, min = 1 },
   levels = { "integer", 3, min = 0, max = 16 },
   groups = { "integer", 4, min = 0 },
   padding_mode = { "string|table", "zeros" },
   activation = { "function", ms.silu },
-  residual = { "boolean", false },
-}
+})
 
 ---@param o ms.models.UnetOptions
 ---@param x ms.Value
-local function check_input(o, x)
-  local shape = check.shape_text(check.argument("unet", "batch.x", x, "value").shape)
-  if x.ndim < 3 or x.ndim > 5 then
-    check.fail("unet: batch.x is %s; give [batch, channels] and then 1 to 3 spatial axes", shape)
-  elseif o.residual and (o.outputs or 0) > x.shape[2] then
-    check.fail("unet: `residual` adds the first %d channels of batch.x, which is only %s", o.outputs, shape)
-  end
+local function check_levels(o, x)
   for axis = 3, x.ndim do
     if x.shape[axis] % (1 << o.levels) ~= 0 then
       local message = "unet: levels = %d needs a grid in multiples of %d, but batch.x is %s; pad it, or lower levels"
-      check.fail(message, o.levels, 1 << o.levels, shape)
+      check.fail(message, o.levels, 1 << o.levels, check.shape_text(x.shape))
     end
   end
 end
@@ -44,7 +37,7 @@ end
 ---@param given? ms.models.UnetOptions
 ---@return function model
 return function(given)
-  local o = check.options("unet", given, OPTIONS)
+  local o = config.options("unet", given, OPTIONS)
   if o.groups > 0 and o.width % o.groups ~= 0 then
     check.fail("unet: groups = %d must divide width = %d", o.groups, o.width)
   end
@@ -57,9 +50,9 @@ return function(given)
     return x
   end
 
-  return function(batch)
-    check_input(o, batch.x)
-    local x, skips, outputs = batch.x, {}, o.outputs or batch.x.shape[2]
+  return grids.model("unet", o, function(x, outputs, head_init)
+    check_levels(o, x)
+    local skips = {}
     for level = 0, o.levels do
       local _ <close> = ms.layer("down" .. level)
       x = block(level > 0 and ms.max_pool(x, 2) or x, o.width << level)
@@ -70,10 +63,6 @@ return function(given)
       x = nn.conv_transpose("grow", x, o.width << level, 2, { stride = 2 })
       x = block(ms.concat({ skips[level], x }, 2), o.width << level)
     end
-    local prediction = nn.conv("head", x, outputs, 1, { init = o.residual and 0 or nil })
-    if o.residual then
-      prediction = prediction + batch.x:slice(2, 1, outputs)
-    end
-    return batch.y and ms.mse_loss(prediction, batch.y), { prediction = prediction }
-  end
+    return nn.conv("head", x, outputs, 1, { init = head_init })
+  end)
 end

@@ -3,6 +3,7 @@ local check = require "moonshard.check"
 local common = require "moonshard.nn.common"
 local context = require "moonshard.context"
 local column_linear = require "moonshard.nn.column_linear"
+local layouts = require "moonshard.layouts"
 local relative = require "moonshard.nn.relative"
 local rms_norm = require "moonshard.nn.rms_norm"
 local row_linear = require "moonshard.nn.row_linear"
@@ -58,15 +59,7 @@ local NORM = { epsilon = common.EPSILON, zero_centered = { "boolean", false } }
 ---@param n integer
 ---@return string list such as "1, 2, 4 or 8"
 local function divisors(n)
-  local list = {}
-  for d = 1, math.floor(math.sqrt(n)) do
-    if n % d == 0 then
-      list[#list + 1] = d
-      list[#list + 1] = d * d < n and n // d or nil
-    end
-  end
-  table.sort(list)
-  return (table.concat(list, ", "):gsub(", (%d+)$", " or %1"))
+  return check.either(layouts.divisors(n))
 end
 
 ---@param title string

@@ -3,11 +3,12 @@ local ms = require "moonshard.base"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local context = require "moonshard.context"
+local initializers = require "moonshard.initializers"
 
 local common = {}
 
 common.SIZE = { "integer", min = 1 }
-common.INIT = { "number|tensor|function" }
+common.INIT = initializers.RULE
 common.RATE = { "number", 0, min = 0, below = 1 }
 common.EPSILON = { "number", 1e-5, above = 0 }
 

@@ -1,7 +1,9 @@
 -- The layers nn.conv and nn.conv_transpose. Their parameters have PyTorch's shapes and first values.
 local ms = require "moonshard.base"
+local axes = require "moonshard.axes"
 local check = require "moonshard.check"
 local common = require "moonshard.nn.common"
+local tables = require "moonshard.tables"
 
 local convolution = {}
 
@@ -26,12 +28,9 @@ local OWN = {
   split = { "string", choices = { "outputs", "inputs" } },
 }
 
-local OPTIONS = { groups = { "integer", 1, min = 1 } }
+local OPTIONS = tables.merged(OWN, { groups = { "integer", 1, min = 1 } })
 for name in ("stride padding padding_mode dilation output_padding"):gmatch "%S+" do
   OPTIONS[name] = { "any" }
-end
-for name, rule in pairs(OWN) do
-  OPTIONS[name] = rule
 end
 
 ---@param title string
@@ -43,16 +42,8 @@ end
 local function weight_shape(title, x, sides, kernel, groups)
   if sides[1] % groups ~= 0 or sides[2] % groups ~= 0 then
     check.fail("%s: groups = %d must divide both %d and %d channels", title, groups, sides[1], sides[2])
-  elseif type(kernel) == "table" and #kernel ~= x.ndim - 2 then
-    local message = "%s: the kernel has %d sizes, but x %s has %d spatial axes; give one for each, or a single size"
-    check.fail(message, title, #kernel, check.shape_text(x.shape), x.ndim - 2)
   end
-  local shape = { sides[1], sides[2] // groups }
-  for axis = 1, x.ndim - 2 do
-    local size = type(kernel) == "table" and kernel[axis] or kernel
-    shape[axis + 2] = check.argument(title, "the kernel's size", size, common.SIZE)
-  end
-  return shape
+  return { sides[1], sides[2] // groups, table.unpack(axes.per_spatial(title, "the kernel", kernel, x, common.SIZE)) }
 end
 
 ---@param kind "conv"|"conv_transpose"
@@ -70,12 +61,10 @@ local function layer(kind, name, x, outputs, kernel, given)
   local options = check.options(title, given, OPTIONS)
   outputs = check.argument(title, "outputs", outputs, common.SIZE)
   common.width(title, x)
-  if x.ndim < 3 or x.ndim > 5 then
-    check.fail("%s: x is %s; give [batch, channels] and then 1 to 3 spatial axes", title, check.shape_text(x.shape))
-  end
-  local sides, axes = { outputs, x.shape[2] }, { outputs = 1, inputs = 2 }
+  axes.check_grid(title, "x", x)
+  local sides, axis_of = { outputs, x.shape[2] }, { outputs = 1, inputs = 2 }
   if kind == "conv_transpose" then
-    sides, axes = { x.shape[2], outputs }, { inputs = 1, outputs = 2 }
+    sides, axis_of = { x.shape[2], outputs }, { inputs = 1, outputs = 2 }
   end
   local groups, split = options.groups, options.split
   local shape, fan = weight_shape(title, x, sides, kernel, groups), 1
@@ -89,7 +78,7 @@ local function layer(kind, name, x, outputs, kernel, given)
   if split and groups > 1 then
     placement, bias_placement = { tp = ms.split(1, shape[1] // groups) }, { tp = ms.split(1, outputs // groups) }
   elseif split then
-    placement, bias_placement = { tp = ms.split(axes[split]) }, split == "outputs" and { tp = ms.split(1) } or nil
+    placement, bias_placement = { tp = ms.split(axis_of[split]) }, split == "outputs" and { tp = ms.split(1) } or nil
   end
 
   local _ <close> = ms.name_scope(name)

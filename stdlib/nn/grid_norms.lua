@@ -4,6 +4,7 @@ local Carried = require "moonshard.engine.carried"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local common = require "moonshard.nn.common"
+local tables = require "moonshard.tables"
 
 local norms = {}
 
@@ -19,10 +20,7 @@ local GROUP = { epsilon = common.EPSILON, affine = { "boolean", true }, dtype = 
 ---@class ms.nn.BatchNormOptions: ms.nn.GroupNormOptions
 ---@field momentum? number the share of each step in the running statistics
 
-local BATCH = { momentum = { "number", 0.1, min = 0, max = 1 } }
-for name, rule in pairs(GROUP) do
-  BATCH[name] = rule
-end
+local BATCH = tables.merged(GROUP, { momentum = { "number", 0.1, min = 0, max = 1 } })
 
 ---@param title string
 ---@param x ms.Value

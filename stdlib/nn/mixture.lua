@@ -3,6 +3,7 @@ local building = require "moonshard.building"
 local check = require "moonshard.check"
 local common = require "moonshard.nn.common"
 local layouts = require "moonshard.layouts"
+local tables = require "moonshard.tables"
 
 ---@class ms.nn.RoutingOptions
 ---@field experts? integer
@@ -40,7 +41,7 @@ mixture.ROUTING = {
   bias_rate = COEFFICIENT,
 }
 
-local OPTIONS = {
+local OPTIONS = tables.merged(mixture.ROUTING, {
   score = mixture.SCORE,
   mask = { "value" },
   activation = { "function" },
@@ -48,10 +49,7 @@ local OPTIONS = {
   bias = { "boolean", true },
   init = common.INIT,
   output_init = common.INIT,
-}
-for name, rule in pairs(mixture.ROUTING) do
-  OPTIONS[name] = rule
-end
+})
 
 ---Checks the options about routing together, and fills in their defaults.
 ---@param title string
@@ -80,7 +78,7 @@ local function check_layout(title, hidden, o)
     check.fail("%s: hidden = %d cannot be split over tp = %d; use tp = %d or less", title, hidden, tp, hidden)
   elseif model and o.experts < model.ep_size then
     local message = "%s: ep = %d ranks need an expert each, but experts = %d; use ep = %s, or more experts"
-    local sizes = table.concat(layouts.divisors(model.ep_size, o.experts), ", "):gsub(", (%d+)$", " or %1")
+    local sizes = check.either(layouts.divisors(model.ep_size, o.experts))
     check.fail(message, title, model.ep_size, o.experts, sizes)
   elseif not model and (o.balance_loss > 0 or o.z_loss > 0 or o.bias_rate) then
     check.fail("%s: only a Trainer balances the experts; outside its model, give balance_loss = 0 and no other", title)

@@ -1,6 +1,6 @@
 -- Checkpoints that megatron-core wrote on two ranks, with its own outputs; see megatron_core.py.
 local ms = require "moonshard"
-local config = require "moonshard.models.config"
+local tables = require "moonshard.tables"
 local core = require "moonshard.core"
 local support = require "tests.formats.support"
 local t = require "tests.support"
@@ -103,7 +103,7 @@ end)
 t.test("an export with QK norms is a Qwen3, and none drops them or a rotary share", function()
   local function export(family, own)
     local options = { layers = 1, heads = 2, width = 8, context = 6, vocabulary = 20 }
-    local trainer <close> = ms.Trainer { model = ms.models[family](config.merge(options, own)) }
+    local trainer <close> = ms.Trainer { model = ms.models[family](tables.merged(options, own)) }
     local folder = t.path()
     trainer:prepare { tokens = ms.tensor({ { 1, 2 } }, "int64") }
     ms.formats.export(trainer:source(), folder)

@@ -2,15 +2,16 @@
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local config = require "moonshard.formats.hf.config"
-local copy = require "moonshard.copy"
 local core = require "moonshard.core"
 local fused = require "moonshard.formats.hf.fused"
 local json = require "moonshard.json"
 local layout = require "moonshard.formats.layout"
+local notice_once = require "moonshard.formats.hf.notice_once"
 local parts = require "moonshard.formats.parts"
 local patterns = require "moonshard.formats.hf.patterns"
 local peft = require "moonshard.formats.hf.peft"
 local rules = require "moonshard.formats.rules"
+local tables = require "moonshard.tables"
 local weights = require "moonshard.formats.hf.weights"
 
 local adapter = { CONFIG = peft.CONFIG }
@@ -38,8 +39,6 @@ local FACTORS = {
   { a = ".lora_A.weight", b = ".lora_B.weight" },
   { a = ".lora_embedding_A", b = ".lora_embedding_B", of_table = true },
 }
-
-local announced = {} ---@type table<string, boolean> a run opens its model more than once
 
 ---@param path string
 ---@return table settings
@@ -238,10 +237,7 @@ function adapter.apply(source, folder, family, options, found)
   end
   table.insert(source.notes, { "adapter", name })
   source.adapter = folder
-  if not announced[path] then
-    announced[path] = true
-    core.notice(("applying the adapter '%s' to the model of '%s'"):format(path, source.path))
-  end
+  notice_once(("applying the adapter '%s' to the model of '%s'"):format(path, source.path))
 end
 
 ---A model's configuration with the head that an adapter was trained for, which its file holds whole.
@@ -249,7 +245,7 @@ end
 ---@param folder string
 ---@return ms.models.Config
 function adapter.with_head(model, folder)
-  local options, name, task = copy(model), weights.find(folder, FILES), nil
+  local options, name, task = tables.merged(model), weights.find(folder, FILES), nil
   local task_type = config.object(folder .. "/" .. adapter.CONFIG).task_type
   for ours, theirs in pairs(peft.TASKS) do
     task = theirs == task_type and ours or task

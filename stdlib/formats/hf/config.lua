@@ -4,6 +4,7 @@ local check = require "moonshard.check"
 local json = require "moonshard.json"
 local layout = require "moonshard.formats.layout"
 local models = require "moonshard.models.config"
+local tables = require "moonshard.tables"
 local tasks = require "moonshard.formats.hf.tasks"
 
 local config = {}
@@ -178,7 +179,7 @@ local function text_settings(path)
         end
       end
       outer.model_type = inner.model_type or family.model_type
-      return take_nulls(models.merge(inner, outer, within.fixed))
+      return take_nulls(tables.merged(inner, outer, within.fixed))
     end
   end
   return take_nulls(settings)

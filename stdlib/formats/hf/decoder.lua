@@ -2,9 +2,9 @@
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
 local json = require "moonshard.json"
-local layout = require "moonshard.formats.layout"
 local rope = require "moonshard.formats.hf.rope"
 local rules = require "moonshard.formats.rules"
+local tables = require "moonshard.tables"
 
 ---@class ms.formats.HfDecoder
 ---@field model_type string
@@ -81,7 +81,7 @@ local SILU = { "hidden_act", "silu", swish = true }
 ---@return table settings
 ---@return table fixed
 local function settings_of(own)
-  local settings, fixed = config.merge(SETTINGS, own.settings or {}), config.merge(FIXED, own.fixed or {})
+  local settings, fixed = tables.merged(SETTINGS, own.settings or {}), tables.merged(FIXED, own.fixed or {})
   for key, setting in pairs(settings) do
     if setting and own.defaults[key] ~= nil then
       settings[key] = { setting[1], rules.with_default(setting[2], own.defaults[key]) }
@@ -94,7 +94,7 @@ end
 ---@param own ms.formats.HfDecoder
 ---@return ms.formats.HfFamily
 return function(own)
-  local family, names = own.family or own.model_type, layout.amended(NAMES, own.names or {})
+  local family, names = own.family or own.model_type, tables.joined(NAMES, own.names or {})
   local activation, settings, fixed = own.activation == nil and SILU or own.activation, settings_of(own)
   return {
     model_type = own.model_type,
@@ -142,7 +142,7 @@ return function(own)
     end,
 
     needs = function(model)
-      local needs = config.merge({ qk_norm = json.null }, config.fixed(family))
+      local needs = tables.merged({ qk_norm = json.null }, config.fixed(family))
       needs.rope_share = model.rope_share and not (own.rope and own.rope.share) and 1 or nil
       needs.width = own.whole_heads and model.width // model.heads * model.heads or nil
       if own.needs then

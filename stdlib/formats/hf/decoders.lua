@@ -1,18 +1,18 @@
 -- The decoders that followed Llama in Hugging Face's files, each by how it differs from Llama.
 local activations = require "moonshard.formats.hf.activations"
 local check = require "moonshard.check"
-local config = require "moonshard.models.config"
-local core = require "moonshard.core"
 local decoder = require "moonshard.formats.hf.decoder"
 local experts = require "moonshard.formats.hf.experts"
 local json = require "moonshard.json"
+local notice_once = require "moonshard.formats.hf.notice_once"
 local parts = require "moonshard.models.parts"
 local rope = require "moonshard.formats.hf.rope"
 local rules = require "moonshard.formats.rules"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 local windows = require "moonshard.formats.hf.windows"
 
-local merge, LAYER, OFF = config.merge, "model.layers.#.", { "boolean", false }
+local merge, LAYER, OFF = tables.merged, "model.layers.#.", { "boolean", false }
 local ATTENTION_BIAS = { "attention_bias", OFF }
 
 ---@param default? integer
@@ -184,8 +184,6 @@ local function read_gemma3_rope(take, options, where)
   options.window_rope_theta = take(sliding .. ".rope_theta", rules.positive(options.window_rope_theta))
 end
 
-local told_of_vision = false -- a run opens its model more than once
-
 ---Keeps the text model of a folder that also has an image encoder.
 ---@param tensors ms.formats.Parts
 local function drop_vision(tensors)
@@ -195,9 +193,8 @@ local function drop_vision(tensors)
     tensors[name] = nil
     if not (inner:find "^vision_tower%." or inner:find "^multi_modal_projector%.") then
       tensors[own] = part
-    elseif not told_of_vision then
-      told_of_vision = true
-      core.notice "this Gemma 3 also sees images; only its text model is loaded, and an export has only that"
+    else
+      notice_once "this Gemma 3 also sees images; only its text model is loaded, and an export has only that"
     end
   end
 end

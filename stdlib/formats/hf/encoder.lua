@@ -2,9 +2,8 @@
 -- has, and its class says which task's.
 local ms = require "moonshard.base"
 local activations = require "moonshard.formats.hf.activations"
-local copy = require "moonshard.copy"
-local layout = require "moonshard.formats.layout"
 local rules = require "moonshard.formats.rules"
+local tables = require "moonshard.tables"
 local tasks = require "moonshard.formats.hf.tasks"
 
 local encoder = {}
@@ -24,7 +23,7 @@ local encoder = {}
 ---@return ms.formats.Row[]
 function encoder.rows(prefix, heads)
   local layer = prefix .. "encoder.layer.#."
-  return layout.amended(heads, {
+  return tables.joined(heads, {
     { prefix .. "embeddings.word_embeddings", "tokens" },
     { prefix .. "embeddings.token_type_embeddings", "types" },
     { prefix .. "embeddings.position_embeddings", "positions" },
@@ -99,9 +98,9 @@ end
 ---@param own ms.formats.HfEncoder
 ---@return ms.formats.HfFamily
 function encoder.family(own)
-  local family, projection, bias = copy(own), own.masked_lm[2], own.masked_lm[3]
+  local family, projection, bias = tables.merged(own), own.masked_lm[2], own.masked_lm[3]
   local second = projection .. ".bias" ~= bias and projection .. ".bias" or nil
-  local rows = layout.amended(own.rows, { { "classifier", "classifier" }, { "qa_outputs", "span" } })
+  local rows = tables.joined(own.rows, { { "classifier", "classifier" }, { "qa_outputs", "span" } })
   family.family, family.bare = "bert", own.class .. "Model"
   family.tied = { own.prefix .. "embeddings.word_embeddings.weight", projection .. ".weight" }
   family.copies = { [bias] = { second } }
@@ -119,7 +118,7 @@ function encoder.family(own)
   end
 
   function family.names(model)
-    return layout.amended(rows, model.task == "sequence" and own.sequence or {})
+    return tables.joined(rows, model.task == "sequence" and own.sequence or {})
   end
 
   function family.read(take, options, where)

@@ -1,9 +1,9 @@
 -- What Hugging Face's mixtures of experts have in common: their names in published files, and their balancing loss.
-local check = require "moonshard.check"
-local config = require "moonshard.models.config"
 local fused = require "moonshard.formats.hf.fused"
 local json = require "moonshard.json"
+local layout = require "moonshard.formats.layout"
 local rules = require "moonshard.formats.rules"
+local tables = require "moonshard.tables"
 
 local experts = {}
 
@@ -12,8 +12,6 @@ local experts = {}
 ---@field gate string
 ---@field up string
 ---@field down string
-
-local MOST = 1 << 17 -- in all layers, since each is listed
 
 ---transformers takes one loss for all layers, in which the experts' shares add up to top_k. Ours is a sum over the
 ---layers, as Megatron's is, and the shares add up to 1.
@@ -38,7 +36,7 @@ function experts.added(names, own)
   for _, role in ipairs { "gate", "up", "down" } do
     rows[#rows + 1] = { module .. ".experts.*." .. names[role], "block#.mlp.experts." .. role, fused = true }
   end
-  return config.merge(own, {
+  return tables.merged(own, {
     experts = names,
     names = rows,
     harmless = "output_router_logits " .. (own.harmless or ""),
@@ -46,9 +44,7 @@ function experts.added(names, own)
       fused.split(tensors, names, options)
     end,
     read = function(take, options, where)
-      if options.layers * options.experts > MOST then
-        check.fail("%s: %d layers of %d experts exceed the limit of %d", where, options.layers, options.experts, MOST)
-      end
+      layout.check_experts(where, options.layers, options.experts)
       own.read(take, options, where)
       options.balance_loss = take("router_aux_loss_coef", rules.amount(0.001)) * loss_ratio(options)
     end,

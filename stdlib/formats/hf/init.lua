@@ -12,6 +12,7 @@ local lora = require "moonshard.lora"
 local outline = require "moonshard.formats.hf.outline"
 local parts = require "moonshard.formats.parts"
 local paths = require "moonshard.paths"
+local tables = require "moonshard.tables"
 local tensors = require "moonshard.formats.hf.tensors"
 local tokenizers = require "moonshard.tokenizer"
 local weights = require "moonshard.formats.hf.weights"
@@ -32,10 +33,7 @@ end
 ---@param tokenizer_files table<string, string>
 ---@return table<string, string>
 function hf.with_tokenizer(files, tokenizer_files)
-  local all = {}
-  for name, path in pairs(tokenizer_files) do
-    all[name] = path
-  end
+  local all = tables.merged(tokenizer_files)
   for name, path in pairs(files) do
     all[name] = hf.is_models_file(name) and path or all[name]
   end

@@ -1,12 +1,10 @@
 -- A Hugging Face model from its config.json alone, for `moonshard plan`: its parameters have shapes and no values.
 local check = require "moonshard.check"
 local config = require "moonshard.formats.hf.config"
-local core = require "moonshard.core"
 local layout = require "moonshard.formats.layout"
 local models = require "moonshard.models.built"
+local notice_once = require "moonshard.formats.hf.notice_once"
 local tokenizers = require "moonshard.tokenizer"
-
-local announced = {} ---@type table<string, boolean> a run opens its model more than once
 
 ---@param source ms.formats.Source empty
 ---@param folder string
@@ -26,8 +24,5 @@ return function(source, folder)
   end
   source.files = pcall(tokenizers.load, folder) and tokenizers.find(folder) or {} -- Git LFS may have left pointers
   source.files["config.json"] = path
-  if not announced[path] then
-    announced[path] = true
-    core.notice(("plan: without its weights, '%s' is taken for a %s"):format(folder, family.architecture(source.model)))
-  end
+  notice_once(("plan: without its weights, '%s' is taken for a %s"):format(folder, family.architecture(source.model)))
 end

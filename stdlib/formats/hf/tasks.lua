@@ -1,8 +1,8 @@
 -- A task's head in config.json: the class that names it, the labels, and the problem type.
 local check = require "moonshard.check"
-local layout = require "moonshard.formats.layout"
 local json = require "moonshard.json"
 local problems = require("moonshard.models.tasks").PROBLEMS
+local tables = require "moonshard.tables"
 
 local tasks = {}
 
@@ -94,7 +94,7 @@ function tasks.with_score(family)
     return stem .. tasks.CLASSES.sequence
   end
   function scored.names(model)
-    return layout.amended(family.names(model), { { "score", "classifier" } })
+    return tables.joined(family.names(model), { { "score", "classifier" } })
   end
   function scored.read(take, options, where)
     family.read(take, options, where)

@@ -7,6 +7,7 @@ local json = require "moonshard.json"
 local read = require "moonshard.tokenizer.read"
 local settings = require "moonshard.tokenizer.settings"
 local specials = require "moonshard.tokenizer.specials"
+local tables = require "moonshard.tables"
 local templates = require "moonshard.tokenizer.templates"
 local tokenizers = require "moonshard.tokenizer"
 
@@ -79,11 +80,7 @@ end
 ---@param changes table
 ---@return table
 local function changed(path, changes)
-  local object = files.object(path)
-  for key, value in pairs(changes) do
-    object[key] = value
-  end
-  return object
+  return tables.merged(files.object(path), changes)
 end
 
 ---Makes the token that training wrote the tokenizer's own end, so that further training writes it too.
@@ -95,7 +92,7 @@ local function name_end(tokenizer, changes, objects)
   if not id or eos and eos.id == id or not eos and not tokenizer.end_tokens[2] then
     return
   end
-  local tried = changed(nil, changes)
+  local tried = tables.merged(changes)
   tried.eos_token = tokenizer:token(id)
   if gives_same_ids(tokenizer, tried) then
     changes.eos_token = tried.eos_token
@@ -108,7 +105,7 @@ end
 ---@param trained ms.tokenizer.Special[]
 ---@param changes table of tokenizer_config.json
 local function list_added(tokenizer, trained, changes)
-  local found, all = tokenizer.files, table.move(tokenizer.added, 1, #tokenizer.added, 1, {})
+  local found, all = tokenizer.files, tables.joined(tokenizer.added)
   for _, special in ipairs(trained) do
     if special.is_new then
       all[#all + 1] = { content = special.token, id = special.id, special = true }

@@ -2,10 +2,10 @@
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local json = require "moonshard.json"
-local layout = require "moonshard.formats.layout"
 local llama = require "moonshard.formats.hf.llama"
 local parts = require "moonshard.formats.parts"
 local rules = require "moonshard.formats.rules"
+local tables = require "moonshard.tables"
 
 local THETA, EPSILON = 10000, 1e-6 -- its code has these built in, the latter in the filter's norm
 local LAYER = "model.layers.#."
@@ -62,7 +62,7 @@ return {
   family = "yuan",
   prefix = llama.prefix,
   names = function(model)
-    return layout.amended(llama.names(model), NAMES)
+    return tables.joined(llama.names(model), NAMES)
   end,
   code = { "configuration_yuan.py", "yuan_hf_model.py" },
   tied = llama.tied,

@@ -1,13 +1,14 @@
 -- Megatron's BERT: its GPT's layers, with token types and two heads.
 local gpt = require "moonshard.formats.megatron.gpt"
 local layout = require "moonshard.formats.layout"
+local tables = require "moonshard.tables"
 
 local TYPES = "embedding.tokentype_embeddings.weight"
 
 ---@type ms.formats.MegatronFamily
 return {
   marks = { TYPES, "lm_head.dense.weight", "pooler.dense.weight" },
-  names = layout.amended(gpt.names, {
+  names = tables.joined(gpt.names, {
     { "embedding.tokentype_embeddings", "types" },
     { "lm_head.dense", "transform" },
     { "lm_head.norm", "transform_norm" },

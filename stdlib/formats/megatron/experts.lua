@@ -1,11 +1,11 @@
 -- Megatron Core's mixtures of experts, as the options of nn.moe.
 local check = require "moonshard.check"
+local layout = require "moonshard.formats.layout"
 local rules = require "moonshard.formats.rules"
 
 local experts = {}
 
 local MLP = "layers.#.mlp."
-local MOST = 1 << 17 -- in all layers, since each is listed
 
 ---@type ms.formats.Row[]
 experts.names = {
@@ -60,9 +60,7 @@ function experts.read(saved, o)
     problems[#problems + 1] = ("moe_router_score_function = %s"):format(score)
   end
   o.experts, o.dense_layers = saved:get("num_experts", rules.count()), {}
-  if o.layers * o.experts > MOST then
-    check.fail("%s: %d layers of %d experts exceed the limit of %d", saved.where, o.layers, o.experts, MOST)
-  end
+  layout.check_experts(saved.where, o.layers, o.experts)
   local first
   for i = 1, o.layers do
     local mlp = MLP:gsub("#", i - 1)

@@ -2,13 +2,14 @@
 local config = require "moonshard.models.config"
 local experts = require "moonshard.formats.megatron.experts"
 local layout = require "moonshard.formats.layout"
+local tables = require "moonshard.tables"
 
 local QKV = "layers.#.self_attention.query_key_value"
 
 ---@type ms.formats.MegatronFamily
 return {
   marks = {},
-  names = layout.amended(experts.names, {
+  names = tables.joined(experts.names, {
     { "embedding.word_embeddings", "tokens", split = 1 },
     { "embedding.position_embeddings", "positions" },
     { "layers.#.input_norm", "block#.norm1" },

@@ -2,6 +2,7 @@
 local gpt = require "moonshard.formats.megatron.gpt"
 local layout = require "moonshard.formats.layout"
 local rules = require "moonshard.formats.rules"
+local tables = require "moonshard.tables"
 
 local CROSS = "decoder.layers.#.inter_attention."
 
@@ -23,7 +24,7 @@ end
 ---@type ms.formats.MegatronFamily
 return {
   marks = { "decoder.layers.0.inter_attention.query.weight", "decoder.final_norm.weight" },
-  names = layout.amended(stacks, {
+  names = tables.joined(stacks, {
     -- Megatron names a norm for the sublayer before it, and we for the one after.
     { "decoder.layers.#.post_attention_norm", "decoder#.cross_norm" },
     { "decoder.layers.#.post_inter_attention_norm", "decoder#.norm2" },

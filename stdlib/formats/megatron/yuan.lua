@@ -4,13 +4,14 @@ local config = require "moonshard.models.config"
 local gpt = require "moonshard.formats.megatron.gpt"
 local layout = require "moonshard.formats.layout"
 local rules = require "moonshard.formats.rules"
+local tables = require "moonshard.tables"
 
 local ATTENTION = "layers.#.self_attention."
 
 ---@type ms.formats.MegatronFamily
 return {
   marks = { "layers.0.self_attention.get_query_key.weight" },
-  names = layout.amended(gpt.names, {
+  names = tables.joined(gpt.names, {
     { ATTENTION .. "lf_gate.conv1", "block#.filter.conv1", image = true },
     { ATTENTION .. "lf_gate.conv2", "block#.filter.conv2", image = true },
     { ATTENTION .. "lf_gate.output_norm", "block#.filter.norm" },
