@@ -1,5 +1,5 @@
 -- Convolution and its transpose over 1 to 3 spatial axes, with PyTorch's layouts and options.
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local check = require "moonshard.check"
 local functions = require "moonshard.functions"
 local ops = require "moonshard.ops"

@@ -1,6 +1,6 @@
 -- Einstein's notation, as transposes, sums and matrix products. Each axis has a one-character label: a letter, or a
 -- digit for one that "..." stands for, counted from the end.
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local check = require "moonshard.check"
 local creation = require "moonshard.creation"
 local functions = require "moonshard.functions"

@@ -2,10 +2,10 @@
 local Cache = require "moonshard.cache"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local dynamic_shapes = require "moonshard.dynamic_shapes"
 local mesh = require "moonshard.mesh"
 local programs = require "moonshard.program"
 local scopes = require "moonshard.scope"
-local sizes = require "moonshard.sizes"
 local sorted = require "moonshard.sorted"
 
 local JOBS_PER_PROGRAM = 16
@@ -65,7 +65,7 @@ function Executor:run(program, given)
   for name, value in sorted.pairs(options.feed) do
     local variable = program.block:var(name)
     local tensor = feed_tensor(variable, value)
-    sizes.read(program, { variable })
+    dynamic_shapes.read(program, { variable })
     feeds[#feeds + 1], tensors[#tensors + 1], shapes[variable.name] = variable.name, tensor, tensor.shape
     key[#key + 1] = variable.name .. check.shape_text(tensor.shape)
   end
@@ -82,7 +82,7 @@ function Executor:run(program, given)
 
   local jobs, text = self.jobs[program] or Cache.new(JOBS_PER_PROGRAM), table.concat(key, "\0")
   self.jobs[program] = jobs
-  local job = jobs:get(text) or jobs:add(text, compile(sizes.fix(program, shapes), feeds, fetched_names))
+  local job = jobs:get(text) or jobs:add(text, compile(dynamic_shapes.fix(program, shapes), feeds, fetched_names))
   local fetched = job:run(options.scope or scopes.global_scope(), self.arena, tensors, nil, program.runs)
   program.runs = program.runs + 1
   return table.unpack(fetched)

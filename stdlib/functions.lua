@@ -1,8 +1,8 @@
 -- The functions over tensors and variables. Each is also a method of its first operand.
-local axes_of = require "moonshard.axes"
+local axes_of = require "moonshard.check_axes"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
-local context = require "moonshard.context"
+local context_parallel = require "moonshard.context_parallel"
 local core = require "moonshard.core"
 local ops = require "moonshard.ops"
 local rotary = require "moonshard.rotary"
@@ -503,7 +503,7 @@ function functions.attention(q, k, v, options)
   local inputs = { q, k, v, attrs.key_start, attrs.key_end, mask, attrs.bias or attrs.distance_bias }
   attrs.by_distance = attrs.distance_bias ~= nil
   attrs.key_start, attrs.key_end, attrs.key_mask, attrs.bias, attrs.distance_bias = nil, nil, nil, nil, nil
-  return context.attention(inputs, attrs)
+  return context_parallel.attention(inputs, attrs)
 end
 
 local LSTM = { h = { "value" }, c = { "value" }, reset = { "value" }, factors = { "value" }, projection = { "value" } }

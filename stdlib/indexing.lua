@@ -1,5 +1,5 @@
 -- The functions that order elements, or place them by index. Indices count from 0.
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local check = require "moonshard.check"
 local functions = require "moonshard.functions"
 local ops = require "moonshard.ops"

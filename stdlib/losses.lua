@@ -1,11 +1,11 @@
 -- Losses, in float32. A mean is one sum over the whole batch, divided once by the count of scored items.
 local absent = require "moonshard.absent"
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
+local dynamic_shapes = require "moonshard.dynamic_shapes"
 local functions = require "moonshard.functions"
 local ops = require "moonshard.ops"
-local sizes = require "moonshard.sizes"
 
 local losses = {}
 
@@ -72,7 +72,7 @@ local function paired(what, y, target)
     check.fail(mismatch, have, want)
   end
   if y.shape and has_open_size(y) and check.is_variable(target) then
-    sizes.keep_equal(y --[[@as ms.Variable]], target --[[@as ms.Variable]], mismatch)
+    dynamic_shapes.keep_equal(y --[[@as ms.Variable]], target --[[@as ms.Variable]], mismatch)
   end
   return functions.cast(y, "float32"), functions.cast(target, "float32")
 end

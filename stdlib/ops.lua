@@ -2,7 +2,7 @@
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local sizes = require "moonshard.sizes"
+local dynamic_shapes = require "moonshard.dynamic_shapes"
 local sorted = require "moonshard.sorted"
 
 local ops = {}
@@ -135,9 +135,9 @@ end
 ---@param role? integer
 function ops.record(program, op_type, inputs, outputs, attrs, role)
   local scope, in_layer = building.frame.scope or nil, building.frame.in_layer
-  sizes.read(program, inputs)
+  dynamic_shapes.read(program, inputs)
   role = role or program.role
-  sizes.change(program, "append", op_type, inputs, outputs, attrs, scope, #program.marks, role, in_layer, core.origin())
+  dynamic_shapes.change(program, "append", op_type, inputs, outputs, attrs, scope, #program.marks, role, in_layer, core.origin())
 end
 
 ---Records an op that writes new variables.
@@ -150,7 +150,7 @@ end
 local function emit(program, op_type, inputs, attrs, count)
   local outputs, handle = {}, program.handle
   for i = 1, count do
-    outputs[i] = sizes.change(program, "create_var", ("%s@%d"):format(op_type, handle:counts()))
+    outputs[i] = dynamic_shapes.change(program, "create_var", ("%s@%d"):format(op_type, handle:counts()))
   end
   ops.record(program, op_type, inputs, outputs, attrs)
   return outputs

@@ -1,7 +1,7 @@
 -- Parameters, and the placements that split them and activations over the mesh.
 local building = require "moonshard.building"
 local check = require "moonshard.check"
-local context = require "moonshard.context"
+local context_parallel = require "moonshard.context_parallel"
 local core = require "moonshard.core"
 local initializers = require "moonshard.initializers"
 local ops = require "moonshard.ops"
@@ -78,9 +78,9 @@ function parameters.place(x, given)
     x = ops.apply("place", { x }, { over = "dp", to = "replicated" })
   end
   if positions then
-    x = context.split(x, positions, placement.cp.unit)
+    x = context_parallel.split(x, positions, placement.cp.unit)
   elseif placement.cp then
-    x = context.gather(x)
+    x = context_parallel.gather(x)
   end
   if axis then
     return (ops.apply("place", { x }, { over = "tp", to = "split", axis = axis, unit = placement.tp.unit }))

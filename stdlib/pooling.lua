@@ -1,6 +1,6 @@
 -- Pooling and interpolation over 1 to 3 spatial axes, with PyTorch's layouts and options. Each goes one axis at a time,
 -- from the last, which gives a tie to the first position in memory.
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local check = require "moonshard.check"
 local ops = require "moonshard.ops"
 

@@ -3,9 +3,9 @@ local absent = require "moonshard.absent"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local dynamic_shapes = require "moonshard.dynamic_shapes"
 local initializers = require "moonshard.initializers"
 local ops = require "moonshard.ops"
-local sizes = require "moonshard.sizes"
 local sorted = require "moonshard.sorted"
 
 local programs = {}
@@ -47,8 +47,8 @@ local BlockType = { __name = "ms.Block" }
 ---@param index integer
 ---@return ms.Op
 local function describe_op(program, index)
-  local op, twin = program.handle:op(index), sizes.twin(program)
-  return twin and sizes.merge(op, twin:op(index)) or op
+  local op, twin = program.handle:op(index), dynamic_shapes.twin(program)
+  return twin and dynamic_shapes.merge(op, twin:op(index)) or op
 end
 
 ---@param block ms.Block
@@ -82,7 +82,7 @@ end
 ---@return ms.Program
 function programs.new()
   local program = wrap(core.new_program)
-  program.journal = sizes.journal()
+  program.journal = dynamic_shapes.journal()
   return program
 end
 
@@ -131,8 +131,8 @@ end
 
 ---@return string
 function Program:__tostring()
-  local listing, twin = self.handle:listing(), sizes.twin(self)
-  return (sizes.merge(listing, twin and twin:listing()):gsub("\n$", ""))
+  local listing, twin = self.handle:listing(), dynamic_shapes.twin(self)
+  return (dynamic_shapes.merge(listing, twin and twin:listing()):gsub("\n$", ""))
 end
 
 ---Copies descriptions, never values. `for_test` drops the backward and optimizer ops, and turns dropout off.
@@ -147,7 +147,7 @@ function Program:clone(options)
     return self.handle:clone(owner, for_test)
   end)
   copy.marks, copy.family = { table.unpack(self.marks) }, self.family
-  copy.journal = sizes.journal(self.journal, for_test)
+  copy.journal = dynamic_shapes.journal(self.journal, for_test)
   return copy
 end
 
@@ -231,7 +231,7 @@ function Block:create_var(given)
     persistable = old ~= nil and old.persistable
   end
   local dtype = options.dtype or shape and old and old.dtype
-  local variable = sizes.change(program, "create_var", name, not open and shape or nil, dtype, persistable)
+  local variable = dynamic_shapes.change(program, "create_var", name, not open and shape or nil, dtype, persistable)
   if open and not program.logical then
     program.journal.declared[name] = { table.unpack(shape or {}) }
   end
@@ -257,7 +257,7 @@ function Block:create_parameter(given)
   local program = program_of(self, "create_parameter")
   local options = check.options("create_parameter", given, PARAMETER)
   local name = options.name or building.unique_name.generate "param"
-  local parameter = sizes.change(program, "create_var", name, options.shape, options.dtype, true)
+  local parameter = dynamic_shapes.change(program, "create_var", name, options.shape, options.dtype, true)
   parameter.is_parameter = true
   parameter.trainable = options.trainable and check.FLOATS[options.dtype] == true
   parameter.stop_gradient = not parameter.trainable
@@ -366,7 +366,7 @@ function programs.gradients(loss, inputs, options)
   if loss.program.logical then
     return model_gradients(loss, inputs, frozen)
   end
-  return sizes.change(loss.program, "backward", loss, inputs, frozen)
+  return dynamic_shapes.change(loss.program, "backward", loss, inputs, frozen)
 end
 
 local BACKWARD = { parameter_list = { "table" }, no_grad_set = GRADIENTS.no_grad_set }
@@ -385,7 +385,7 @@ function programs.append_backward(loss, given)
     parameters[#parameters + 1] = parameter.trainable and parameter or nil
   end
   local frozen, result = resolve("append_backward", "no_grad_set", loss, options.no_grad_set), {}
-  for i, gradient in ipairs(sizes.change(loss.program, "backward", loss, parameters, frozen)) do
+  for i, gradient in ipairs(dynamic_shapes.change(loss.program, "backward", loss, parameters, frozen)) do
     result[#result + 1] = gradient and { parameters[i], gradient } or nil
   end
   return result

@@ -1,5 +1,5 @@
 -- The functions that add, drop, pad or reverse axes.
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local check = require "moonshard.check"
 local creation = require "moonshard.creation"
 local functions = require "moonshard.functions"

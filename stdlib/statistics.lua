@@ -1,5 +1,5 @@
 -- Sums that take several ops, or run along an axis. They compute in float32, and give x's dtype if it is a float.
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local check = require "moonshard.check"
 local functions = require "moonshard.functions"
 local ops = require "moonshard.ops"

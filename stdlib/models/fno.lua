@@ -2,7 +2,7 @@
 -- matrix. So few modes are kept that a product with their waves beats an FFT, and a split grid then sends only them.
 -- Channels come last inside, which makes every step a plain product.
 local ms = require "moonshard.base"
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
 local grids = require "moonshard.models.grids"

@@ -1,6 +1,6 @@
 -- What the models that map one grid to another share: the feeds `x` and `y`, and the output `prediction`.
 local ms = require "moonshard.base"
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local check = require "moonshard.check"
 
 local grids = {}

@@ -1,7 +1,7 @@
 -- A recurrent language model: LSTM or mLSTM layers, whose state goes on from each batch to the next.
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
-local context = require "moonshard.context"
+local context_parallel = require "moonshard.context_parallel"
 local nn = require "moonshard.nn"
 local parts = require "moonshard.models.parts"
 
@@ -12,7 +12,7 @@ return function(o)
   local head = ms.initializers.uniform { low = -o.width ^ -0.5, high = o.width ^ -0.5 }
 
   return function(batch)
-    local cp = context.size()
+    local cp = context_parallel.size()
     if cp > 1 then
       check.fail("%s: each step needs the one before, so cp = %d cannot share them; use cp = 1", o.family, cp)
     end

@@ -1,8 +1,8 @@
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local common = require "moonshard.nn.common"
-local context = require "moonshard.context"
 local column_linear = require "moonshard.nn.column_linear"
+local context_parallel = require "moonshard.context_parallel"
 local layouts = require "moonshard.layouts"
 local relative = require "moonshard.nn.relative"
 local rms_norm = require "moonshard.nn.rms_norm"
@@ -81,7 +81,7 @@ end
 ---@param x ms.Value [..., length, width]
 ---@return ms.Value
 local function by_position(x)
-  return check.is_variable(x) and x.ndim > 2 and context.split(x, -2) or x
+  return check.is_variable(x) and x.ndim > 2 and context_parallel.split(x, -2) or x
 end
 
 ---Multi-head attention with the heads split over tp; one all-reduce each way.

@@ -2,7 +2,7 @@
 local ms = require "moonshard.base"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
-local context = require "moonshard.context"
+local context_parallel = require "moonshard.context_parallel"
 local initializers = require "moonshard.initializers"
 
 local common = {}
@@ -209,7 +209,7 @@ function common.embedding(kind, parallel, name, ids, count, width, given)
     placement = parallel and split(title, "rows", count, 1, 1) or nil,
   })
   if check.is_variable(ids) and ids.ndim > 1 then
-    ids = context.split(ids, 2)
+    ids = context_parallel.split(ids, 2)
   end
   local rows = ms.embedding(weight, ids)
   if building.frame.adapters then

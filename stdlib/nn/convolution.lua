@@ -1,6 +1,6 @@
 -- The layers nn.conv and nn.conv_transpose. Their parameters have PyTorch's shapes and first values.
 local ms = require "moonshard.base"
-local axes = require "moonshard.axes"
+local axes = require "moonshard.check_axes"
 local check = require "moonshard.check"
 local common = require "moonshard.nn.common"
 local tables = require "moonshard.tables"

@@ -5,7 +5,7 @@ local config = require "moonshard.formats.hf.config"
 local core = require "moonshard.core"
 local fused = require "moonshard.formats.hf.fused"
 local json = require "moonshard.json"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local notice_once = require "moonshard.formats.hf.notice_once"
 local parts = require "moonshard.formats.parts"
 local patterns = require "moonshard.formats.hf.patterns"
@@ -54,7 +54,7 @@ local function read_settings(path)
       problems[#problems + 1] = ("%s = %s"):format(key, config.show(value))
     end
   end
-  layout.report(where .. " has settings that are not implemented; merge it with PEFT's merge_and_unload", problems)
+  mapping.report(where .. " has settings that are not implemented; merge it with PEFT's merge_and_unload", problems)
   for key, rule in ms.sorted_pairs(IMPLEMENTED) do
     settings[key] = rule[2]
     if given[key] ~= nil then
@@ -120,18 +120,18 @@ local function sort_changes(tensors, found, family, targets, problems)
     names[family.head_module .. ".weight"] = family.tied[2]
   end
   for name in pairs(found) do
-    names[name], names[layout.without(family.prefix, name)] = name, name
+    names[name], names[mapping.without(family.prefix, name)] = name, name
     for _, other in ipairs(family.copies and family.copies[name] or {}) do
       names[other] = name
     end
   end
   for key, part in ms.sorted_pairs(tensors) do
-    local own, role, of_table = parse(layout.without(peft.PREFIX, key))
+    local own, role, of_table = parse(mapping.without(peft.PREFIX, key))
     local name = names[own] or names[own:gsub("language_model%.", "", 1)] -- in a model that also sees images
     if not name then
       problems[#problems + 1] = key .. " is no part of the model"
     elseif not check.FLOATS[part.dtype] then
-      problems[#problems + 1] = layout.compare(key, part, part.shape)
+      problems[#problems + 1] = mapping.compare(key, part, part.shape)
     else
       local change = changes[name] or {}
       changes[name], change[role], change.of_table = change, part, change.of_table or of_table
@@ -157,8 +157,8 @@ local function add_factors(settings, weight, change, transposed, problems)
   end
   local turned = transposed or change.of_table
   local rank = settings.has_ranks and a and a.shape[1] or settings.r
-  local problem = layout.compare(change.layer .. "'s A", a, { rank, weight.shape[turned and 1 or 2] })
-    or layout.compare(change.layer .. "'s B", b, { weight.shape[turned and 2 or 1], rank })
+  local problem = mapping.compare(change.layer .. "'s A", a, { rank, weight.shape[turned and 1 or 2] })
+    or mapping.compare(change.layer .. "'s B", b, { weight.shape[turned and 2 or 1], rank })
   if problem or not (a and b) then
     problems[#problems + 1] = problem
     return weight
@@ -224,13 +224,13 @@ function adapter.apply(source, folder, family, options, found)
     share_whole(settings, changes, family.tied)
     found[head] = found[tokens]
   end
-  for _, stored in ipairs(layout.expand(family.names(options), options)) do
+  for _, stored in ipairs(mapping.expand(family.names(options), options)) do
     transposed[stored.name] = stored.row.transposed
   end
   for key, change in ms.sorted_pairs(changes) do
     found[key] = add_factors(settings, change.whole or found[key], change, transposed[key], problems)
   end
-  layout.report(("the adapter '%s' does not fit the model of '%s'"):format(path, source.path), problems)
+  mapping.report(("the adapter '%s' does not fit the model of '%s'"):format(path, source.path), problems)
   options.vocabulary = tokens and found[tokens].shape[1]
   if was_tied and not parts.same(parts.cast(found[tokens], "float32", tokens), found[head]) then
     options.tied, found[head] = false, family.untied and family.untied(found[head], options) or found[head]

@@ -2,7 +2,7 @@
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local json = require "moonshard.json"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local models = require "moonshard.models.config"
 local tables = require "moonshard.tables"
 local tasks = require "moonshard.formats.hf.tasks"
@@ -245,7 +245,7 @@ function config.read(path)
       problems[#problems + 1] = ("%s = %s (%s)"):format(key, config.show(value), advice)
     end
   end
-  layout.report(where .. " has settings that are not implemented", problems)
+  mapping.report(where .. " has settings that are not implemented", problems)
   return options, family
 end
 
@@ -286,7 +286,7 @@ function config.family_for(model)
     local message = "export: Hugging Face has no class for %s; keep it as a Moonshard checkpoint"
     return check.fail(message, NO_CLASS[model.family] or model.family)
   end
-  layout.report(("export: Hugging Face's %s cannot hold this model"):format(nearest.architecture(complete)), fewest)
+  mapping.report(("export: Hugging Face's %s cannot hold this model"):format(nearest.architecture(complete)), fewest)
   return nearest
 end
 

@@ -1,7 +1,7 @@
 -- What Hugging Face's mixtures of experts have in common: their names in published files, and their balancing loss.
 local fused = require "moonshard.formats.hf.fused"
 local json = require "moonshard.json"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local rules = require "moonshard.formats.rules"
 local tables = require "moonshard.tables"
 
@@ -44,7 +44,7 @@ function experts.added(names, own)
       fused.split(tensors, names, options)
     end,
     read = function(take, options, where)
-      layout.check_experts(where, options.layers, options.experts)
+      mapping.check_experts(where, options.layers, options.experts)
       own.read(take, options, where)
       options.balance_loss = take("router_aux_loss_coef", rules.amount(0.001)) * loss_ratio(options)
     end,

@@ -6,8 +6,8 @@ local config = require "moonshard.formats.hf.config"
 local core = require "moonshard.core"
 local gains = require "moonshard.formats.gains"
 local inner = require "moonshard.checkpoint.inner"
-local layout = require "moonshard.formats.layout"
 local lora = require "moonshard.lora"
+local mapping = require "moonshard.formats.mapping"
 local parts = require "moonshard.formats.parts"
 local peft = require "moonshard.formats.hf.peft"
 local plain = require "moonshard.formats.plain"
@@ -75,7 +75,7 @@ local function gather_parts(source, expanded, architecture, dtype)
   for _, stored in ipairs(expanded) do
     for _, ours in ipairs(stored.ours) do
       local part = parts.of(source, ours.name)
-      problems[#problems + 1] = layout.compare(ours.name, part, ours.shape)
+      problems[#problems + 1] = mapping.compare(ours.name, part, ours.shape)
       local spoiled = ("export: '%s' holds NaN or infinity, so the model is of no use"):format(ours.name)
       found[ours.name] = part and parts.cast(parts.finite(part, spoiled), dtype, ours.name)
     end
@@ -83,7 +83,7 @@ local function gather_parts(source, expanded, architecture, dtype)
   for _, name in ipairs(source.names) do
     problems[#problems + 1] = not found[name] and ("%s is no part of a %s"):format(name, architecture) or nil
   end
-  layout.report("export: the parameters do not fit the model's configuration", problems)
+  mapping.report("export: the parameters do not fit the model's configuration", problems)
   return found
 end
 
@@ -93,13 +93,13 @@ end
 ---@return (ms.formats.Part|{ name: string })[] tensors as they are stored
 local function list_tensors(source, family, dtype)
   local model = source.model --[[@as ms.models.Config]]
-  local expanded, architecture = layout.expand(family.names(model), model), family.architecture(model)
+  local expanded, architecture = mapping.expand(family.names(model), model), family.architecture(model)
   local found, list, by_name = gather_parts(source, expanded, architecture, dtype), {}, {}
   if family.encode then
     family.encode(found, model)
   end
   local function add(name, part)
-    name = architecture == family.bare and layout.without(family.prefix, name) or name
+    name = architecture == family.bare and mapping.without(family.prefix, name) or name
     list[#list + 1] = { name = name, shape = part.shape, dtype = part.dtype, read = part.read, at_once = part.at_once }
   end
   for _, stored in ipairs(expanded) do

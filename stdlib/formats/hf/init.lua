@@ -7,8 +7,8 @@ local check = require "moonshard.check"
 local config = require "moonshard.formats.hf.config"
 local core = require "moonshard.core"
 local gains = require "moonshard.formats.gains"
-local layout = require "moonshard.formats.layout"
 local lora = require "moonshard.lora"
+local mapping = require "moonshard.formats.mapping"
 local outline = require "moonshard.formats.hf.outline"
 local parts = require "moonshard.formats.parts"
 local paths = require "moonshard.paths"
@@ -99,18 +99,18 @@ local function take(unread, family, stored, tied)
   local shape = stored_shape(stored)
   local first, first_name, problem
   for _, name in ipairs(names) do
-    local key = unread[name] and name or layout.without(family.prefix, name)
+    local key = unread[name] and name or mapping.without(family.prefix, name)
     local part = unread[key]
     unread[key] = nil
     if part and not problem then
-      problem = layout.compare(name, part, shape)
+      problem = mapping.compare(name, part, shape)
       if first and not problem and not parts.same(first, part) then
         problem = ("%s differs from %s, but config.json ties them"):format(name, first_name)
       end
       first, first_name = first or part, first_name or name
     end
   end
-  return first, problem or layout.compare(stored.name, first, shape)
+  return first, problem or mapping.compare(stored.name, first, shape)
 end
 
 ---@param unread ms.formats.Parts
@@ -120,7 +120,7 @@ end
 ---@return ms.formats.Parts found by the names that an export gives them
 local function take_all(unread, family, model, heading)
   local found, problems = {}, {}
-  for _, stored in ipairs(layout.expand(family.names(model), model)) do
+  for _, stored in ipairs(mapping.expand(family.names(model), model)) do
     found[stored.name], problems[#problems + 1] = take(unread, family, stored, model.tied)
   end
   for name in ms.sorted_pairs(unread) do
@@ -128,7 +128,7 @@ local function take_all(unread, family, model, heading)
       problems[#problems + 1] = ("%s is no part of a %s"):format(name, family.architecture(model))
     end
   end
-  layout.report(heading, problems)
+  mapping.report(heading, problems)
   return found
 end
 
@@ -141,19 +141,19 @@ end
 local function add_all(source, folder, family, model, found)
   local problems, experts = {}, {}
   adapter.apply(source, folder, family, model, found)
-  for _, stored in ipairs(layout.expand(family.names(model), model)) do
-    local problem = layout.compare(stored.name, found[stored.name], stored_shape(stored))
+  for _, stored in ipairs(mapping.expand(family.names(model), model)) do
+    local problem = mapping.compare(stored.name, found[stored.name], stored_shape(stored))
     if stored.expert then
       experts[stored.expert] = found[stored.name]
       if stored.expert == model.experts and not (problem or problems[1]) then
         source:add(stored.ours[1].name, parts.piled { table.unpack(experts) })
       end
     elseif not problem then
-      add(source, stored, layout.in_our_order(stored, model, found[stored.name]))
+      add(source, stored, mapping.in_our_order(stored, model, found[stored.name]))
     end
     problems[#problems + 1] = problem
   end
-  layout.report(("the adapter in '%s' does not fit the model of '%s'"):format(folder, source.path), problems)
+  mapping.report(("the adapter in '%s' does not fit the model of '%s'"):format(folder, source.path), problems)
   if family.decode then
     family.decode(source.parts, model)
   end
@@ -174,7 +174,7 @@ function hf.read(source, folder)
   if family.survey then
     family.survey(unread, options)
   end
-  local model = layout.model(("'%s/config.json'"):format(folder), options)
+  local model = mapping.model(("'%s/config.json'"):format(folder), options)
   local found = take_all(unread, family, model, ("the weights in '%s' do not fit its config.json"):format(folder))
   add_all(source, folder, family, model, found)
   source.model, source.files = model, tokenizers.find(folder) or {}
@@ -214,15 +214,15 @@ function hf.with_adapter(base, folder)
   end
   base = gains(base) -- an adapter may replace a norm
   local source, ours = Source.new(base.kind, base.path), tensors.ours(lora.merged(parts.precise(base)))
-  local model, found = layout.model(("'%s'"):format(folder), adapter.with_head(base.model, folder)), {}
+  local model, found = mapping.model(("'%s'"):format(folder), adapter.with_head(base.model, folder)), {}
   local family = config.family_for(model)
   if family.encode then
     family.encode(ours, model)
   end
-  for _, stored in ipairs(layout.expand(family.names(model), model)) do
+  for _, stored in ipairs(mapping.expand(family.names(model), model)) do
     local fits = true -- a head that the model lacks must come from the adapter
     for _, parameter in ipairs(stored.ours) do
-      fits = fits and not layout.compare(parameter.name, ours[parameter.name], parameter.shape)
+      fits = fits and not mapping.compare(parameter.name, ours[parameter.name], parameter.shape)
     end
     found[stored.name] = fits and tensors.stored(stored, model, ours)
   end

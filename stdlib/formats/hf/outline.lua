@@ -1,7 +1,7 @@
 -- A Hugging Face model from its config.json alone, for `moonshard plan`: its parameters have shapes and no values.
 local check = require "moonshard.check"
 local config = require "moonshard.formats.hf.config"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local models = require "moonshard.models.built"
 local notice_once = require "moonshard.formats.hf.notice_once"
 local tokenizers = require "moonshard.tokenizer"
@@ -15,7 +15,7 @@ return function(source, folder)
     local classes = config.object(path).architectures
     family.assume(options, type(classes) == "table" and tostring(classes[1] or "") or "")
   end
-  source.model = layout.model(("'%s'"):format(path), options)
+  source.model = mapping.model(("'%s'"):format(path), options)
   local function read()
     return check.fail("plan: the script reads the weights of '%s', which are missing; add them", folder)
   end

@@ -5,8 +5,8 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local fused = require "moonshard.formats.hf.fused"
 local json = require "moonshard.json"
-local layout = require "moonshard.formats.layout"
 local lora = require "moonshard.lora"
+local mapping = require "moonshard.formats.mapping"
 local parts = require "moonshard.formats.parts"
 local sorted = require "moonshard.sorted"
 local tensors = require "moonshard.formats.hf.tensors"
@@ -59,7 +59,7 @@ end
 ---@return table<integer|string, ms.formats.PeftLayer> layers in order, and by name
 local function layers_of(source, family)
   local layers, model = {}, source.model --[[@as ms.models.Config]]
-  for _, stored in ipairs(layout.expand(family.names(model), model)) do
+  for _, stored in ipairs(mapping.expand(family.names(model), model)) do
     local name = stored.name:gsub("%.[^.]*$", "")
     local layer = layers[name] or { name = name, stored = {}, whole = head_of(name), fused = stored.row.fused }
     layers[#layers + 1], layers[name] = not layers[name] and layer or nil, layer
@@ -171,7 +171,7 @@ local function naming(source, family)
     prefix = prefix .. "language_model."
   end
   return function(name)
-    local rest, head = layout.without(family.prefix, name), family.tied[2]:match "^[^.]*"
+    local rest, head = mapping.without(family.prefix, name), family.tied[2]:match "^[^.]*"
     if family.head_module and name:match "^[^.]*" == head then
       return family.head_module .. name:sub(#head + 1)
     end

@@ -1,5 +1,5 @@
 -- From our parameters to the tensors that a family stores.
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local parts = require "moonshard.formats.parts"
 
 local tensors = {}
@@ -23,7 +23,7 @@ function tensors.rows(stored, model, ours)
   for i, parameter in ipairs(stored.ours) do
     pieces[i] = ours[parameter.name]
   end
-  return layout.in_stored_order(stored, model, parts.stacked(pieces))
+  return mapping.in_stored_order(stored, model, parts.stacked(pieces))
 end
 
 ---The same, in the shape in which it is stored.

@@ -1,6 +1,6 @@
 -- Megatron's BERT: its GPT's layers, with token types and two heads.
 local gpt = require "moonshard.formats.megatron.gpt"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local tables = require "moonshard.tables"
 
 local TYPES = "embedding.tokentype_embeddings.weight"
@@ -26,6 +26,6 @@ return {
     if o.activation == "gelu" and (saved:is_core() or saved.args.bias_gelu_fusion and not saved.args.openai_gelu) then
       o.head_activation = "gelu_exact" -- the head does not use the fused kernel
     end
-    return layout.model(saved.where, o)
+    return mapping.model(saved.where, o)
   end,
 }

@@ -4,7 +4,7 @@ local Chunks = require "moonshard.formats.megatron.chunks"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local json = require "moonshard.json"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local torch = require "moonshard.formats.torch"
 
 local distributed = {}
@@ -53,7 +53,7 @@ local function read_common(source, chunks)
     return all
   end
   for key, value in pairs(chunks:object(COMMON_ITEM)) do
-    values[layout.without("0.", key)] = value
+    values[mapping.without("0.", key)] = value
   end
   return values
 end
@@ -101,7 +101,7 @@ local function join_halves(views)
   for key, view in pairs(views) do
     local whole = key:match "^(.*%.linear_fc1%.%a+)_[wv]$"
     local gate, up = whole and views[whole .. "_w"], whole and views[whole .. "_v"]
-    if gate and up and gate.shape[1] and not layout.compare(key, up, gate.shape) and gate.dtype == up.dtype then
+    if gate and up and gate.shape[1] and not mapping.compare(key, up, gate.shape) and gate.dtype == up.dtype then
       joined[whole] = joined[whole] or torch.stacked(gate, up)
     else
       joined[key] = view
@@ -128,7 +128,7 @@ function distributed.open(source, folder)
     if #view.shape <= 2 and not Chunks.is_whole(view) then -- no model has a place for any other
       check.fail("'%s/%s' is damaged: the chunks of %s leave a gap or overlap", folder, Chunks.INDEX, key)
     end
-    shard.views["model." .. layout.without("model.", key)] = view
+    shard.views["model." .. mapping.without("model.", key)] = view
   end
   return shard
 end

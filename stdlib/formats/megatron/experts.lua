@@ -1,6 +1,6 @@
 -- Megatron Core's mixtures of experts, as the options of nn.moe.
 local check = require "moonshard.check"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local rules = require "moonshard.formats.rules"
 
 local experts = {}
@@ -60,7 +60,7 @@ function experts.read(saved, o)
     problems[#problems + 1] = ("moe_router_score_function = %s"):format(score)
   end
   o.experts, o.dense_layers = saved:get("num_experts", rules.count()), {}
-  layout.check_experts(saved.where, o.layers, o.experts)
+  mapping.check_experts(saved.where, o.layers, o.experts)
   local first
   for i = 1, o.layers do
     local mlp = MLP:gsub("#", i - 1)

@@ -1,7 +1,7 @@
 -- Megatron's GPT, which with the right arguments is a Llama.
 local config = require "moonshard.models.config"
 local experts = require "moonshard.formats.megatron.experts"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local tables = require "moonshard.tables"
 
 local QKV = "layers.#.self_attention.query_key_value"
@@ -32,10 +32,10 @@ return {
     end
     for name, value in pairs(config.fixed "llama") do
       if o[name] ~= value then
-        return layout.model(saved.where, o)
+        return mapping.model(saved.where, o)
       end
     end
     o.family = "llama"
-    return layout.model(saved.where, config.public(o))
+    return mapping.model(saved.where, config.public(o))
   end,
 }

@@ -4,7 +4,7 @@ local Saved = require "moonshard.formats.megatron.saved"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local files = require "moonshard.formats.megatron.files"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local parts = require "moonshard.formats.parts"
 local pipeline = require "moonshard.formats.megatron.stages"
 local tokenizers = require "moonshard.tokenizer"
@@ -87,7 +87,7 @@ local function parts_of(model, stored, views, version)
   end
   for i, shape in ipairs(shapes) do
     local part = parts.reshaped(torch.part(lists[i], math.min(stored.row.split or 1, #shape)), shape)
-    lists[i] = layout.with_our_heads(stored.ours[i], model, part)
+    lists[i] = mapping.with_our_heads(stored.ours[i], model, part)
   end
   return lists
 end
@@ -122,7 +122,7 @@ local function collect(ranks, stored)
   for t, tensors in ipairs(ranks) do
     local found = tensors[stored.name]
     local name = found and found.origin or ("%s of tensor rank %d"):format(stored.name, t - 1)
-    problem = problem or layout.compare(name, found and found.view, shape)
+    problem = problem or mapping.compare(name, found and found.view, shape)
     if not problem and (axis or t == 1) then
       views[t] = found.view
       problem = views[t].dtype ~= views[1].dtype and ("%s is %s, unlike rank 0's"):format(name, views[t].dtype) or nil
@@ -167,7 +167,7 @@ function megatron.read(source, path, options)
     check.fail("%s has grouped queries, which checkpoint_version = %s cannot hold", where, version)
   end
   source.model = model
-  for _, stored in ipairs(layout.expand(family.names, model)) do
+  for _, stored in ipairs(mapping.expand(family.names, model)) do
     local views, problem = collect(ranks, stored)
     if problem then
       problems[#problems + 1] = problem
@@ -179,7 +179,7 @@ function megatron.read(source, path, options)
   for _, found in ms.sorted_pairs(first) do
     problems[#problems + 1] = found.origin .. " is no part of this model"
   end
-  layout.report(("the weights in %s do not fit its arguments"):format(where), problems)
+  mapping.report(("the weights in %s do not fit its arguments"):format(where), problems)
   source.files = core.stat(path).kind == "folder" and tokenizers.find(path) or {}
   local sizes = ("tp = %d, pp = %d, chunks = %d"):format(#ranks, #stages, chunks)
   source.notes = {

@@ -2,7 +2,7 @@
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local rules = require "moonshard.formats.rules"
 
 ---@class ms.formats.Saved
@@ -65,7 +65,7 @@ end
 
 ---@param problems string[]
 function Saved:refuse(problems)
-  layout.report(self.where .. " was saved with arguments that are not implemented", problems)
+  mapping.report(self.where .. " was saved with arguments that are not implemented", problems)
 end
 
 ---@param saved ms.formats.Saved
@@ -235,7 +235,7 @@ function Saved:options_with(title, only)
       problems[#problems + 1], o[option] = o[option] ~= value and problem or nil, nil
     end
   end
-  layout.report(("%s holds a %s with arguments that are not implemented"):format(self.where, title), problems)
+  mapping.report(("%s holds a %s with arguments that are not implemented"):format(self.where, title), problems)
   return o
 end
 

@@ -1,6 +1,6 @@
 -- Megatron's T5: two stacks of its GPT's layers, the second with attention to the first.
 local gpt = require "moonshard.formats.megatron.gpt"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local rules = require "moonshard.formats.rules"
 local tables = require "moonshard.tables"
 
@@ -40,6 +40,6 @@ return {
     local o = saved:options_with("T5", { norm = "layer", positions = "learned", bias = true, tied = true })
     o.family, o.form = "t5", "megatron"
     o.decoder_layers = saved:get("decoder_num_layers", rules.count(saved.layers["decoder."]))
-    return layout.model(saved.where, o)
+    return mapping.model(saved.where, o)
   end,
 }

@@ -2,7 +2,7 @@
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
 local gpt = require "moonshard.formats.megatron.gpt"
-local layout = require "moonshard.formats.layout"
+local mapping = require "moonshard.formats.mapping"
 local rules = require "moonshard.formats.rules"
 local tables = require "moonshard.tables"
 
@@ -28,6 +28,6 @@ return {
     if saved.args.use_flash_attn then
       o.attention_dropout = saved:get("flash_attn_drop", rules.rate(o.attention_dropout))
     end
-    return layout.model(saved.where, o)
+    return mapping.model(saved.where, o)
   end,
 }

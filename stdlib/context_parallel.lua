@@ -3,12 +3,12 @@ local building = require "moonshard.building"
 local check = require "moonshard.check"
 local ops = require "moonshard.ops"
 
-local context = {}
+local context_parallel = {}
 
 ---How many ranks share each sequence. A run with a key-value cache adds a few positions at a time, so each rank runs
 ---all of it.
 ---@return integer
-function context.size()
+function context_parallel.size()
   local model = building.frame.model
   return model and not model.capacity and model.cp_size or 1
 end
@@ -17,7 +17,7 @@ end
 ---@param attrs table those of `place`, other than its axis of the mesh
 ---@return ms.Value
 local function place(x, attrs)
-  if context.size() == 1 or not check.is_variable(x) then
+  if context_parallel.size() == 1 or not check.is_variable(x) then
     return x
   end
   local model = building.frame.model --[[@as ms.Graph]]
@@ -31,13 +31,13 @@ end
 ---@param axis integer
 ---@param unit? integer
 ---@return ms.Value
-function context.split(x, axis, unit)
+function context_parallel.split(x, axis, unit)
   return place(x, { axis = axis, unit = unit, outermost = true })
 end
 
 ---@param x ms.Value
 ---@return ms.Value
-function context.gather(x)
+function context_parallel.gather(x)
   return place(x, { to = "replicated" })
 end
 
@@ -62,8 +62,8 @@ end
 ---@return integer? copies nil if the query heads do not divide among the ranks
 local function copies_needed(heads, kv_heads)
   local tp = building.frame.model.tp_size
-  local ranks = context.size() * (kv_heads % tp == 0 and tp or 1)
-  for copies = 1, context.size() do
+  local ranks = context_parallel.size() * (kv_heads % tp == 0 and tp or 1)
+  for copies = 1, context_parallel.size() do
     if kv_heads * copies % ranks == 0 then
       return heads % (kv_heads * copies) == 0 and copies or nil
     end
@@ -91,8 +91,8 @@ end
 ---@param inputs ms.Value[] q, k, v and the optional ones
 ---@param attrs table
 ---@return ms.Value
-function context.attention(inputs, attrs)
-  local size = context.size() > 1 and head_size(inputs, attrs.heads)
+function context_parallel.attention(inputs, attrs)
+  local size = context_parallel.size() > 1 and head_size(inputs, attrs.heads)
   if not size then
     return (ops.apply("attention", inputs, attrs))
   end
@@ -106,9 +106,9 @@ function context.attention(inputs, attrs)
     end
   else
     inputs[1] = place(inputs[1], { axis = last - 1, outermost = true, folded = attrs.causal })
-    inputs[2], inputs[3] = context.gather(inputs[2]), context.gather(inputs[3])
+    inputs[2], inputs[3] = context_parallel.gather(inputs[2]), context_parallel.gather(inputs[3])
   end
-  return context.split(ops.apply("attention", inputs, attrs), last - 1, 1)
+  return context_parallel.split(ops.apply("attention", inputs, attrs), last - 1, 1)
 end
 
-return context
+return context_parallel

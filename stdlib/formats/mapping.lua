@@ -4,7 +4,7 @@ local models = require "moonshard.models.built"
 local parts = require "moonshard.formats.parts"
 local rotary = require "moonshard.rotary"
 
-local layout = {}
+local mapping = {}
 
 local MOST_EXPERTS = 1 << 17 -- in all layers, since each is listed
 
@@ -25,7 +25,7 @@ local MOST_EXPERTS = 1 << 17 -- in all layers, since each is listed
 ---@param where string the file that the sizes came from
 ---@param layers integer
 ---@param experts integer in each
-function layout.check_experts(where, layers, experts)
+function mapping.check_experts(where, layers, experts)
   if layers * experts > MOST_EXPERTS then
     check.fail("%s: %d layers of %d experts exceed the limit of %d", where, layers, experts, MOST_EXPERTS)
   end
@@ -52,7 +52,7 @@ end
 ---@param rows ms.formats.Row[]
 ---@param model ms.models.Config
 ---@return ms.formats.Stored[]
-function layout.expand(rows, model)
+function mapping.expand(rows, model)
   local row_of, list, by_name = {}, {}, {}
   for _, row in ipairs(rows) do
     for i = 2, #row do
@@ -137,7 +137,7 @@ end
 ---@param model ms.models.Config
 ---@param part ms.formats.Part that tensor, or any with its rows, such as an adapter's B
 ---@return ms.formats.Part
-function layout.in_our_order(stored, model, part)
+function mapping.in_our_order(stored, model, part)
   return reordered(part, runs_of(stored, model), "there", "here")
 end
 
@@ -146,8 +146,8 @@ end
 ---@param model ms.models.Config
 ---@param part ms.formats.Part
 ---@return ms.formats.Part
-function layout.with_our_heads(ours, model, part)
-  return layout.in_our_order({ name = ours.name, row = {}, ours = { ours }, shape = ours.shape }, model, part)
+function mapping.with_our_heads(ours, model, part)
+  return mapping.in_our_order({ name = ours.name, row = {}, ours = { ours }, shape = ours.shape }, model, part)
 end
 
 ---The reverse of `in_our_order`.
@@ -155,14 +155,14 @@ end
 ---@param model ms.models.Config
 ---@param part ms.formats.Part
 ---@return ms.formats.Part
-function layout.in_stored_order(stored, model, part)
+function mapping.in_stored_order(stored, model, part)
   return reordered(part, runs_of(stored, model), "here", "there")
 end
 
 ---@param prefix string
 ---@param name string
 ---@return string
-function layout.without(prefix, name)
+function mapping.without(prefix, name)
   return name:sub(1, #prefix) == prefix and name:sub(#prefix + 1) or name
 end
 
@@ -170,7 +170,7 @@ end
 ---@param found? { shape: integer[], dtype: string }
 ---@param shape integer[]
 ---@return string? problem
-function layout.compare(name, found, shape)
+function mapping.compare(name, found, shape)
   if not found then
     return name .. " is missing"
   elseif check.shape_text(found.shape) ~= check.shape_text(shape) then
@@ -183,7 +183,7 @@ end
 ---Raises an error if there are any problems.
 ---@param heading string
 ---@param problems string[]
-function layout.report(heading, problems)
+function mapping.report(heading, problems)
   if #problems > 0 then
     check.fail("%s:\n  %s", heading, (check.listed(problems, "\n  "):gsub("[^\n%C]", "?")))
   end
@@ -193,7 +193,7 @@ end
 ---@param where string the file that they came from
 ---@param options table with `family`
 ---@return ms.models.Config
-function layout.model(where, options)
+function mapping.model(where, options)
   local ok, model = pcall(models.build, options)
   if not ok then
     check.fail("%s: %s", where, (tostring(model):gsub("^[^\n]-:%d+: ", "")))
@@ -201,4 +201,4 @@ function layout.model(where, options)
   return models.describe(model) --[[@as ms.models.Config]]
 end
 
-return layout
+return mapping

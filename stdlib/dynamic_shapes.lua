@@ -4,7 +4,7 @@
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 
-local sizes = {}
+local dynamic_shapes = {}
 
 local STAND_IN, TWIN_STAND_IN = 5040, 7560 -- with many divisors, for reshapes
 local NUMBER = "%d[%d.e+-]*"
@@ -36,7 +36,7 @@ end
 ---@param original? ms.Journal
 ---@param for_test? boolean
 ---@return ms.Journal journal an empty one, or that of a clone
-function sizes.journal(original, for_test)
+function dynamic_shapes.journal(original, for_test)
   if not original then
     return { declared = {}, opened = {} }
   end
@@ -86,7 +86,7 @@ end
 
 ---@param program ms.Program
 ---@return any handle nil if no size is open
-function sizes.twin(program)
+function dynamic_shapes.twin(program)
   local journal = program.journal
   if not next(journal.opened) then
     return nil
@@ -100,10 +100,10 @@ end
 ---@param own T
 ---@param twin any
 ---@return T
-function sizes.merge(own, twin)
+function dynamic_shapes.merge(own, twin)
   if type(own) == "table" and type(twin) == "table" then
     for key, item in pairs(own) do
-      own[key] = sizes.merge(item, twin[key])
+      own[key] = dynamic_shapes.merge(item, twin[key])
     end
   elseif type(own) == "string" and type(twin) == "string" then
     local numbers = twin:gmatch(NUMBER)
@@ -121,7 +121,7 @@ end
 ---Gives each variable of the list that has only a shape with -1 its stand-in, since it is about to be read.
 ---@param program ms.Program
 ---@param variables (ms.Variable|false)[]
-function sizes.read(program, variables)
+function dynamic_shapes.read(program, variables)
   local journal = program.journal
   for _, variable in ipairs(next(journal.declared) and variables or {}) do
     local shape = variable and variable.program == program and journal.declared[variable.name]
@@ -136,8 +136,8 @@ end
 ---@param first ms.Variable
 ---@param second ms.Variable
 ---@param message string a format for the two shapes
-function sizes.keep_equal(first, second, message)
-  sizes.read(first.program, { first, second })
+function dynamic_shapes.keep_equal(first, second, message)
+  dynamic_shapes.read(first.program, { first, second })
   table.insert(first.program.journal, { "same", first, second, message })
 end
 
@@ -145,7 +145,7 @@ end
 ---@param program ms.Program
 ---@param method string
 ---@return any
-function sizes.change(program, method, ...)
+function dynamic_shapes.change(program, method, ...)
   local handle, journal = program.handle, program.journal
   if program.logical then -- its shapes are known
     return handle[method](handle, ...)
@@ -162,7 +162,7 @@ end
 ---@param program ms.Program
 ---@param fed table<string, integer[]> shapes, by name
 ---@return any handle
-function sizes.fix(program, fed)
+function dynamic_shapes.fix(program, fed)
   local journal, shapes, any = program.journal, {}, STAND_IN
   if not next(journal.opened) then
     return program.handle
@@ -212,8 +212,8 @@ function core.Variable.__index(variable, key)
     end
     return key == "ndim" and #declared or "float32"
   end
-  local twin = sizes.twin(program)
-  return twin and sizes.merge(value, get_field(twin:find_var(name), key)) or value
+  local twin = dynamic_shapes.twin(program)
+  return twin and dynamic_shapes.merge(value, get_field(twin:find_var(name), key)) or value
 end
 
 ---@param variable ms.Variable
@@ -224,4 +224,4 @@ function core.Variable.__newindex(variable, key, value)
   table.insert(get_field(variable, "program").journal, { "set", variable, key, value })
 end
 
-return sizes
+return dynamic_shapes
