@@ -80,7 +80,8 @@ end
 ---@param name any
 function building.check_name(what, name)
   if check.argument(what, "the name", name, "string") == "" or name:find "[%c@]" then
-    check.fail("%s: the name '%s' must not be empty, or hold '@' or a control character", what, (name:gsub("%c", "?")))
+    local message = "%s: the name '%s' must not be empty, or contain '@' or a control character"
+    check.fail(message, what, (name:gsub("%c", "?")))
   end
 end
 

@@ -9,7 +9,8 @@ local axes = {}
 ---@return integer ndim
 function axes.rank(what, x)
   if not check.argument(what, "x", x, "value").ndim then
-    check.fail("%s: the variable '%s' has no shape yet; give it one, or write it first", what, x.name)
+    local message = "%s: the variable '%s' has no shape yet; give it one, or append the op that writes it first"
+    check.fail(message, what, x.name)
   end
   return x.ndim
 end

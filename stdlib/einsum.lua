@@ -70,7 +70,8 @@ local function parse(equation, values)
   local result = spell_out(output, #dots + #output - #"...")
   for label in result:gmatch "." do
     if #among(result, label) > 1 or not all:find(label) then
-      check.fail("einsum: the result's '%s' must be in an operand of '%s', and not be repeated", label, equation)
+      local message = "einsum: the output label '%s' must appear in an operand of '%s', and only once in the output"
+      check.fail(message, label, equation)
     end
   end
   return terms, result

@@ -58,7 +58,7 @@ function Executor:run(program, given)
   end
   local options = check.options("run", given, RUN)
   if options.fetch and options.fetch_list then
-    check.fail "run: fetch and fetch_list are one option; give either"
+    check.fail "run: fetch and fetch_list mean the same; give only one of them"
   end
   mesh.settle_device "run"
   local feeds, fetched_names, tensors, shapes, key = {}, {}, {}, {}, { mesh.epoch() }

@@ -185,7 +185,7 @@ for name, suffix in pairs { sum = "sum", mean = "mean", max = "max", min = "min"
   ---@return ms.Value
   functions[name] = function(x, axes, options)
     if check.is_value(axes) then
-      check.fail("%s reduces along axes; for the element-wise kind, use maximum, minimum or an operator", name)
+      check.fail("%s reduces along axes; for two values element-wise, use maximum, minimum or an operator", name)
     end
     local attrs = check.options(name, options, REDUCE)
     attrs.axes = axes
@@ -412,7 +412,7 @@ function functions.rotary_table(positions, size, given)
   local shape = check.argument("rotary_table", "positions", positions, "value").shape
   size = check.argument("rotary_table", "the size", size, { "integer", min = 2 })
   if size % 2 ~= 0 then
-    check.fail("rotary_table: a head turns in pairs, so its size must be even, not %d", size)
+    check.fail("rotary_table: rotary embeddings rotate pairs, so the head size must be even, not %d", size)
   end
   options.scaling = rotary.scaling("rotary_table", options.scaling, rotary.pairs(size, options.share))
   local most = rotary.short_context(options.scaling)

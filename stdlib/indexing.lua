@@ -50,7 +50,7 @@ end
 function indexing.scatter_add(x, axis, index, source)
   axis = axes.resolve("scatter_add", x, axis)
   if not check.FLOATS[x.dtype] then
-    check.fail("scatter_add: x must hold floats, not %s; cast it, or count with one_hot and sum", x.dtype)
+    check.fail("scatter_add: x must be a float type, not %s; cast it, or count with one_hot and sum", x.dtype)
   end
   local shape, across = check.argument("scatter_add", "the index", index, "value").shape, x.shape
   across[axis] = shape[axis] or 0

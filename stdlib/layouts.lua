@@ -123,7 +123,7 @@ function layouts.check(ranks, sizes, dp)
   local product = layouts.listed({ tp = sizes.tp, cp = sizes.cp, pp = sizes.pp }, " x ")
   local replica, counted = (sizes.tp + 0.0) * sizes.cp * sizes.pp, check.counted(ranks, "rank")
   if dp and dp * replica ~= ranks then
-    check.fail("ms.init: %s x dp = %d is not the job's %d ranks; leave dp out, or change -n", product, dp, ranks)
+    check.fail("ms.init: %s x dp = %d does not equal the job's %s; leave dp out, or change -n", product, dp, counted)
   elseif ranks % replica ~= 0 then
     local message = "%s does not divide the job's %s; start a multiple of %.0f ranks, such as with -n %.0f, or "
       .. "change those sizes"

@@ -191,12 +191,12 @@ function Adapters:finish(graph)
   end
   for _, target in ipairs(type(targets) == "table" and targets or {}) do
     if not self.matched[target] then
-      local message = "lora: no layer's name ends with the target '%s'; the model's end with %s"
+      local message = "lora: no layer's name ends with the target '%s'; the model's layer names end with %s"
       check.fail(message, target, table.concat(sorted.keys(ends), ", "))
     end
   end
   if not adapted then
-    check.fail "lora: nothing was adapted; the targets must pick some of the model's linears or embeddings from ms.nn"
+    check.fail "lora: no layer got an adapter; the targets must match some ms.nn linear or embedding layers"
   end
 end
 
@@ -227,7 +227,7 @@ local function check_adapter(source, weight)
     return check.shape_text(factor) == check.shape_text(parts.resized(w, rank_axis, b[#b] or 0))
   end
   if not (#w >= 2 and fits(a, #w - 1) and fits(b, #w) and scale[1] == 1) then
-    local message = "'%s': '%s' is %s, which the %s and %s of its adapter do not fit"
+    local message = "'%s': the weight '%s' is %s, which does not match its adapter's B %s and A %s"
     check.fail(message, source.path, weight, check.shape_text(w), check.shape_text(b), check.shape_text(a))
   end
 end

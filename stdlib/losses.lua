@@ -136,7 +136,7 @@ function losses.bce_loss(y, target, given)
   local items = functions.neg(functions.add(weighted(yes, log_yes), weighted(1 - target, log_no)))
   items = options.weight and items * options.weight or items
   if check.shape_text(items.shape) ~= check.shape_text(y.shape) then
-    local message = "bce_loss: the weights must broadcast to the prediction's %s, but they stretch it to %s"
+    local message = "bce_loss: the weights must broadcast to the prediction's %s, but they would expand it to %s"
     check.fail(message, check.shape_text(y.shape), check.shape_text(items.shape))
   end
   return reduce_all(items, options.reduction)
@@ -188,7 +188,7 @@ end
 ---@return ms.Value
 local function with_soft_labels(logits, target, options)
   if options.ignore_index then
-    check.fail "cross_entropy: ignore_index is for class numbers; with probabilities, mask the items yourself"
+    check.fail "cross_entropy: ignore_index is for class indices; with probabilities, mask the items yourself"
   end
   logits, target = paired("cross_entropy", logits, target)
   local smoothing = options.label_smoothing

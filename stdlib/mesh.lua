@@ -182,8 +182,8 @@ local function announce_shared_gpus()
     end
   end
   if example then
-    local message = "%d ranks share %s, which is slow: %s. A host has more ranks than the GPUs that they see; "
-      .. "start one for each, and check CUDA_VISIBLE_DEVICES"
+    local message = "%d ranks share %s, which is slow: %s. A host has more ranks than visible GPUs; "
+      .. "start one rank per GPU, and check CUDA_VISIBLE_DEVICES"
     core.notice(message:format(process.size, check.counted(gpus, "GPU"), example))
   end
 end
@@ -207,7 +207,7 @@ local function check_replaceable(what)
   if building.frame.model then
     check.fail("%s cannot be called inside a model; call it before the Trainer is made", what)
   elseif boundary.paused then
-    check.fail("%s would end the paused script's Trainer, and its job with it", what)
+    check.fail("%s would close the paused script's Trainer, and end its job", what)
   end
 end
 
@@ -349,7 +349,7 @@ function mesh.factor(whole, size)
     slot = slot + 1
   end
   if slot > MOST_FACTORS then
-    check.fail("one mesh can be sharded in at most %d sizes; call ms.init again", MOST_FACTORS)
+    check.fail("one mesh supports at most %d different sharding group sizes; call ms.init again", MOST_FACTORS)
   elseif not pretence then
     sizes[slot], factors[whole] = size, sizes
   end

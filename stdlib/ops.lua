@@ -137,7 +137,8 @@ function ops.record(program, op_type, inputs, outputs, attrs, role)
   local scope, in_layer = building.frame.scope or nil, building.frame.in_layer
   dynamic_shapes.read(program, inputs)
   role = role or program.role
-  dynamic_shapes.change(program, "append", op_type, inputs, outputs, attrs, scope, #program.marks, role, in_layer, core.origin())
+  local layer, origin = #program.marks, core.origin()
+  dynamic_shapes.change(program, "append", op_type, inputs, outputs, attrs, scope, layer, role, in_layer, origin)
 end
 
 ---Records an op that writes new variables.
@@ -188,7 +189,7 @@ local function destination(op_type, inputs)
     if check.is_variable(input) and input.program ~= program then
       if input.program.logical then
         check.fail(
-          "%s: '%s' was kept from a call of a model, and lasts only for that call; return it as an output",
+          "%s: '%s' belongs to an earlier call of a model, and is valid only in that call; return it as an output",
           op_type,
           input.name
         )

@@ -20,7 +20,7 @@ local Split = { __name = "ms.Split" }
 ---@return ms.Split
 function parameters.split(axis, unit)
   if check.is_value(axis) then
-    check.fail "split: this names a placement, as in ms.split(axis); to cut a value, use ms.slice(x, axis, first, last)"
+    check.fail "split: ms.split(axis) describes a placement; to cut a tensor, use ms.slice(x, axis, first, last)"
   end
   axis = check.argument("split", "the axis", axis, "integer")
   if axis == 0 then
@@ -160,14 +160,14 @@ local function reuse(what, old, spec)
   local model = building.frame.model
   if not (building.frame.reuse and old.is_parameter) then
     check.fail(
-      "%s was made already, at %s; give this one another name, or share it under ms.name_scope(name, { reuse = true })",
+      "%s already exists, from %s; give this one another name, or share it under ms.name_scope(name, { reuse = true })",
       what,
       old.origin
     )
   end
   local was, now = parameters.describe(model and model.params[spec.name] or old), parameters.describe(spec)
   if was ~= now then
-    check.fail("%s was made as %s at %s, so it cannot be reused as %s", what, was, old.origin, now)
+    check.fail("%s was created as %s at %s, so it cannot be reused as %s", what, was, old.origin, now)
   end
   return old
 end

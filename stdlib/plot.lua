@@ -79,7 +79,7 @@ local function read(source, field)
   end
   for step, value in pairs(source) do
     if type(step) ~= "number" or type(value) ~= "number" then
-      local message = "plot: a table must hold numbers by step, but it has %s under %s"
+      local message = "plot: a table must map steps to numbers, but it has %s at the key %s"
       check.fail(message, check.describe(value), check.describe(step))
     end
   end

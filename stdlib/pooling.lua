@@ -47,7 +47,7 @@ local function pool(what, op, x, kernel, options, mode)
     local reach = (window - 1) * dilations[i] + 1
     local size = (count + 2 * padding - reach + (options.ceil_mode and stride - 1 or 0)) // stride + 1
     if 2 * padding > window then
-      check.fail("%s: padding = %d is more than half of the kernel's %d; pad less", what, padding, window)
+      check.fail("%s: padding = %d is more than half of the kernel size %d; pad less", what, padding, window)
     elseif size < 1 then
       local message = "%s: the kernel spans %d positions along axis %d, but x %s has %d there with its padding; pad "
         .. "more, or use a smaller kernel or a larger input"

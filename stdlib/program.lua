@@ -126,7 +126,7 @@ end
 ---Its one block.
 ---@return ms.Block
 function Program:global_block()
-  return programs.check("global_block", "what comes before the colon", self).block
+  return programs.check("global_block", "self", self).block
 end
 
 ---@return string
@@ -324,7 +324,7 @@ end
 local function model_gradients(y, inputs, frozen)
   local program = y.program
   if program ~= building.frame.program then
-    check.fail("gradients: '%s' was kept from a call of a model, and lasts only for that call", y.name)
+    check.fail("gradients: '%s' belongs to an earlier call of a model, and is valid only in that call", y.name)
   elseif y:numel() ~= 1 then
     local message = "gradients: the value must be one float, not %s%s; give its sum, as in u:sum()"
     check.fail(message, y.dtype, check.shape_text(y.shape))
@@ -358,7 +358,7 @@ function programs.gradients(loss, inputs, options)
     return absent.value
   end
   if check.is_tensor(loss) then
-    check.fail "gradients: a tensor does not record how it was computed; call this in a model, and predict the result"
+    check.fail "gradients: a tensor does not record how it was computed; call this on a variable inside a model"
   end
   check.argument("gradients", "the loss", loss, "variable")
   local frozen = resolve("gradients", "no_grad_set", loss, check.options("gradients", options, GRADIENTS).no_grad_set)

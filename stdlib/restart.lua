@@ -52,7 +52,7 @@ local function await_lock(path)
     elseif core.time() - since > patience then
       error(("'%s' is still locked after %g s; end the job or the host that holds it"):format(path, patience), 0)
     elseif core.time() - since > 1 and not has_said then
-      core.notice(("waiting up to %g s for the ranks of the last start to give up '%s'"):format(patience, path))
+      core.notice(("waiting up to %g s for the previous attempt's ranks to unlock '%s'"):format(patience, path))
       has_said = true
     end
     return "locked"

@@ -75,7 +75,8 @@ function rotary.scaling(what, given, count)
     for _, name in ipairs { "short_factor", "long_factor" } do
       s[name] = check.list(what, name, s[name], FACTOR)
       if #s[name] ~= count then
-        check.fail("%s: %s has %d numbers; give one for each of the %d pairs that turn", what, name, #s[name], count)
+        local message = "%s: %s has %d numbers; give one for each of the %d rotary frequencies"
+        check.fail(message, what, name, #s[name], count)
       end
     end
   end

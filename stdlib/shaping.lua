@@ -16,7 +16,7 @@ local function with_new_axis(what, x, axis)
   local shape = x.shape
   axis = check.argument(what, "the axis", axis, "integer")
   if axis == 0 or math.abs(axis) > count then
-    local message = "%s: a new axis of shape %s is number 1 to %d, or -1 to -%d from the end, not %d"
+    local message = "%s: for shape %s the new axis must be 1 to %d, or -1 to -%d from the end, not %d"
     check.fail(message, what, check.shape_text(shape), count, count, axis)
   end
   table.insert(shape, axis < 0 and count + 1 + axis or axis, 1)

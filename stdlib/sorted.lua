@@ -27,7 +27,8 @@ function sorted.keys(t)
   local keys = {}
   for key in pairs(t) do
     if not RANKS[type(key)] then
-      core.fail(("%s as a key has no order that ranks share; use strings or numbers"):format(core.describe(key)))
+      local message = "%s as a key cannot be sorted the same way on all ranks; use strings or numbers"
+      core.fail(message:format(core.describe(key)))
     end
     keys[#keys + 1] = key
   end

@@ -7,7 +7,7 @@ local ms = require "moonshard.base"
 local WINDOW = 20 -- steps
 local MARGIN, LEAST_SECONDS = 0.25, 0.01 -- by which a slow rank exceeds its peers
 local RECORD = "s4s4dd" -- work, host, and the lower and upper quartiles of its seconds
-local NOTICE = "rank %d on %s is slow: it works for %.0f ms or more of a step, and ranks with the same work for %.0f ms"
+local NOTICE = "rank %d on %s is slow: it computes for at least %.0f ms a step; ranks with the same work take %.0f ms"
 
 ---@class ms.SlowRank
 ---@field rank integer

@@ -36,7 +36,8 @@ end
 ---@param vocabulary? integer nil for a model without tokens
 ---@return ms.Source|{ grown: table<string, boolean>? } view the source itself, if it has that many
 return function(source, vocabulary)
-  local before = source.model or check.fail("'%s' is not one of ms.models, so its tables cannot grow", source.path)
+  local before = source.model
+    or check.fail("'%s' is not one of ms.models, so its embeddings cannot be resized", source.path)
   if not vocabulary or vocabulary <= before.vocabulary then
     return source
   end

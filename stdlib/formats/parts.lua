@@ -205,7 +205,7 @@ function parts.cast(part, dtype, name)
     local wide = part.read(...)
     local size = OVERFLOWS[dtype] and largest(wide)
     if size and size >= OVERFLOWS[dtype] and size < math.huge then
-      check.fail("'%s' holds a value of size %g, which %s cannot; use float32", name, size, dtype)
+      check.fail("'%s' holds a value of magnitude %g, which overflows %s; use float32", name, size, dtype)
     end
     return ms.tensor(wide, dtype)
   end

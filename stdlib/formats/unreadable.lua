@@ -1,5 +1,5 @@
--- Stored models that we can name but not read. To take one for an empty folder would start a run afresh, or write saves
--- over it.
+-- Stored models that we can name but not read. To take one for an empty folder would start a run from scratch, or write
+-- saves over it.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 
@@ -24,9 +24,13 @@ local KINDS = {
     "export it with the program that trained it",
     { "_model_states%.pt$", "^global_step%d+$", "^zero_to_fp32%.py$" },
   },
-  { "Megatron's iterations without their tracker", "give one iteration's folder", { "^iter_%d+$" } },
+  {
+    "Megatron iterations without latest_checkpointed_iteration.txt",
+    "give one iteration's folder",
+    { "^iter_%d+$" },
+  },
   { "checkpoints of transformers' Trainer", "give one checkpoint's folder", { "^checkpoint%-%d+$" } },
-  { "a model of the hub's cache with no main revision", "give one of its snapshots", { "^snapshots$" } },
+  { "a cached Hugging Face model with no main revision", "give one of its snapshots", { "^snapshots$" } },
   { "a GGUF model", AS_SAFETENSORS, { "%.gguf$", "%.ggml$" } },
   { "an ONNX model", AS_SAFETENSORS, { "%.onnx$" } },
   { "Flax weights", AS_SAFETENSORS, { "^flax_model.*%.msgpack", "^_CHECKPOINT_METADATA$" } },
@@ -43,7 +47,7 @@ local KINDS = {
     "give a folder that has every shard and their .index.json",
     { "^model%-%d+%-of%-%d+%.safetensors$", "^pytorch_model%-%d+%-of%-%d+%.bin$" },
   },
-  { "weights with no model's usual name", AS_SAFETENSORS, { "%.safetensors$", "_model.*%.bin$" } },
+  { "weights under a file name that is not recognized", AS_SAFETENSORS, { "%.safetensors$", "_model.*%.bin$" } },
   { "a PyTorch file", "if Megatron wrote it, give the file itself", { "%.pth?$", "%.ckpt$" } },
 }
 
@@ -68,7 +72,7 @@ end
 function unreadable.find(path)
   local kind = (core.stat(path) or {}).kind
   if kind and kind ~= "folder" and path:find "%.distcp$" then
-    return "one rank's share of a distributed checkpoint", "give the folder that it is in"
+    return "one rank's shard of a distributed checkpoint", "give the folder that it is in"
   end
   return unreadable.among(kind == "folder" and core.list_folder(path) or { kind and path:match "[^/]*$" })
 end

@@ -30,7 +30,7 @@ function answering.reader(trainer, config, prompt, tokenizer, cache)
   local tokens = table.move(prompt, 1, #prompt, 1, {})
   tokens[#tokens + 1] = tokens[#tokens] ~= eos and eos or nil
   if #tokens > (config.context or math.huge) then
-    local message = "generate: the prompt has %d tokens, above the model's %d positions; shorten it"
+    local message = "generate: the prompt has %d tokens, more than the model's context of %d; shorten it"
     check.fail(message, #tokens, config.context)
   end
   local batch = { tokens = ms.tensor({ tokens }, "int64"), decoder_tokens = ms.tensor({ { start } }, "int64") }

@@ -61,10 +61,10 @@ function Chat:say(text)
   local messages, ids = self:fit(check.argument("say", "the text", text, "string"))
   local options, forgotten = tables.merged(self.options), #self.messages + 1 - #messages
   if #ids >= self.options.context then
-    local message = "the message comes to %d tokens with its template, and the model takes %d; shorten it"
+    local message = "the message is %d tokens long with its template, but the model's context is %d; shorten it"
     return nil, message:format(#ids, self.options.context)
   elseif forgotten > 0 then
-    local message = "the model takes %d tokens, so the conversation goes on without its %d oldest messages"
+    local message = "the model's context is %d tokens, so the conversation drops its %d oldest messages"
     core.notice(message:format(self.options.context, forgotten))
   end
   options.length = math.min(options.length, options.context - #ids)
@@ -93,7 +93,7 @@ return function(trainer, given)
   if config and (config.family == "bert" or config.family == "t5") then
     check.fail("chat: a %s model does not hold a conversation", config.family)
   elseif not options.context then
-    check.fail "chat: give context, the most positions that your model takes"
+    check.fail "chat: give the option context, your model's maximum sequence length"
   end
   -- A template that is missing, or that refuses a system message, says so before anyone has typed.
   local first = { self.messages[1] }

@@ -174,15 +174,15 @@ local function settle_positions(o)
   if o.positions == "rotary" then
     local count = rotary.pairs(o.head_size, o.rope_share)
     if o.head_size % 2 ~= 0 then
-      check.fail("%s: rotary positions turn pairs, so the head size must be even, not %d", o.family, o.head_size)
+      check.fail("%s: rotary embeddings rotate pairs, so the head size must be even, not %d", o.family, o.head_size)
     elseif count == 0 then
-      check.fail("%s: a share of %s turns nothing of a head of %d; raise it", o.family, o.rope_share, o.head_size)
+      check.fail("%s: rope_share = %s rotates no part of a head of %d; raise it", o.family, o.rope_share, o.head_size)
     end
     o.rope_theta, o.rope_scaling = o.rope_theta or rotary.THETA, rotary.scaling(o.family, o.rope_scaling, count)
   elseif o.rope_theta or o.rope_scaling then
-    check.fail("%s: a rotary base or scaling needs rotary positions, and these are learned", o.family)
+    check.fail("%s: a rotary base or scaling needs rotary positions, but this model's are learned", o.family)
   elseif o.rope_share then
-    check.fail("%s: a share of a head that turns needs rotary positions, and these are learned", o.family)
+    check.fail("%s: rope_share (--rotary-percent) needs rotary positions, but this model's are learned", o.family)
   end
 end
 
@@ -209,14 +209,14 @@ local function settle_decoder(o)
   settle_sizes(o)
   o.kv_heads = o.kv_heads or o.heads
   if o.heads % o.kv_heads ~= 0 then
-    local message = "%s: %d heads do not divide into %d groups, one for each key head; change either"
+    local message = "%s: %d heads do not divide into %d groups, one for each key-value head; change either"
     check.fail(message, o.family, o.heads, o.kv_heads)
   end
   settle_positions(o)
   settle_experts(o)
   tasks.settle(o)
   if o.full_layers and not o.window then
-    check.fail("%s: full_layers are those without the window; give `window` too", o.family)
+    check.fail("%s: full_layers lists the layers without a sliding window; give `window` too", o.family)
   end
   for _, name in ipairs { "full_layers", "no_rope_layers", "dense_layers" } do
     local layers = check.list(o.family, name, o[name] or {}, { "integer", min = 1, max = o.layers })
@@ -488,7 +488,7 @@ families.rnn = {
   settle = function(o)
     o.embedding = o.embedding or o.tied and o.width or 64
     if o.tied and o.embedding ~= o.width then
-      check.fail("rnn: a tied head needs embeddings of the state's width, %d, not %d", o.width, o.embedding)
+      check.fail("rnn: tied embeddings must have the hidden state's width, %d, not %d", o.width, o.embedding)
     end
   end,
 }

@@ -201,8 +201,8 @@ end
 local function check_fit(ids, tokenizer, vocabulary)
   for _, id in ipairs(ids) do
     if id >= vocabulary then
-      local message = "generate: the prompt has id %d of a tokenizer of %d, but the model has only %d; give the "
-        .. "tokenizer that it was trained with"
+      local message = "generate: the prompt has token id %d, from a tokenizer with %d tokens, but the model's "
+        .. "vocabulary has only %d; give the tokenizer that it was trained with"
       check.fail(message, id, tokenizer.size, vocabulary)
     end
   end
@@ -231,7 +231,7 @@ function generate.resume(trainer, prompt, given, memory)
   elseif not ids[1] then
     check.fail 'generate: the prompt is empty; give at least one token, such as "\\n"'
   elseif not context then
-    check.fail "generate: give context, the most positions that your model takes"
+    check.fail "generate: give the option context, your model's maximum sequence length"
   end
   ---@cast context integer
   if config and type(prompt) == "string" then
@@ -239,7 +239,7 @@ function generate.resume(trainer, prompt, given, memory)
   end
   local stops = stop_set(options.stop, trainer, tokenizer)
   local cached = options.cache or options.cache == nil and config ~= nil and family ~= "xl"
-  -- LongRoPE turns all positions otherwise once a text is long, so that text is read anew.
+  -- LongRoPE uses other frequencies once a text is long, so that text is read again from its start.
   local most = math.min(#ids + options.length, context)
   local short = math.min(config and rotary.short_context(config.rope_scaling) or context, context)
   local function reader(limit)

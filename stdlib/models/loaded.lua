@@ -88,7 +88,7 @@ function Loaded:fit(complete, whole)
   end
   local other_heads = differences.of_models(source.model, self.model, { "heads" })[1]
   if other_heads then
-    check.fail("models.load: the weights of '%s' cannot serve other heads: %s", source.path, other_heads)
+    check.fail("models.load: the weights of '%s' are for other attention heads: %s", source.path, other_heads)
   end
   local found = differences.of_tensors(source, shapes)
   local fresh = table.move(found.reshaped, 1, #found.reshaped, #found.added + 1, found.added)
@@ -99,7 +99,8 @@ function Loaded:fit(complete, whole)
     self.fresh[name] = true
   end
   if fresh[1] then
-    core.notice(("these start fresh, since '%s' has none that fit: %s"):format(source.path, check.listed(fresh, ", ")))
+    local message = "these weights are newly initialized, since '%s' has no match for them: %s"
+    core.notice(message:format(source.path, check.listed(fresh, ", ")))
   end
   if found.removed[1] then
     core.notice(("these weights of '%s' are not used: %s"):format(source.path, check.listed(found.removed, ", ")))
@@ -156,7 +157,7 @@ function loaded.load(path, given)
   local _ <close> = building.eager()
   local source, about = inner.view(checkpoint.open(path), o.model)
   if not source.model then
-    check.fail("models.load: '%s' holds no model of ms.models; write its function, and use trainer:load", path)
+    check.fail("models.load: '%s' is not a model from ms.models; write its function, and use trainer:load", path)
   end
   source = o.adapter and hf.with_adapter(source, o.adapter) or source
   local complete = changed(source, o.config)
@@ -177,7 +178,7 @@ function loaded.reference(model, given)
   building.check_name("models.reference", name)
   local self = by_function[model] or check.fail "models.reference: give a model from ms.models.load"
   if next(self.fresh) then
-    check.fail "models.reference: some of this model's weights are new, so it has no stored form; export it first"
+    check.fail "models.reference: some of this model's weights are newly initialized, not loaded; export it first"
   end
   local copy = setmetatable(tables.merged(self, { name = name, trainable = false }), Loaded)
   return function(batch)

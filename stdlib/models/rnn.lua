@@ -14,7 +14,7 @@ return function(o)
   return function(batch)
     local cp = context_parallel.size()
     if cp > 1 then
-      check.fail("%s: each step needs the one before, so cp = %d cannot share them; use cp = 1", o.family, cp)
+      check.fail("%s: each time step needs the one before, so cp = %d cannot split them; use cp = 1", o.family, cp)
     end
     local tokens, reset = parts.feeds(o, batch, "tokens", "reset")
     local cell = { multiplicative = o.cell == "mlstm", weight_norm = o.weight_norm, carry = true, reset = reset }

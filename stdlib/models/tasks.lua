@@ -41,7 +41,7 @@ function tasks.settle(o)
     check.argument(o.family, "each of labels", o.labels[i], "string")
   end
   if o.problem_type == tasks.SINGLE and #o.labels == 1 then
-    check.fail("%s: a choice among classes needs two labels or more, not only '%s'", o.family, o.labels[1])
+    check.fail("%s: single-label classification needs two labels or more, not only '%s'", o.family, o.labels[1])
   end
 end
 

@@ -98,9 +98,10 @@ return function(name, x, heads, given)
   if not options.head_size and width % heads ~= 0 then
     check.fail("%s: a width of %d does not divide into %d heads; use %s heads", title, width, heads, divisors(width))
   elseif heads % kv_heads ~= 0 then
-    check.fail("%s: %d heads cannot share %d key heads; use kv_heads = %s", title, heads, kv_heads, divisors(heads))
+    local message = "%s: %d heads cannot share %d key-value heads; use kv_heads = %s"
+    check.fail(message, title, heads, kv_heads, divisors(heads))
   elseif kv_heads % ranks ~= 0 then
-    local what = kv_heads == heads and "heads" or "key heads"
+    local what = kv_heads == heads and "heads" or "key-value heads"
     check.fail("%s: %d %s do not split over tp = %d; use tp = %s", title, kv_heads, what, ranks, divisors(kv_heads))
   end
   local size, rotary = options.head_size or width // heads, options.rotary

@@ -124,7 +124,7 @@ function norms.batch_norm(name, x, given)
   local title, frame = common.title("batch_norm", name), building.frame
   local options, across = check.options(title, given, BATCH), { 1, table.unpack(spatial_axes(title, x)) }
   if not frame.model then
-    check.fail("%s: its running statistics belong to a model; call this in a Trainer's", title)
+    check.fail("%s: its running statistics belong to a model; call this inside a Trainer's model", title)
   end
   local _ <close> = ms.name_scope(name)
   local channels = x.shape[2]
@@ -136,10 +136,10 @@ function norms.batch_norm(name, x, given)
   local count = ms.numel(x) // channels
   if frame.model.microbatches then
     local message = "%s: it trains on statistics of the whole batch, but %s runs that in microbatches; use "
-      .. "nn.group_norm, which needs only one row"
+      .. "nn.group_norm, which does not depend on the batch"
     check.fail(message, title, frame.model.microbatches)
   elseif count < 2 then
-    local message = "%s: x %s has no spread in a channel to train on; use more rows, or nn.group_norm"
+    local message = "%s: x %s has only one value per channel, too few to train on; use a larger batch, or nn.group_norm"
     check.fail(message, title, check.shape_text(x.shape))
   end
   local mean, variance = moments(x:cast "float32", function(values)

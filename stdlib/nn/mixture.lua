@@ -81,7 +81,9 @@ local function check_layout(title, hidden, o)
     local sizes = check.either(layouts.divisors(model.ep_size, o.experts))
     check.fail(message, title, model.ep_size, o.experts, sizes)
   elseif not model and (o.balance_loss > 0 or o.z_loss > 0 or o.bias_rate) then
-    check.fail("%s: only a Trainer balances the experts; outside its model, give balance_loss = 0 and no other", title)
+    local message = "%s: only a Trainer balances the experts; outside one, set balance_loss = 0 and leave out z_loss "
+      .. "and bias_rate"
+    check.fail(message, title)
   end
 end
 

@@ -41,7 +41,8 @@ function relative.bias(name, heads, length, given)
   check.argument(title, "heads", heads, common.SIZE)
   local each_way, ids = o.causal and o.buckets or o.buckets // 2, {}
   if o.max_distance <= each_way // 2 then
-    check.fail("%s: max_distance = %d is within its %d exact buckets; raise it", title, o.max_distance, each_way // 2)
+    local message = "%s: max_distance = %d must be above %d, the number of buckets that hold one distance each"
+    check.fail(message, title, o.max_distance, each_way // 2)
   end
   for ahead = 1 - check.argument(title, "length", length, common.SIZE), length - 1 do
     local bucket = bucket_of(math.abs(ahead), each_way, o.max_distance)

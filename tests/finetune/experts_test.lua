@@ -2,7 +2,7 @@
 local ms = require "moonshard"
 local core = require "moonshard.core"
 local formats = require "tests.formats.support"
-local merge = require("moonshard.models.config").merge
+local merge = require("moonshard.tables").merged
 local models = require "tests.models.support"
 local pipeline = require "tests.pipeline.support"
 local t = require "tests.support"

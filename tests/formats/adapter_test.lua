@@ -53,7 +53,7 @@ end)
 
 t.test("an adapter that lacks a part, or fits another model, is refused with the cause", function()
   refuses(support.FIXTURES .. "peft/llama", "only an adapter", '"hf-llama"')
-  refuses(support.copy("peft/llama", support.copy "hf-gpt2"), "k_proj.lora_A.weight is no part of the model")
+  refuses(support.copy("peft/llama", support.copy "hf-gpt2"), "k_proj.lora_A.weight is not part of the model")
   refuses(beside_model("gpt2", { r = 4 }), "c_attn's A is [2, 12], but should be [4, 12]")
   for _, name in ipairs { "adapter_config.json", "adapter_model.safetensors" } do
     local folder = beside_model "gpt2"

@@ -206,11 +206,11 @@ t.test("a setting that is not implemented, or makes no sense, is refused by name
     { "gemma3", { rope_parameters = { sliding_attention = linear } }, "sliding_attention.rope_type" },
     { "gemma3-vision", { text_config = "text" }, "text_config must be a table" },
     { "phi3", { auto_map = { AutoModelForCausalLM = "mine.Model" } }, "mine.Model" },
-    { "phi3-long", { partial_rotary_factor = 1 }, "short_factor has 3 numbers", "5 pairs" },
+    { "phi3-long", { partial_rotary_factor = 1 }, "short_factor has 3 numbers", "5 rotary frequencies" },
     { "smollm3", { no_rope_layers = { 1, 0 } }, "no_rope_layers has 2 entries" },
     { "olmo2", { clip_qkv = 8 }, "clip_qkv" },
     { "gpt-neox", { rope_theta = 7 }, "rope_theta = 7", "rotary_emb_base" },
-    { "gpt-neox", { rotary_pct = 0.01 }, "turns nothing" },
+    { "gpt-neox", { rotary_pct = 0.01 }, "rotates no part" },
   }
   for _, case in ipairs(cases) do
     support.refuses(edited(case[1], case[2]), "config.json", table.unpack(case, 3))

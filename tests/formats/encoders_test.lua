@@ -109,7 +109,7 @@ t.test("what the encoders lack is refused by name", function()
     { "bert-sequence", { problem_type = "ranking" }, "problem_type" },
     { "bert-sequence", { id2label = { ["1"] = "a", ["2"] = "b", ["3"] = "c" } }, "no name for the class 0" },
     { "bert-sequence", { id2label = { ["0"] = "a", ["1"] = "b" } }, "classifier.weight is [3, 8]" },
-    { "bert-regression", { architectures = { "BertForMultipleChoice" } }, "classifier.weight is no part of" },
+    { "bert-regression", { architectures = { "BertForMultipleChoice" } }, "classifier.weight is not part of" },
   } do
     support.refuses(support.with_settings("encoders/" .. case[1], case[2]), case[3])
   end

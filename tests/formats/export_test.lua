@@ -51,7 +51,7 @@ t.test("a model that no class can hold is refused by its options", function()
   local source <close> = support.open "megatron-swiglu"
   t.fails(function()
     ms.formats.export(source, t.path())
-  end, "GPT2LMHeadModel", "activation is swiglu, where it has gelu", "positions is rotary")
+  end, "GPT2LMHeadModel", "activation is swiglu, but that class needs gelu", "positions is rotary")
   t.fails(function()
     ms.formats.check_export(nil, t.path())
   end, "not one of ms.models")
@@ -67,7 +67,7 @@ t.test("an export that fails leaves nothing, and one that was killed does not bl
   for _, name in ipairs { "/new", "/empty" } do
     t.fails(function()
       ms.formats.export(source, parent .. name, { dtype = "float16", shard_size = 1000 })
-    end, "'norm.bias' holds a value of size 100000")
+    end, "'norm.bias' holds a value of magnitude 100000")
   end
   t.equal({ core.list_folder(parent), core.list_folder(parent .. "/empty") }, { { "empty" }, {} })
   source.parts["norm.bias"] = part
@@ -83,7 +83,7 @@ t.test("weights that are not finite, or would not be in the type asked for, are 
   local source <close>, parent = support.open "hf-gpt2", t.path()
   local part = source.parts["norm.bias"]
   core.make_folders(parent)
-  for _, case in ipairs { { 0 / 0 }, { -math.huge }, { 0 / 0, "float16" }, { 3.4e38, "bfloat16", "size 3.4e+38" } } do
+  for _, case in ipairs { { 0 / 0 }, { -math.huge }, { 0 / 0, "float16" }, { 3.4e38, "bfloat16", "3.4e+38" } } do
     source.parts["norm.bias"] = { shape = part.shape, dtype = part.dtype, read = function()
       return ms.concat({ ms.ones { 11 }, ms.tensor { case[1] + 0.0 } }, 1)
     end }

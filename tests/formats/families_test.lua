@@ -121,7 +121,7 @@ end)
 
 t.test("an export that no class can hold is refused with the reason", function()
   for _, case in ipairs {
-    { { family = "bert", form = "megatron" }, "Megatron's BERT normalises before each sublayer" },
+    { { family = "bert", form = "megatron" }, "Megatron's BERT normalizes before each sublayer" },
     { { family = "t5", form = "megatron" }, "Megatron's T5 has learned positions" },
     { { family = "bert", types = 0, head_activation = "relu" }, "types is 0", "head_activation is relu" },
     { { family = "yuan", rope_theta = 500, epsilon = 1e-5 }, "YuanForCausalLM", "rope_theta is 500", "epsilon" },
@@ -169,7 +169,7 @@ t.test("copies that differ, and a head that is there in part, are refused", func
   refuses(with_settings("hf-bert-untied", { tie_word_embeddings = true }), "decoder.bias differs", "weight differs")
   local folder = support.copy "hf-bert"
   support.patch(folder .. "/model.safetensors", "cls.seq_relationship.bias", "classifier.seq_other.bias")
-  refuses(folder, "cls.seq_relationship.bias is missing", "classifier.seq_other.bias is no part of")
+  refuses(folder, "cls.seq_relationship.bias is missing", "classifier.seq_other.bias is not part of")
 end)
 
 t.test("a Megatron argument that BERT, T5 or Yuan lacks is refused by name", function()

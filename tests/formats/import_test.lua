@@ -80,7 +80,7 @@ end)
 t.test("weights that do not fit config.json are listed", function()
   refuses(with_settings("hf-gpt2", { n_inner = 11 }), "h.0.mlp.c_fc.weight is [12, 10], but should be [12, 11]")
   refuses(with_settings("hf-gpt2", { n_layer = 3 }), "transformer.h.2.ln_1.weight is missing", "and 2 more")
-  refuses(with_settings("hf-llama", { num_hidden_layers = 1 }), "model.layers.1.mlp.up_proj.weight is no part of")
+  refuses(with_settings("hf-llama", { num_hidden_layers = 1 }), "model.layers.1.mlp.up_proj.weight is not part of")
   refuses(with_settings("hf-llama", { tie_word_embeddings = true }), "lm_head.weight differs from")
   refuses(with_settings("hf-gpt2", { tie_word_embeddings = false }), "lm_head.weight is missing")
 end)
@@ -127,7 +127,7 @@ t.test("a part of a Megatron checkpoint is not taken for the whole", function()
   local folder = support.copy "megatron-v3" .. "/iter_0000007"
   refuses(folder .. "/mp_rank_00_000/model_optim_rng.pt", "one file of a checkpoint with tp = 2 and pp = 2")
   support.patch(folder .. "/mp_rank_01_001/model_optim_rng.pt", "iterationq\1K\7", "iterationq\1K\6")
-  refuses(folder, "mixes saves")
+  refuses(folder, "mixes checkpoints")
   core.remove(folder .. "/mp_rank_00_001")
   core.remove(folder .. "/mp_rank_01_001")
   refuses(folder, "mp_rank_00_001/model_optim_rng.pt")
@@ -153,7 +153,7 @@ t.test("a Megatron argument that is not implemented is refused by name", functio
     { "experimental_attention_variant", text "dsa" },
     { "hybrid_layer_pattern", text "W-W-" },
     { "spec", "](" .. text "my.module" .. text "my_spec" .. "e" },
-    { "num_query_groups", "K\1" .. text "group_query_attention" .. "\x88", "1 key heads over tp = 2" },
+    { "num_query_groups", "K\1" .. text "group_query_attention" .. "\x88", "1 key-value heads over tp = 2" },
   }
   for _, case in ipairs(cases) do
     local folder = support.copy "megatron-v1"
@@ -192,11 +192,11 @@ t.test("a model in a format that is not read is named, and never taken for an em
     ["tf_model.h5"] = "TensorFlow weights",
     ["mp_rank_00_model_states.pt"] = "DeepSpeed",
     ["global_step40"] = "DeepSpeed",
-    ["iter_0000007"] = "without their tracker",
+    ["iter_0000007"] = "without latest_checkpointed_iteration.txt",
     ["checkpoint-500"] = "transformers' Trainer",
     ["consolidated.00.pth"] = "Meta's",
     ["best.pt"] = "a PyTorch file",
-    ["mine.safetensors"] = "usual name",
+    ["mine.safetensors"] = "not recognized",
     ["model.safetensors.part"] = "an unfinished download",
   } do
     local folder = t.path()

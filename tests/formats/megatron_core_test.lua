@@ -1,9 +1,9 @@
 -- Checkpoints that megatron-core wrote on two ranks, with its own outputs; see megatron_core.py.
 local ms = require "moonshard"
-local tables = require "moonshard.tables"
 local core = require "moonshard.core"
 local support = require "tests.formats.support"
 local t = require "tests.support"
+local tables = require "moonshard.tables"
 
 local refuses = support.refuses
 
@@ -112,9 +112,9 @@ t.test("an export with QK norms is a Qwen3, and none drops them or a rotary shar
   t.equal(export("llama", { qk_norm = "head" }), "qwen3")
   t.equal(export("llama", { qk_norm = "head", experts = 2 }), "qwen3_moe")
   for _, case in ipairs {
-    { "llama", { rope_share = 0.5 }, "rope_share is 0.5, where it has 1" },
+    { "llama", { rope_share = 0.5 }, "rope_share is 0.5, but that class needs 1" },
     { "llama", { qk_norm = "whole" }, "qk_norm is whole" },
-    { "gpt", { qk_norm = "head" }, "qk_norm is head, where it has none" },
+    { "gpt", { qk_norm = "head" }, "qk_norm is head, but that class needs none" },
   } do
     t.fails(function()
       export(case[1], case[2])
@@ -129,7 +129,7 @@ t.test("one rank's file, or a tokenizer that is not the model's, is an error wit
   local source <close> = open "llama"
   t.fails(function()
     ms.models.generate(ms.Trainer { model = ms.models.build(source.model) }, "hi")
-  end, "id 104 of a tokenizer of 256, but the model has only 20")
+  end, "id 104, from a tokenizer with 256 tokens, but the model's vocabulary has only 20")
 end)
 
 t.test("an iteration's folder or a release will do", function()

@@ -138,7 +138,7 @@ end)
 
 t.test("one that none can hold is refused with what is in the way", function()
   for _, case in ipairs {
-    { "llama", { shared_hidden = 4 }, "MixtralForCausalLM", "shared_hidden is 4, where it has none" },
+    { "llama", { shared_hidden = 4 }, "MixtralForCausalLM", "shared_hidden is 4, but that class needs none" },
     { "llama", { router_score = "sigmoid" }, "router_score is sigmoid" },
     { "llama", { top_k = 1 }, "renormalize is false" },
     { "llama", { dense_layers = { 1 } }, "dense_layers" },
@@ -157,7 +157,7 @@ t.test("a setting that is not implemented, or that the weights do not fit, is re
     { "mixtral", { num_experts_per_tok = 9 }, "cannot choose 9" },
     { "mixtral", { num_hidden_layers = 4096, num_local_experts = 4096 }, "exceed the limit" },
     { "mixtral", { num_local_experts = 5 }, "block_sparse_moe.experts.4.w1.weight is missing" },
-    { "mixtral", { num_local_experts = 2 }, "block_sparse_moe.experts.2.w1.weight is no part" },
+    { "mixtral", { num_local_experts = 2 }, "block_sparse_moe.experts.2.w1.weight is not part" },
     { "mixtral-fused", { intermediate_size = 4 }, "experts.down_proj is [11, 8, 3]", "[11, 8, 4]" },
     { "qwen3-moe", { shared_expert_intermediate_size = 4 }, "shared_expert_intermediate_size" },
     { "qwen3-moe", { mlp_only_layers = { "last" } }, "mlp_only_layers" },

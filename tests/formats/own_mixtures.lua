@@ -1,7 +1,7 @@
 -- Mixtures that begin in Moonshard. As a script, it exports each under arg[1], with its logits in logits.json.
 local ms = require "moonshard"
 local core = require "moonshard.core"
-local merge = require("moonshard.models.config").merge
+local merge = require("moonshard.tables").merged
 
 local SIZES = { layers = 2, heads = 2, width = 8, context = 16, vocabulary = 11, hidden = 6 }
 local LIKE_LLAMA = { activation = "swiglu", norm = "rms", positions = "rotary", bias = false }

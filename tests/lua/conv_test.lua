@@ -130,7 +130,7 @@ t.test("mistakes give the script's line and the sizes", function()
     { "must be float32[4], one for each channel", ms.conv, x, w, { bias = ms.ones { 1 } } },
     { "below the stride or the dilation, 2, not 2", ms.conv_transpose, x, w, { stride = 2, output_padding = 2 } },
     { "conv 'c': groups = 3 must divide both 6 and 4", ms.nn.conv, "c", x, 6, 3, { groups = 3 } },
-    { "conv 'c': the kernel has 1 sizes", ms.nn.conv, "c", x, 6, { 3 } },
+    { "conv 'c': the kernel has 1 entries", ms.nn.conv, "c", x, 6, { 3 } },
     { "x gives the input channels", ms.nn.conv, "c", x, 4, 6, 3 },
   } do
     t.fails(function()

@@ -31,7 +31,7 @@ t.test("a mistake in a model names the model's line, even in a tail call", funct
 end)
 
 t.test("a mistake in a parameter names it", function()
-  in_model("ms.param('w', { 2 }) ms.param('w', { 2 })", "param 'w' was made already", "reuse = true")
+  in_model("ms.param('w', { 2 }) ms.param('w', { 2 })", "param 'w' already exists", "reuse = true")
   local reuse = "local _ <close> = ms.name_scope('s', { reuse = true }) "
   in_model(reuse .. "ms.param('w', { 2 }) ms.param('w', { 3 })", "'s.w'", "[2]", "[3]")
   in_model("ms.param('w', { 2, 0 })", "param 'w'", "at least 1")
@@ -75,7 +75,7 @@ t.test("a mistake in a Trainer's options, batch or results names the call's line
   in_call("local t = new() t:prepare(batch) t:set_param('w', ms.ones { 3 })", "[2]", "[3]")
   in_call("new():set { rate = 1 }", "unknown option 'rate'")
   in_call("local t = new() ms.init {} t:step(batch)", "before the latest ms.init")
-  in_call("local kept new(function(b) kept = b.x return plain(b) end):step(batch) ms.exp(kept)", "kept from a call")
+  in_call("local kept new(function(b) kept = b.x return plain(b) end):step(batch) ms.exp(kept)", "an earlier call")
 end)
 
 t.test("parameters cannot change with the batch", function()

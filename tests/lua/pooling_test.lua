@@ -103,7 +103,7 @@ t.test("mistakes give the script's line and the sizes", function()
   local x = ms.ones { 2, 4, 5, 6 }
   for _, case in ipairs {
     { "spans 6 positions along axis 3, but x [2, 4, 5, 6] has 5", ms.max_pool, x, 6 },
-    { "padding = 2 is more than half of the kernel's 3", ms.avg_pool, x, 3, { padding = 2 } },
+    { "padding = 2 is more than half of the kernel size 3", ms.avg_pool, x, 3, { padding = 2 } },
     { "the kernel has 3 entries", ms.max_pool, x, { 2, 2, 2 } },
     { "x is [5, 6]; give [batch, channels]", ms.avg_pool, ms.ones { 5, 6 }, 2 },
     { "x is int64", ms.max_pool, x:cast "int64", 2 },

@@ -132,7 +132,7 @@ t.test("sorted_pairs orders numbers, then strings, then booleans", function()
     keys[#keys + value] = key
   end
   t.equal(keys, { 2.5, 10, "a", "b", false, true })
-  blamed("ms.sorted_pairs { [{}] = 1 }", "no order")
+  blamed("ms.sorted_pairs { [{}] = 1 }", "cannot be sorted")
 end)
 
 t.test("the clock moves forward, and the sources are the library's text", function()

@@ -196,7 +196,7 @@ t.test("a cp that splits nothing is an error, as is a recurrent model", { ranks 
   local ids = ms.zeros({ 2, 6 }, { dtype = "int64" })
   t.fails(function()
     step(ms.models.rnn { width = 4, vocabulary = 5 }, { tokens = ids, labels = ids })
-  end, "rnn: each step needs the one before", "use cp = 1")
+  end, "rnn: each time step needs the one before", "use cp = 1")
 end)
 
 t.test("more cp ranks than positions are refused", function()

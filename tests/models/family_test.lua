@@ -62,7 +62,7 @@ end)
 t.test("key heads that do not split are refused", { ranks = 4 }, function()
   t.fails(function()
     compare("llama3", { tp = 4 })
-  end, "attention 'block1.attn'", "2 key heads do not split over tp = 4; use tp = 1 or 2")
+  end, "attention 'block1.attn'", "2 key-value heads do not split over tp = 4; use tp = 1 or 2")
 end)
 
 t.test("a 16-bit Llama's loss is within a rounding of it", function()

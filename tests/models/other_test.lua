@@ -129,11 +129,11 @@ t.test("options and feeds that do not fit are refused by name", function()
     { "bert", { activation = "swiglu" }, "activation must be" },
     { "bert", { context = 5 }, "at most context = 5" },
     { "t5", { form = "megatron" }, "needs `context`, and takes no buckets" },
-    { "t5", { max_distance = 2 }, "max_distance = 2 is within its 3 exact buckets" },
+    { "t5", { max_distance = 2 }, "max_distance = 2 must be above 3" },
     { "t5", { decoder_stage = 1, layers_per_stage = 1 }, "conflict" },
     { "xl", { width = 9, heads = 3 }, "must be even, not 9" },
     { "yuan", { head_size = 3 }, "must be even, not 3" },
-    { "mlstm", { tied = true }, "a tied head needs embeddings of the state's width, 8, not 5" },
+    { "mlstm", { tied = true }, "tied embeddings must have the hidden state's width, 8, not 5" },
   } do
     t.fails(function()
       other.trainer(case[1], {}, case[2])

@@ -147,8 +147,12 @@ t.test("mistakes give the script's line and the sizes", function()
   ms.init {}
   for _, case in ipairs {
     { "micro_batch_size = 2 runs that in microbatches; use nn.group_norm", batch_norms, batch_of(1) },
-    { "x [1, 3] has no spread", batch_norms, { x = ms.ones { 1, 2, 4, 6 }, y = ms.ones { 1, 3 } } },
+    { "x [1, 3] has only one value", batch_norms, { x = ms.ones { 1, 2, 4, 6 }, y = ms.ones { 1, 3 } } },
     { "multiples of 8, but batch.x is [3, 2, 4, 6]", ms.models.unet(), batch_of(1) },
+    { "call it first, as in model = ms.models.unet { ... }", ms.models.unet, batch_of(1) },
+    { "call it first, as in model = ms.models.fno { ... }", ms.models.fno, batch_of(1) },
+    { "call it first, as in model = ms.models.vit { ... }", ms.models.vit, batch_of(1) },
+    { "call it first, as in model = ms.models.build { ... }", ms.models.build, batch_of(1) },
     { "is [3, 2, 8, 8], but the model's channels and image_size", cases().vit.model, { pixels = field(1, 2, 8, 8) } },
   } do
     local trainer <close> = ms.Trainer { model = case[2], optimizer = ms.optim.sgd { lr = 0 }, micro_batch_size = 2 }

@@ -71,7 +71,7 @@ t.test("what cannot be drawn is an error with its cause", function()
     [t.file '{"step": 1}\nloss\n'] = "line 2",
     [t.file "[1]\n"] = "has no step",
     [ms.ones { 2, 2 }] = "a list of numbers or a vector",
-    [{ 1, "2" }] = "numbers by step",
+    [{ 1, "2" }] = "map steps to numbers",
   } do
     t.fails(function()
       ms.plot(source)

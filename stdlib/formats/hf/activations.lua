@@ -22,7 +22,7 @@ activations.WRITTEN = { gelu = "gelu_new", gelu_exact = "gelu", relu = "relu" }
 ---@return string ours
 function activations.read(take, key, default, where)
   local name = take(key, { "string", default })
-  local message = '%s: %s = "%s" is not implemented; gelu, gelu_new and relu are'
+  local message = '%s: %s = "%s" is not implemented; only gelu, gelu_new and relu are'
   return activations.READ[name] or check.fail(message, where, key, name)
 end
 

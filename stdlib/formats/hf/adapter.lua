@@ -45,7 +45,7 @@ local FACTORS = {
 local function read_settings(path)
   local where, given, settings, problems = ("'%s'"):format(path), config.object(path), {}, {}
   if given.peft_type ~= "LORA" then
-    check.fail("%s: peft_type = %s is not implemented; LORA is", where, config.show(given.peft_type or json.null))
+    check.fail("%s: peft_type = %s is not implemented; only LORA is", where, config.show(given.peft_type or json.null))
   end
   for key, value in ms.sorted_pairs(given) do
     local off = not value or type(value) == "table" and next(value) == nil
@@ -129,7 +129,7 @@ local function sort_changes(tensors, found, family, targets, problems)
     local own, role, of_table = parse(mapping.without(peft.PREFIX, key))
     local name = names[own] or names[own:gsub("language_model%.", "", 1)] -- in a model that also sees images
     if not name then
-      problems[#problems + 1] = key .. " is no part of the model"
+      problems[#problems + 1] = key .. " is not part of the model"
     elseif not check.FLOATS[part.dtype] then
       problems[#problems + 1] = mapping.compare(key, part, part.shape)
     else
@@ -217,7 +217,7 @@ function adapter.apply(source, folder, family, options, found)
   problems[#problems + 1] = not next(tensors) and "it has no tensors" or nil
   local of_tokens = family.copies and family.copies[tokens] and changes[tokens]
   if of_tokens and (of_tokens.a or is_copied(settings, of_tokens)) then
-    problems[#problems + 1] = of_tokens.layer .. " would no longer be the table of both the encoder and the decoder"
+    problems[#problems + 1] = of_tokens.layer .. " would untie the embeddings that the encoder and the decoder share"
   end
   local was_tied = options.tied and (changes[tokens] or changes[head])
   if was_tied then

@@ -198,7 +198,7 @@ local function find_family(where, model_type)
   end
   local problem = model_type == nil and "is missing" or ("= %s is not implemented"):format(config.show(model_type))
   local hint = type(model_type) == "string" and check.suggest(model_type, known) or ""
-  return check.fail("%s: model_type %s; these are: %s%s", where, problem, table.concat(known, ", "), hint)
+  return check.fail("%s: model_type %s; the supported types are %s%s", where, problem, table.concat(known, ", "), hint)
 end
 
 ---@param path string
@@ -241,7 +241,8 @@ function config.read(path)
   for key, value in ms.sorted_pairs(unread) do
     local fine, only = holds(family, key, value)
     if not fine and (only ~= nil or not says_nothing(key, value)) then
-      local advice = only == nil and "remove it if the model does not depend on it" or ("only %s is"):format(only)
+      local advice = only == nil and "remove it if the model does not depend on it"
+        or ("only %s is supported"):format(only)
       problems[#problems + 1] = ("%s = %s (%s)"):format(key, config.show(value), advice)
     end
   end
@@ -262,7 +263,8 @@ local function obstacles(family, complete)
     if complete[option] ~= value and not (is_none and complete[option] == nil) then
       local own = type(complete[option]) == "table" and config.show(complete[option]) or complete[option]
       local theirs = is_none and "none" or math.type(value) and math.tointeger(value) or value
-      problems[#problems + 1] = ("%s is %s, where it has %s"):format(option, own == nil and "none" or own, theirs)
+      local message = "%s is %s, but that class needs %s"
+      problems[#problems + 1] = message:format(option, own == nil and "none" or own, theirs)
     end
   end
   return problems
@@ -286,7 +288,8 @@ function config.family_for(model)
     local message = "export: Hugging Face has no class for %s; keep it as a Moonshard checkpoint"
     return check.fail(message, NO_CLASS[model.family] or model.family)
   end
-  mapping.report(("export: Hugging Face's %s cannot hold this model"):format(nearest.architecture(complete)), fewest)
+  local class = nearest.architecture(complete)
+  mapping.report(("export: Hugging Face's %s cannot represent this model"):format(class), fewest)
   return nearest
 end
 

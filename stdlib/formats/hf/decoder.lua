@@ -20,7 +20,7 @@ local tables = require "moonshard.tables"
 ---@field head_module? string
 ---@field buffers? string[]
 ---@field fixed? table<string, any>
----@field harmless? string those of them that are also read are kept in an export, unless they are written anew
+---@field harmless? string those of them that are also read are kept in an export, unless they are written again
 ---@field activation? { [1]: string, [2]: string, [string]: boolean }|false its key, its name, and others for it
 ---@field rope? ms.formats.Rope
 ---@field own_rope? boolean `read` reads it
@@ -121,7 +121,7 @@ return function(own)
     read = function(take, options, where)
       local name = activation and take(activation[1], { "string", activation[2] })
       if activation and name ~= activation[2] and not activation[name] then
-        check.fail('%s: %s = "%s" is not implemented; %s is', where, activation[1], name, activation[2])
+        check.fail('%s: %s = "%s" is not implemented; only %s is', where, activation[1], name, activation[2])
       end
       if not own.own_rope then
         rope.read(take, options, where, own.rope or {})

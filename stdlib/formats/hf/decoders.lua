@@ -194,7 +194,7 @@ local function drop_vision(tensors)
     if not (inner:find "^vision_tower%." or inner:find "^multi_modal_projector%.") then
       tensors[own] = part
     else
-      notice_once "this Gemma 3 also sees images; only its text model is loaded, and an export has only that"
+      notice_once "this Gemma 3 has a vision encoder; only its text model is loaded and exported"
     end
   end
 end
@@ -260,7 +260,7 @@ local PHI3 = {
       take("auto_map.Auto" .. other, { "string" })
     end
     if class and not class:find "modeling_phi3%.Phi3ForCausalLM$" then
-      check.fail('%s: auto_map names the class "%s", which is not implemented; Phi3ForCausalLM is', where, class)
+      check.fail('%s: auto_map names the class "%s", which is not implemented; only Phi3ForCausalLM is', where, class)
     end
   end,
   needs = function(model, needs)
@@ -375,7 +375,7 @@ local GPT_NEOX = {
     for key, value in sorted.pairs { rope_theta = options.rope_theta, partial_rotary_factor = options.rope_share } do
       local again = take(key, rules.positive(value))
       if again ~= value then
-        local message = "%s: %s = %s, but this class goes by rotary_emb_base and rotary_pct, which give %s; remove it"
+        local message = "%s: %s = %s, but this class uses rotary_emb_base and rotary_pct, which give %s; remove it"
         check.fail(message, where, key, again, value)
       end
     end

@@ -106,7 +106,7 @@ function encoder.family(own)
   family.copies = { [bias] = { second } }
   family.buffers = { "embeddings%.position_ids$", "embeddings%.token_type_ids$" }
   family.fixed = { position_embedding_type = "absolute", is_decoder = false, is_causal = false }
-  family.other_form = "Megatron's BERT normalises before each sublayer, and this class after each residual sum"
+  family.other_form = "Megatron's BERT normalizes before each sublayer, and this class after each residual sum"
 
   function family.architecture(model)
     if model.task then

@@ -76,12 +76,12 @@ local function gather_parts(source, expanded, architecture, dtype)
     for _, ours in ipairs(stored.ours) do
       local part = parts.of(source, ours.name)
       problems[#problems + 1] = mapping.compare(ours.name, part, ours.shape)
-      local spoiled = ("export: '%s' holds NaN or infinity, so the model is of no use"):format(ours.name)
-      found[ours.name] = part and parts.cast(parts.finite(part, spoiled), dtype, ours.name)
+      local not_finite = ("export: '%s' holds NaN or infinity, so the model is unusable"):format(ours.name)
+      found[ours.name] = part and parts.cast(parts.finite(part, not_finite), dtype, ours.name)
     end
   end
   for _, name in ipairs(source.names) do
-    problems[#problems + 1] = not found[name] and ("%s is no part of a %s"):format(name, architecture) or nil
+    problems[#problems + 1] = not found[name] and ("%s is not part of a %s"):format(name, architecture) or nil
   end
   mapping.report("export: the parameters do not fit the model's configuration", problems)
   return found
@@ -143,7 +143,7 @@ local function remaining(files)
     if core.stat(path) then
       there[name] = path
     else
-      core.notice(("'%s' is gone; exporting without it"):format(path))
+      core.notice(("'%s' no longer exists; exporting without it"):format(path))
     end
   end
   return there

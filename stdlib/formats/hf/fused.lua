@@ -61,7 +61,7 @@ function fused.split(tensors, names, model)
         local rows, columns = sizes(parameter, model)
         local wanted = check.shape_text { model.experts, #parameter * rows, columns }
         if check.shape_text(part.shape) ~= wanted then
-          check.fail("%s is %s, but by config.json it should be %s", key, check.shape_text(part.shape), wanted)
+          check.fail("%s is %s, but config.json implies %s", key, check.shape_text(part.shape), wanted)
         end
         tensors[key] = nil
         each_weight(layer, parameter, names, model, function(name, expert, skip)

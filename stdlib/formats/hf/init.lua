@@ -125,7 +125,7 @@ local function take_all(unread, family, model, heading)
   end
   for name in ms.sorted_pairs(unread) do
     if not matches(name, family.buffers) then
-      problems[#problems + 1] = ("%s is no part of a %s"):format(name, family.architecture(model))
+      problems[#problems + 1] = ("%s is not part of a %s"):format(name, family.architecture(model))
     end
   end
   mapping.report(heading, problems)
@@ -208,9 +208,9 @@ function hf.with_adapter(base, folder)
     local reason = core.stat(folder) and "has no " .. adapter.CONFIG or "does not exist"
     check.fail("the adapter '%s' %s; give a folder that PEFT or --export-adapter wrote", folder, reason)
   elseif not base.model then
-    check.fail("'%s' is not one of ms.models, so PEFT's adapter has no layers to name in it", base.path)
+    check.fail("'%s' is not one of ms.models, so a PEFT adapter cannot be applied to it", base.path)
   elseif base.adapter and core.real_path(base.adapter) == core.real_path(folder) then
-    check.fail("the adapter '%s' lies beside its model, which applies it already; leave --adapter out", folder)
+    check.fail("the adapter '%s' is in its model's folder, so it is already applied; leave --adapter out", folder)
   end
   base = gains(base) -- an adapter may replace a norm
   local source, ours = Source.new(base.kind, base.path), tensors.ours(lora.merged(parts.precise(base)))

@@ -24,5 +24,6 @@ return function(source, folder)
   end
   source.files = pcall(tokenizers.load, folder) and tokenizers.find(folder) or {} -- Git LFS may have left pointers
   source.files["config.json"] = path
-  notice_once(("plan: without its weights, '%s' is taken for a %s"):format(folder, family.architecture(source.model)))
+  local class = family.architecture(source.model)
+  notice_once(("plan: without its weights, '%s' is assumed to be a %s"):format(folder, class))
 end

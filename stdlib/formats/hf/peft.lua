@@ -84,7 +84,7 @@ local function add_tied_head(layers, family, model)
   if not (tokens.weight or tokens.whole) then
     return
   elseif family.copies and family.copies[family.tied[1]] then
-    check.fail "export: PEFT cannot change the token table that an encoder and a decoder share; export the whole model"
+    check.fail "export: PEFT cannot change the embeddings that an encoder and a decoder share; export the whole model"
   elseif model.tied and not model.task and model.masked_lm ~= false then
     local stored = setmetatable({ name = family.tied[2], is_head = true }, { __index = tokens.stored[1] })
     local name = family.tied[2]:gsub("%.weight$", "")
@@ -243,7 +243,7 @@ function peft.list(source, family, dtype)
       modules[layer.whole == true and named(layer.name) or layer.whole] = true
     end
     if a and #weight.shape ~= 2 then
-      check.fail("export: %s is a convolution there, whose adapter is not implemented; export it whole", layer.name)
+      check.fail("export: adapters for the convolution %s are not implemented; export the whole model", layer.name)
     elseif a and TABLES[weight.ours[1].name] and not weight.is_head then
       add(layer.name .. ".lora_embedding_A", parts.transposed(tensors.rows(weight, model, ours)))
       add(layer.name .. ".lora_embedding_B", parts.transposed(a))

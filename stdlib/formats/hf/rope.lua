@@ -43,7 +43,7 @@ function rope.read_scaling(take, group, options, where, own)
   kind = own.kinds and own.kinds[kind] or kind
   if not SCALINGS[kind] then
     local known = table.concat(sorted.keys(SCALINGS), ", ")
-    check.fail('%s: %srope_type = "%s" is not implemented; these are: %s', where, group, kind, known)
+    check.fail('%s: %srope_type = "%s" is not implemented; the supported types are %s', where, group, kind, known)
   end
   local s = { type = kind }
   for key, rule in sorted.pairs(SCALINGS[kind]) do

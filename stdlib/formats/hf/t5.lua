@@ -41,7 +41,7 @@ local function read_activation(take, where)
   local found = not gated and plain
     or gated and (plain == "gelu" and "geglu" or (name == "silu" or name == "swish") and "swiglu")
   local message = '%s: feed_forward_proj = "%s", with dense_act_fn = "%s" and is_gated_act = %s, is not implemented; '
-    .. "relu, gelu, gelu_new, gated-gelu and gated-silu are"
+    .. "only relu, gelu, gelu_new, gated-gelu and gated-silu are"
   return found or check.fail(message, where, kind, name, gated)
 end
 

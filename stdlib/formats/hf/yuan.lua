@@ -87,7 +87,7 @@ return {
     local class = take("auto_map", { "table" }) and take("auto_map.AutoModelForCausalLM", { "string" })
     take("auto_map.AutoConfig", { "string" })
     if class and not class:find "%.YuanForCausalLM$" then
-      check.fail('%s: auto_map names the class "%s", which is not implemented; YuanForCausalLM is', where, class)
+      check.fail('%s: auto_map names the class "%s", which is not implemented; only YuanForCausalLM is', where, class)
     end
   end,
 

@@ -64,7 +64,7 @@ end
 ---@param chunk ms.formats.Chunk
 function Chunks:claim(name, chunk)
   if not chunk.file or chunk.bytes < parts.elements(chunk.shape) then
-    check.fail("'%s/%s' is damaged: it has no place for a chunk of %s", self.folder, Chunks.INDEX, name)
+    check.fail("'%s/%s' is damaged: it has no valid location for a chunk of %s", self.folder, Chunks.INDEX, name)
   end
   local path = self.folder .. "/" .. chunk.file
   if not self.sizes[path] then
@@ -73,7 +73,7 @@ function Chunks:claim(name, chunk)
     self.sizes[path] = about.size
   end
   if self.sizes[path] < chunk.start + chunk.bytes then
-    local message = "'%s' has %d bytes, but %s reaches to byte %d; it may be a partial copy"
+    local message = "'%s' has %d bytes, but %s extends to byte %d; it may be a partial copy"
     check.fail(message, path, self.sizes[path], name, chunk.start + chunk.bytes)
   end
   self.used[#self.used + 1] = chunk
@@ -96,7 +96,7 @@ function Chunks:view(name, chunk)
   local stored, dtype = self:open(chunk).views[""], self.items[name].dtype
   local view = stored and stored.dtype == dtype and torch.unsqueezed(stored, chunk.shape) or nil
   if not view then
-    local message = "'%s/%s' should hold %s%s of %s at byte %d; it may be of another save"
+    local message = "'%s/%s' should hold %s%s of %s at byte %d; it may come from another save"
     check.fail(message, self.folder, chunk.file, dtype, check.shape_text(chunk.shape), name, chunk.start)
   end
   return view --[[@as ms.formats.View]]

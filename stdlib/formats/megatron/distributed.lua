@@ -37,7 +37,7 @@ local function check_finished(folder)
   if backend ~= "torch_dist" then
     check.fail("'%s' has sharded_backend = %s; have Megatron save it with --ckpt-format torch_dist", path, backend)
   elseif not core.stat(folder .. "/" .. Chunks.INDEX) then
-    check.fail("'%s/%s' is missing; it is a hidden file, which a copy of * leaves out", folder, Chunks.INDEX)
+    check.fail("'%s/%s' is missing; it is a hidden file, which `cp *` leaves out", folder, Chunks.INDEX)
   end
 end
 

@@ -121,7 +121,7 @@ local function open_tree(source, folder)
     for t = 1, declared_tp or tp do
       local shard = p + t == 2 and first or open(t - 1, p - 1)
       if shard.values.iteration ~= first.values.iteration then
-        local message = "'%s' mixes saves: %s is of iteration %s, and %s of %s"
+        local message = "'%s' mixes checkpoints: %s is from iteration %s, and %s from %s"
         check.fail(message, folder, first.name, first.values.iteration, shard.name, shard.values.iteration)
       end
       stages[p][t] = shard

@@ -162,7 +162,7 @@ function megatron.read(source, path, options)
   local family = family_of(first)
   local model = family.model(setmetatable(saved, Saved))
   if key_heads(model) % #ranks ~= 0 then
-    check.fail("%s: %d key heads over tp = %d are not implemented", where, key_heads(model), #ranks)
+    check.fail("%s: %d key-value heads over tp = %d are not implemented", where, key_heads(model), #ranks)
   elseif version < 2 and key_heads(model) ~= model.heads then
     check.fail("%s has grouped queries, which checkpoint_version = %s cannot hold", where, version)
   end
@@ -177,7 +177,7 @@ function megatron.read(source, path, options)
   end
   first["output_layer.weight"] = nil -- if it is still here, it is the last stage's copy of a tied table
   for _, found in ms.sorted_pairs(first) do
-    problems[#problems + 1] = found.origin .. " is no part of this model"
+    problems[#problems + 1] = found.origin .. " is not part of this model"
   end
   mapping.report(("the weights in %s do not fit its arguments"):format(where), problems)
   source.files = core.stat(path).kind == "folder" and tokenizers.find(path) or {}

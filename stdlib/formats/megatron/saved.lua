@@ -191,7 +191,7 @@ function Saved:options()
     check.fail("%s was saved with %d heads, not %d", where, o.heads, self.heads)
   end
   if not args.num_attention_heads then
-    core.notice(where .. " does not record its arguments, so it is taken to have GPT-2's activation and epsilon")
+    core.notice(where .. " does not record its arguments, so GPT-2's activation and epsilon are assumed")
   end
   if args.norm_dtype == "RMSNorm" then -- Yuan's fork, where it does not read layernorm_epsilon
     o.norm, o.epsilon = "rms", 1e-6
