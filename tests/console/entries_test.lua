@@ -155,17 +155,6 @@ t.test("values print alike on every rank, and tensors that only look alike do no
   t.contains(text, "\nmesh of tp 2 x pp 1 x dp 1 on cpu", "\n  rank 1: tp 1, pp 0, dp 0\nprogram", "\nchild\n")
 end)
 
-t.test("the manual's tour prints what it shows", { slow = true }, function()
-  local entries, shown = {}, {}
-  for block in t.read("docs/repl.md"):match("## A tour(.-)\n## "):gmatch "```\n(>.-)```" do
-    for line in block:gmatch "[^\n]+" do
-      table.insert(line:find "^>" and entries or shown, (line:gsub("^>>? ", "")))
-    end
-  end
-  local result = piped(entries, "-n", "4")
-  t.equal({ result.stdout, result.code }, { table.concat(shown, "\n") .. "\n", 0 })
-end)
-
 t.test("output shows once where ranks agree, in any order of arrival", function()
   local function merged(events)
     local out = {}

@@ -2,20 +2,18 @@
 local core = require "moonshard.core"
 local ms = require "moonshard"
 local shell = require "tests.shell"
+local support = require "tests.hub.support"
 local t = require "tests.support"
 
 local COMMIT, NEXT_COMMIT, TOKEN = ("1a"):rep(20), ("2b"):rep(20), "hf_mock-token"
 local SHARD = "model-00002-of-00002.safetensors"
-local CLEARED = [[HF_TOKEN HUGGING_FACE_HUB_TOKEN HF_TOKEN_PATH HF_HUB_DISABLE_IMPLICIT_TOKEN HF_HUB_CACHE
-  HUGGINGFACE_HUB_CACHE HF_HUB_OFFLINE TRANSFORMERS_OFFLINE XDG_CACHE_HOME http_proxy HTTP_PROXY all_proxy ALL_PROXY
-  no_proxy NO_PROXY]]
 local UNWANTED = { "README.md", "pytorch_model.bin", "tf_model.h5", "onnx/model.onnx", "consolidated.safetensors" }
 table.move({ "../escape.py", "additional_chat_templates/../../x.jinja" }, 1, 2, #UNWANTED + 1, UNWANTED)
 
-local published -- a model's folder, and its files as the hub lists them, with the checksums of coreutils
+local published -- a model's folder, and its files as the hub lists them
 
 local function publish()
-  local folder, entries = t.path(), {}
+  local folder = t.path()
   local model = ms.models.gpt { vocabulary = 3, width = 8, layers = 1, heads = 2, context = 4 }
   local trainer <close> = ms.Trainer { model = model }
   local tokens = ms.tensor({ { 0, 1 } }, "int64")
@@ -25,15 +23,7 @@ local function publish()
   core.write_file(folder .. "/merges.txt", "#version: 0.2\na b\n")
   core.make_folders(folder .. "/additional_chat_templates")
   core.write_file(folder .. "/additional_chat_templates/tools.jinja", "")
-  for i, name in ipairs(core.list_folder(folder)) do
-    name = name == "additional_chat_templates" and name .. "/tools.jinja" or name
-    local bytes, is_large = t.read(folder .. "/" .. name), name:find "%.safetensors$"
-    local stdin = is_large and bytes or ("blob %d\0%s"):format(#bytes, bytes)
-    local sum = t.run({}, { program = is_large and "sha256sum" or "sha1sum", stdin = stdin }).stdout:match "%x+"
-    entries[i] = { type = "file", path = name, size = #bytes, oid = is_large and ("0"):rep(40) or sum }
-    entries[i].lfs = is_large and { oid = sum, size = #bytes } or nil
-  end
-  return { folder = folder, entries = ms.json.encode(entries) }
+  return { folder = folder, entries = ms.json.encode(support.listing(folder)) }
 end
 
 ---A hub with the model org/tiny, and an empty cache.
@@ -55,11 +45,8 @@ local function new_hub()
     core.write_file(hub.folder .. "/tree.json", ms.json.encode(hub.entries))
     core.write_file(hub.folder .. "/odd.lua", "local request, reply, usual = ...\n" .. (odd or ""))
     core.write_file(hub.folder .. "/log", "")
-    local env = {} ---@type table<string, string|false>
-    for name in CLEARED:gmatch "%S+" do
-      env[name] = false
-    end
-    env.HF_HOME, env.MOCK_FOLDER, env.MOCK_COMMIT = hub.home, hub.folder, COMMIT
+    local env = support.environment(hub.home)
+    env.MOCK_FOLDER, env.MOCK_COMMIT = hub.folder, COMMIT
     for name, value in pairs(variables or {}) do
       env[name] = value
     end
