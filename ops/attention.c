@@ -98,7 +98,8 @@ static ms_status check_bias(const ms_infer *c, ms_error *err) {
     MS_TRY(ms_need_float("bias", bias, err));
     ms_desc full = lse_of(c);
     if (full.ndim == MS_MAX_DIMS)
-        return ms_fail(err, MS_ESHAPE, "with a bias, q may have at most %d dimensions; merge some", MS_MAX_DIMS - 1);
+        return ms_fail(err, MS_ESHAPE, "with a bias, q may have at most %d dimensions; merge its batch dimensions",
+                       MS_MAX_DIMS - 1);
     int64_t keys = length_of(c->in[K]), ahead = c->attrs[BY_DISTANCE].i ? length_of(c->in[Q]) - 1 : 0;
     bool is_short = c->attrs[CAUSAL].i && bias->ndim > 0 && ms_last_dim(bias) == keys;
     full.dims[full.ndim++] = is_short ? keys : keys + ahead;
@@ -113,7 +114,7 @@ static ms_status check_bias(const ms_infer *c, ms_error *err) {
     if (fits)
         return MS_OK;
     return ms_fail(err, MS_ESHAPE,
-                   "bias %s does not fit; give %s, or 1 for its heads, its queries or all of its leading axes",
+                   "bias %s must have shape %s, or size 1 for its heads, its queries or all of its batch axes",
                    ms_shape_str(bias).text, ms_shape_str(&full).text);
 }
 
@@ -125,7 +126,8 @@ static ms_status check_cap_and_window(const ms_infer *c, ms_error *err) {
         return ms_fail(err, MS_EINVAL, "window = %" PRId64 " must be at least 1; leave it out for no window",
                        window->i);
     if (window->given && !c->attrs[CAUSAL].i && !c->in[KEY_END])
-        return ms_fail(err, MS_EINVAL, "a window counts back from a query's last key; give causal or key_end with it");
+        return ms_fail(err, MS_EINVAL,
+                       "window counts back from each query's last key, so give causal or key_end with it");
     return MS_OK;
 }
 

@@ -78,16 +78,15 @@ static void grad_all_reduce(ms_grad *g) {
     }
     ms_value *dy = ms_emit(b, "all_reduce", MS_IN(g->dout[0]), sum), *x = g->in[0];
     if (how == MS_PRODUCT) { /* the product of the others: of the non-zero ones, or 0 if another is zero */
-        const ms_desc scalar = {.dtype = x->desc.dtype};
-        ms_value *zero = ms_emit_cast(b, ms_emit(b, "eq", MS_IN(x, ms_emit_fill(b, &scalar, 0)), NULL), scalar.dtype);
-        ms_value *factor = ms_emit(b, "add", MS_IN(x, zero), NULL);
-        ms_value *others = ms_emit(b, "div", MS_IN(ms_emit_like(b, "all_reduce", MS_IN(factor), g->op), factor), NULL);
-        ms_value *alone = ms_emit(b, "eq", MS_IN(ms_emit(b, "all_reduce", MS_IN(zero), sum), zero), NULL);
-        g->din[0] = ms_emit(b, "mul", MS_IN(ms_emit(b, "mul", MS_IN(dy, others), NULL), alone), NULL);
+        ms_value *zero = ms_emit_cast(b, ms_apply2(b, "eq", x, ms_emit_scalar(b, x->desc.dtype, 0)), x->desc.dtype);
+        ms_value *factor = ms_apply2(b, "add", x, zero);
+        ms_value *others = ms_apply2(b, "div", ms_emit_like(b, "all_reduce", MS_IN(factor), g->op), factor);
+        ms_value *alone = ms_apply2(b, "eq", ms_emit(b, "all_reduce", MS_IN(zero), sum), zero);
+        g->din[0] = ms_apply2(b, "mul", ms_apply2(b, "mul", dy, others), alone);
     } else { /* ties share it */
-        ms_value *wins = ms_emit_cast(b, ms_emit(b, "eq", MS_IN(x, g->out[0]), NULL), MS_F32);
-        ms_value *share = ms_emit(b, "div", MS_IN(wins, ms_emit(b, "all_reduce", MS_IN(wins), sum)), NULL);
-        g->din[0] = ms_emit(b, "mul", MS_IN(dy, share), NULL);
+        ms_value *wins = ms_emit_cast(b, ms_apply2(b, "eq", x, g->out[0]), MS_F32);
+        ms_value *share = ms_apply2(b, "div", wins, ms_emit(b, "all_reduce", MS_IN(wins), sum));
+        g->din[0] = ms_apply2(b, "mul", dy, share);
     }
 }
 
@@ -204,11 +203,8 @@ static ms_status infer_recv(const ms_op_def *def, ms_infer *c, ms_error *err) {
     *out = c->declared[0] ? *c->declared[0] : (ms_desc){.dtype = MS_F32, .ndim = -1};
     if (c->attrs[DTYPE].given)
         out->dtype = (ms_dtype)c->attrs[DTYPE].i;
-    if (shape->given && shape->count > MS_MAX_DIMS)
-        return ms_fail(err, MS_ESHAPE, "the shape has %d dimensions; the limit is %d", shape->count, MS_MAX_DIMS);
-    out->ndim = shape->given ? shape->count : out->ndim;
-    for (int d = 0; d < shape->count; d++)
-        out->dims[d] = shape->ints[d];
+    if (shape->given)
+        MS_TRY(ms_read_shape(shape, out, err));
     if (out->ndim < 0)
         return ms_fail(err, MS_ESHAPE, "it needs a shape, as an attribute or on its output variable");
     return check_member(c, &c->attrs[PEER], false, err);

@@ -2,7 +2,7 @@
 #ifndef MS_COLLECTIVE_H
 #define MS_COLLECTIVE_H
 
-#include "vm/graph/builder.h"
+#include "ops/common.h"
 #include "vm/ranks/context.h"
 
 enum { MS_RING_ATTR }; /* the first attribute of each */

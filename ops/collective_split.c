@@ -18,7 +18,8 @@ static ms_status check_pieces(const ms_attr *pair, const ms_desc *x, const ms_gr
                        group->size);
     for (int r = 0; r < sizes->count; r++) {
         if (sizes->ints[r] < 0 || sizes->ints[r] > MS_MAX_ELEMENTS - *total)
-            return ms_fail(err, MS_ESHAPE, "%s has the impossible entry %" PRId64, sizes->name, sizes->ints[r]);
+            return ms_fail(err, MS_ESHAPE, "%s has an entry that is negative or too large: %" PRId64, sizes->name,
+                           sizes->ints[r]);
         *total += sizes->ints[r];
     }
     return MS_OK;
@@ -29,7 +30,10 @@ static ms_status cut(const ms_attr *pair, const ms_group *group, ms_desc *x, ms_
     int axis = 0;
     int64_t total = 0;
     MS_TRY(check_pieces(pair, x, group, &axis, &total, err));
-    if (pair[1].given ? total != x->dims[axis] : x->dims[axis] % group->size != 0)
+    if (pair[1].given && total != x->dims[axis])
+        return ms_fail(err, MS_ESHAPE, "%s add up to %" PRId64 ", but must add up to the size of axis %d of %s",
+                       pair[1].name, total, axis + 1, ms_shape_str(x).text);
+    if (!pair[1].given && x->dims[axis] % group->size != 0)
         return ms_fail(err, MS_ESHAPE, "axis %d of %s does not divide among %d ranks; give %s that add up to it",
                        axis + 1, ms_shape_str(x).text, group->size, pair[1].name);
     x->dims[axis] = pair[1].given ? pair[1].ints[group->rank] : x->dims[axis] / group->size;

@@ -53,7 +53,7 @@ ms_status ms_need_axes(const ms_attr *axes, const ms_desc *x, ms_error *err) {
 
 ms_status ms_need_rate(const ms_attr *rate, ms_error *err) {
     if (!(rate->f >= 0 && (float)rate->f < 1))
-        return ms_fail(err, MS_EINVAL, "%s = %g is the share that is dropped, so it must be at least 0 and below 1",
+        return ms_fail(err, MS_EINVAL, "%s = %g is a dropout probability, so it must be at least 0 and below 1",
                        rate->name, rate->f);
     return MS_OK;
 }
@@ -68,9 +68,15 @@ ms_status ms_read_shape(const ms_attr *shape, ms_desc *out, ms_error *err) {
     return MS_OK;
 }
 
+ms_status ms_infer_same(const ms_op_def *def, ms_infer *c, ms_error *err) {
+    (void)def, (void)err;
+    c->out[0] = *c->in[0];
+    return MS_OK;
+}
+
 ms_status ms_infer_never(const ms_op_def *def, ms_infer *c, ms_error *err) {
     (void)def, (void)c;
-    return ms_fail(err, MS_EINVAL, "only the compiler makes this op; write the ops that it stands for");
+    return ms_fail(err, MS_EINVAL, "this op is internal to the compiler, and cannot be called directly");
 }
 
 static int kind_of(ms_dtype dtype) {
@@ -180,6 +186,12 @@ ms_value *ms_emit_reshape(ms_builder *b, ms_value *x, const ms_desc *shape) {
     return ms_emit(b, "reshape", MS_IN(x), MS_ATTRS(MS_INTS("shape", shape->dims, shape->ndim)));
 }
 
+ms_value *ms_emit_column(ms_builder *b, ms_value *x, const ms_desc *rows) {
+    ms_desc column = *rows;
+    column.dims[column.ndim - 1] = 1;
+    return ms_emit_reshape(b, x, &column);
+}
+
 ms_value *ms_emit_sum_to(ms_builder *b, ms_value *x, const ms_desc *shape) {
     if (!x || ms_same_shape(&x->desc, shape))
         return x;
@@ -204,11 +216,18 @@ void ms_grad_identity(ms_grad *g) {
 bool ms_only_first_flows(ms_grad *g) {
     for (int i = 1; i < g->op->n_out; i++)
         if (g->dout[i]) {
-            ms_builder_fail(g->b, MS_EINVAL, "the loss depends on the output '%s', which has none; use ms.detach on it",
+            ms_builder_fail(g->b, MS_EINVAL,
+                            "the loss depends on the output '%s', which has no gradient; use ms.detach on it",
                             g->op->def->outputs[i].name);
             return false;
         }
     return true;
+}
+
+ms_strided ms_strided_from(const ms_arg *x, int axis, int64_t position) {
+    ms_strided view = ms_strided_of(x);
+    view.data = (char *)view.data + (size_t)(position * view.strides[axis]) * ms_dtype_size(view.dtype);
+    return view;
 }
 
 ms_map_args ms_map_into(ms_function fn, const ms_arg *out) {

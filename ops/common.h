@@ -18,7 +18,8 @@ ms_status ms_need_desc(const char *slot, const ms_desc *x, const ms_desc *expect
 ms_status ms_need_axes(const ms_attr *axes, const ms_desc *x, ms_error *err); /* of x, each once */
 ms_status ms_need_rate(const ms_attr *rate, ms_error *err);                   /* 0 <= rate < 1 */
 
-ms_status ms_infer_never(const ms_op_def *def, ms_infer *c, ms_error *err); /* for an op that fusion puts together */
+ms_status ms_infer_same(const ms_op_def *def, ms_infer *c, ms_error *err);  /* output 0 is like input 0 */
+ms_status ms_infer_never(const ms_op_def *def, ms_infer *c, ms_error *err); /* for an op that a pass puts together */
 
 /* Sets the dimensions of *out from a list attribute, as they are written. */
 ms_status ms_read_shape(const ms_attr *shape, ms_desc *out, ms_error *err);
@@ -36,6 +37,11 @@ static inline ms_desc ms_rows_of(const ms_desc *x, ms_dtype dtype) {
 
 static inline int64_t ms_last_dim(const ms_desc *x) {
     return x->dims[x->ndim - 1];
+}
+
+/* For an op whose first attribute is an axis of input 0: that dimension. */
+static inline int ms_op_axis(const ms_op *op) {
+    return ms_axis_of(op->attrs[0].i, &op->in[0]->desc);
 }
 
 /* Placement rules. Dimension d usually has label d + 1, which leaves those from MS_SPARE_LABEL on. */
@@ -56,6 +62,7 @@ ms_value *ms_emit_scale(ms_builder *b, ms_value *x, double scale);
 ms_value *ms_emit_where(ms_builder *b, ms_value *condition, ms_value *x, ms_value *y);
 ms_value *ms_emit_masked(ms_builder *b, ms_value *condition, ms_value *x);       /* x where it holds, else 0 */
 ms_value *ms_emit_reshape(ms_builder *b, ms_value *x, const ms_desc *shape);     /* x itself if it has that shape */
+ms_value *ms_emit_column(ms_builder *b, ms_value *x, const ms_desc *rows);       /* as rows' shape, but ending in 1 */
 ms_value *ms_emit_sum_to(ms_builder *b, ms_value *x, const ms_desc *shape);      /* undoes a broadcast from `shape` */
 ms_value *ms_emit_along(ms_builder *b, const char *type, ms_value *x, int axis); /* a reduction that keeps its axis */
 
@@ -69,8 +76,9 @@ static inline int64_t ms_gap_of(const ms_arg *x) {
     return x->pitch && x->desc.ndim ? x->pitch - ms_last_dim(&x->desc) : 0;
 }
 
-ms_map_args ms_map_into(ms_function fn, const ms_arg *out);     /* the inputs and parameters are left to set */
-ms_strided ms_broadcast_of(const ms_arg *x, const ms_desc *to); /* with its pitch */
+ms_strided ms_strided_from(const ms_arg *x, int axis, int64_t position); /* x from there on */
+ms_map_args ms_map_into(ms_function fn, const ms_arg *out);              /* the inputs and parameters are left to set */
+ms_strided ms_broadcast_of(const ms_arg *x, const ms_desc *to);          /* with its pitch */
 ms_status ms_copy_strided(const ms_launch *c, const ms_desc *shape, ms_strided to, ms_strided from, ms_error *err);
 
 /* Kernels read int64 ids, so int32 ones are widened into a workspace of ms_ids_workspace bytes. */

@@ -1,4 +1,4 @@
-/* Ops with no inputs: constants, ranges and random numbers. But for `constant`, a rank makes only its own slice. */
+/* Ops with no inputs: constants, ranges and random numbers. Except for `constant`, a rank makes only its own slice. */
 #include "ops/common.h"
 
 #include <inttypes.h>
@@ -124,7 +124,7 @@ static ms_status infer_random(const ms_op_def *def, ms_infer *c, ms_error *err) 
     ms_dtype dtype = c->out[0].dtype;
     bool integers = def->variant == MS_INTEGERS;
     if (integers ? !ms_is_integer(dtype) : !ms_is_float(dtype))
-        return ms_fail(err, MS_EDTYPE, "it makes %s, not %s; cast its result",
+        return ms_fail(err, MS_EDTYPE, "dtype must be %s, not %s; cast the result afterwards",
                        integers ? "int64 or int32" : "float32, bfloat16 or float16", ms_dtype_name(dtype));
     double a = parameter(def, c->attrs, FIRST), b = parameter(def, c->attrs, SECOND);
     double limit = dtype == MS_I32 ? 0x1p31 : 0x1p53;

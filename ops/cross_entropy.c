@@ -28,7 +28,7 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     ms_desc items = ms_rows_of(logits, MS_F32);
     if (!ms_same_shape(labels, &items))
         return ms_fail(err, MS_ESHAPE,
-                       "logits %s need labels of shape %s, one class number per item, but they have %s; the classes "
+                       "logits %s need labels of shape %s, one class index per item, but they have %s; the classes "
                        "are the last axis of the logits",
                        ms_shape_str(logits).text, ms_shape_str(&items).text, ms_shape_str(labels).text);
     if (!(smoothing >= 0 && smoothing <= 1))
@@ -73,9 +73,8 @@ static void grad(ms_grad *g) {
 static bool compose_grad(ms_builder *b, const ms_op *op, ms_value *const *in, ms_value **out) {
     int64_t classes = ms_last_dim(&in[LOGITS]->desc);
     double smoothing = op->attrs[LABEL_SMOOTHING].f;
-    ms_desc column = in[LOGITS]->desc;
-    column.dims[column.ndim - 1] = 1;
-    ms_value *labels = ms_emit_reshape(b, in[LABELS], &column), *dloss = ms_emit_reshape(b, in[op->n_in - 1], &column);
+    ms_value *labels = ms_emit_column(b, in[LABELS], &in[LOGITS]->desc);
+    ms_value *dloss = ms_emit_column(b, in[op->n_in - 1], &in[LOGITS]->desc);
     ms_value *all = ms_emit(b, "arange", MS_NO_INPUTS, MS_ATTRS(MS_INT("count", classes)));
     ms_value *hits = ms_emit_cast(b, ms_apply2(b, "eq", labels, all), MS_F32);
     ms_value *target =

@@ -14,7 +14,7 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
 }
 
 static void place(ms_rule *r) {
-    ms_place_except(r, (int)r->op->attrs[AXIS].i);
+    ms_place_except(r, ms_op_axis(r->op));
     r->linear = MS_BIT(0);
 }
 

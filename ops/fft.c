@@ -1,6 +1,6 @@
 /* Fourier transforms along one axis. A complex array has a last dimension of 2.
  *   rfft:   real to the first `modes` of its spectrum     irfft: those to `size` reals     fft: complex to complex
- * irfft counts each paired mode twice, for its conjugate. So each is the other's gradient, with `paired` to mend that.
+ * irfft counts each paired mode twice, for its conjugate. So each is the other's gradient, once `paired` undoes that.
  */
 #include "ops/common.h"
 #include "vm/device/fft_kernels.h"
@@ -11,10 +11,6 @@
 enum { AXIS, SCALE, LENGTH, PAIRED, INVERSE = LENGTH };
 enum { MOST_POINTS = 1 << 30 };
 
-static int axis_of(const ms_op *op) {
-    return ms_axis_of(op->attrs[AXIS].i, &op->in[0]->desc);
-}
-
 static ms_status need_line(const ms_op_def *def, const ms_infer *c, int *axis, ms_error *err) {
     const ms_desc *x = c->in[0];
     MS_TRY(ms_need_float("x", x, err));
@@ -24,7 +20,7 @@ static ms_status need_line(const ms_op_def *def, const ms_infer *c, int *axis, m
                        "x %s must have a last axis of 2, for real and imaginary parts, after the axis to transform",
                        ms_shape_str(x).text);
     if (x->dims[*axis] < 1 || x->dims[*axis] > MOST_POINTS)
-        return ms_fail(err, MS_ESHAPE, "axis %d of x %s must have 1 to 2^30 positions", *axis + 1,
+        return ms_fail(err, MS_ESHAPE, "axis %d of x %s must have a size from 1 to 2^30", *axis + 1,
                        ms_shape_str(x).text);
     return MS_OK;
 }
@@ -33,7 +29,7 @@ static ms_status need_modes(int64_t modes, int64_t size, ms_error *err) {
     if (size < 1 || size > MOST_POINTS)
         return ms_fail(err, MS_ESHAPE, "size must be from 1 to 2^30, not %" PRId64, size);
     if (modes < 1 || modes > size / 2 + 1)
-        return ms_fail(err, MS_ESHAPE, "%" PRId64 " positions have 1 to %" PRId64 " modes, not %" PRId64, size,
+        return ms_fail(err, MS_ESHAPE, "a signal of length %" PRId64 " has 1 to %" PRId64 " modes, not %" PRId64, size,
                        size / 2 + 1, modes);
     return MS_OK;
 }
@@ -52,7 +48,8 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
         return need_modes(x->dims[axis], out->dims[axis], err);
     }
     if (x->ndim == MS_MAX_DIMS)
-        return ms_fail(err, MS_ESHAPE, "x %s leaves no room for the spectrum's last axis; merge two axes first",
+        return ms_fail(err, MS_ESHAPE,
+                       "x %s has too many dimensions to add an axis for real and imaginary parts; merge two axes first",
                        ms_shape_str(x).text);
     out->dims[out->ndim++] = 2;
     out->dims[axis] = c->attrs[LENGTH].given ? c->attrs[LENGTH].i : x->dims[axis] / 2 + 1;
@@ -66,14 +63,14 @@ static int grid_ndim(const ms_op_def *def, const ms_desc *x) {
 
 static void place(ms_rule *r) {
     ms_place_leading(r, grid_ndim(r->op->def, &r->op->in[0]->desc));
-    r->in[0][axis_of(r->op)] = r->out[0][axis_of(r->op)] = 0;
+    r->in[0][ms_op_axis(r->op)] = r->out[0][ms_op_axis(r->op)] = 0;
     r->linear = MS_BIT(0);
     r->moves = true;
 }
 
 static void grad(ms_grad *g) {
     const ms_attr *attrs = g->op->attrs;
-    int64_t axis = axis_of(g->op), length = g->in[0]->desc.dims[axis];
+    int64_t axis = ms_op_axis(g->op), length = g->in[0]->desc.dims[axis];
     ms_attr back[5] = {MS_INT("axis", axis), MS_FLOAT("scale", attrs[SCALE].f)};
     const char *name = "fft";
     if (g->op->def->variant == MS_FFT_FORWARD) {
@@ -89,7 +86,7 @@ static void grad(ms_grad *g) {
 
 static double flops(const ms_op *op) {
     const ms_desc *longer = op->def->variant == MS_FFT_TO_REAL ? &op->out[0]->desc : &op->in[0]->desc;
-    return 2.5 * (double)ms_numel(longer) * log2((double)longer->dims[axis_of(op)]);
+    return 2.5 * (double)ms_numel(longer) * log2((double)longer->dims[ms_op_axis(op)]);
 }
 
 static ms_status launch(const ms_launch *c, ms_error *err) {

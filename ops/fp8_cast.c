@@ -1,19 +1,16 @@
 /* x [..., columns] as padded fp8 matrices, plain and transposed, and the activations and norms that cast their own
  * results so (see vm/passes/fp8.h). Each also raises its tensor's maximum, in place in `scales`. */
+#include "kernels/formulas/fp8.h"
 #include "ops/fp8.h"
 
 enum { TENSORS, DTYPES, OWN_ATTR };
 enum { X, GAIN, BIAS }; /* a norm's */
 enum { COPIES = 2 };    /* of each result */
 
-static int results_of(const ms_op_def *def) {
-    return def->variant == MS_FP8_SWIGLU_GRAD ? 2 : 1;
-}
-
 static ms_status infer_copies(const ms_op_def *def, ms_infer *c, ms_error *err) {
     const ms_desc *x = c->in[X];
     const ms_attr *dtypes = &c->attrs[DTYPES];
-    int results = results_of(def), own = c->n_out - COPIES * results;
+    int results = ms_fp8_result_count((ms_fp8_source)def->variant), own = c->n_out - COPIES * results;
     MS_TRY(ms_need_float("x", x, err));
     MS_TRY(ms_need_ndim("x", x, 1, "[..., columns]", err));
     MS_TRY(ms_need_fp8_tensors(c->in[c->n_in - 1], &c->attrs[TENSORS], results, -1, err));
@@ -37,7 +34,7 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
 
 static ms_fp8_cast_args args_of(const ms_launch *c) {
     const ms_desc *x = &c->in[X].desc;
-    int results = results_of(c->op->def), own = c->n_out - COPIES * results;
+    int results = ms_fp8_result_count((ms_fp8_source)c->op->def->variant), own = c->n_out - COPIES * results;
     ms_fp8_cast_args args = {.source = (ms_fp8_source)c->op->def->variant,
                              .rows = ms_span(x, 0, x->ndim - 1),
                              .columns = ms_last_dim(x),

@@ -72,12 +72,6 @@ const ms_op_def ms_op_fp8_record = {
 };
 
 /* A copy of the scales once all the casts before it have raised their maxima. */
-static ms_status infer_maxima(const ms_op_def *def, ms_infer *c, ms_error *err) {
-    (void)def, (void)err;
-    c->out[0] = *c->in[0];
-    return MS_OK;
-}
-
 static ms_status launch_maxima(const ms_launch *c, ms_error *err) {
     return c->device->ops->copy(c->device, c->out[0].data, c->in[0].data, ms_desc_bytes(&c->in[0].desc), err);
 }
@@ -87,6 +81,6 @@ const ms_op_def ms_op_fp8_maxima = {
     .inputs = {{.name = "scales"}},
     .outputs = {{.name = "out"}},
     .flags = MS_OP_INTERNAL | MS_OP_EFFECT,
-    .infer = infer_maxima,
+    .infer = ms_infer_same,
     .launch = launch_maxima,
 };

@@ -1,6 +1,6 @@
 /* The local ends of a halo exchange, which the passes make: pack_halo collects what leaves a rank, and halo joins its
  * block with what has arrived. Each lays runs of its inputs end to end along an axis. */
-#include "ops/halo.h"
+#include "ops/common.h"
 
 enum { AXIS, RUNS };
 

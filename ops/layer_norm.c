@@ -53,17 +53,11 @@ static void place(ms_rule *r) {
         keep_whole(r->in[i]);
 }
 
-/* A statistic of each row, as [..., 1]. */
-static ms_value *as_column(ms_builder *b, ms_value *statistic, const ms_value *x) {
-    ms_desc column = x->desc;
-    column.dims[column.ndim - 1] = 1;
-    return ms_emit_reshape(b, statistic, &column);
-}
-
 /* (x - mean) rstd, in float32. `mean` may be NULL. */
 static ms_value *normalized(ms_builder *b, ms_value *x, ms_value *mean, ms_value *rstd) {
     ms_value *wide = ms_emit_cast(b, x, MS_F32);
-    return ms_apply2(b, "mul", mean ? ms_apply2(b, "sub", wide, as_column(b, mean, x)) : wide, as_column(b, rstd, x));
+    return ms_apply2(b, "mul", mean ? ms_apply2(b, "sub", wide, ms_emit_column(b, mean, &x->desc)) : wide,
+                     ms_emit_column(b, rstd, &x->desc));
 }
 
 /* Adds to x's gradient what a statistic passes on: `part`, over the width. */
@@ -86,10 +80,10 @@ static void grad(ms_grad *g) {
             g->din[i] = ms_output(dx, i);
     }
     if (mean && g->dout[MEAN])
-        pass_on(g, as_column(b, g->dout[MEAN], x));
+        pass_on(g, ms_emit_column(b, g->dout[MEAN], &x->desc));
     if (g->dout[last]) {
         ms_value *factor = ms_emit_scale(b, ms_apply2(b, "mul", g->dout[last], ms_apply2(b, "mul", rstd, rstd)), -1);
-        pass_on(g, ms_apply2(b, "mul", as_column(b, factor, x), normalized(b, x, mean, rstd)));
+        pass_on(g, ms_apply2(b, "mul", ms_emit_column(b, factor, &x->desc), normalized(b, x, mean, rstd)));
     }
 }
 
@@ -173,7 +167,7 @@ static bool compose_grad(ms_builder *b, const ms_op *op, ms_value *const *in, ms
         rest = ms_apply2(b, "sub", rest, ms_emit_along(b, "reduce_mean", g, last));
         out[BIAS] = ms_emit_sum_to(b, dy, &op->out[BIAS]->desc);
     }
-    out[X] = ms_apply2(b, "mul", rest, as_column(b, rstd, in[X]));
+    out[X] = ms_apply2(b, "mul", rest, ms_emit_column(b, rstd, &in[X]->desc));
     out[GAIN] = ms_emit_sum_to(b, ms_apply2(b, "mul", dy, n), &op->out[GAIN]->desc);
     return true;
 }
@@ -182,14 +176,18 @@ static void grad_grad(ms_grad *g) {
     ms_grad_as_composed(g, compose_grad);
 }
 
+/* For either form, whose last input is rstd. */
 static ms_status launch_grad(const ms_launch *c, ms_error *err) {
     ms_layer_norm_args args = args_of(c);
+    args.rms = c->n_out == BIAS;
     args.dy = c->in[DY].data;
-    args.mean = c->in[SAVED_MEAN].data;
-    args.rstd = c->in[SAVED_RSTD].data;
+    args.rstd = c->in[c->n_in - 1].data;
     args.dx = ms_accumulator_of(&c->out[X]);
     args.dgain = ms_accumulator_of(&c->out[GAIN]);
-    args.dbias = ms_accumulator_of(&c->out[BIAS]);
+    if (!args.rms) {
+        args.mean = c->in[SAVED_MEAN].data;
+        args.dbias = ms_accumulator_of(&c->out[BIAS]);
+    }
     return c->kernels->layer_norm_grad(c->device, &args, err);
 }
 
@@ -226,16 +224,6 @@ const ms_op_def ms_op_rms_norm = {
     .with_casts = &ms_op_rms_norm_cast,
 };
 
-static ms_status launch_rms_grad(const ms_launch *c, ms_error *err) {
-    ms_layer_norm_args args = args_of(c);
-    args.rms = true;
-    args.dy = c->in[DY].data;
-    args.rstd = c->in[RMS_SAVED_RSTD].data;
-    args.dx = ms_accumulator_of(&c->out[X]);
-    args.dgain = ms_accumulator_of(&c->out[GAIN]);
-    return c->kernels->layer_norm_grad(c->device, &args, err);
-}
-
 const ms_op_def ms_op_rms_norm_grad = {
     .name = "rms_norm_grad",
     .inputs = {[X] = {.name = "x"},
@@ -247,7 +235,7 @@ const ms_op_def ms_op_rms_norm_grad = {
     .infer = infer_grad,
     .place = place_grad,
     .grad = grad_grad,
-    .launch = launch_rms_grad,
+    .launch = launch_grad,
     .overwrites = MS_BIT(DY),
     .accumulates = MS_BIT(X) | MS_BIT(GAIN),
     .accumulates_wide = MS_BIT(GAIN),

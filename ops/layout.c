@@ -1,15 +1,9 @@
 /* `place`, with which a model asks for a placement, and the local ops that the passes make of placements and
  * microbatches. Those take their shapes from the pass, and their positions from their arguments' windows. */
+#include "ops/common.h"
 #include "vm/device/update_kernels.h"
-#include "vm/graph/builder.h"
 
 #include <inttypes.h>
-
-static ms_status infer_same(const ms_op_def *def, ms_infer *c, ms_error *err) {
-    (void)def, (void)err;
-    c->out[0] = *c->in[0];
-    return MS_OK;
-}
 
 /* place */
 
@@ -21,14 +15,10 @@ static ms_status infer_place(const ms_op_def *def, ms_infer *c, ms_error *err) {
     if (c->attrs[TO].i == MS_PLACE_SPLIT || c->attrs[TO].i == MS_PLACE_GATHERED) {
         MS_TRY(ms_resolve_axis(c->attrs[AXIS].i, c->in[0], &axis, err));
         if (unit < 1 || c->in[0]->dims[axis] % unit != 0)
-            return ms_fail(err, MS_ESHAPE, "axis %d of %s is not made of units of %" PRId64, axis + 1,
+            return ms_fail(err, MS_ESHAPE, "the size of axis %d of %s is not a multiple of unit = %" PRId64, axis + 1,
                            ms_shape_str(c->in[0]).text, unit);
     }
-    return infer_same(def, c, err);
-}
-
-static void grad_place(ms_grad *g) {
-    g->din[0] = g->dout[0];
+    return ms_infer_same(def, c, err);
 }
 
 const ms_op_def ms_op_place = {
@@ -47,7 +37,7 @@ const ms_op_def ms_op_place = {
                                    {0}},
     .flags = MS_OP_VIEW,
     .infer = infer_place,
-    .grad = grad_place,
+    .grad = ms_grad_identity,
 };
 
 /* out = fn(x, y) over the window of `region`, which lies inside those of the others. */
@@ -98,11 +88,7 @@ static ms_status run_bins(const ms_launch *c, int32_t width, ms_error *err) {
     return c->kernels->update->bins(c->device, &args, err);
 }
 
-static ms_status launch_to_bins(const ms_launch *c, ms_error *err) {
-    return run_bins(c, (int32_t)c->attrs[0].i, err);
-}
-
-static ms_status launch_from_bins(const ms_launch *c, ms_error *err) {
+static ms_status launch_bins(const ms_launch *c, ms_error *err) {
     return run_bins(c, (int32_t)c->attrs[0].i, err);
 }
 
@@ -117,19 +103,18 @@ static ms_status launch_accumulate(const ms_launch *c, ms_error *err) {
     return so_far.data ? map_window(c, combine[c->attrs[0].i], &so_far, &so_far, err) : launch_take(c, err);
 }
 
-#define INTERNAL(op)                                                                                                   \
-    .name = #op, .inputs = {{.name = "x"}}, .outputs = {{.name = "out"}}, .flags = MS_OP_INTERNAL,                     \
-    .infer = infer_same, .launch = launch_##op
+#define INTERNAL(op) .name = #op, .inputs = {{.name = "x"}}, .outputs = {{.name = "out"}}, .flags = MS_OP_INTERNAL
+#define LOCAL(op) INTERNAL(op), .infer = ms_infer_same, .launch = launch_##op
 
-const ms_op_def ms_op_take = {INTERNAL(take)};
+const ms_op_def ms_op_take = {LOCAL(take)};
 
 const ms_op_def ms_op_put = {
-    INTERNAL(put),
+    LOCAL(put),
     .attrs = (const ms_attr_def[]){{.name = "clear", .type = MS_ATTR_BOOL}, {0}},
 };
 
 const ms_op_def ms_op_keep_first = {
-    INTERNAL(keep_first),
+    LOCAL(keep_first),
     .attrs =
         (const ms_attr_def[]){{.name = "rank", .type = MS_ATTR_INT}, {.name = "microbatch", .type = MS_ATTR_BOOL}, {0}},
     .overwrites = MS_BIT(0),
@@ -137,12 +122,14 @@ const ms_op_def ms_op_keep_first = {
 
 static const ms_attr_def bins_attrs[] = {{.name = "width", .type = MS_ATTR_INT}, {0}};
 
-const ms_op_def ms_op_to_bins = {INTERNAL(to_bins), .attrs = bins_attrs, .accumulates = MS_BIT(0)};
+#define BINS(op) INTERNAL(op), .attrs = bins_attrs, .infer = ms_infer_never, .launch = launch_bins
 
-const ms_op_def ms_op_from_bins = {INTERNAL(from_bins), .attrs = bins_attrs};
+const ms_op_def ms_op_to_bins = {BINS(to_bins), .accumulates = MS_BIT(0)};
+
+const ms_op_def ms_op_from_bins = {BINS(from_bins)};
 
 const ms_op_def ms_op_accumulate = {
-    INTERNAL(accumulate),
+    LOCAL(accumulate),
     .attrs =
         (const ms_attr_def[]){
             {.name = "combine", .type = MS_ATTR_CHOICE, .choices = (const char *const[]){"sum", "max", "min", NULL}},

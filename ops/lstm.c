@@ -65,7 +65,8 @@ static void grad(ms_grad *g) {
     ms_builder *b = g->b;
     for (int i = ACTIVATIONS; i <= PROJECTED; i++)
         if (g->dout[i])
-            ms_builder_fail(b, MS_EINVAL, "only y and c have a gradient; stop that of the rest with ms.detach");
+            ms_builder_fail(b, MS_EINVAL,
+                            "only the outputs 'out' and 'last_c' have gradients; use ms.detach on the others");
     ms_value *const *in = g->in, *const *out = g->out;
     ms_value *dy = g->dout[Y] ? g->dout[Y] : ms_emit_fill(b, &out[Y]->desc, 0);
     ms_value *dgates = ms_emit(b, "lstm_grad",

@@ -40,7 +40,7 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     if (y->ndim > 2 && !repeats_x(x, y) &&
         (y->ndim != x->ndim || memcmp(x->dims, y->dims, (size_t)(y->ndim - 2) * sizeof *x->dims) != 0))
         return ms_fail(err, MS_ESHAPE,
-                       "x %s and y %s have different batch dimensions; unless one is a matrix, expand them to the same",
+                       "x %s and y %s have different batch dimensions; unless one is a matrix, expand them to match",
                        ms_shape_str(x).text, ms_shape_str(y).text);
     int kx = inner_of_x(x, c->attrs), ky = inner_of_y(y, c->attrs);
     if (x->dims[kx] != y->dims[ky])
@@ -126,7 +126,6 @@ static ms_matmul_args args_of(const ms_launch *c) {
                             .out = ms_accumulator_of(out),
                             .out_pitch = out->pitch,
                             .activated = c->n_out > 1 ? c->out[1].data : NULL,
-
                             .of_gradient = c->op->source.role & MS_BACKWARD};
 }
 

@@ -50,7 +50,8 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     unsigned reduced = reduced_by(def, c->attrs, x);
     bool selects = def->variant == MS_MAX || def->variant == MS_MIN;
     if (finds_index(def) && count_of(x->dims, reduced) == 0)
-        return ms_fail(err, MS_ESHAPE, "shape %s has no element to choose along that axis", ms_shape_str(x).text);
+        return ms_fail(err, MS_ESHAPE, "x %s is empty along that axis, so it has no largest or smallest element",
+                       ms_shape_str(x).text);
     c->out[0] = reduced_shape(x, reduced, c->attrs[KEEPDIM].i);
     if (finds_index(def) || (!ms_is_float(x->dtype) && !selects))
         c->out[0].dtype = def->variant == MEAN ? MS_F32 : MS_I64;

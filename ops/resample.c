@@ -47,9 +47,9 @@ static ms_resampler map_of(const ms_op_def *def, const ms_attr *attrs, int64_t c
 static ms_status need_mode(const ms_infer *c, int axis, ms_error *err) {
     ms_resampling how = mode_named(c->attrs[MODE].s);
     if ((how == MS_RESAMPLE_PICK) != (c->in[TAPS] != NULL))
-        return ms_fail(err, MS_EINVAL, "the mode pick needs taps, and no other takes them");
+        return ms_fail(err, MS_EINVAL, "mode 'pick' needs the input taps, and no other mode takes it");
     if (how != MS_RESAMPLE_PICK)
-        return c->attrs[DILATION].i == 1 ? MS_OK : ms_fail(err, MS_EINVAL, "only the mode pick takes a dilation");
+        return c->attrs[DILATION].i == 1 ? MS_OK : ms_fail(err, MS_EINVAL, "only mode 'pick' takes a dilation");
     ms_desc taps = *c->in[X];
     taps.dtype = MS_I32;
     if (!c->attrs[TRANSPOSED].i)
@@ -63,7 +63,8 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     MS_TRY(ms_need_float("x", x, err));
     MS_TRY(ms_resolve_axis(c->attrs[AXIS].i, x, &axis, err));
     if (x->dims[axis] < 1 || x->dims[axis] > MOST)
-        return ms_fail(err, MS_ESHAPE, "axis %d of x %s must have 1 to 2^30 positions", axis + 1, ms_shape_str(x).text);
+        return ms_fail(err, MS_ESHAPE, "axis %d of x %s must have a size from 1 to 2^30", axis + 1,
+                       ms_shape_str(x).text);
     for (int i = SIZE; i <= PADDING; i++)
         if (c->attrs[i].i < (i != PADDING) || c->attrs[i].i > MOST)
             return ms_fail(err, MS_EINVAL, "%s must be from %d to 2^30, not %" PRId64, def->attrs[i].name, i != PADDING,
@@ -78,17 +79,13 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     return MS_OK;
 }
 
-static int axis_of(const ms_op *op) {
-    return ms_axis_of(op->attrs[AXIS].i, &op->in[X]->desc);
-}
-
 static void place(ms_rule *r) {
-    ms_place_except(r, axis_of(r->op));
+    ms_place_except(r, ms_op_axis(r->op));
     r->linear = seeks(r->op->def) ? 0 : MS_BIT(X);
 }
 
 static bool stencil(const ms_op *op, int dim, ms_stencil *in) {
-    if (dim != axis_of(op))
+    if (dim != ms_op_axis(op))
         return false;
     bool transposed = is_transposed(op->def, op->attrs);
     ms_resampler map = map_of(op->def, op->attrs, op->in[X]->desc.dims[dim]);
@@ -109,7 +106,7 @@ static void grad(ms_grad *g) {
                                      [TRANSPOSED] = MS_INT("transposed", !is_transposed(op->def, op->attrs))};
     for (int i = AXIS; i <= PADDING; i++)
         attrs[i] = (ms_attr)MS_INT(op->def->attrs[i].name, op->attrs[i].i);
-    attrs[SIZE].i = g->in[X]->desc.dims[axis_of(op)];
+    attrs[SIZE].i = g->in[X]->desc.dims[ms_op_axis(op)];
     g->din[X] = ms_emit(g->b, "resample", MS_IN(g->dout[0], seeks(op->def) ? g->out[TAPS] : g->in[TAPS]), attrs);
 }
 

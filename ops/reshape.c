@@ -19,12 +19,12 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     }
     MS_TRY(ms_desc_check(out, err));
     if (open >= 0 && ms_numel(out) == 0)
-        return ms_fail(err, MS_ESHAPE, "beside a size of 0, the -1 in shape %s could be anything; give the size",
+        return ms_fail(err, MS_ESHAPE, "the -1 in shape %s is ambiguous, since another size is 0; give the size",
                        ms_shape_str(&asked).text);
     if (open >= 0)
         out->dims[open] = ms_numel(x) / ms_numel(out);
     if (ms_numel(out) != ms_numel(x))
-        return ms_fail(err, MS_ESHAPE, "x %s has %" PRId64 " elements, which do not fill shape %s; check the sizes",
+        return ms_fail(err, MS_ESHAPE, "x %s has %" PRId64 " elements, so it cannot be reshaped to %s; check the sizes",
                        ms_shape_str(x).text, ms_numel(x), ms_shape_str(&asked).text);
     return MS_OK;
 }

@@ -1,16 +1,12 @@
 /* out[i] = x[i - by] along an axis, with zeros where that lies outside. */
-#include "ops/halo.h"
+#include "kernels/formulas/resample.h"
+#include "ops/common.h"
 
 enum { AXIS, BY };
 
-static int axis_of(const ms_op *op) {
-    return ms_axis_of(op->attrs[AXIS].i, &op->in[0]->desc);
-}
-
 /* `by`, but no further than the axis is long. */
 static int64_t distance(const ms_op *op, int64_t size) {
-    int64_t by = op->attrs[BY].i;
-    return by > size ? size : by < -size ? -size : by;
+    return ms_within(op->attrs[BY].i, -size, size);
 }
 
 static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
@@ -24,18 +20,18 @@ static void place(ms_rule *r) {
     if (r->op->attrs[BY].i == 0)
         ms_place_elementwise(r);
     else
-        ms_place_except(r, axis_of(r->op));
+        ms_place_except(r, ms_op_axis(r->op));
     r->linear = MS_BIT(0);
 }
 
 static bool stencil(const ms_op *op, int dim, ms_stencil *in) {
     int64_t by = distance(op, op->in[0]->desc.dims[dim]);
     in[0] = (ms_stencil){.window = 1, .stride = 1, .low = by, .spread = 1, .far = true};
-    return dim == axis_of(op) && by != 0;
+    return dim == ms_op_axis(op) && by != 0;
 }
 
 static void grad(ms_grad *g) {
-    int axis = axis_of(g->op);
+    int axis = ms_op_axis(g->op);
     int64_t by = distance(g->op, g->in[0]->desc.dims[axis]);
     g->din[0] = ms_emit(g->b, "shift", MS_IN(g->dout[0]), MS_ATTRS(MS_INT("axis", axis), MS_INT("by", -by)));
 }
@@ -47,15 +43,11 @@ static ms_status clear(const ms_launch *c, int axis, int64_t first, int64_t end,
     return end > first ? c->kernels->map(c->device, &zeros, err) : MS_OK;
 }
 
-static int64_t within(int64_t position, int64_t size) {
-    return position < 0 ? 0 : position > size ? size : position;
-}
-
 static ms_status launch(const ms_launch *c, ms_error *err) {
     const ms_arg *x = &c->in[0], *out = &c->out[0];
-    int axis = axis_of(c->op);
+    int axis = ms_op_axis(c->op);
     int64_t size = out->desc.dims[axis], by = distance(c->op, x->whole[axis]) + x->offset[axis] - out->offset[axis];
-    int64_t first = within(by, size), end = within(by + x->desc.dims[axis], size);
+    int64_t first = ms_within(by, 0, size), end = ms_within(by + x->desc.dims[axis], 0, size);
     MS_TRY(clear(c, axis, 0, first, err));
     MS_TRY(clear(c, axis, end, size, err));
     if (first == end)

@@ -1,4 +1,5 @@
 /* Parts of a tensor along one axis: cutting one out, and joining several. */
+#include "kernels/formulas/resample.h"
 #include "ops/common.h"
 
 #include <inttypes.h>
@@ -35,8 +36,7 @@ static ms_status infer_part(const ms_attr *attrs, const ms_desc *x, ms_desc *out
 
 /* Where `part` lies in `whole`, from index `start` of the axis on. */
 static ms_strided view_of(const ms_arg *whole, const ms_arg *part, int axis, int64_t start, int64_t step) {
-    ms_strided view = ms_strided_of(whole);
-    view.data = (char *)view.data + (size_t)(start * view.strides[axis]) * ms_dtype_size(view.dtype);
+    ms_strided view = ms_strided_from(whole, axis, start);
     view.strides[axis] *= part->desc.dims[axis] > 1 ? step : 1;
     return view;
 }
@@ -47,17 +47,13 @@ typedef struct overlap {
     ms_strided in_whole, in_part;
 } overlap;
 
-static int64_t within(int64_t index, int64_t size) {
-    return index < 0 ? 0 : index > size ? size : index;
-}
-
 static overlap overlap_of(const ms_launch *c, const ms_arg *whole, const ms_arg *part) {
     int axis = ms_axis_of(c->attrs[AXIS].i, &whole->desc);
     int64_t size = whole->desc.dims[axis], count = part->desc.dims[axis];
     int64_t start = position(c->attrs[FIRST].i, whole->whole[axis]) - 1 + part->offset[axis] - whole->offset[axis];
-    overlap o = {part->desc, view_of(whole, part, axis, within(start, size), c->attrs[STEP].i),
-                 view_of(part, part, axis, within(-start, count), 1)};
-    o.shape.dims[axis] = within(start + count, size) - within(start, size);
+    overlap o = {part->desc, view_of(whole, part, axis, ms_within(start, 0, size), c->attrs[STEP].i),
+                 ms_strided_from(part, axis, ms_within(-start, 0, count))};
+    o.shape.dims[axis] = ms_within(start + count, 0, size) - ms_within(start, 0, size);
     return o;
 }
 
@@ -180,7 +176,7 @@ static ms_status infer_concat(const ms_op_def *def, ms_infer *c, ms_error *err) 
 }
 
 static void place_concat(ms_rule *r) {
-    ms_place_except(r, (int)r->op->attrs[AXIS].i);
+    ms_place_except(r, ms_op_axis(r->op));
     r->additive = MS_ALL_INPUTS;
 }
 
@@ -201,7 +197,7 @@ static ms_status launch_concat(const ms_launch *c, ms_error *err) {
     int axis = ms_axis_of(c->attrs[AXIS].i, &out->desc);
     int64_t done = 0;
     for (const ms_arg *x = c->in; x < c->in + c->n_in; x++) {
-        MS_TRY(ms_copy_strided(c, &x->desc, view_of(out, x, axis, done, 1), ms_strided_of(x), err));
+        MS_TRY(ms_copy_strided(c, &x->desc, ms_strided_from(out, axis, done), ms_strided_of(x), err));
         done += x->desc.dims[axis];
     }
     return MS_OK;

@@ -7,10 +7,6 @@ enum { DY, Y };
 
 static const ms_attr_def attrs[] = {{.name = "axis", .type = MS_ATTR_AXIS, .fallback.i = -1}, {0}};
 
-static int axis_of(const ms_op *op) {
-    return ms_axis_of(op->attrs[0].i, &op->in[0]->desc);
-}
-
 static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
     int axis = 0;
     c->out[0] = *c->in[0];
@@ -20,13 +16,13 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
 }
 
 static void place(ms_rule *r) {
-    ms_place_except(r, axis_of(r->op));
+    ms_place_except(r, ms_op_axis(r->op));
 }
 
 static bool expand(ms_builder *b, const ms_op *op, ms_value *const *in, ms_value **out) {
     ms_value *x = ms_emit_cast(b, in[0], MS_F32);
-    ms_value *shifted = ms_apply2(b, "sub", x, ms_emit_along(b, "reduce_max", x, axis_of(op)));
-    ms_value *powers = ms_apply(b, "exp", shifted), *total = ms_emit_along(b, "reduce_sum", powers, axis_of(op));
+    ms_value *shifted = ms_apply2(b, "sub", x, ms_emit_along(b, "reduce_max", x, ms_op_axis(op)));
+    ms_value *powers = ms_apply(b, "exp", shifted), *total = ms_emit_along(b, "reduce_sum", powers, ms_op_axis(op));
     ms_value *y = op->def->variant == LOG ? ms_apply2(b, "sub", shifted, ms_apply(b, "log", total))
                                           : ms_apply2(b, "div", powers, total);
     out[0] = ms_emit_cast(b, y, in[0]->desc.dtype);
@@ -40,7 +36,7 @@ static void grad(ms_grad *g) {
 
 static ms_softmax_args args_of(const ms_launch *c) {
     const ms_desc *x = &c->in[0].desc;
-    int axis = axis_of(c->op);
+    int axis = ms_op_axis(c->op);
     return (ms_softmax_args){.outer = ms_span(x, 0, axis),
                              .count = x->dims[axis],
                              .inner = ms_span(x, axis + 1, x->ndim),
@@ -74,7 +70,7 @@ static bool expand_grad(ms_builder *b, const ms_op *op, ms_value *const *in, ms_
         y = ms_apply(b, "exp", y);
     else
         dy = ms_apply2(b, "mul", dy, y);
-    ms_value *share = ms_apply2(b, "mul", y, ms_emit_along(b, "reduce_sum", dy, axis_of(op)));
+    ms_value *share = ms_apply2(b, "mul", y, ms_emit_along(b, "reduce_sum", dy, ms_op_axis(op)));
     out[0] = ms_emit_cast(b, ms_apply2(b, "sub", dy, share), in[DY]->desc.dtype);
     return true;
 }

@@ -22,7 +22,7 @@ static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {
 }
 
 static void place(ms_rule *r) {
-    ms_place_except(r, (int)r->op->attrs[AXIS].i);
+    ms_place_except(r, ms_op_axis(r->op));
 }
 
 static void grad(ms_grad *g) {
@@ -80,7 +80,7 @@ static ms_status infer_grad(const ms_op_def *def, ms_infer *c, ms_error *err) {
 }
 
 static void place_grad(ms_rule *r) {
-    ms_place_except(r, (int)r->op->attrs[AXIS].i);
+    ms_place_except(r, ms_op_axis(r->op));
     r->linear = MS_BIT(VALUES);
 }
 

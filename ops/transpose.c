@@ -11,15 +11,7 @@ static ms_status check_permutation(const ms_attr *axes, const ms_desc *x, ms_err
     if (axes->count != x->ndim)
         return ms_fail(err, MS_ESHAPE, "x %s has %d axes, but %d are listed; list each one once", ms_shape_str(x).text,
                        x->ndim, axes->count);
-    unsigned seen = 0;
-    for (int d = 0, axis = 0; d < x->ndim; d++) {
-        MS_TRY(ms_resolve_axis(axes->ints[d], x, &axis, err));
-        if (seen & MS_BIT(axis))
-            return ms_fail(err, MS_EINVAL, "axis %d of x %s is listed twice; list each one once", axis + 1,
-                           ms_shape_str(x).text);
-        seen |= MS_BIT(axis);
-    }
-    return MS_OK;
+    return ms_need_axes(axes, x, err);
 }
 
 static ms_status infer(const ms_op_def *def, ms_infer *c, ms_error *err) {

@@ -110,10 +110,11 @@ static ms_status infer_init(const ms_op_def *def, ms_infer *c, ms_error *err) {
     if (decays->given && decays->count != c->n_in)
         return ms_fail(err, MS_EINVAL, "apply_weight_decay has %d flags for %d parameters", decays->count, c->n_in);
     if (rings->count > 3 || (c->attrs[HIERARCHICAL].i && rings->count == 2))
-        return ms_fail(err, MS_EINVAL,
-                       "ring_ids has %d rings; give the one that sums gradients, then perhaps this rank's block, and "
-                       "for use_hierarchical_allreduce the one across the blocks",
-                       rings->count);
+        return ms_fail(
+            err, MS_EINVAL,
+            "ring_ids has %d rings; give the ring that sums the gradients, then optionally the ring that shards the "
+            "optimizer's state, and for use_hierarchical_allreduce a third across the sharding rings",
+            rings->count);
     for (int k = 0; k < rings->count; k++)
         if (rings->ints[k] != (int)rings->ints[k] || rings->ints[k] == MS_RING_NONE)
             return ms_fail(err, MS_EINVAL, "there is no ring %" PRId64, rings->ints[k]);
@@ -178,7 +179,8 @@ static ms_status launch_init(const ms_launch *c, ms_error *err) {
     ms_entry *entry;
     MS_TRY(ms_scope_entry(c->scope, c->attrs[STATE].s, &entry, err));
     if (entry->tensor || (entry->free_state && entry->free_state != free_state))
-        return ms_fail(err, MS_EINVAL, "state = '%s' is the name of something else; use another", entry->name);
+        return ms_fail(err, MS_EINVAL, "state = '%s' is already the name of a variable in the scope; use another name",
+                       entry->name);
     if (entry->free_state)
         free_state(entry->state);
     entry->state = NULL;
@@ -301,7 +303,8 @@ static ms_status take_gradients(const ms_launch *c, fused_lamb *lamb, ms_error *
         MS_TRY(find_entry(c, PARAMS + i, &entry, err));
         if (entry != expected || ms_numel(&grad->desc) != ms_optimizer_layout(lamb->optimizer)->tensors[i].count)
             return ms_fail(err, MS_EINVAL,
-                           "param %d is '%s' %s, which is not the '%s' that distributed_fused_lamb_init had there",
+                           "param %d is '%s' %s, but distributed_fused_lamb_init had '%s' in that place; give both the "
+                           "same parameters, in the same order",
                            i + 1, entry->name, ms_shape_str(&grad->desc).text, expected->name);
         lamb->gradients[i] = (ms_gradient){grad->data, grad->desc.dtype};
     }

@@ -1,6 +1,6 @@
 /* Rings made by ops, as Paddle makes them. The id that c_gen_nccl_id gives is the list of members; a transport's own
- * id (NCCL's) travels over MPI inside c_comm_init. */
-#include "vm/graph/op.h"
+ * id (NCCL's) travels over MPI inside c_comm_init. c_sync_calc_stream is Paddle's wait before a collective. */
+#include "ops/common.h"
 #include "vm/ranks/context.h"
 
 #include <inttypes.h>
@@ -114,16 +114,6 @@ const ms_op_def ms_op_c_comm_init = {
     .launch = launch_init,
 };
 
-static ms_status infer_sync(const ms_op_def *def, ms_infer *c, ms_error *err) {
-    (void)def, (void)err;
-    c->out[0] = *c->in[0];
-    return MS_OK;
-}
-
-static void grad_sync(ms_grad *g) {
-    g->din[0] = g->dout[0];
-}
-
 static ms_status launch_sync(const ms_launch *c, ms_error *err) {
     if (c->out[0].data != c->in[0].data)
         MS_TRY(c->device->ops->copy(c->device, c->out[0].data, c->in[0].data, ms_desc_bytes(&c->in[0].desc), err));
@@ -135,8 +125,8 @@ const ms_op_def ms_op_c_sync_calc_stream = {
     .inputs = {{.name = "x"}},
     .outputs = {{.name = "out"}},
     .flags = MS_OP_EFFECT,
-    .infer = infer_sync,
-    .grad = grad_sync,
+    .infer = ms_infer_same,
+    .grad = ms_grad_identity,
     .launch = launch_sync,
     .overwrites = MS_BIT(0),
 };

@@ -157,11 +157,11 @@ t.test("mistakes give the script's line and the sizes", function()
     { "axis -1 is not in [2, 4, 5, 6], or is listed twice", ms.rfft, x, { 4, -1 } },
     { "no axis is listed", ms.rfft, x, {} },
     { "not 'unit'", ms.rfft, x, 4, { norm = "unit" } },
-    { "axis 2 of x [3, 0] must have 1 to", ms.rfft, ms.ones { 3, 0 } },
+    { "axis 2 of x [3, 0] must have a size from 1 to", ms.rfft, ms.ones { 3, 0 } },
     { "cast it", ms.rfft, ms.arange(4) },
     { "the spectrum is [2, 4, 5, 6]; give it a last axis of 2", ms.irfft, x },
     { "has 1 modes on axis 2; give `size`", ms.irfft, ms.ones { 3, 1, 2 } },
-    { "6 positions have 1 to 4 modes, not 5", ms.op, "rfft", { x }, { modes = 5 } },
+    { "a signal of length 6 has 1 to 4 modes, not 5", ms.op, "rfft", { x }, { modes = 5 } },
     { "axis 3 of batch.x [2, 4, 5, 6] has room for modes = 2, not 12", ms.models.fno {}, { x = x } },
     { "modes has 1 entries", ms.models.fno { modes = { 2 } }, { x = x } },
   } do
