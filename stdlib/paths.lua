@@ -21,4 +21,13 @@ function paths.join(dir, name)
   return dir:sub(-1) == "/" and dir .. name or dir .. "/" .. name
 end
 
+---@return string? folder for what Moonshard caches; nil if the environment names no home
+function paths.cache()
+  local base, home = os.getenv "XDG_CACHE_HOME", os.getenv "HOME"
+  if base and base ~= "" then
+    return base .. "/moonshard"
+  end
+  return home and home .. "/.cache/moonshard"
+end
+
 return paths

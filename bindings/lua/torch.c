@@ -84,7 +84,7 @@ static int l_open(lua_State *L) {
     lua_settop(L, 1);
     ms_torch **slot = (ms_torch **)ms_lua_new(L, TORCH, sizeof(ms_torch *));
     ms_error err;
-    ms_lua_try(L, ms_torch_open_within(path, start, bytes, slot, &err), &err);
+    ms_lua_try(L, ms_torch_open(path, start, bytes, slot, &err), &err);
     lua_newtable(L);
     lua_newtable(L);
     int count;

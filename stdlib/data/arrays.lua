@@ -36,7 +36,7 @@ return function(named, given)
     arrays[name] = as_corpus(check.argument("data.arrays", "each feed's name", name, "string"), array)
     leader, may_change = leader or name, may_change or check.is_tensor(array)
     if arrays[name].size ~= arrays[leader].size then
-      local message = "data.arrays: '%s' has %d rows, but '%s' has %d; give each a row for every sample"
+      local message = "data.arrays: '%s' has %d rows, but '%s' has %d; all arrays need the same number of rows"
       check.fail(message, name, arrays[name].size, leader, arrays[leader].size)
     end
   end

@@ -72,11 +72,11 @@ end
 ---@param weights? number[] by default their counts
 ---@return ms.data.Samples
 return function(parts, weights)
-  local counts, is_timely = {}, false
+  local counts, is_impure = {}, false
   for i, part in ipairs(check.argument("data.blend", "the datasets", parts, "table")) do
     check.argument("data.blend", ("dataset %d's batch"):format(i), type(part) == "table" and part.batch, "function")
     counts[i] = not weights and part.count
-    is_timely = is_timely or dataset.rows_apart(part) ~= part
+    is_impure = is_impure or dataset.rows_apart(part) ~= part
   end
   local sums = corpus.running_sums("data.blend", weights or counts)
   if #sums - 1 ~= #parts then
@@ -97,7 +97,7 @@ return function(parts, weights)
       rows[row] = dataset.rows(run.batch, place, place)
     end
     return dataset.stack("data.blend", rows)
-  end, is_timely)
+  end, is_impure)
   made.record_lengths = record_lengths(parts, "record_lengths")
   made.target_lengths = record_lengths(parts, "target_lengths")
   made.length = made.record_lengths and parts[1].length

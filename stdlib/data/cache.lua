@@ -8,18 +8,15 @@ local inputs = require "moonshard.data.inputs"
 local json = require "moonshard.json"
 local new_builder = require "moonshard.data.builder"
 local new_skipped = require "moonshard.data.skipped"
+local paths = require "moonshard.paths"
 
 local VERSION = "3" -- raise it when the same input comes to give other tokens
 local BEAT_SECONDS = 0.25
 
 ---@return string
 local function default_folder()
-  local base = os.getenv "XDG_CACHE_HOME"
-  if not base or base == "" then
-    local home = os.getenv "HOME" or check.fail "HOME is not set, so tokens have no cache; give --data-cache-path"
-    base = home .. "/.cache"
-  end
-  return base .. "/moonshard/tokens"
+  local base = paths.cache() or check.fail "cannot cache the tokens: HOME is not set; give --data-cache-path"
+  return base .. "/tokens"
 end
 
 ---Whether Lua tokenizes it, and not the threads of the core.
@@ -76,7 +73,7 @@ local function build(prefix, list, tokenizer, recipe)
     return core.build_corpus(prefix, tokenizer.native, list, recipe)
   end)
   if not made then
-    check.fail("%s; name another place for the tokens with --data-cache-path", builder)
+    check.fail("%s; choose another folder for the token cache with --data-cache-path", builder)
   end
   local _ <close> = builder
   local start, last = ms.time(), ms.time()

@@ -71,8 +71,8 @@ function Classes:id(name)
 end
 
 ---@private
----@return string? label the first that is no class
-function Classes:stranger()
+---@return string? label the first that is not a class
+function Classes:unknown_label()
   for name in sorted.pairs(self.counts) do
     if not self:id(name) then
       return name
@@ -88,7 +88,8 @@ function Classes:own_labels()
   for name, count in sorted.pairs(self.counts) do
     local other = spellings[name:lower()]
     if other then
-      ms.notice(printable(("'%s' and '%s' are taken for one class; --label-names can part them"):format(other, name)))
+      local message = "'%s' and '%s' are treated as one class; list both in --label-names to keep them apart"
+      ms.notice(printable(message:format(other, name)))
     end
     spellings[name:lower()] = other and self.counts[other] >= count and other or name
   end
@@ -113,7 +114,7 @@ end
 ---@return boolean
 function Classes:keeps(labels)
   self:use(labels, self.distinct == #labels and not number_of(labels[1]))
-  return not self:stranger()
+  return not self:unknown_label()
 end
 
 ---@private
@@ -130,11 +131,11 @@ function Classes:check_and_report(where)
   local text, is_single = printable(check.listed(words, ", ")), self.problem_type == tasks.SINGLE
   if present < (is_single and 2 or 1) then
     local found = present == 1 and "only one class" or "no class"
-    check.fail("%s has %s: %s; give records of two or more", where, found, text)
+    check.fail("%s has %s: %s; a classifier needs examples of at least two classes", where, found, text)
   end
-  ms.notice(("%d classes%s: %s"):format(#self.labels, is_single and "" or ", of which a text has any number", text))
+  ms.notice(("%d classes%s: %s"):format(#self.labels, is_single and "" or " (multi-label)", text))
   if lone[1] and #lone < present then
-    ms.notice(printable(("only one record has %s; is that misspelt?"):format(check.listed(lone, ", or "))))
+    ms.notice(printable(("only one record has the label %s; is it a typo?"):format(check.listed(lone, ", or "))))
   end
 end
 
@@ -149,10 +150,11 @@ function Classes:settle(where, typed, model)
   self.problem_type = typed.problem_type or has.lists and tasks.MULTIPLE or are_values and "regression" or tasks.SINGLE
   if self.problem_type == "regression" then
     if typed.names and typed.names[2] then
-      check.fail "a regression gives one number, so --label-names takes one name"
+      check.fail "a regression predicts one number, so --label-names takes only one name"
     end
     self.labels = typed.names or own and #own == 1 and own or { "score" }
-    return ms.notice(("%s is taken for numbers to predict, and not for classes (--problem-type)"):format(where))
+    local message = "%s holds numbers, so this is a regression; if they are classes, give --problem-type %s"
+    return ms.notice(message:format(where, tasks.SINGLE))
   end
   local is_named = typed.names or own and self:keeps(own)
   for name in pairs(self.are_numbers and not is_named and self.counts or {}) do
@@ -165,13 +167,13 @@ function Classes:settle(where, typed, model)
     check.fail(message, where, self.distinct > MOST_CLASSES and "at least " or "", self.distinct, self.records)
   elseif typed.names then
     self:use(typed.names, not number_of(typed.names[1]))
-    local stranger = self:stranger()
-    if stranger then
-      local message = "%s has the label '%s', which is neither one of --label-names nor a place among them, from 0"
-      check.fail(message, where, printable(stranger))
+    local unknown_label = self:unknown_label()
+    if unknown_label then
+      local message = "%s has the label '%s', which is not in --label-names, and is not an index into it (from 0)"
+      check.fail(message, where, printable(unknown_label))
     end
   elseif is_named then
-    ms.notice "the labels are taken for the classes that the model has; --label-names gives others"
+    ms.notice "the labels match the model's own classes, so it keeps those; --label-names sets others"
   else
     self:use(self:own_labels())
   end
@@ -184,7 +186,7 @@ end
 function Classes:target(label)
   local target = {}
   if type(label) == "table" and self.problem_type ~= tasks.MULTIPLE then
-    return nil, "it has a list of labels, where one is expected"
+    return nil, "it has a list of labels, but this is not a multi-label problem"
   end
   for i, name in ipairs(listed(label)) do
     if self.problem_type == "regression" then
@@ -196,7 +198,7 @@ function Classes:target(label)
       local message = "the label '%s' is not a number such as 3 or 4.5; if the labels are names, give --problem-type %s"
       return nil, message:format(name, tasks.SINGLE)
     elseif not target[i] then
-      return nil, ("the label '%s' is no class of the training data, so the model could never give it"):format(name)
+      return nil, ("the label '%s' is not in the training data, so the model could never predict it"):format(name)
     end
   end
   return target

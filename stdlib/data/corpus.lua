@@ -3,6 +3,7 @@
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local folder = require "moonshard.data.folder"
 
 ---Offsets and documents count from 0. With `checked`, a call takes on trust that the file is still whole.
 ---@class ms.data.Corpus
@@ -31,7 +32,7 @@ local OPTIONS = { vocabulary = { "integer", 256, min = 1 }, name = { "string" } 
 function corpus.check(what, source)
   if type(check.argument(what, "corpus", source, "table").read) ~= "function" then
     local found = source.batch and "a dataset" or "this table"
-    check.fail("%s takes a corpus, such as ms.data.open or ms.data.npy gives, and not %s", what, found)
+    check.fail("%s takes a corpus, such as one from ms.data.open or ms.data.npy, not %s", what, found)
   end
 end
 
@@ -130,6 +131,18 @@ function corpus.decode(source, bytes, count)
   return ms.from_bytes(bytes, { count, table.unpack(source.row or {}) }, stored, dtype)
 end
 
+---@param source ms.data.Corpus
+---@param ids ms.Tensor some of its tokens
+---@param vocabulary integer
+function corpus.check_ids(source, ids, vocabulary)
+  local lowest, highest = ids:min():item(), ids:max():item()
+  if lowest < 0 or highest >= vocabulary then
+    local message = "%s has the token id %d, outside the model's vocabulary of %d; "
+      .. "give the tokenizer that made it, or a model with a larger vocabulary (--vocab-size)"
+    check.fail(message, source.name, lowest < 0 and lowest or highest, vocabulary)
+  end
+end
+
 ---Loads tokens or rows. Floats become float32, and integers int64.
 ---@param source ms.data.Corpus
 ---@param offset? integer from 0
@@ -207,6 +220,16 @@ local function documents(whole, from, to)
   return part
 end
 
+---Three parts are what --split makes. Of any other number, only the script knows the use.
+---@param whole string
+---@param weights number[]
+---@param index integer
+---@param share number
+---@return string
+local function part_name(whole, weights, index, share)
+  return folder.split_name(#weights == #folder.PARTS and folder.PARTS[index] or ("%.3g%%"):format(100 * share), whole)
+end
+
 ---Cuts a corpus into consecutive parts in proportion to the weights: by documents if it has enough, else by tokens.
 ---@param whole ms.data.Corpus
 ---@param weights number[] such as { 90, 10 }
@@ -223,7 +246,7 @@ function corpus.split(whole, weights)
   for i, weight in ipairs(weights) do
     local first, ending = math.floor(whole.size * shares[i]), math.floor(whole.size * shares[i + 1])
     parts[i] = cuts and documents(whole, cuts[i], cuts[i + 1]) or range(whole, first, ending - first)
-    parts[i].name = weight == total and whole.name or ("part %d of %s"):format(i, whole.name)
+    parts[i].name = weight == total and whole.name or part_name(whole.name, weights, i, weight / total)
     parts[i].blank = whole.blank
   end
   return table.unpack(parts)
@@ -239,7 +262,7 @@ function corpus.running_sums(what, weights)
     sums[i + 1] = sums[i] + check.argument(what, "weight " .. i, weight, { "number", min = 0, below = math.huge })
   end
   if sums[#sums] == 0 or sums[#sums] == math.huge then
-    check.fail("%s: the weights add up to %g; give some such as { 90, 10 }", what, sums[#sums])
+    check.fail("%s: the weights add up to %g; give weights such as { 90, 10 }", what, sums[#sums])
   end
   return sums
 end

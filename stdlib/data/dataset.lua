@@ -25,20 +25,20 @@ local cutters = setmetatable({}, { __mode = "k" }) -- likewise
 
 ---@param count integer?
 ---@param make fun(first: integer, size: integer): ms.data.Batch
----@param is_timely? boolean it matters when `make` is called: it runs a script's code, or reads what that can change
+---@param is_impure? boolean it matters when `make` is called: it runs a script's code, or reads what that can change
 ---@return ms.data.Samples
-function dataset.new(count, make, is_timely)
+function dataset.new(count, make, is_impure)
   local function batch(_, first, size)
     local _ <close> = ms.eager()
     first = check.argument("dataset:batch", "first", first, { "integer", min = 0 })
     return make(first, check.argument("dataset:batch", "size", size, { "integer", min = 1 }))
   end
   local made = { count = count, batch = check.entry(batch) }
-  pure[made.batch] = not is_timely
+  pure[made.batch] = not is_impure
   return made
 end
 
----Whether a batch can be read early, or twice, with no one the wiser.
+---Whether a batch can be read early, or twice, with the same result.
 ---@param samples ms.data.Samples
 ---@return boolean
 function dataset.is_pure(samples)
@@ -120,7 +120,7 @@ function dataset.stack(what, batches)
   local kind, stacked = describe_rows(batches[1]), {}
   for i = 2, #batches do
     if describe_rows(batches[i]) ~= kind then
-      local message = "%s: one sample has %s, but another has %s; give all the same feeds, padding them if need be"
+      local message = "%s: one sample has %s, but another has %s; all need the same feeds and shapes, so pad them"
       check.fail(message, what, kind, describe_rows(batches[i]))
     end
   end

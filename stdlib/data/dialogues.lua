@@ -1,5 +1,6 @@
 -- Tokenizes the records that go through a chat template, and preferences. Each becomes the sequences of one document.
 local check = require "moonshard.check"
+local joined = require("moonshard.data.lists").joined
 local records = require "moonshard.data.records"
 local templates = require "moonshard.tokenizer.templates"
 local turns = require "moonshard.data.turns"
@@ -12,13 +13,6 @@ local turns = require "moonshard.data.turns"
 ---@field system? table the turn that its key `system` makes
 local Dialogue = {}
 Dialogue.__index = Dialogue
-
----@param list any[]
----@param more any[]
----@return any[] joined a new list
-local function joined(list, more)
-  return table.move(more, 1, #more, #list + 1, table.move(list, 1, #list, 1, {}))
-end
 
 ---@param a any[]
 ---@param b any[]
@@ -84,7 +78,7 @@ end
 ---@return string
 local function as_text(key, value)
   if type(value) ~= "string" then
-    check.fail("'%s' is no string, as the first record's would have it; mend it, or give --ignore-keys %s", key, key)
+    check.fail("'%s' must be a string, not a list or an object; fix the record, or give --ignore-keys %s", key, key)
   end
   return value --[[@as string]]
 end
@@ -143,7 +137,7 @@ local function check_answered(messages, key)
       return
     end
   end
-  check.fail("'%s' has no turn of the assistant, so there is nothing to learn from it", key)
+  check.fail("'%s' has no assistant message, so there is nothing to train on", key)
 end
 
 ---A template that knows nothing of tools would leave them out, and teach the model an empty answer in place of a call.
@@ -155,11 +149,11 @@ function Dialogue:encode(messages, options)
   local all = templates.of(self.tokenizer)
   local source = (options.tools and all.tool_use or all.default or { source = "" }).source
   if options.tools and not source:find "tools" then
-    check.fail "the chat template does not write 'tools'; give --chat-template one that does, or --ignore-keys tools"
+    check.fail "the chat template ignores 'tools'; give a --chat-template that supports them, or --ignore-keys tools"
   end
   for _, message in ipairs(messages) do
     if message.tool_calls and not source:find "tool_calls" then
-      check.fail "the chat template does not write 'tool_calls'; give --chat-template one that does"
+      check.fail "the chat template ignores 'tool_calls'; give a --chat-template that supports them"
     end
   end
   return self.tokenizer:encode_chat(messages, options)
@@ -177,7 +171,7 @@ local function without_unweighted(sequences, messages)
     end
   end
   if has_zero and #answers ~= #sequences // 2 then
-    check.fail "the chat template does not keep the answers apart, so the weight 0 of one cannot be obeyed"
+    check.fail "the chat template does not separate the assistant's messages, so the 'weight' 0 cannot be applied"
   end
   local kept, unscored = {}, {}
   for i = 2, #sequences, 2 do
@@ -199,7 +193,7 @@ function Dialogue:conversation()
   if not answer[1] then
     return nil
   elseif fields.kind == "pair" and not messages[1] and answer[1].role == "assistant" then
-    check.fail "the prompt is empty, so the answer follows no turn"
+    check.fail "the prompt is empty, and a chat needs a message before the answer"
   end
   check_answered(answer, fields[#fields].key)
   messages = self:with_system(joined(messages, answer))
@@ -231,7 +225,7 @@ function Dialogue:turn_preference()
     end
   end
   if not prompt[1] then
-    check.fail "there is no prompt, and 'chosen' and 'rejected' start with different turns"
+    check.fail "there is no prompt, and 'chosen' and 'rejected' do not start with the same message"
   end
   prompt = self:with_system(prompt)
   local function encode(messages, is_prompt)
@@ -290,7 +284,7 @@ function Dialogue:preference()
   local prompt, chosen, rejected = (self.recipe.fields.templated and self.turn_preference or self.text_preference)(self)
   local count = math.min(common(prompt, chosen), common(prompt, rejected))
   if math.min(#chosen, #rejected) <= math.max(count, 1) then
-    check.fail "'chosen' or 'rejected' has no token to score"
+    check.fail "'chosen' or 'rejected' is empty: it has no token after the prompt"
   end
   return {
     table.move(prompt, 1, count, 1, {}),

@@ -57,7 +57,7 @@ function fingerprint.check_copies(corpus)
       local message = "%s has %d %s here, but %d on rank %d; give every host the same files"
       check.fail(message, corpus.name, corpus.size, corpora.unit(corpus), facts[1], i - 1)
     elseif facts[2] ~= hash then
-      check.fail("%s has other content here than on rank %d; give every host the same files", corpus.name, i - 1)
+      check.fail("%s is different here and on rank %d; give every host the same files", corpus.name, i - 1)
     end
   end
 end

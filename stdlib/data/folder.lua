@@ -29,7 +29,7 @@ local ENDINGS = { "", "set", "data", "dataset", "split" }
 ---@return string[] found from the root
 local function walk(root, below, depth, found)
   if depth > MOST_DEPTH then
-    local message = "'%s' is more than %d folders deep, which is the limit; is a link in a circle?"
+    local message = "'%s' is more than %d folders deep, which is the limit; is there a loop of symbolic links?"
     check.fail(message, root .. below, MOST_DEPTH)
   end
   for _, name in ipairs(core.list_folder(root .. below)) do
@@ -106,6 +106,13 @@ local function group(root, names, part_of)
   return parts
 end
 
+---@param part string such as "train"
+---@param whole string
+---@return string name for messages
+function folder.split_name(part, whole)
+  return ("the %s split of %s"):format(part == "train" and "training" or part, whole)
+end
+
 ---@param name string
 ---@return string? part that it names in any way
 function folder.part_of(name)
@@ -133,7 +140,7 @@ local function is_about(name)
   return false
 end
 
----A packed file is a copy, and no data, if the same name is there unpacked or packed in another way.
+---A compressed file is only a copy if the same name is there uncompressed, or compressed in another way.
 ---@param names string[] in order, so "a.csv" is before "a.csv.gz"
 ---@param any_kind boolean
 ---@return table<string, integer> kinds of those that are data
@@ -175,8 +182,8 @@ local function split(root, names)
   if not (parts.validation or parts.test) then
     return nil
   elseif parts.train and parts.none then
-    local message = "'%s' and '%s' are named as parts of a split, but '%s' is not; rename or move it, or name the "
-      .. "files with --train-data-path, --valid-data-path and --test-data-path"
+    local message = "'%s' and '%s' are named as splits, but '%s' is not; rename or move it, or name the files with "
+      .. "--train-data-path, --valid-data-path and --test-data-path"
     check.fail(message, parts.train[1], (parts.validation or parts.test)[1], parts.none[1])
   end
   parts.train, parts.none = parts.train or parts.none, nil
@@ -205,7 +212,8 @@ function folder.read(path, format)
     for _, other in ipairs(found.others) do
       formats.check_name(other)
     end
-    local message = "the folder '%s' has no .jsonl, .parquet, .json, .txt, .csv or .tsv files; name others one by one"
+    local message = "the folder '%s' has no .jsonl, .parquet, .json, .txt, .csv or .tsv files; to read other files, "
+      .. "list their paths"
     check.fail(message, path)
   end
   found.parts = split(root, names)

@@ -8,20 +8,21 @@ local formats = { CHOICES = { "text", "bytes", "records" } }
 ---@field format "text"|"bytes"|"jsonl"|"json"|"table"
 ---@field separator? string of a table, with the space after it if there is one
 ---@field title_lines? integer above a table's first row
----@field packing? "gzip"|"zstd"|"xz"|"Parquet" whose rows come as JSON Lines
+---@field compression? "gzip"|"zstd"|"xz"|"Parquet" whose rows come as JSON Lines
 
 -- What is read, by the extensions that promise it. A file's start says what it is.
-local PACKINGS = { gz = "gzip", zst = "zstd", zstd = "zstd", xz = "xz", parquet = "Parquet" }
+local COMPRESSIONS = { gz = "gzip", zst = "zstd", zstd = "zstd", xz = "xz", parquet = "Parquet" }
 -- What is not read: a name, its extensions, and how it starts.
 local UNREAD = {
-  { "bzip2", " bz2 ", "^BZh%d1AY&SY" },
-  { "zip", " zip npz xlsx ", "^PK\3\4" },
-  { "tar", " tar tgz ", "^" .. ("."):rep(257) .. "ustar[ \0]+%d*\0" },
-  { "Arrow", " arrow feather ", "^ARROW1\0" },
-  { "packed", "", "^\31\139" }, -- these are found only inside another packing
-  { "packed", "", "^\40\181\47\253" },
-  { "packed", "", "^\2537zXZ" },
-  { "packed", "", "^PAR1\21" },
+  { "a bzip2", " bz2 ", "^BZh%d1AY&SY" },
+  { "an Excel", " xlsx xls " },
+  { "a zip", " zip npz ", "^PK\3\4" },
+  { "a tar", " tar tgz ", "^" .. ("."):rep(257) .. "ustar[ \0]+%d*\0" },
+  { "an Arrow", " arrow feather ", "^ARROW1\0" },
+  { "a twice-compressed", "", "^\31\139" }, -- these are found only inside a compressed file
+  { "a twice-compressed", "", "^\40\181\47\253" },
+  { "a twice-compressed", "", "^\2537zXZ" },
+  { "a compressed Parquet", "", "^PAR1\21" },
 }
 local SEPARATORS = { "\t", ",", ";", "|" }
 local MOST_LINES, MOST_TITLE_LINES, FEWEST_ROWS = 50, 5, 5
@@ -36,7 +37,7 @@ end
 ---@return string path without the extension of a compression
 function formats.unpacked(path)
   local extension = formats.extension(path)
-  return PACKINGS[extension] and extension ~= "parquet" and path:sub(1, -#extension - 2) or path
+  return COMPRESSIONS[extension] and extension ~= "parquet" and path:sub(1, -#extension - 2) or path
 end
 
 ---Refuses the archives and binary tables that are not read.
@@ -46,8 +47,9 @@ function formats.check_name(path, head)
   local extension = (" %s "):format(formats.extension(formats.unpacked(path)))
   for _, unread in ipairs(UNREAD) do
     local name, extensions, start = table.unpack(unread)
-    if extensions:find(extension, 1, true) or head and head:find(start) then
-      check.fail("'%s' holds a %s file, which is not read; unpack it to text, JSON Lines or CSV first", path, name)
+    if extensions:find(extension, 1, true) or head and start and head:find(start) then
+      local message = "'%s' is %s file, which is not supported; unpack or convert it to text, JSON Lines or CSV"
+      check.fail(message, path, name)
     end
   end
 end
@@ -177,7 +179,7 @@ local function of_text(path, head, wanted)
   local extension = formats.extension(formats.unpacked(path))
   local format = guess(extension, has_returns and head:gsub("\r", "\n") or head, wanted)
   if has_returns and (format.format == "jsonl" or format.format == "table") then
-    check.fail("the lines of '%s' end with a carriage return alone; save it with LF or CRLF", path)
+    check.fail("the lines of '%s' end with a bare carriage return (CR); save it with LF or CRLF line endings", path)
   end
   return format
 end
@@ -185,20 +187,19 @@ end
 ---@param path string
 ---@param head string the start of its text
 ---@param wanted { format?: string, keys: string[] } as the user gave them
----@param packing? "gzip"|"zstd"|"xz"|"Parquet" that the file has
+---@param compression? "gzip"|"zstd"|"xz"|"Parquet" that the file has
 ---@return ms.data.Format
-function formats.of(path, head, wanted, packing)
+function formats.of(path, head, wanted, compression)
   formats.check_name(path, head)
-  local promised = PACKINGS[formats.extension(path)]
-  if promised and not packing then
-    local message = "'%s' does not start as a %s file does, so it is damaged; fetch it again, or rename it if it is "
-      .. "unpacked"
+  local promised = COMPRESSIONS[formats.extension(path)]
+  if promised and not compression then
+    local message = "'%s' is damaged, or is not a %s file; download it again, or rename it if it is plain text"
     check.fail(message, path, promised)
-  elseif packing == "Parquet" and wanted.format == "text" then
+  elseif compression == "Parquet" and wanted.format == "text" then
     check.fail("'%s' is a Parquet file, which holds records; leave out --data-format text", path)
   end
-  local format = packing == "Parquet" and { format = "jsonl" } or of_text(path, head, wanted)
-  format.packing = packing
+  local format = compression == "Parquet" and { format = "jsonl" } or of_text(path, head, wanted)
+  format.compression = compression
   return format
 end
 
@@ -213,12 +214,12 @@ local function unpacked_name(format)
 end
 
 ---@param format ms.data.Format
----@return string name for messages
+---@return string name for messages. The cache of tokens is keyed by it too
 function formats.name(format)
-  if format.packing == "Parquet" then
+  if format.compression == "Parquet" then
     return "Parquet"
   end
-  return unpacked_name(format) .. (format.packing and " in " .. format.packing or "")
+  return unpacked_name(format) .. (format.compression and " in " .. format.compression or "")
 end
 
 return formats

@@ -3,6 +3,7 @@
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local corpora = require "moonshard.data.corpus"
+local extend = require("moonshard.data.lists").extend
 local random = require "moonshard.data.random"
 
 ---@class ms.data.InfillOptions
@@ -32,14 +33,6 @@ local function marker(tokenizer, role)
     or tokenizer:id(("<|%s|>"):format(name))
 end
 
----@param list integer[]
----@param ... integer[]
-local function extend(list, ...)
-  for _, ids in ipairs { ... } do
-    table.move(ids, 1, #ids, #list + 1, list)
-  end
-end
-
 ---Cuts between any two characters, so that the model also sees words that are broken off.
 ---@param tokenizer ms.Tokenizer
 ---@param ids integer[]
@@ -65,7 +58,7 @@ return function(source, given)
   local o, marks = check.options("data.infilled", given, OPTIONS), {}
   local tokenizer, eod = o.tokenizer, o.eod or o.tokenizer.eod
   if source.pairs then
-    check.fail("fill-in-the-middle is for running text, but %s has whole records; leave --fim-rate out", source.name)
+    check.fail("fill-in-the-middle needs plain text, but %s holds prompts or chats; leave out --fim-rate", source.name)
   end
   for role in ("prefix suffix middle"):gmatch "%S+" do
     local message = "fill-in-the-middle needs the token <FIM_%s>, <fim_%s> or <|fim_%s|>; give a tokenizer that has it"

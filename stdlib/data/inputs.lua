@@ -35,7 +35,8 @@ local function damage_guard(list, reader)
   local function close(_, fault)
     local _ <close> = reader
     for _, input in ipairs(type(fault) == "string" and list or {}) do
-      if input.size and input.packing and input.packing ~= "Parquet" and fault:find(input.path .. ":", 1, true) then
+      local is_archive = input.compression and input.compression ~= "Parquet"
+      if input.size and is_archive and fault:find(input.path .. ":", 1, true) then
         local again <close> = core.open_text(input.path)
         again:skip(MOST_VERIFIED_BYTES)
       end
@@ -94,9 +95,9 @@ local function describe(path, wanted, reads_record)
   if wanted.format == "bytes" then
     return { path = path, format = "bytes", size = size }
   end
-  local reader, head, packing = core.open_text(path)
+  local reader, head, compression = core.open_text(path)
   local _ <close> = size and reader
-  local input = formats.of(path, head, wanted, packing) --[[@as ms.data.Input]]
+  local input = formats.of(path, head, wanted, compression) --[[@as ms.data.Input]]
   input.path, input.size, input.reader = path, size, not size and reader or nil
   if reads_record and input.format ~= "text" then
     local _ <close> = damage_guard { input }
@@ -180,9 +181,9 @@ function inputs.tokenize(builder, list, options)
     end
   until now.done
   if now.documents == 0 and skipped.faults[1] then
-    check.fail("%s has no good record; the first bad one is %s", options.name, skipped.faults[1])
+    check.fail("%s has no valid record; the first error is at %s", options.name, skipped.faults[1])
   elseif now.documents == 0 then
-    check.fail("%s is empty, or all its texts are; give some text", options.name)
+    check.fail("%s is empty, or has only empty texts", options.name)
   end
   now.faults = skipped.faults[1] and skipped.faults
   return now
@@ -214,19 +215,22 @@ function inputs.report(source, fields, counts)
   end
   local files = source.others and ", from " .. some_files(#source.list, source.list[1].path) or ""
   local noun = fields.kind or source.leader and "record" or "document"
-  local empty = counts.empty > 0 and (" (and %d empty, left out)"):format(counts.empty) or ""
+  local empty = counts.empty > 0 and (" (and %d empty, skipped)"):format(counts.empty) or ""
   if counts.faults then
     empty = ("%s (and %d bad, skipped)"):format(empty, #counts.faults)
     local skipped = new_skipped(#counts.faults)
     skipped:add_all(counts.faults)
     skipped:print()
   end
-  local scored = source.leader and records.describe(fields, source.leader.record, counts.used) or "all is scored"
+  local scored = "the loss covers all tokens"
+  if source.leader then
+    scored = records.describe(fields, source.leader.record, counts.used)
+  end
   if source.others and source.others[1] then
-    scored = ("%s; left out: %s"):format(scored, some_files(#source.others, source.others[1]))
+    scored = ("%s; ignored: %s"):format(scored, some_files(#source.others, source.others[1]))
   end
   local amount = inputs.counted(counts.documents, noun) .. empty .. ", " .. inputs.counted(counts.tokens, "token")
-  amount = counts.scored and ("%s (%d scored)"):format(amount, counts.scored) or amount
+  amount = counts.scored and ("%s (%d in the loss)"):format(amount, counts.scored) or amount
   ms.notice(("read %s as %s%s: %s; %s"):format(source.name, table.concat(names, " and "), files, amount, scored))
 end
 

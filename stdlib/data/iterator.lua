@@ -49,7 +49,7 @@ local function starter(source)
   local spent = false
   return function(pass)
     if spent then
-      check.fail("%s: an iterator cannot start again; give a function that returns a fresh one at each call", WHAT)
+      check.fail("%s: the iterator is used up; for another pass, give a function that returns a fresh iterator", WHAT)
     end
     local results = table.pack(source(pass))
     if type(results[1]) == "function" then
@@ -149,7 +149,7 @@ return function(source, given)
   return setmetatable(samples, {
     __index = function(_, key)
       if key == "count" then
-        check.fail("%s: the number of samples is needed here, as for a validation; give the option count", WHAT)
+        check.fail("%s: the number of samples is needed here, such as for validation; give the option count", WHAT)
       end
     end,
   })

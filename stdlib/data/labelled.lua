@@ -6,7 +6,7 @@ local formats = require "moonshard.data.formats"
 local inputs = require "moonshard.data.inputs"
 local json = require "moonshard.json"
 local new_skipped = require "moonshard.data.skipped"
-local printable = require "moonshard.data.printable"
+local quoted = require("moonshard.data.records").quoted
 
 -- The usual columns, the likeliest first.
 local TEXTS = [[sentence1+sentence2 premise+hypothesis question1+question2 text1+text2 text_a+text_b text+text_pair
@@ -37,17 +37,6 @@ Labelled.__index = Labelled
 ---@return string
 local function folded(key)
   return (key:lower():match "^%s*(.-)%s*$":gsub("[ -]", "_"))
-end
-
----@param keys string[]
----@param separator string
----@return string
-local function quoted(keys, separator)
-  local words = {}
-  for i, key in ipairs(keys) do
-    words[i] = ("'%s'"):format(printable(key:sub(1, 40)))
-  end
-  return check.listed(words, separator)
 end
 
 ---@param record table
@@ -91,11 +80,11 @@ local function label_of(value, key)
   for i = 1, is_list and #value or 1 do
     names[i] = name_of(is_list and value[i] or not is_list and value)
     if not names[i] or value == nil then
-      return nil, ("there is no label under '%s'"):format(key)
+      return nil, ("the label '%s' is missing or empty"):format(key)
     elseif #names[i] > LONGEST_LABEL then
       return nil, ("'%s' holds %d bytes, and a label has at most %d"):format(key, #names[i], LONGEST_LABEL)
     elseif seen[names[i]] then
-      return nil, ("'%s' has %s twice; list the labels that apply, and not a flag for each"):format(key, names[i])
+      return nil, ("'%s' has %s twice; list the labels that apply, not a 0 or 1 for each class"):format(key, names[i])
     end
     seen[names[i]] = true
   end
@@ -111,7 +100,7 @@ function Labelled:texts_of(record)
   for i, key in ipairs(self.text_keys) do
     texts[i] = text_of(field(record, key))
     if not texts[i] then
-      return nil, ("there is no text under '%s'"):format(key)
+      return nil, ("the text '%s' is missing or empty"):format(key)
     end
   end
   return texts
@@ -217,14 +206,14 @@ return function(paths, name, options)
   local list, leader = inputs.list(paths, "records", known, options.skip_bad_records)
   local self = setmetatable({ name = name, list = list, keys = {}, most_bad = options.skip_bad_records }, Labelled)
   if not leader then
-    return check.fail("%s has no records; give a table whose first row names its columns, or JSON Lines", name)
+    return check.fail("%s has no records; give JSON Lines, or a CSV file with a header row", name)
   end
   for i, entry in ipairs(leader.record) do
     self.keys[i] = entry.key
   end
   local function need(what, flag, typed, usual)
-    local lacks = typed and quoted(typed, " and ") or "a usual name for the " .. what
-    local message = "%s has the columns %s, and not %s; name the %s's with %s, or add a first row that names them"
+    local lacks = typed and "not " .. quoted(typed, " and ") or "none has a usual name for the " .. what
+    local message = "%s has the columns %s, but %s; name the %s column with %s, or add a header row"
     return self:find(typed and { typed } or choices_of(usual))
       or check.fail(message, name, quoted(self.keys, ", "), lacks, what, flag)
   end

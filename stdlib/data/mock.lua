@@ -1,5 +1,6 @@
 -- Megatron's mock data, for timing a job with no file: documents of random lengths that count up from 1.
 local check = require "moonshard.check"
+local lists = require "moonshard.data.lists"
 local random = require "moonshard.data.random"
 
 local DOCUMENTS, LONGEST, BYTES = 100000, 4095, 4
@@ -8,22 +9,6 @@ local OPTIONS = {
   vocabulary = { "integer", min = 1, max = 1 << 31, required = true },
   eod = { "integer", min = 0, below = 1 << 31 },
 }
-
----@param starts integer[] rising
----@param offset integer
----@return integer i the last whose start is not after it
-local function search(starts, offset)
-  local low, high = 1, #starts
-  while low < high do
-    local middle = (low + high + 1) // 2
-    if starts[middle] <= offset then
-      low = middle
-    else
-      high = middle - 1
-    end
-  end
-  return low
-end
 
 ---100,000 documents of 1 to 4,095 tokens. Each is 1, 2, 3 and so on, modulo the vocabulary, and then `eod`.
 ---@param given { vocabulary: integer, eod?: integer } `eod` is the last id by default
@@ -40,7 +25,7 @@ return function(given)
   local counting, eod = table.concat(ids), ("<i4"):pack(options.eod or options.vocabulary - 1)
 
   local function read(offset, count)
-    local pieces, i, ending = {}, search(starts, offset), offset + count
+    local pieces, i, ending = {}, lists.count_up_to(starts, offset), offset + count
     while offset < ending do
       local stop = math.min(starts[i + 1] - 1, ending)
       pieces[#pieces + 1] = counting:sub(BYTES * (offset - starts[i]) + 1, BYTES * (stop - starts[i]))

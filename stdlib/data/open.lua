@@ -56,9 +56,9 @@ local function check_options(options)
   if options.key and options.pair_keys then
     check.fail "data.open: key and pair_keys conflict; give one of them"
   elseif has_keys and (options.format or "records") ~= "records" then
-    check.fail("data.open: keys name the fields of records, but the format is %s; leave either out", options.format)
+    check.fail("data.open: keys apply only to records, but the format is %s; remove one of the two", options.format)
   elseif options.format == "bytes" and options.tokenizer and next(options.tokenizer.files) then
-    check.fail "data.open: in the format bytes each byte is a token, so it takes no tokenizer; leave either out"
+    check.fail "data.open: the format bytes makes each byte a token, so it takes no tokenizer; remove one of the two"
   end
 end
 
@@ -69,17 +69,20 @@ local function find_files(path, options)
   local found, source = folder.read(path, options.format), { name = ("'%s'"):format(path) }
   local files, part = found and found.files or { path }, options.part or "train"
   if found and found.parts then
-    files, source.name = found.parts[part], ("the %s part of '%s'"):format(part, path)
+    files, source.name = found.parts[part], folder.split_name(part, source.name)
     if not files then
-      local message = "'%s' is split by the names of its files, and none is for the %s part; name the files to read"
+      local message = "'%s' is split by its file names, but has no %s file; give the paths of the files to read"
       check.fail(message, path, part)
     end
   elseif part ~= "train" then
-    check.fail("data.open: '%s' is no folder whose names split it, so it has no %s part; use data.split", path, part)
+    local message = "data.open: '%s' is not a folder that is split by file names, so it has no %s split; use data.split"
+    check.fail(message, path, part)
   end
   for _, file in ipairs(files) do
     if (core.stat(file) or {}).kind == "other" then
-      check.fail("'%s' is a pipe or a device, which training cannot read twice; use moonshard tokenize", file)
+      local message = "'%s' is a pipe or a device, which training cannot read twice; save it as a file, or use "
+        .. "moonshard tokenize"
+      check.fail(message, file)
     end
   end
   local keys = options.pair_keys or { options.key }
@@ -92,7 +95,7 @@ end
 ---@param input ms.data.Input
 ---@return boolean
 local function is_verbatim(input)
-  if input.packing then
+  if input.compression then
     return false
   end
   local reader <close>, length = core.open_text(input.path), 0
@@ -110,15 +113,17 @@ local function check_pairs(source, tokenizer, recipe)
   local fields = recipe.fields
   for _, input in ipairs(source.list) do
     if input.format == "text" and input.size > 0 then
-      check.fail("%s holds %ss, but '%s' is text; move it, and blend the two", source.name, fields.kind, input.path)
+      local message = "%s holds %ss, but '%s' is plain text; move it out of the folder, and give it as a path of its "
+        .. "own"
+      check.fail(message, source.name, fields.kind, input.path)
     end
   end
   if fields.templated and not tokenizer:chat_hash() then
-    local message = "%s %s, but the tokenizer has no chat template; load a model that is made for chat, or give "
+    local message = "%s %s, but the tokenizer has no chat template; use an instruction-tuned model, or give "
       .. "--chat-template FILE"
-    check.fail(message, source.name, fields.has_messages and "holds messages" or "is to be read as chat")
+    check.fail(message, source.name, fields.has_messages and "holds chat messages" or "is to be read as chat")
   elseif not (recipe.eod or recipe.apart or fields.templated) and next(tokenizer.files) then
-    local message = "%s holds %ss, but the tokenizer has no end token, so the model would never learn to stop; give "
+    local message = "%s holds %ss, but the tokenizer has no EOS token, so the model would never learn to stop; give "
       .. "the id of one with --eod-id"
     check.fail(message, source.name, fields.kind)
   end
@@ -144,7 +149,7 @@ local function open_texts(path, options)
   recipe.eod = not (is_alone or recipe.apart) and (options.eod or tokenizer.eod) or nil
   check.argument("data.open", "eod", recipe.eod or 0, { "integer", below = tokenizer.size })
   if tokenizer.bad_eod and not (is_alone or recipe.eod or recipe.apart or recipe.fields.templated) then
-    check.fail("%s needs an end token, but %s; mend that, or give --eod-id", source.name, tokenizer.bad_eod)
+    check.fail("%s needs an EOS token, but %s; fix that, or give --eod-id", source.name, tokenizer.bad_eod)
   elseif recipe.fields.kind then
     check_pairs(source, tokenizer, recipe)
     recipe.ends = tokenizer.end_tokens

@@ -1,24 +1,9 @@
 -- Packs whole records into rows. Each window of records is packed by itself, so that any row can be found again from
 -- its number, with only a count kept for each window.
+local count_up_to = require("moonshard.data.lists").count_up_to
 local random = require "moonshard.data.random"
 
 local WINDOW = 1024 -- records
-
----@param list integer[] rising
----@param value integer
----@return integer place of the first item that is not below the value
-local function lower_bound(list, value)
-  local low, high = 1, #list + 1
-  while low < high do
-    local middle = (low + high) // 2
-    if list[middle] < value then
-      low = middle + 1
-    else
-      high = middle
-    end
-  end
-  return low
-end
 
 ---Best fit, from the longest on: each goes to the row with the least room that holds it.
 ---@param items integer[] at most WINDOW
@@ -34,11 +19,11 @@ local function best_fit(items, size_of, room)
   table.sort(by_size)
   for i = #by_size, 1, -1 do
     local size, item = by_size[i] // WINDOW, items[WINDOW - by_size[i] % WINDOW]
-    local best = table.remove(open, lower_bound(open, size * WINDOW)) or room * WINDOW + #rows
+    local best = table.remove(open, count_up_to(open, size * WINDOW - 1) + 1) or room * WINDOW + #rows
     local row, rest = best % WINDOW + 1, best - size * WINDOW
     rows[row] = rows[row] or {}
     table.insert(rows[row], item)
-    table.insert(open, lower_bound(open, rest), rest)
+    table.insert(open, count_up_to(open, rest) + 1, rest)
   end
   return rows
 end
@@ -71,7 +56,7 @@ return function(count, size_of, room, options)
   end
   return total, function(index)
     local pass, position = index // total, index % total
-    local window = lower_bound(endings, position + 1)
+    local window = count_up_to(endings, position) + 1
     local rows, place = rows_of(window), position - (endings[window - 1] or 0)
     if options.shuffle then
       place = random.permutation(#rows)(random.hash(random.hash(options.seed, pass), window), place)

@@ -4,6 +4,7 @@
 -- answer and the rejected one.
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
+local lists = require "moonshard.data.lists"
 
 local paired = {}
 
@@ -20,7 +21,7 @@ function paired.of_documents(corpus)
   if corpus.pairs or corpus.blank then
     return corpus
   elseif (corpus.documents or 0) < 2 then
-    check.fail("%s is one text, and has no records to pack; leave --pack out", corpus.name)
+    check.fail("%s is a single text, so it has no records to pack; leave out --pack", corpus.name)
   end
   local records = { pairs = true, kind = "record" }
   function records.sequences(number, checked)
@@ -100,20 +101,21 @@ end
 ---@return ms.data.PairSurvey
 function paired.check(corpus, options)
   local survey, noun = paired.survey(corpus, options.length, options.long_pairs), paired.noun(corpus)
-  local message = "%d of the %d %s of %s are above the length %d, and %d fits all"
+  local message = "%d of the %d %s in %s are longer than %d tokens (the longest has %d)"
   local text = message:format(survey.long, corpus.documents, noun, corpus.name, options.length, survey.longest)
   if corpus.documents == 0 then
-    check.fail("%s has no %s; give more of them", corpus.name, noun)
+    check.fail("%s has no %s; give more data", corpus.name, noun)
   elseif survey.scored == 0 then
-    check.fail("%s; nothing would be scored, so raise --seq-length", text)
+    check.fail("%s, which leaves nothing to train on; raise --seq-length", text)
   elseif survey.long > survey.scored and not options.long_pairs then
     check.fail("%s; raise --seq-length, or give --long-pairs drop or --long-pairs cut", text)
   elseif survey.gaps[1] then
-    ms.notice(text .. "; they are left out")
+    ms.notice(text .. "; they are skipped")
   elseif survey.long > 0 and corpus.apart then
-    ms.notice(text .. "; a long prompt or completion loses its end")
+    ms.notice(text .. "; long prompts and completions are truncated")
   elseif survey.long > 0 then
-    ms.notice(("%s; they lose their end, and %d their whole completion"):format(text, corpus.documents - survey.scored))
+    local lost = corpus.documents - survey.scored
+    ms.notice(("%s; they are truncated, and %d lose their whole completion"):format(text, lost))
   end
   return survey
 end
@@ -122,16 +124,7 @@ end
 ---@param kept integer a record's number among those that are kept
 ---@return integer document
 function paired.document_of(gaps, kept)
-  local low, high = 0, #gaps
-  while low < high do
-    local middle = (low + high + 1) // 2
-    if gaps[middle] <= kept then
-      low = middle
-    else
-      high = middle - 1
-    end
-  end
-  return kept + low
+  return kept + lists.count_up_to(gaps, kept)
 end
 
 return paired

@@ -1,6 +1,7 @@
 -- Which fields of a record are read, and which of them is scored.
 local check = require "moonshard.check"
 local json = require "moonshard.json"
+local printable = require "moonshard.data.printable"
 local turns = require "moonshard.data.turns"
 
 local records = {}
@@ -91,12 +92,11 @@ end
 local function quoted(keys, separator)
   local words = {}
   for i, key in ipairs(keys) do
-    words[i] = ("'%s'"):format(key:sub(1, 40):gsub("[%c\128-\255]+", function(run)
-      return utf8.len(run) and not run:find "%c" and run or "?"
-    end))
+    words[i] = ("'%s'"):format(printable(key:sub(1, 40)):gsub("%c", "?"))
   end
   return check.listed(words, separator)
 end
+records.quoted = quoted
 
 ---@param texts table<string, string> of a record, by folded key
 ---@param outer string
@@ -115,11 +115,14 @@ local function refuse(path, record, found)
     keys[i] = field.key
   end
   if found.role and found.content then
-    check.fail("each record of '%s' is one message; list a conversation's messages under the key 'messages'", path)
+    local message = "each record of '%s' is a single message; put a conversation's messages in a list under the key "
+      .. "'messages'"
+    check.fail(message, path)
   end
-  local message = "'%s' holds records with the keys %s, and no 'text', 'messages', 'prompt' with 'completion', or "
-    .. "'chosen' with 'rejected'; name the text's key with --json-keys or a pair's with --pair-keys (and for a chat "
-    .. "model --pair-format chat), run classify if they have labels, or give --data-format text if it is prose"
+  local message = "cannot tell what to train on in '%s': its records have the keys %s, but no 'text', 'messages', "
+    .. "'prompt' with 'completion', or 'chosen' with 'rejected'; name the text with --json-keys KEY, or a prompt and "
+    .. "its completion with --pair-keys KEY KEY (add --pair-format chat for a chat model). For labelled texts, run "
+    .. "classify; for plain text, give --data-format text"
   check.fail(message, path, #keys > 0 and quoted(keys, ", ") or "none")
 end
 
@@ -132,8 +135,8 @@ local function find_pair(path, record, texts, found)
   for _, pair in ipairs(PAIRS) do
     if found[pair[1]] and found[pair[2]] then
       if found.text and not (holds(texts, "text", pair[1]) and holds(texts, "text", pair[2])) then
-        local message = "'%s' has a 'text' beside '%s' and '%s', and it is not made of them; give --json-keys text, "
-          .. "or --pair-keys with the prompt's keys and then the completion's"
+        local message = "'%s' has both a 'text' and the pair '%s' and '%s', which differ; choose with --json-keys "
+          .. "text, or with --pair-keys PROMPT COMPLETION"
         check.fail(message, path, pair[1], pair[2])
       end
       return pair
@@ -279,7 +282,7 @@ function records.fields(input, keys, has_template)
   fields.of_messages, fields.templated = of_messages, fields.has_messages or format == "chat"
   fields.passes_template = has_template and not (fields.templated or format or fields.shares_start)
   if fields.templated and fields.shares_start and not fields.has_messages then
-    check.fail("'%s' has no prompt to make the user's turn of; give --pair-format plain", input.path)
+    check.fail("'%s' has no prompt to use as the user's message; give --pair-format plain", input.path)
   end
   return fields
 end
@@ -288,22 +291,23 @@ end
 ---@param prompt string[] the keys of it that some record had
 ---@return string text says what is scored
 local function scoring(fields, prompt)
-  local last, answers = fields[#fields].key, "'chosen' and 'rejected' are"
+  local last, answers = fields[#fields].key, "'chosen' and 'rejected'"
   if fields.kind == "conversation" then
-    local text = "the chat template renders %s, and only the assistant's turns are scored"
+    local text = "the chat template renders %s, and the loss covers only the assistant's turns"
     return text:format(quoted({ last, table.unpack(prompt) }, " with "))
   elseif not fields.kind then
-    return ("all of '%s' is scored"):format(last)
+    return ("the loss covers all of '%s'"):format(last)
   elseif fields.kind == "pair" then
-    answers = ("'%s' is"):format(last)
+    answers = ("'%s'"):format(last)
   end
   if fields.shares_start then
-    local text = "the prompt is what 'chosen' and 'rejected' start with, and only the rest of each is scored"
+    local text = "the prompt is the common start of 'chosen' and 'rejected', and the loss covers only the rest"
     return fields.templated and text .. ", as the chat template renders it" or text
   elseif fields.templated then
-    return ("the chat template makes the prompt of %s, and only %s scored"):format(quoted(prompt, " + "), answers)
+    local message = "the chat template renders the prompt from %s, and the loss covers only %s"
+    return message:format(quoted(prompt, " + "), answers)
   end
-  return ("the prompt is %s, and only %s scored"):format(quoted(prompt, " + blank line + "), answers)
+  return ("the prompt is %s, and the loss covers only %s"):format(quoted(prompt, " + blank line + "), answers)
 end
 
 ---@param fields ms.data.Fields

@@ -42,27 +42,15 @@ local OPTIONS = {
 ---@field restart? "pass"|"sample"|"never" where such a row's feed `reset` is true; reset_attention adds documents
 
 ---@param corpus ms.data.Corpus
----@param ids ms.Tensor
----@param vocabulary integer
-local function check_ids(corpus, ids, vocabulary)
-  local lowest, highest = ids:min():item(), ids:max():item()
-  if lowest < 0 or highest >= vocabulary then
-    local message = "%s has the token id %d, outside the model's vocabulary of %d; "
-      .. "give the tokenizer that made it, or a model with a larger vocabulary (--vocab-size)"
-    check.fail(message, corpus.name, lowest < 0 and lowest or highest, vocabulary)
-  end
-end
-
----@param corpus ms.data.Corpus
 ---@param rows string[] of length + 1 tokens each
 ---@param options ms.data.SampleOptions
----@param starting? boolean[][] for streams: whether each row starts anew; by default all do
+---@param starting? boolean[][] for streams: whether each row starts again; by default all do
 ---@return ms.data.Batch
 local function feeds(corpus, rows, options, starting)
   local length = options.length
   local ids = corpora.decode(corpus, table.concat(rows), #rows * (length + 1)):reshape { #rows, length + 1 }
   if options.vocabulary then
-    check_ids(corpus, ids, options.vocabulary)
+    corpora.check_ids(corpus, ids, options.vocabulary)
   end
   local batch = { tokens = ids:slice(2, 1, length), labels = ids:slice(2, 2, length + 1) }
   if options.streams then
@@ -91,8 +79,8 @@ local function streams(corpus, options, count)
   local length, rows = options.length, options.streams --[[@as integer]]
   local each = count // rows
   if each == 0 then
-    local message = "%s has %d samples of length %d, too few for a batch of %d rows that each read on; "
-      .. "give more text, or lower the batch size"
+    local message = "%s has %d samples of length %d, too few for a batch of %d streams; give more text, or lower the "
+      .. "batch size"
     check.fail(message, corpus.name, count, length, rows)
   end
   local function follows_eod(offset)
@@ -119,8 +107,8 @@ end
 local function windows(corpus, options)
   local length = options.length
   if corpus.size <= length then
-    local message = "%s has %d %s, too short for one sample of length %d and its last label; "
-      .. "give more text or a shorter sequence length"
+    local message = "%s has %d %s, too short for one sample of length %d plus its last label; give more text or a "
+      .. "shorter sequence length"
     check.fail(message, corpus.name, corpus.size, corpora.unit(corpus), length)
   end
   local count = (corpus.size - 1) // length
@@ -236,7 +224,7 @@ function samples.next_token(corpus, given)
     check.fail "data.samples: streams have no feed `positions`; leave reset_positions out"
   elseif options.pack and (options.streams or corpus.kind == "preference") then
     local what = options.streams and "streams" or "preferences"
-    check.fail("%s need a row each, so they cannot be packed; leave --pack out", what)
+    check.fail("%s cannot be packed, since each needs a row of its own; leave out --pack", what)
   end
   if options.pack and corpus.blank then -- windows with the same feeds
     options.eod, options.reset_attention, options.reset_positions = 0, true, true
@@ -246,7 +234,9 @@ function samples.next_token(corpus, given)
   local count, make, record_lengths = (corpus.pairs and whole_records or windows)(corpus, options)
   local made = dataset.new(count, function(first, size)
     if size > MOST_TOKENS // length then
-      check.fail("a batch of %d samples of %d tokens is above the limit of 2^27 tokens; lower either", size, length)
+      local message = "a batch of %d samples of %d tokens is above the limit of 2^27 tokens; lower the batch size or "
+        .. "the sequence length"
+      check.fail(message, size, length)
     end
     return make(first, size)
   end)
@@ -264,7 +254,7 @@ end
 function samples.plain(what, corpus, length, o)
   corpora.check(what, corpus)
   if corpus.pairs then
-    check.fail("%s: %s holds prompts and completions, but this kind of sample is cut from text", what, corpus.name)
+    check.fail("%s: %s holds prompts and completions, but this model trains on plain text", what, corpus.name)
   end
   return samples.next_token(corpus, { length = length, seed = o.seed, shuffle = o.shuffle, vocabulary = o.vocabulary })
 end

@@ -1,5 +1,6 @@
 -- A text, or a pair of texts, as a classifier reads it: with the tokenizer's markers, and cut to a length.
 local check = require "moonshard.check"
+local joined = require("moonshard.data.lists").joined
 local padding = require "moonshard.data.padding"
 
 ---@class ms.data.Segments
@@ -12,16 +13,6 @@ local padding = require "moonshard.data.padding"
 ---@field private pad integer
 local Segments = {}
 Segments.__index = Segments
-
----@param ... integer[]
----@return integer[]
-local function joined(...)
-  local all = {}
-  for _, list in ipairs { ... } do
-    table.move(list, 1, #list, #all + 1, all)
-  end
-  return all
-end
 
 ---Of a pair that is too long, the longer text loses its end first.
 ---@param texts string[]

@@ -14,9 +14,9 @@ Skipped.__index = Skipped
 function Skipped:add(fault)
   fault = printable(fault)
   if self.limit == 0 then
-    check.fail("%s (--skip-bad-records N leaves out up to N such records)", fault)
+    check.fail("%s (--skip-bad-records N skips up to N such records)", fault)
   elseif #self.faults == self.limit then
-    local message = "%s (this is bad record %d, above --skip-bad-records %d; the first is at %s)"
+    local message = "%s (that makes %d bad records, more than --skip-bad-records %d; the first is at %s)"
     check.fail(message, fault, self.limit + 1, self.limit, self.faults[1]:match "^(.-): " or self.faults[1])
   end
   self.faults[#self.faults + 1] = fault

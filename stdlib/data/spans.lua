@@ -69,10 +69,12 @@ return function(corpus, given)
   local o = check.options("data.spans", given, OPTIONS)
   local kept, hidden, spans = counts(o)
   if spans > #o.sentinels then
-    local message = "a sample of %d tokens has %d spans, but there are %d sentinels; use a shorter one or longer spans"
+    local message = "a sample of %d tokens has %d spans, but there are only %d sentinel tokens; use shorter samples or "
+      .. "longer spans"
     check.fail(message, o.length, spans, #o.sentinels)
   elseif hidden + spans + 1 > (o.most_targets or math.huge) then
-    local message = "a sample of %d tokens has a target of %d, above the decoder's limit of %d; raise that"
+    local message = "a sample of %d tokens has a target of %d, above the decoder's limit of %d; raise "
+      .. "--decoder-seq-length"
     check.fail(message, o.length, hidden + spans + 1, o.most_targets)
   end
   local windows = samples.plain("data.spans", corpus, kept + hidden, o)

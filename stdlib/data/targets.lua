@@ -39,7 +39,7 @@ local function count_lengths(corpus, o)
     for side, size in ipairs(is_kept and { completion - start, ending - completion } or {}) do
       local length = math.min(size + 1, o.length)
       if side == 2 and length > (o.most_targets or length) then
-        local message = "%s has a target of %d tokens, above the decoder's limit of %d; raise that"
+        local message = "%s has a target of %d tokens, above the decoder's limit of %d; raise --decoder-seq-length"
         check.fail(message, corpus.name, length, o.most_targets)
       end
       counts[side][length] = (counts[side][length] or 0) + 1
@@ -56,7 +56,7 @@ return function(corpus, given)
   corpora.check(WHAT, corpus)
   local o = check.options(WHAT, given, OPTIONS)
   if not corpus.apart then
-    check.fail("%s: %s holds no pairs that were opened with `apart`", WHAT, corpus.name)
+    check.fail("%s: %s must hold prompts and completions, and be opened with `apart = true`", WHAT, corpus.name)
   end
   local gaps = paired.check(corpus, o).gaps
   local count, lengths = corpus.documents - #gaps, { o.length }
@@ -64,12 +64,11 @@ return function(corpus, given)
 
   local function read(first, ending)
     local size = math.min(ending - first, o.length - 1)
-    local ids = corpora.decode(corpus, corpus.read(first, size, true), size):totable()
-    for _, id in ipairs(o.vocabulary and ids or {}) do
-      if id >= o.vocabulary then
-        check.fail("%s has the token id %d, outside the model's vocabulary of %d", corpus.name, id, o.vocabulary)
-      end
+    local tokens = corpora.decode(corpus, corpus.read(first, size, true), size)
+    if o.vocabulary and size > 0 then
+      corpora.check_ids(corpus, tokens, o.vocabulary)
     end
+    local ids = tokens:totable()
     ids[#ids + 1] = ids[#ids] ~= o.eos and o.eos or nil
     return ids
   end

@@ -64,8 +64,8 @@ local function vocabulary_of(path, options)
   local own = core.stat(meta) and core.nanogpt_vocabulary(meta)
   if tokenizer and next(tokenizer.files) then
     if own and (own > tokenizer.size + 1024 or own < tokenizer.size // 2) then -- either may be padded
-      local message = "'%s' gives '%s' a vocabulary of %d, but the tokenizer has %d, so the ids would mean other "
-        .. "tokens; train on the text itself, or without that tokenizer"
+      local message = "'%s' says that '%s' has a vocabulary of %d, but the tokenizer has %d, so the ids would mean "
+        .. "other tokens; train on the original text, or without this tokenizer"
       check.fail(message, meta, path, own, tokenizer.size)
     end
     return tokenizer.size, "the tokenizer's"
@@ -98,7 +98,7 @@ end
 ---@return string guess
 local function open_bare(path, bytes, head, options)
   local function refuse(message, ...)
-    local start = "'%s' has neither llm.c's header nor Megatron's .idx file beside it, so it is taken for bare tokens"
+    local start = "'%s' has no llm.c header and no Megatron .idx file beside it, so it is read as raw token ids"
     check.fail(("%s, but %s"):format(start, message), path, ...)
   end
   local stored, width = guess_type(head)
@@ -107,7 +107,8 @@ local function open_bare(path, bytes, head, options)
   elseif not head:find "[\0-\8\14-\31]" and (select(2, utf8.len(head)) or #head) > #head - 4 then
     refuse "it holds text; rename it, or give --data-format bytes"
   elseif bytes.size % width ~= 0 then
-    refuse("its %d bytes are no whole number of %s; copy it again, or save it with numpy.save", bytes.size, stored)
+    local message = "its %d bytes are not a whole number of %s values; copy it again, or save it with numpy.save"
+    refuse(message, bytes.size, stored)
   end
   local bare = { name = bytes.name, size = bytes.size // width, stored = stored }
   function bare.read(offset, count, checked)
@@ -124,7 +125,7 @@ local function open_bare(path, bytes, head, options)
       .. "or --vocab-size %d for %s vocabulary"
     check.fail(message, path, highest, fixed, size, whose)
   end
-  return bare, ("bare tokens, guessed to be of %s vocabulary of %d"):format(whose, size)
+  return bare, ("raw token ids, assuming %s vocabulary of %d"):format(whose, size)
 end
 
 ---@param path string
@@ -136,9 +137,8 @@ local function file_of(path, options)
   if not files or options.format == "bytes" or formats.extension(files[1]) ~= "bin" then
     return path
   elseif files[2] then
-    local message = "the %s part of '%s' has %d files of tokens; list them after --train-data-path and "
-      .. "--valid-data-path"
-    check.fail(message, part, path, #files)
+    local message = "%s has %d token files; list them after --train-data-path and --valid-data-path"
+    check.fail(message, folder.split_name(part, ("'%s'"):format(path)), #files)
   end
   return files[1]
 end
@@ -165,7 +165,8 @@ function tokens.open(path, options)
   end
   local documents = opened.documents and inputs.counted(opened.documents, "document") .. ", " or ""
   local amount = inputs.counted(opened.size, opened.row and "row" or "token")
-  ms.notice(("read %s as %s: %s%s of %s; all is scored"):format(opened.name, name, documents, amount, opened.stored))
+  local message = "read %s as %s: %s%s of %s; the loss covers all tokens"
+  ms.notice(message:format(opened.name, name, documents, amount, opened.stored))
   opened.pretokenized = true
   return opened
 end

@@ -34,7 +34,7 @@ return function(samples, given)
   check.argument(WHAT, "the dataset's batch", type(samples) == "table" and samples.batch, "function")
   local options = check.options(WHAT, given, OPTIONS)
   if not (options.batch_size or options.lengths) then
-    check.fail("%s: give the batch_size to choose lengths for, or the lengths", WHAT)
+    check.fail("%s: give either the option batch_size or lengths", WHAT)
   elseif not samples.record_lengths then
     return samples
   end

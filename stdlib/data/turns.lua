@@ -51,15 +51,15 @@ function turns.structure(value, what)
   if type(value) == "string" and value:find "%S" then
     local is_json, decoded = pcall(json.decode, value, nil, { ordered = true })
     if not is_json and value:find "^%s*%[?%s*{%s*'" then
-      local message = "%s has Python's quotes, as to_csv writes a list, and is not JSON; use to_json or to_parquet, or "
-        .. "apply json.dumps to the column"
+      local message = "%s is a Python literal (as pandas' to_csv writes lists), not JSON; use to_json or to_parquet, "
+        .. "or apply json.dumps to the column"
       check.fail(message, what)
     elseif not is_json or type(decoded) ~= "table" and present(decoded) then
-      check.fail("%s is text, and not a list or an object in JSON; write it as one", what)
+      check.fail("%s is plain text; it must be a JSON list or object", what)
     end
     value = decoded
   elseif type(value) == "number" or type(value) == "boolean" then
-    check.fail("%s is a %s, and not a list or an object", what, type(value))
+    check.fail("%s is a %s; it must be a list or an object", what, type(value))
   end
   return type(value) == "table" and next(value) ~= nil and value or nil
 end
@@ -77,7 +77,7 @@ local function text_of(content, what)
   for i, part in ipairs(content) do
     texts[i] = type(part) == "table" and part.text
     if type(texts[i]) ~= "string" then
-      check.fail("part %d of the content of %s is not text, and only text is read", i, what)
+      check.fail("item %d in the content of %s is not text, and only text is supported", i, what)
     end
   end
   return table.concat(texts)
@@ -124,7 +124,7 @@ local function message_of(given, what)
     check.fail("%s has no 'content'", what)
   end
   if message.weight and message.weight ~= 0 and message.weight ~= 1 then
-    check.fail("the 'weight' of %s is neither 0 nor 1", what)
+    check.fail("the 'weight' of %s must be 0 or 1", what)
   end
   message.content = message.content or ""
   return message

@@ -66,7 +66,7 @@ end)
 ---@return number?
 local function to_number(value)
   if values.kind(value) ~= "string" then
-    return value == UNDEFINED and limits.fail "an undefined value is no number" or values.number(value)
+    return value == UNDEFINED and limits.fail "an undefined value is not a number" or values.number(value)
   end
   local bytes = text.bytes(value)
   limits.scan(16 * #bytes)

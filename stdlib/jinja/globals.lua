@@ -38,7 +38,7 @@ globals.range = values.callable(function(args)
 end)
 
 globals.raise_exception = values.callable(function(args)
-  limits.fail("the template says: %s", text.bytes(printing.str(args[1] or "")))
+  limits.fail("the template raised an error: %s", text.bytes(printing.str(args[1] or "")))
 end)
 
 -- It is always midnight on 26 July 2024, so that the same records give the same tokens on any day. Llama 3's templates

@@ -13,7 +13,7 @@ local values = require "moonshard.jinja.values"
 local function import(value, label, relabel, depth)
   local kind = type(value)
   if kind == "string" then
-    return text.marked(utf8.len(value) and value or check.fail "a text for the template is not UTF-8", label)
+    return text.marked(utf8.len(value) and value or check.fail "a string given to the template is not UTF-8", label)
   elseif kind == "number" or kind == "boolean" then
     return value
   elseif value == nil or value == json.null then

@@ -42,7 +42,7 @@ end
 ---@param bytes number of a string that is about to be made
 function limits.fit(bytes)
   if bytes > limits.TEXT then
-    limits.fail("the template makes a text of more than %d MiB", limits.TEXT >> 20)
+    limits.fail("the template makes a string of more than %d MiB", limits.TEXT >> 20)
   end
 end
 

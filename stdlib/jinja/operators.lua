@@ -23,7 +23,7 @@ local function arithmetic(symbol, compute)
     if symbol == "%" and kind_of(a) == "string" then
       limits.lacks "formatting with %%"
     elseif not (x and y) then
-      limits.fail("'%s' cannot take %s and %s", symbol, values.describe(a), values.describe(b))
+      limits.fail("cannot apply '%s' to %s and %s", symbol, values.describe(a), values.describe(b))
     elseif divides and y == 0 then
       limits.fail "division by zero"
     end

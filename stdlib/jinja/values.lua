@@ -270,7 +270,8 @@ function values.bind(name, parameters, args, named)
     places[parameters[i]] = i
   end
   for _, key in ipairs(named.keys) do
-    bound[places[key] or limits.fail("'%s' takes no further argument '%s' here", name, tostring(key))] = named.map[key]
+    local message = "'%s' got an unexpected or repeated argument '%s'"
+    bound[places[key] or limits.fail(message, name, tostring(key))] = named.map[key]
   end
   return bound
 end

@@ -1,5 +1,6 @@
 -- The tokens that a folder adds to its vocabulary, from all the files that may list them, as transformers merges them.
 local check = require "moonshard.check"
+local components = require "moonshard.tokenizer.components"
 local files = require "moonshard.tokenizer.files"
 local json = require "moonshard.json"
 local sorted = require "moonshard.sorted"
@@ -41,7 +42,7 @@ function Added:put(token, id)
   if content == "" then
     return
   end
-  for _, flag in ipairs { "special", "single_word", "lstrip", "rstrip", "normalized" } do
+  for _, flag in ipairs(components.TOKEN_FLAGS) do
     entry[flag] = token[flag]
   end
   local place = self.places[content] or #self.list + 1

@@ -15,7 +15,7 @@ local components = require "moonshard.tokenizer.components"
 ---@type table<string, ms.tokenizer.Class>
 local classes = {}
 
-local MARK, END = "▁", "<|endoftext|>"
+local MARK, END = components.MARK, "<|endoftext|>"
 local QWEN_WORDS = [[(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+]]
   .. [[|\s+(?!\S)|\s+]]
 
@@ -104,15 +104,6 @@ classes.BertTokenizer = {
 }
 classes.DistilBertTokenizer = classes.BertTokenizer
 
----@param strip boolean
----@return table
-local function piece_decoder(strip)
-  local steps = { { type = "Replace", pattern = { String = MARK }, content = " " } }
-  steps[2], steps[3] = { type = "ByteFallback" }, { type = "Fuse" }
-  steps[4] = strip and { type = "Strip", content = " ", start = 1, stop = 0 } or nil
-  return { type = "Sequence", decoders = steps }
-end
-
 ---@param settings table
 ---@param scheme string where a space is put, if anywhere: before the first stretch of text, or before each
 ---@return table
@@ -122,7 +113,7 @@ local function llama(settings, scheme)
   return {
     model = { fuse_unk = true, byte_fallback = true },
     pre_tokenizer = { type = "Metaspace", replacement = MARK, prepend_scheme = scheme, split = false },
-    decoder = piece_decoder(prefix),
+    decoder = components.piece_decoder(prefix),
   }
 end
 
@@ -141,7 +132,7 @@ classes.CodeLlamaTokenizer = {
   defaults = LLAMA,
   build = function(settings)
     local built = llama(settings, "first")
-    built.model.unk_token, built.decoder = settings.unk_token, piece_decoder(true)
+    built.model.unk_token, built.decoder = settings.unk_token, components.piece_decoder(true)
     return built
   end,
   template = function(settings)
@@ -165,7 +156,7 @@ classes.GemmaTokenizer = {
     return {
       model = { fuse_unk = true, byte_fallback = true, unk_token = settings.unk_token },
       normalizer = { type = "Replace", pattern = { String = " " }, content = MARK },
-      decoder = piece_decoder(false),
+      decoder = components.piece_decoder(false),
     }
   end,
 }

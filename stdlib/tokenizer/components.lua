@@ -1,7 +1,17 @@
--- The parts of a tokenizer.json that are steps, as Lua sees them. Whether they are well formed is for the loader in C.
+-- The components of a tokenizer.json, as Lua sees them. Whether they are well formed is for the loader in C.
 local json = require "moonshard.json"
 
-local components = {}
+local components = { MARK = "▁" } -- SentencePiece's space
+components.TOKEN_FLAGS = { "special", "single_word", "lstrip", "rstrip", "normalized" }
+
+---@param strip boolean whether it drops the space that was put before the text
+---@return table decoder of SentencePiece's tokens
+function components.piece_decoder(strip)
+  local steps = { { type = "Replace", pattern = { String = components.MARK }, content = " " } }
+  steps[2], steps[3] = { type = "ByteFallback" }, { type = "Fuse" }
+  steps[4] = strip and { type = "Strip", content = " ", start = 1, stop = 0 } or nil
+  return { type = "Sequence", decoders = steps }
+end
 
 ---A component's steps, without the Sequences around them.
 ---@param component any

@@ -1,10 +1,11 @@
 -- A SentencePiece model as a tokenizer.json, for exports. transformers' own conversion depends on the class, and most
 -- classes ignore the model's normalizer.
+local components = require "moonshard.tokenizer.components"
 local json = require "moonshard.json"
 local pieces = require "moonshard.tokenizer.pieces"
 local sorted = require "moonshard.sorted"
 
-local MARK = pieces.MARK
+local MARK = components.MARK
 local NEVER = -1e9 -- the score of a piece that no text is cut into
 
 ---@param regex string
@@ -121,9 +122,6 @@ return function(tokenizer, listed)
     added_tokens[#added_tokens + 1] = entry
   end
   cuts[#cuts + 1] = isolating(whole)
-  local decoders = { { type = "Replace", pattern = { String = MARK }, content = " " } }
-  decoders[2], decoders[3] = { type = "ByteFallback" }, { type = "Fuse" }
-  decoders[4] = steps.decoder.add_dummy_prefix and { type = "Strip", content = " ", start = 1, stop = 0 } or nil
   return {
     version = "1.0",
     added_tokens = added_tokens,
@@ -131,6 +129,6 @@ return function(tokenizer, listed)
     pre_tokenizer = cuts[1] and { type = "Sequence", pretokenizers = cuts },
     model = model,
     post_processor = template_of(tokenizer),
-    decoder = { type = "Sequence", decoders = decoders },
+    decoder = components.piece_decoder(steps.decoder.add_dummy_prefix),
   }
 end

@@ -109,9 +109,9 @@ local function from_files(tokenizer, claims)
   end
   if eos and not eos.id and not leads then
     local path = tokenizer.files[files.vocabulary(tokenizer.files)]
-    return ids, ("the tokenizer's eos_token is '%s', which '%s' lacks"):format(eos.token, path)
+    return ids, ("the tokenizer's eos_token '%s' is not in '%s'"):format(eos.token, path)
   elseif listed[1] and not ids[1] then
-    local message = "the eos_token_id of '%s' is %d, and the tokenizer's ids are 0 to %d"
+    local message = "the eos_token_id of '%s' is %d, but the tokenizer's ids are 0 to %d"
     return { read.first_special(native, USUAL) }, message:format(claims.listed_in, listed[1], tokenizer.size - 1)
   end
   ids[1] = ids[1] or read.first_special(native, USUAL)

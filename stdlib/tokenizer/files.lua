@@ -2,6 +2,7 @@
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local json = require "moonshard.json"
+local paths = require "moonshard.paths"
 
 local files = { TEMPLATE = "chat_template.jinja" }
 
@@ -158,11 +159,9 @@ end
 ---@param object table
 ---@return string path
 function files.stored(object)
-  local text, base = json.encode(object, { indent = 2 }) .. "\n", os.getenv "XDG_CACHE_HOME" or ""
-  if base == "" then
-    base = (os.getenv "HOME" or check.fail "the tokenizer's settings need a cache; set XDG_CACHE_HOME") .. "/.cache"
-  end
-  local path = ("%s/moonshard/tokenizers/%016x.json"):format(base, core.hash(text))
+  local base = paths.cache() or check.fail "cannot cache the tokenizer's settings: HOME is not set; set XDG_CACHE_HOME"
+  local text = json.encode(object, { indent = 2 }) .. "\n"
+  local path = ("%s/tokenizers/%016x.json"):format(base, core.hash(text))
   if not core.stat(path) then
     core.make_folders(path:match "^(.*)/")
     core.write_file(path, text)

@@ -148,10 +148,12 @@ function Tokenizer:with_chat_template(path)
   native_of(self, "with_chat_template")
   check.argument("with_chat_template", "the path", path, "string")
   if not next(self.files) then
-    check.fail("the chat template '%s' needs a tokenizer with special tokens, not bytes; give --tokenizer", path)
+    local message = "the chat template '%s' needs a tokenizer with special tokens, but tokens are bytes here; give "
+      .. "--tokenizer"
+    check.fail(message, path)
   elseif self.sentencepiece and self.spells_markers then
-    local message = "the chat template '%s' needs special tokens, and this SentencePiece model looks for none in a "
-      .. "text; give --tokenizer a folder that also has its tokenizer_config.json"
+    local message = "the chat template '%s' needs special tokens, which a SentencePiece model alone does not "
+      .. "recognize; give --tokenizer a folder that also has its tokenizer_config.json"
     check.fail(message, path)
   end
   local copy = setmetatable({}, Tokenizer)

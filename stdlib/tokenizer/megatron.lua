@@ -73,7 +73,7 @@ function megatron.files(path, kind)
   local there = is_folder and (files.in_folder(path) or {}) or files.with_companions(files.of_model(path))
   local name = there["tokenizer.model"] and "tokenizer.model" or "spiece.model"
   if not there[name] then
-    check.fail("'%s' has no tokenizer.model or spiece.model, which a %s reads", path, kind)
+    check.fail("'%s' has no tokenizer.model or spiece.model, which --tokenizer-type %s needs", path, kind)
   end
   local found, class = { [name] = there[name] }, "TokenizersBackend" -- Megatron reads nothing beside the model
   if kind == "YuanTokenizer" then

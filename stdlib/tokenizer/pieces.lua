@@ -1,11 +1,12 @@
 -- SentencePiece's .model files. The model cuts the text; the settings beside it only add tokens and a template.
 local check = require "moonshard.check"
 local classes = require "moonshard.tokenizer.classes"
+local components = require "moonshard.tokenizer.components"
 local core = require "moonshard.core"
 local files = require "moonshard.tokenizer.files"
 local json = require "moonshard.json"
 
-local pieces = { MARK = "▁" }
+local pieces = {}
 
 -- As ms_piece_kind numbers them.
 local KINDS = { [0] = "normal", "user_defined", "unknown", "control", "unused", "byte" }
@@ -57,8 +58,8 @@ local function class_of(found, given)
   end
   local class = CLASSES[name:gsub("Fast$", "")]
   if class == nil then
-    local message = "'%s' names the class %s, whose ids may not be SentencePiece's; use the model's tokenizer.json, or "
-      .. "--tokenizer-type GPTSentencePieceTokenizer for the .model file alone"
+    local message = "'%s' names the tokenizer_class %s, which may give other ids than SentencePiece; use the model's "
+      .. "tokenizer.json, or --tokenizer-type GPTSentencePieceTokenizer for the .model file alone"
     check.fail(message, found["tokenizer_config.json"], name)
   end
   return class or nil
@@ -88,7 +89,7 @@ function pieces.class(file, found, given)
       normalizer.add_dummy_prefix, own.decoder.add_dummy_prefix = false, false
     elseif settings.legacy == false and normalizer.add_dummy_prefix and not normalizer.treat_whitespace_as_suffix then
       normalizer.add_dummy_prefix = false
-      own.pre_tokenizer = { type = "Metaspace", replacement = pieces.MARK, prepend_scheme = "first", split = false }
+      own.pre_tokenizer = { type = "Metaspace", replacement = components.MARK, prepend_scheme = "first", split = false }
     end
     return own
   end

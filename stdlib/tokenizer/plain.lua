@@ -11,7 +11,7 @@ local plain = {}
 function plain.bpe(found)
   local path = found["merges.txt"]
   if not path then
-    check.fail("'%s' needs its merges.txt, in the same folder or given by name", found["vocab.json"])
+    check.fail("'%s' needs its merges.txt; put it in the same folder, or give --merge-file", found["vocab.json"])
   end
   local vocab, merges = files.object(found["vocab.json"]), json.array()
   for number, line in ipairs(files.lines(path)) do
@@ -24,7 +24,8 @@ function plain.bpe(found)
         if vocab[lacking] then
           lacking = a .. b
         end
-        check.fail("'%s', line %d: '%s' is not in '%s'; are they a pair?", path, number, lacking, found["vocab.json"])
+        local message = "'%s', line %d: '%s' is not in '%s'; are both files from the same tokenizer?"
+        check.fail(message, path, number, lacking, found["vocab.json"])
       end
       merges[#merges + 1] = a .. " " .. b
     end

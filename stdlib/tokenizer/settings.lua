@@ -1,5 +1,6 @@
 -- What tokenizer_config.json and special_tokens_map.json say, as transformers merges them.
 local check = require "moonshard.check"
+local components = require "moonshard.tokenizer.components"
 local files = require "moonshard.tokenizer.files"
 local json = require "moonshard.json"
 local sorted = require "moonshard.sorted"
@@ -50,7 +51,7 @@ function settings.decoder(tokens)
   local listed = {}
   for _, token in ipairs(tokens) do
     local entry = { content = token.content }
-    for _, flag in ipairs { "special", "single_word", "lstrip", "rstrip", "normalized" } do
+    for _, flag in ipairs(components.TOKEN_FLAGS) do
       entry[flag] = token[flag] == true
     end
     listed[tostring(token.id)] = entry
@@ -93,7 +94,7 @@ function settings.complete(given, defaults, class, where)
   local is_usual = {}
   for _, key in ipairs(NAMES) do
     if values[key] and values[key] ~= "" and not as_token(values[key]) then
-      check.fail("'%s': %s must be a token's text, not %s", where, key, json.encode(values[key]))
+      check.fail("'%s': %s must be a string, not %s", where, key, json.encode(values[key]))
     end
     values[key], is_usual[key] = add(values[key], true), true
   end

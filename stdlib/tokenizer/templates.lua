@@ -25,7 +25,7 @@ local function listed(path, key)
   end
   for _, entry in ipairs(type(key) == "table" and key or { { name = "default", template = key } }) do
     if type(entry) ~= "table" or type(entry.name) ~= "string" or type(entry.template) ~= "string" then
-      local problem = "chat_template must be a text, or a list of objects with a name and a template"
+      local problem = "chat_template must be a string, or a list of objects with a name and a template"
       return { default = { source = "", where = ("'%s'"):format(path), problem = problem } }
     end
     found[entry.name] = { source = entry.template, where = ("the chat template in '%s'"):format(path) }
@@ -77,7 +77,7 @@ function templates.verify(tokenizer)
   if not compiled then
     check.fail("%s", problem)
   elseif not template.source:find("messages", 1, true) or template.source:find '^%s*{%s*"' then
-    check.fail("%s is no chat template; give a file of Jinja that goes through `messages`", template.where)
+    check.fail("%s is not a chat template; give a Jinja file that loops over `messages`", template.where)
   end
 end
 

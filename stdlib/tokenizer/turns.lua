@@ -280,7 +280,7 @@ local function score_tracked(tokenizer, conversation, encoded, given, wanted, sc
   for index, message in ipairs(conversation.variables.messages) do
     local calls = message.map.tool_calls
     if wanted[index] and not seen[index] then
-      check.fail("%s writes nothing of message %d, an answer to score", conversation.template.where, index)
+      check.fail("%s leaves out message %d, an assistant message to train on", conversation.template.where, index)
     elseif wanted[index] and type(calls) == "table" and calls[1] and not called[index] then
       local problem = "%s leaves out the tool calls of message %d; give a --chat-template that writes them"
       check.fail(problem, conversation.template.where, index)
@@ -334,7 +334,7 @@ function turns.encode(tokenizer, messages, options)
     score_tracked(tokenizer, conversation, encoded, given, wanted, score)
   end
   if next(wanted) and not next(scored) then
-    check.fail("%s leaves no token of the answers to score", conversation.template.where)
+    check.fail("%s leaves no assistant tokens to train on", conversation.template.where)
   end
   for place = 1, #encoded.ids do
     scored[place] = scored[place] or false

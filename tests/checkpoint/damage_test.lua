@@ -98,7 +98,7 @@ t.test("a newer format is refused, and is no reason to fall back", function()
   core.write_file(manifest, ('{"checksum": "%016x",\n%s'):format(core.hash(body), body))
   t.fails(function()
     trainer:load(dir)
-  end, "has format version 3, and this Moonshard reads 1 to 2")
+  end, "has format version 3, but this Moonshard reads versions 1 to 2")
 end)
 
 t.test("the checkpoint of format 1 still loads", { ranks = { 1, 2 } }, function()

@@ -87,7 +87,7 @@ t.test("a bad safetensors file is refused, by name", function()
   for path, reason in pairs {
     [t.file "abc"] = "cut short",
     [t.file "version https://git-lfs.github.com/spec/v1\n"] = "git lfs pull",
-    [t.file "<!DOCTYPE html>"] = "not a whole safetensors file",
+    [t.file "<!DOCTYPE html>"] = "truncated or is not a safetensors file",
     [safetensors("[]", "")] = "not a JSON object",
     [file(7, entry("a", 2, 0, 8))] = "cut short",
     [file(9, entry("a", 2, 0, 8))] = "its header describes",

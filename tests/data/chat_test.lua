@@ -90,7 +90,7 @@ t.test("tools and their calls keep the order of their keys, and a record sets th
   local expected = ("%s!u:q$;a:<%s$>;t:7$;a:<a$>"):format(tools, arguments)
   local text = line:format(tools, arguments) .. line:format(ms.json.encode(tools), ms.json.encode(arguments))
   t.equal(read(text), { expected, expected })
-  for word, cause in pairs { tools = "does not write 'tools'", tool_calls = "does not write 'tool_calls'" } do
+  for word, cause in pairs { tools = "ignores 'tools'", tool_calls = "ignores 'tool_calls'" } do
     local ignorant = coder:with_chat_template(t.file((TEMPLATE:gsub(word, "other"))))
     t.fails(function()
       data.open(t.file(text), { tokenizer = ignorant, cache = t.path() })
@@ -127,11 +127,11 @@ end)
 t.test("a bad conversation is named with its line, or skipped on request", function()
   local good = { messages = { Q1, A1 } }
   for cause, record in pairs {
-    ["'messages' has no turn of the assistant"] = { messages = { Q1 } },
+    ["'messages' has no assistant message"] = { messages = { Q1 } },
     ["message 2 of 'messages' has the role 'robot'"] = { messages = { Q1, turn("robot", "a") } },
     ["message 1 of 'messages' has no 'content'"] = { messages = { { role = "user" }, A1 } },
-    ["part 1 of the content of message 1"] = { messages = { turn("user", { { type = "image" } }), A1 } },
-    ["'messages' is text, and not a list"] = { messages = "Hello" },
+    ["item 1 in the content of message 1"] = { messages = { turn("user", { { type = "image" } }), A1 } },
+    ["'messages' is plain text"] = { messages = "Hello" },
     ["there is no key 'messages'"] = { text = "a" },
   } do
     t.fails(function()

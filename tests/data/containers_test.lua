@@ -122,21 +122,22 @@ t.test("damage is named, though a bad record or bad text comes long before the c
   local records, prose = LINES .. "{\n" .. LINES:rep(40000), "\255" .. (" a"):rep(1000000)
   for name, text in pairs { [".jsonl.gz"] = records, [".txt.gz"] = prose } do
     local bytes = packed(".gz", text)
-    refused(t.file(bytes, name), {}, name == ".txt.gz" and ":1: the text is not UTF-8" or ":4: the record is not JSON")
+    refused(t.file(bytes, name), {}, name == ".txt.gz" and ":1: the text is not UTF-8" or ":4: the record is not")
     refused(t.file(flipped(bytes, #bytes - 5, 0), name), {}, "the gzip file is damaged (incorrect data check)")
   end
 end)
 
 t.test("what is not read is named", function()
   local tar = t.run({ "-c", "-C", support.folder { a = LINES }, "a" }, { program = "tar" }).stdout
-  refused(t.file(packed(".gz", tar), ".gz"), {}, "holds a tar file")
-  refused(t.file(packed(".gz", packed(".xz", LINES))), {}, "holds a packed file")
-  refused(t.file(LINES, ".jsonl.gz"), {}, "does not start as a gzip file does")
+  refused(t.file(packed(".gz", tar), ".gz"), {}, "is a tar file")
+  refused(t.file(packed(".gz", packed(".xz", LINES))), {}, "is a twice-compressed file")
+  refused(t.file(LINES, ".jsonl.gz"), {}, "is not a gzip file")
+  refused(t.file("PK\3\4", ".xlsx"), {}, "is an Excel file")
 end)
 
 t.test("a fault that may have swallowed other records is not skipped", function()
   local options = { skip_bad_records = 9 }
-  refused(t.file('text\na\n"b\nc\nd\n', ".csv"), options, ":3: in the 3 lines from here: cell 1 starts with a quote")
+  refused(t.file('text\na\n"b\nc\nd\n', ".csv"), options, ":3: in the 3 lines that start here: cell 1 starts with")
   refused(t.file('{\n"text": "a"}\n{"text": "b"\n{"text": "c"}', ".json"), options, ":3: the record does not end")
   t.equal(texts(t.file('text\na\n"b"x\n"c\nd",e\nf\n"g\n', ".csv"), options), { "a", "f" })
 end)
@@ -180,7 +181,7 @@ t.test("without Parquet's library, or from a pipe, the message says what to do",
   t.contains(t.run(words, { env = { MOONSHARD_PARQUET_LIBRARY = "libz.so.1" } }).stderr, "is not carquet 0.")
   local shell_words = { "-c", 'cat "$0" | "$@"', words[3], t.program }
   words[3] = "/dev/stdin"
-  t.contains(t.run(support.joined(shell_words, words), { program = "sh" }).stderr, "Parquet is read from its end")
+  t.contains(t.run(support.joined(shell_words, words), { program = "sh" }).stderr, "Parquet needs a regular file")
 end)
 
 local function bare(format, ids)
@@ -197,7 +198,7 @@ t.test("bare tokens are uint16, unless their upper halves show that they are wid
   t.equal(data.tensor(data.open(t.file(bare("I4", wide), ".bin"), { vocabulary = 128256 })), wide)
   refused(t.file(bare("I2", { 1, 50257 }), ".bin"), {}, "the id 50257, outside GPT-2's vocabulary of 50257")
   refused(t.file(bare("I2", ids), ".bin"), { vocabulary = 256 }, "the token id 50256", "--vocab-size 50257")
-  refused(t.file(bare("I2", ids) .. "\0", ".bin"), {}, "19 bytes are no whole number of uint16")
+  refused(t.file(bare("I2", ids) .. "\0", ".bin"), {}, "19 bytes are not a whole number of uint16")
   refused(t.file("Some words\n ", ".bin"), {}, "it holds text")
   refused(t.file("", ".bin"), {}, "it is empty")
 end)
@@ -209,9 +210,9 @@ t.test("nanoGPT's folder is split by its names, and its meta.pkl gives the vocab
   t.equal(data.tensor(data.open(folder)), train)
   t.equal(data.tensor(data.open(folder, { part = "validation" })), { 2, 1 })
   local script = t.file(("require('moonshard').data.open %q"):format(folder))
-  t.contains(t.run({ "run", script }).stderr, "guessed to be of meta.pkl's vocabulary of 3: 10 tokens of uint16")
+  t.contains(t.run({ "run", script }).stderr, "assuming meta.pkl's vocabulary of 3: 10 tokens of uint16")
   refused(folder, { tokenizer = ms.tokenizer.load(support.TOKENIZERS .. "gpt2.json") }, "would mean other tokens")
   refused(shell.write(folder .. "/test.bin", bare("I2", { 3 })), {}, "the id 3, outside meta.pkl's vocabulary of 3")
   shell.write(folder .. "/meta.pkl", meta:sub(1, -9))
-  refused(folder, {}, "meta.pkl'", "cut short")
+  refused(folder, {}, "meta.pkl'", "ends too early")
 end)

@@ -103,7 +103,7 @@ t.test("an iterator that is read in order runs once, and serves as its own sourc
   t.equal({ samples:batch(2, 2).n, samples:batch(2, 3).n }, { { 13, 14 }, { 13, 14, 15 } })
   t.fails(function()
     samples:batch(0, 1)
-  end, "cannot start again", "a function that returns")
+  end, "is used up", "a function that returns")
 end)
 
 t.test("an iterator's mistakes are errors", function()

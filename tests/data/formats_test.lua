@@ -26,12 +26,12 @@ end)
 t.test("a damaged or mismatched index is refused with its name and the cause", function()
   local index, tokens = t.read(FIXTURES .. "wide.idx"), t.read(FIXTURES .. "wide.bin")
   for _, case in ipairs {
-    { "", tokens, "a.idx': it does not start as" },
+    { "", tokens, "a.idx': it is not a Megatron .idx file" },
     { "TNTIDX\0\0" .. index, tokens, "older 'lazy' index" },
     { patched(index, 9, "i8", 2), tokens, "version 2" },
     { patched(index, 17, "B", 7), tokens, "type code 7" },
     { patched(index, 18, "i8", 1 << 62), tokens, "4611686018427387904 sequences" },
-    { index:sub(1, -2), tokens, "do not fit" },
+    { index:sub(1, -2), tokens, "do not match" },
     { patched(index, 34, "i4", -1), tokens, "sequence 0" },
     { patched(index, 58, "i8", 16), tokens, "sequence 1 does not start where" },
     { patched(index, 90, "i8", 3), tokens, "document 1 ends before it starts" },
@@ -78,8 +78,8 @@ t.test("llm.c's files of GPT-2's and Llama 3's tokens open, and broken ones say 
   for text, part in pairs {
     [gpt2:sub(1, -2)] = "its 3 tokens take 6 bytes, but 5 follow",
     [patched(gpt2, 4, "i4", 2)] = "version 2",
-    [gpt2:sub(1025)] = "neither llm.c's header nor Megatron's .idx",
-    [gpt2:sub(1, 600)] = "no whole header",
+    [gpt2:sub(1025)] = "no llm.c header and no Megatron .idx",
+    [gpt2:sub(1, 600)] = "a complete llm.c header",
   } do
     t.fails(function()
       data.open(t.file(text, ".bin"))
@@ -135,7 +135,7 @@ t.test("an .npy file that holds no plain numbers, or is damaged, says so", funct
     [FIXTURES .. "objects.npy"] = "the type '|O'",
     [FIXTURES .. "records.npy"] = "named fields",
     [t.file "PK\3\4"] = ".npz archive",
-    [t.file ""] = "does not start as",
+    [t.file ""] = "is not an .npy file",
     [t.file(whole:sub(1, 40))] = "ends inside its header",
     [t.file(whole:sub(1, -2))] = "takes 96 bytes, but 95 follow",
     [t.file(whole .. whole)] = "one array to each file",

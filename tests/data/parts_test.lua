@@ -67,7 +67,7 @@ t.test("a split that is unclear, or that contradicts --split, is refused", funct
   local folder = support.folder { ["train.jsonl"] = A, ["test.jsonl"] = C }
   for cause, words in pairs {
     ["all.jsonl' is not"] = { support.folder { ["train.jsonl"] = A, ["test.jsonl"] = C, ["all.jsonl"] = A .. C } },
-    ["none is for the train part"] = { support.folder { ["test.jsonl"] = C } },
+    ["has no train file"] = { support.folder { ["test.jsonl"] = C } },
     ["--split has nothing to cut"] = { folder, "--split", "9,1" },
     ["would train on"] = { folder .. "/test.jsonl", folder .. "/train.jsonl" },
     ["--json-keys says how to read"] = { support.FIXTURES .. "wide", "--json-keys", "a" },
@@ -141,7 +141,7 @@ t.test("the default length fits the longest pair of all parts, and one above the
   flags = "--eod-id 1 --seq-length 3 --train-data-path " .. train
   t.fails(function()
     training.datasets(parse(flags))
-  end, "4 of the 5 pairs", "501 fits all", "--long-pairs")
+  end, "4 of the 5 pairs", "the longest has 501", "--long-pairs")
   t.equal(training.datasets(parse(flags .. " --long-pairs drop")).train.count, 1)
 end)
 

@@ -89,22 +89,22 @@ t.test("a text beside a pair does not hide it", function()
   local both = jsonl { { prompt = "ab", completion = " cd", text = "Q: ab A: cd" } }
   t.equal(texts(open(both, ".jsonl")), { "ab| cd" })
   t.equal(texts(open(both, ".jsonl", { key = "text" })), { "Q: ab A: cd" })
-  refused(jsonl { { question = "ab", answer = "cd", text = "a passage" } }, ".jsonl", {}, "it is not made of them")
+  refused(jsonl { { question = "ab", answer = "cd", text = "a passage" } }, ".jsonl", {}, "which differ")
 end)
 
 t.test("records that cannot be read are refused with the cause, and never taken for prose", function()
   local turns = { { role = "user", content = "a" } }
   for text, cause in pairs {
-    [jsonl { { messages = turns } }] = "holds messages, but the tokenizer has no chat template",
-    [jsonl(turns)] = "is one message",
+    [jsonl { { messages = turns } }] = "holds chat messages, but the tokenizer has no chat template",
+    [jsonl(turns)] = "is a single message",
     [jsonl { { prompt = turns, completion = turns } }] = "--chat-template FILE",
     [jsonl { { en = "a", fr = "b" } }] = "the keys 'en', 'fr'",
-    ["{'text': 'a'}\n"] = ":1: the record is not JSON",
+    ["{'text': 'a'}\n"] = ":1: the record is not valid JSON",
     ['[{"text": "a"},\n{"text": "b"}\n'] = ":3: the file ends inside its array",
     [("Go.\tVa !\n"):rep(9)] = "the keys 'Go.', 'Va !'",
     ["id,text\n1,a\n2,b, c\n"] = ":3: the row has 3 cells",
     ['id,text\n1,"a" b\n'] = ":2: cell 2 starts with a quote",
-    ['id,text\r1,"a\nb"\r'] = "end with a carriage return alone",
+    ['id,text\r1,"a\nb"\r'] = "end with a bare carriage return",
     ["text,text\na,b\n"] = "two columns are named 'text'",
   } do
     refused(text, ".txt", {}, cause)
@@ -148,7 +148,7 @@ t.test("a pipe's format is found from its start, which is not lost", function()
     local words = { "tokenize", "--input", "/dev/stdin", "--output-prefix", t.path() }
     return t.run(joined({ "-c", 'cat "$0" | "$@"', t.file(text), t.program }, words), { program = "sh" }).stderr
   end
-  t.contains(piped "id,text\n1,ab\n2,c\n", "as CSV: 2 records, 3 tokens; all of 'text' is scored; not read: 'id'")
+  t.contains(piped "id,text\n1,ab\n2,c\n", "as CSV: 2 records, 3 tokens; the loss covers all of 'text'; not read: 'id'")
   t.contains(piped(jsonl { { prompt = "a", completion = "b" } }), "holds prompts and completions")
   t.contains(piped(LFS), "is a Git LFS pointer")
 end)
@@ -162,8 +162,8 @@ t.test("one line says how a path was read, also from the cache", function()
   local script = t.file 'require("moonshard").data.open(arg[1], { cache = arg[2] })'
   local words = { "run", script, path, t.path() }
   assert(t.run(words).code == 0)
-  local line = "read '%s' as JSON Lines: 2 pairs (and 1 empty, left out), 7 tokens; the prompt is 'instruction' + "
-    .. "blank line + 'input', and only 'output' is scored; not read: 'id'\n"
+  local line = "read '%s' as JSON Lines: 2 pairs (and 1 empty, skipped), 7 tokens; the prompt is 'instruction' + "
+    .. "blank line + 'input', and the loss covers only 'output'; not read: 'id'\n"
   t.equal(t.run(words).stderr:match "read '.*", line:format(path))
 end)
 
@@ -200,7 +200,7 @@ t.test("with a tokenizer, pairs need an end token", function()
   local records = jsonl { { prompt = "a", completion = "b" } }
   local source = core.read_file(support.TOKENIZERS .. "gpt2.json")
   local endless = ms.tokenizer.load(support.folder { ["tokenizer.json"] = source:gsub("endoftext", "other") })
-  refused(records, ".jsonl", { tokenizer = endless }, "has no end token", "--eod-id")
+  refused(records, ".jsonl", { tokenizer = endless }, "has no EOS token", "--eod-id")
   local absent = support.folder { ["tokenizer.json"] = source, ["tokenizer_config.json"] = '{"eos_token": "<new>"}' }
-  refused(records, ".jsonl", { tokenizer = ms.tokenizer.load(absent) }, "needs an end token", "<new>")
+  refused(records, ".jsonl", { tokenizer = ms.tokenizer.load(absent) }, "needs an EOS token", "<new>")
 end)

@@ -103,6 +103,7 @@ end)
 
 t.test("printable text keeps UTF-8 and drops what would upset a terminal", function()
   t.equal(data.printable "é\t\27[2J\0 \255\n", "é\t?[2J? ?\n")
+  t.equal(data.printable "é\u{9B}2J\u{A0}", "é?2J\u{A0}")
 end)
 
 t.test("a dataset in place of a corpus is refused as such", function()

@@ -32,10 +32,10 @@ t.test("up to so many bad records are skipped, and a cache does not hide them fr
     return ms.data.open(path, { skip_bad_records = limit, cache = cache })
   end
   for _ = 1, 2 do
-    t.fails(open, path .. ":1: the record is not JSON", "--skip-bad-records N")
+    t.fails(open, path .. ":1: the record is not valid JSON", "--skip-bad-records N")
     t.fails(function()
       open(3)
-    end, path .. ":5: the record is a list", "bad record 4, above --skip-bad-records 3", "first is at " .. path .. ":1")
+    end, path .. ":5: the record is a list", "makes 4 bad records", "records 3; the first is at " .. path .. ":1")
     t.equal(support.documents(open(4)), { { 97 }, { 98 } })
   end
 end)
@@ -47,7 +47,7 @@ t.test("what is skipped is listed, from a pipe and from a cache too", function()
   local piped = { "tokenize", "--input", "/dev/stdin", "--output-prefix", t.path(), "--skip-bad-records", "4" }
   for _, result in ipairs { t.run { "run", script }, t.run({ "run", script }), t.run(piped, { stdin = LINES }) } do
     t.equal(result.code, 0, result.stderr)
-    t.contains(result.stderr, ":1: the record is not JSON", ":3: there is no key 'text'", ":4: the text is not UTF-8")
+    t.contains(result.stderr, ":1: the record is not", ":3: there is no key 'text'", ":4: the text is not UTF-8")
     t.contains(result.stderr, ":5: the record is a list", "2 records (and 4 bad, skipped)")
   end
 end)
@@ -57,5 +57,5 @@ t.test("a first record of no known shape is skipped like any other", function()
   t.equal(support.documents(ms.data.open(path, { skip_bad_records = 2, cache = t.path() })), { { 98, 99 } })
   t.fails(function()
     ms.data.open(path, { skip_bad_records = 1, cache = t.path() })
-  end, "holds records with the keys 'id'")
+  end, "its records have the keys 'id'")
 end)

@@ -110,8 +110,8 @@ t.test("a bad line is reported with its file and line, and the files of before s
   local folder = support.folder { ["a_text_document.bin"] = "old", ["a_text_document.idx"] = "old" }
   local path, before = folder .. "/in.jsonl", "\239\187\191" .. jsonl({ "fine" }):rep(9000) .. "\r\n"
   for line, part in pairs {
-    ['{"text": "cut'] = "the record is not JSON",
-    ['{"text": "a"} {"text": "b"}'] = "the record is not JSON",
+    ['{"text": "cut'] = "the record is not valid JSON",
+    ['{"text": "a"} {"text": "b"}'] = "the record is not valid JSON",
     ['{"text": "\\ud83d"}'] = "invalid Unicode",
     ['{"body": "a", "id": 1}'] = "there is no key 'text' (the record has 'body', 'id')",
     ['{"text": null}'] = "'text' is null",
@@ -276,7 +276,7 @@ t.test("ranks whose copies of a file differ are stopped", { ranks = 2 }, functio
   end, ("has %d bytes here, but %d on rank %d"):format(5 + ms.rank(), 6 - ms.rank(), 1 - ms.rank()))
   t.fails(function()
     data.open(t.file("rank " .. ms.rank(), ".txt"))
-  end, "has other content here than on rank " .. 1 - ms.rank())
+  end, "is different here and on rank " .. 1 - ms.rank())
 end)
 
 t.test("ten times the corpus takes no more memory", { slow = true }, function()

@@ -89,15 +89,15 @@ t.test("what cannot be learned is refused with its place or its cause", { slow =
     ids[i + 1] = "a," .. i
   end
   for _, case in ipairs {
-    { "text,label\na,x\nb,\nc,y\n", nil, ":3: there is no label under 'label' (--skip-bad-records" },
-    { "text,label\na,x\n ,y\n", nil, ":3: there is no text under 'text'" },
+    { "text,label\na,x\nb,\nc,y\n", nil, ":3: the label 'label' is missing or empty (--skip-bad-records" },
+    { "text,label\na,x\n ,y\n", nil, ":3: the text 'text' is missing or empty" },
     { "text,label\na,x\nb,x\n", nil, "only one class: 'x' (2)" },
     { "text,label\na,x\nb,y\n", "--valid-data-path " .. t.file("text,label\na,z\n", ".csv"), ":2: the label 'z' is" },
     { "text,label\na,0\nb,1\nc,n/a\n", nil, ":4: the label 'n/a' is not a number" },
     { "text;label\na;3\nb;4,5\nc;0,25\n", nil, ":3: the label '4,5' is not a number such as 3 or 4.5" },
     { "words,kind\na,x\n", nil, "has the columns 'words', 'kind'" },
-    { "text,label\na,x\n", "--label-key mood", "and not 'mood'" },
-    { "text,label\na,0\nb,2\n", "--label-names no yes", "the label '2', which is neither" },
+    { "text,label\na,x\n", "--label-key mood", "but not 'mood'" },
+    { "text,label\na,0\nb,2\n", "--label-names no yes", "the label '2', which is not in --label-names" },
     { table.concat(ids, "\n"), nil, "20 different values in 20 records" },
     { "text,label\na,x\nb,y\n", "--json-keys text", "--json-keys has no meaning" },
   } do

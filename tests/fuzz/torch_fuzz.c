@@ -25,8 +25,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     ms_error err;
     const char *path = fuzz_file(data, size);
     /* What is no such file may hold one after its first byte, as a chunk. */
-    if (ms_torch_open(path, &file, &err) != MS_OK &&
-        ms_torch_open_within(path, 1, (int64_t)size - 2, &file, &err) != MS_OK)
+    if (ms_torch_open(path, 0, 0, &file, &err) != MS_OK &&
+        ms_torch_open(path, 1, (int64_t)size - 2, &file, &err) != MS_OK)
         return 0;
     int count;
     const ms_torch_entry *entries = ms_torch_entries(file, &count);

@@ -47,7 +47,7 @@ t.test("a folder's end tokens come from its tokenizer, then from either of its m
 end)
 
 t.test("an end token that the tokenizer lacks is an error where one is needed", function()
-  for part, files in pairs { ["eos_token is '<end>'"] = files_of("<end>", EOS), ["is 999"] = files_of(nil, 999) } do
+  for part, files in pairs { ["eos_token '<end>'"] = files_of("<end>", EOS), ["is 999"] = files_of(nil, 999) } do
     local path = folders.make(files)
     t.equal(flagged("--tokenizer", path).eod, nil)
     t.fails(function()

@@ -105,9 +105,9 @@ end)
 
 t.test("a template's faults name its file, and matter only to those who use it", function()
   for template, part in pairs {
-    ["{{ messages[0].content }}"] = "writes nothing of message 2",
+    ["{{ messages[0].content }}"] = "leaves out message 2",
     ["\n{% include 'a' %}"] = "line 2: the statement 'include' is not supported",
-    [{ 1 }] = "chat_template must be a text",
+    [{ 1 }] = "chat_template must be a string",
   } do
     local tokenizer = tokenizer_of(template)
     t.fails(function()
@@ -119,7 +119,7 @@ t.test("a template's faults name its file, and matter only to those who use it",
   end, "has no chat template", "--chat-template")
   t.fails(function()
     tokenizer_of():with_chat_template(t.file '{"chat_template": "{{ messages }}"}')
-  end, "is no chat template")
+  end, "is not a chat template")
 end)
 
 t.test("files hold over the settings, and tools choose the template for them", function()

@@ -53,7 +53,7 @@ t.test("what is lacking is refused by name, and each error has its line", functi
     ["{{ 4611686018427387904 * 2 }}"] = "an integer beyond 64 bits is not supported",
     ["{% for x in [1] %}{{ loop.cycle(1) }}{% endfor %}"] = "loop.cycle is not supported",
     ["{{ {}.a.b }}"] = "'(...).a' is undefined",
-    ["{{ raise_exception('no %s') }}"] = "the template says: no %s",
+    ["{{ raise_exception('no %s') }}"] = "the template raised an error: no %s",
     ["{{ 1 "] = "a tag has no closing }}",
     ["\255"] = "not UTF-8",
   } do
@@ -81,7 +81,7 @@ t.test("depth and size are limited", function()
     "{% set s = 'a' * 100000 %}{% for i in range(200) %}{{ s }}{% endfor %}",
     "{{ [1] | tojson(indent=99999999999) }}",
   } do
-    refuses(source, "a text of more than 16 MiB")
+    refuses(source, "a string of more than 16 MiB")
   end
 end)
 

@@ -126,7 +126,7 @@ end)
 t.test("settings of the wrong kind are errors that name their file", function()
   for settings, part in pairs {
     [{ legacy = "false" }] = 'legacy must be true or false, not "false"',
-    [{ eos_token = 2 }] = "eos_token must be a token's text, not 2",
+    [{ eos_token = 2 }] = "eos_token must be a string, not 2",
     [{ added_tokens_decoder = { ["7"] = "<x>" } }] = "the added token 7 has no content",
   } do
     t.fails(function()

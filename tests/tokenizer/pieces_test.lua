@@ -99,8 +99,8 @@ t.test("other types of model, other formats and damaged files are errors that sa
     end, ".model'", ...)
   end
   local whole = model "llama"
-  fails(model "word", "its model type is word", "only bpe and unigram")
-  fails(whole .. "\x12\x02\x18\x04", "its model type is char")
+  fails(model "word", "model type is word", "only bpe and unigram")
+  fails(whole .. "\x12\x02\x18\x04", "model type is char")
   fails("IQ== 0\nIg== 1\n", "tiktoken", "tokenizer.json")
   fails("version https://git-lfs.github.com/spec/v1\noid sha256:" .. ("0"):rep(64) .. "\nsize 499723\n", "Git LFS")
   fails("<!DOCTYPE html>", "damaged at byte 0")
@@ -114,11 +114,11 @@ t.test("other types of model, other formats and damaged files are errors that sa
   end
   t.fails(function()
     ms.tokenizer.load(folder { ["spiece.model"] = whole, ["tokenizer_config.json"] = { tokenizer_class = "Pegasus" } })
-  end, "names the class Pegasus", "GPTSentencePieceTokenizer")
+  end, "names the tokenizer_class Pegasus", "GPTSentencePieceTokenizer")
   t.fails(function()
     ms.tokenizer.load { model = FIXTURES .. "../gpt2", type = "YuanTokenizer" }
   end, "has no tokenizer.model or spiece.model")
   t.fails(function()
     ms.tokenizer.load(FIXTURES .. "llama.model"):with_chat_template(t.file "{{ bos_token }}")
-  end, "looks for none in a text")
+  end, "alone does not recognize")
 end)

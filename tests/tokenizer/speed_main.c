@@ -1,6 +1,7 @@
 /* tokenizer_speed TOKENIZER.json CORPUS: the seconds, at best, that OpenMP's threads take to encode the documents of a
  * corpus, which NULs separate, and the number of ids. Each try starts with empty caches. */
 #include "vm/files/file.h"
+#include "vm/files/json.h"
 #include "vm/text/tokenizer/tokenizer.h"
 
 #include <math.h>
@@ -44,7 +45,10 @@ int main(int argc, char **argv) {
     char *json = NULL, *corpus = NULL;
     size_t length = 0, total = 0;
     must(ms_read_file(argv[1], MS_MAX_TEXT, &json, &length, &err), &err);
-    must(ms_tokenizer_parse(json, length, argv[1], &tokenizer, &err), &err);
+    json_t *root = NULL;
+    must(ms_json_parse(json, length, 0, argv[1], &root, &err), &err);
+    must(ms_tokenizer_load(root, argv[1], &tokenizer, &err), &err);
+    json_decref(root);
     must(ms_read_file(argv[2], MS_MAX_TEXT, &corpus, &length, &err), &err);
     double best = INFINITY;
     for (int i = 0; i < 3; i++) {

@@ -42,13 +42,13 @@ static ms_status write_tensor(ms_background *b, const task *t, ms_error *err) {
     char *digits = b->digits + t->first_digit;
     for (size_t at = 0, all = (size_t)t->tensor->bytes; at < all; at += MS_BLOCK_BYTES, digits += MS_CHECKSUM_DIGITS) {
         if (b->cancelled)
-            return ms_fail(err, MS_EINTERRUPT, "the writing of '%s' was given up", b->shard.file.path);
+            return ms_fail(err, MS_EINTERRUPT, "writing '%s' was cancelled", b->shard.file.path);
         size_t bytes = all - at < MS_BLOCK_BYTES ? all - at : MS_BLOCK_BYTES;
         if (t->weight && !ms_weights_are_finite(t->data + at, bytes, t->tensor->desc.dtype))
-            return ms_fail(
-                err, MS_EDATA,
-                "'%s' is not finite, and would displace the good saves; resume from those, or save to an empty folder",
-                t->weight);
+            return ms_fail(err, MS_EDATA,
+                           "'%s' is not finite, and this save would replace good checkpoints; resume from those, or "
+                           "save to an empty folder",
+                           t->weight);
         ms_checksum(t->data + at, bytes, digits);
         MS_TRY(ms_safetensors_append(&b->shard, t->tensor, t->data + at, bytes, err));
     }

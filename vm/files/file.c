@@ -145,7 +145,7 @@ ms_status ms_file_write(const ms_file *file, int64_t offset, const void *data, s
 
 ms_status ms_file_check_size(const ms_file *file, int64_t limit, ms_error *err) {
     if (file->size > limit)
-        return ms_fail(err, MS_EIO, "'%s' has %s, and the limit is %s", file->path,
+        return ms_fail(err, MS_EIO, "'%s' is %s, above the limit of %s", file->path,
                        ms_bytes_str((double)file->size).text, ms_bytes_str((double)limit).text);
     return MS_OK;
 }

@@ -1,8 +1,5 @@
 #include "vm/files/json.h"
 
-#include "vm/files/file.h"
-
-#include <stdlib.h>
 #include <string.h>
 
 ms_status ms_json_parse(const char *text, size_t length, size_t flags, const char *name, json_t **out, ms_error *err) {
@@ -14,17 +11,6 @@ ms_status ms_json_parse(const char *text, size_t length, size_t flags, const cha
                        why.column);
     *out = value;
     return MS_OK;
-}
-
-ms_status ms_json_read(const char *path, json_t **out, ms_error *err) {
-    ms_path name;
-    char *text;
-    size_t length;
-    MS_TRY(ms_path_format(&name, err, "'%s'", path));
-    MS_TRY(ms_read_file(path, MS_JSON_MOST_BYTES, &text, &length, err));
-    ms_status status = ms_json_parse(text, length, 0, name.text, out, err);
-    free(text);
-    return status;
 }
 
 const char *ms_json_string(const json_t *value) {

@@ -10,7 +10,6 @@ enum { MS_JSON_MOST_BYTES = 256 << 20 }; /* of a file. Jansson limits nesting to
 
 /* Skips a byte-order mark. `flags` are Jansson's, and `name` stands for the text in errors, as in "'config.json'". */
 ms_status ms_json_parse(const char *text, size_t length, size_t flags, const char *name, json_t **out, ms_error *err);
-ms_status ms_json_read(const char *path, json_t **out, ms_error *err);
 
 /* A string with no zero byte in it, or NULL. */
 const char *ms_json_string(const json_t *value);

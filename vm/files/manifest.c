@@ -113,8 +113,8 @@ ms_status ms_manifest_parse(const char *text, size_t length, const char *path, m
         return ms_fail(err, MS_EDATA, "'%s' is not the manifest of a Moonshard checkpoint", path);
     if (version < 1 || version > MS_CHECKPOINT_VERSION)
         return ms_fail(err, MS_EINVAL,
-                       "'%s' has format version %lld, and this Moonshard reads 1 to %d; use a newer one", path, version,
-                       MS_CHECKPOINT_VERSION);
+                       "'%s' has format version %lld, but this Moonshard reads versions 1 to %d; upgrade Moonshard",
+                       path, version, MS_CHECKPOINT_VERSION);
     return parse_body(out, err) == MS_OK ? MS_OK : ms_wrap(err, "'%s' is damaged", path);
 }
 

@@ -1,7 +1,10 @@
 #include "vm/files/pickle.h"
 
+#include "vm/files/file.h"
+
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* The names are Python's. */
@@ -331,12 +334,8 @@ static ms_status step(machine *m, uint8_t code, uint64_t operand) {
     }
 }
 
-ms_status ms_unpickle(ms_pickle_input *input, void *source, ms_pool *pool, ms_pickle *out, ms_error *err) {
-    return ms_unpickle_up_to(MS_PICKLE_MAX_VALUES, input, source, pool, out, err);
-}
-
-ms_status ms_unpickle_up_to(int max_values, ms_pickle_input *input, void *source, ms_pool *pool, ms_pickle *out,
-                            ms_error *err) {
+static ms_status read_all(int max_values, ms_pickle_input *input, void *source, ms_pool *pool, ms_pickle *out,
+                          ms_error *err) {
     machine m = {.input = input, .source = source, .pool = pool, .pickle = out, .err = err, .max_values = max_values};
     *out = (ms_pickle){0};
     for (;;) {
@@ -348,4 +347,31 @@ ms_status ms_unpickle_up_to(int max_values, ms_pickle_input *input, void *source
         MS_TRY(take_integer(&m, OPERAND_BYTES[code], &operand));
         MS_TRY(step(&m, code, operand));
     }
+}
+
+ms_status ms_unpickle(ms_pickle_input *input, void *source, ms_pool *pool, ms_pickle *out, ms_error *err) {
+    return read_all(MS_PICKLE_MAX_VALUES, input, source, pool, out, err);
+}
+
+typedef struct span {
+    const char *next;
+    size_t bytes;
+} span;
+
+static ms_status read_span(void *source, void *to, size_t bytes, ms_error *err) {
+    span *left = source;
+    if (bytes > left->bytes)
+        return ms_fail(err, MS_EIO, "the file ends too early; it may be a partial copy");
+    memcpy(to, left->next, bytes);
+    *left = (span){left->next + bytes, left->bytes - bytes};
+    return MS_OK;
+}
+
+ms_status ms_unpickle_file(const char *path, int max_values, ms_pool *pool, ms_pickle *out, ms_error *err) {
+    char *data;
+    size_t bytes;
+    MS_TRY(ms_read_file(path, MS_PICKLE_MAX_BYTES, &data, &bytes, err));
+    ms_status status = read_all(max_values, read_span, &(span){data, bytes}, pool, out, err);
+    free(data);
+    return status == MS_OK ? MS_OK : ms_wrap(err, "'%s'", path);
 }

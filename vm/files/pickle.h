@@ -51,8 +51,7 @@ typedef ms_status ms_pickle_input(void *source, void *to, size_t bytes, ms_error
 /* Reads up to the pickle's last byte and no further. The values live in `pool`, also after a failure. */
 ms_status ms_unpickle(ms_pickle_input *input, void *source, ms_pool *pool, ms_pickle *out, ms_error *err);
 
-/* The same, with another limit than MS_PICKLE_MAX_VALUES. */
-ms_status ms_unpickle_up_to(int max_values, ms_pickle_input *input, void *source, ms_pool *pool, ms_pickle *out,
-                            ms_error *err);
+/* The same for a file, which errors name. `max_values` takes the place of MS_PICKLE_MAX_VALUES. */
+ms_status ms_unpickle_file(const char *path, int max_values, ms_pool *pool, ms_pickle *out, ms_error *err);
 
 #endif

@@ -18,9 +18,8 @@ static ms_status read_header(ms_safetensors *s, int64_t *data_start, ms_error *e
     length = le64toh(length);
     if (length > MS_SAFETENSORS_MOST_HEADER || (int64_t)length > s->file.size - LENGTH_BYTES)
         return ms_fail(err, MS_EDATA,
-                       "'%s' is not a whole safetensors file: it has %" PRId64
-                       " bytes, and starts with a header length "
-                       "of %" PRIu64 " (the limit is %d)",
+                       "'%s' is truncated or is not a safetensors file: it has %" PRId64
+                       " bytes, but starts with a header length of %" PRIu64 " (the limit is %d)",
                        s->file.path, s->file.size, length, MS_SAFETENSORS_MOST_HEADER);
     ms_path name;
     MS_TRY(ms_path_format(&name, err, "the header of '%s'", s->file.path));
@@ -78,7 +77,7 @@ static ms_status check_tiling(const ms_safetensors *s, int64_t at, ms_error *err
             return ms_fail(err, MS_EDATA, "'%s' is damaged: tensor '%s' %s", s->file.path, t->name,
                            t->offset < at ? "overlaps another" : "follows a gap");
     if (at != s->file.size)
-        return ms_fail(err, MS_EDATA, "'%s' is %s: it has %" PRId64 " bytes, and its header describes %" PRId64,
+        return ms_fail(err, MS_EDATA, "'%s' is %s: it has %" PRId64 " bytes, but its header describes %" PRId64,
                        s->file.path, at > s->file.size ? "cut short" : "damaged", s->file.size, at);
     return MS_OK;
 }
@@ -144,7 +143,7 @@ ms_status ms_safetensors_read(const ms_safetensors *s, const ms_stored_tensor *t
 
 static ms_status add_tensor(ms_safetensors *s, const ms_stored_tensor *given, int64_t *at, ms_error *err) {
     if (json_object_get(s->header, given->name) || strcmp(given->name, METADATA) == 0)
-        return ms_fail(err, MS_EINVAL, "the name '%s' is taken", given->name);
+        return ms_fail(err, MS_EINVAL, "the tensor name '%s' is repeated or reserved", given->name);
     ms_stored_tensor *t = &s->tensors[s->count++];
     *t = (ms_stored_tensor){ms_pool_string(&s->pool, given->name), given->desc, .offset = *at,
                             .bytes = (int64_t)ms_desc_bytes(&given->desc)};

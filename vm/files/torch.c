@@ -79,11 +79,11 @@ static ms_status visit(walk *w, const value *v, bool in_list);
 /* `key` is NULL for an item that has no usable one, which is counted but not listed. */
 static ms_status visit_child(walk *w, const value *key, const value *child, bool in_list) {
     if (++w->visits > MS_PICKLE_MAX_VALUES)
-        return ms_fail(w->err, MS_EIO, "it unfolds to more than %d values, which is the limit", MS_PICKLE_MAX_VALUES);
+        return ms_fail(w->err, MS_EIO, "it expands to more than %d values, which is the limit", MS_PICKLE_MAX_VALUES);
     if (!key || (key->kind != MS_PICKLE_TEXT && key->kind != MS_PICKLE_INTEGER))
         return MS_OK;
     if (++w->names > MS_TORCH_MAX_NAMES)
-        return ms_fail(w->err, MS_EIO, "it unfolds to more than %d names, which is the limit", MS_TORCH_MAX_NAMES);
+        return ms_fail(w->err, MS_EIO, "it expands to more than %d names, which is the limit", MS_TORCH_MAX_NAMES);
     size_t length = strlen(w->name), room = sizeof w->name - length;
     const char *dot = length ? "." : "";
     int added = key->kind == MS_PICKLE_TEXT ? snprintf(w->name + length, room, "%s%s", dot, key->text)
@@ -140,11 +140,7 @@ static ms_status visit(walk *w, const value *v, bool in_list) {
     return MS_OK;
 }
 
-ms_status ms_torch_open(const char *path, ms_torch **out, ms_error *err) {
-    return ms_torch_open_within(path, 0, 0, out, err);
-}
-
-ms_status ms_torch_open_within(const char *path, int64_t start, int64_t bytes, ms_torch **out, ms_error *err) {
+ms_status ms_torch_open(const char *path, int64_t start, int64_t bytes, ms_torch **out, ms_error *err) {
     ms_torch *file = calloc(1, sizeof *file);
     if (!file)
         return ms_no_memory(err);

@@ -25,10 +25,9 @@ typedef struct ms_torch_entry {
     ms_torch_view view;
 } ms_torch_entry;
 
-/* The caller owns *out, which is untouched on failure. No tensor is read yet, but each is known to fit its storage. */
-ms_status ms_torch_open(const char *path, ms_torch **out, ms_error *err);
-/* The same for a zip container that fills only a stretch of a file, as a distributed checkpoint's chunks do. */
-ms_status ms_torch_open_within(const char *path, int64_t start, int64_t bytes, ms_torch **out, ms_error *err);
+/* The caller owns *out, which is untouched on failure. No tensor is read yet, but each is known to fit its storage.
+ * `start` and `bytes` are both 0, or give the stretch of the file that holds a distributed checkpoint's chunk. */
+ms_status ms_torch_open(const char *path, int64_t start, int64_t bytes, ms_torch **out, ms_error *err);
 void ms_torch_close(ms_torch *file); /* accepts NULL */
 
 const ms_torch_entry *ms_torch_entries(const ms_torch *file, int *count); /* borrowed until the file is closed */

@@ -231,7 +231,7 @@ ms_status ms_torch_open_container(ms_torch *file, ms_error *err) {
     if (memcmp(start, "PK\3\4", 4) == 0)
         MS_TRY(open_zip(file, err));
     else if (file->bytes)
-        return ms_fail(err, MS_EIO, "the chunk at byte %" PRId64 " is damaged, or of another save", file->start);
+        return ms_fail(err, MS_EIO, "the chunk at byte %" PRId64 " is damaged, or is from another save", file->start);
     else if (memmem(start, got, MAGIC, sizeof MAGIC - 1))
         MS_TRY(read_legacy(file, about.st_size, err));
     else

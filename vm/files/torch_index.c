@@ -1,6 +1,5 @@
 #include "vm/files/torch_index.h"
 
-#include "vm/files/file.h"
 #include "vm/files/torch_private.h"
 
 #include <stdlib.h>
@@ -132,7 +131,7 @@ static ms_status read_place(const value *key, const value *place, const item *ow
         bytes->integer > INT64_MAX - start->integer || (owner->dtype && !read_sizes(key, "offset", &wanted.at)))
         return damaged(err);
     if (strchr(file->text, '/') || strspn(file->text, ".") == strlen(file->text))
-        return ms_fail(err, MS_EIO, "it is said to lie in '%.200s', which is not a file of this folder", file->text);
+        return ms_fail(err, MS_EIO, "the index places it in '%.200s', which is not a file of this folder", file->text);
     if (transforms && transforms->count > 0)
         return ms_fail(err, MS_EIO, "it is compressed or otherwise transformed; save it with no extensions");
     ms_torch_chunk *chunk = bsearch(&wanted, owner->chunks, (size_t)owner->chunk_count, sizeof wanted, compare_places);
@@ -163,29 +162,8 @@ static ms_status read_root(ms_torch_index *index, const value *root, ms_error *e
     return MS_OK;
 }
 
-typedef struct span {
-    const char *next;
-    size_t bytes;
-} span;
-
-static ms_status take(void *source, void *to, size_t bytes, ms_error *err) {
-    span *left = source;
-    if (bytes > left->bytes)
-        return ms_fail(err, MS_EIO, "the file ends too early; it may be a partial copy");
-    memcpy(to, left->next, bytes);
-    *left = (span){left->next + bytes, left->bytes - bytes};
-    return MS_OK;
-}
-
 ms_status ms_torch_read_index(const char *path, ms_torch_index *out, ms_error *err) {
-    char *data;
-    size_t bytes;
-    MS_TRY(ms_read_file(path, MS_PICKLE_MAX_BYTES, &data, &bytes, err));
     ms_pickle pickle;
-    ms_status status =
-        ms_unpickle_up_to(MS_TORCH_INDEX_MAX_VALUES, take, &(span){data, bytes}, &out->pool, &pickle, err);
-    free(data);
-    if (status != MS_OK || read_root(out, pickle.root, err) != MS_OK)
-        return ms_wrap(err, "%s", path);
-    return MS_OK;
+    MS_TRY(ms_unpickle_file(path, MS_TORCH_INDEX_MAX_VALUES, &out->pool, &pickle, err));
+    return read_root(out, pickle.root, err) == MS_OK ? MS_OK : ms_wrap(err, "'%s'", path);
 }

@@ -162,7 +162,7 @@ static bool write_value(column c, int64_t index, FILE *out) {
 ms_status ms_arrow_write_row(const ms_arrow_schema *schema, const ms_arrow_array *table, int64_t row, FILE *out,
                              ms_error *err) {
     if (!write_value((column){schema, table, 0}, row, out))
-        return ms_fail(err, MS_EDATA, "its columns do not fit together, or nest more than the limit of %d deep",
-                       MOST_DEPTH);
+        return ms_fail(err, MS_EDATA,
+                       "its columns are inconsistent, or are nested more than %d deep, which is the limit", MOST_DEPTH);
     return MS_OK;
 }

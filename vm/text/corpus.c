@@ -58,11 +58,11 @@ static ms_status parse_llmc(const uint8_t *file, size_t size, ms_array *out, ms_
     enum { HEADER = 1024, GPT2 = 20240520, GPT2_VERSION = 1, LLAMA3 = 20240801, LLAMA3_VERSION = 7 };
     int32_t magic = file && size >= HEADER ? ms_int32_at(file, 0) : 0;
     if (magic != GPT2 && magic != LLAMA3)
-        return ms_fail(err, MS_EDATA, "it has no whole header of llm.c's tokens, GPT-2's or Llama 3's");
+        return ms_fail(err, MS_EDATA, "it does not have a complete llm.c header for GPT-2's or Llama 3's tokens");
     bool wide = magic == LLAMA3;
     int32_t version = ms_int32_at(file, 1), known = wide ? LLAMA3_VERSION : GPT2_VERSION;
     if (version != known)
-        return ms_fail(err, MS_EDATA, "it has llm.c's version %d, and only %d is known", version, known);
+        return ms_fail(err, MS_EDATA, "it has llm.c's version %d, but only %d is supported", version, known);
     size_t count = (uint32_t)ms_int32_at(file, 2), item = wide ? 4 : 2;
     if (count * item != size - HEADER)
         return ms_fail(err, MS_EDATA, "its %zu tokens take %zu bytes, but %zu follow the header; copy it again", count,

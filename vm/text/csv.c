@@ -35,7 +35,7 @@ static ms_status split(const char *at, const char *end, ms_csv_dialect dialect, 
             if (!closing || (closing + 1 < end && closing[1] != dialect.separator))
                 return ms_fail(err, MS_EDATA,
                                "cell %zu starts with a quote but does not end with one; put the whole cell in quotes, "
-                               "and double those inside it",
+                               "and double any quotes inside it",
                                json_array_size(cells) + 1);
             for (at++; at < closing; at += *at == '"' ? 2 : 1)
                 cell[length++] = *at;

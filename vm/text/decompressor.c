@@ -30,7 +30,7 @@ struct ms_decompressor {
 };
 
 static ms_status damaged(const ms_decompressor *d, const char *how, ms_error *err) {
-    return ms_fail(err, MS_EDATA, "the %s file is damaged (%s); fetch or make it again", d->codec->name, how);
+    return ms_fail(err, MS_EDATA, "the %s file is damaged (%s); download or create it again", d->codec->name, how);
 }
 
 static ms_status too_large(const ms_decompressor *d, ms_error *err) {
@@ -122,7 +122,7 @@ static ms_status xz_step(ms_decompressor *d, ms_flow *flow, ms_error *err) {
     case LZMA_MEM_ERROR: return ms_no_memory(err);
     case LZMA_MEMLIMIT_ERROR: return too_large(d, err);
     case LZMA_OPTIONS_ERROR: return damaged(d, "it has options that liblzma does not know", err);
-    default: return damaged(d, "its data fail their checks", err);
+    default: return damaged(d, "its checksums do not match", err);
     }
 }
 

@@ -11,7 +11,7 @@ static ms_status parse_type(int code, ms_array *tokens, ms_error *err) {
         [5] = {.stored = "int64", .item_bytes = 8}, [MS_INDEX_UINT16] = {.stored = "uint16", .item_bytes = 2},
     };
     if (code >= MS_COUNT(types) || !types[code].stored)
-        return ms_fail(err, MS_EDATA, "its type code %d is not that of an integer, so it holds no tokens", code);
+        return ms_fail(err, MS_EDATA, "its dtype code %d is not an integer type, so it does not hold tokens", code);
     *tokens = types[code];
     return MS_OK;
 }
@@ -27,10 +27,10 @@ ms_status ms_index_parse(const uint8_t *file, size_t size, ms_index *out, ms_err
     if (size >= 6 && memcmp(file, "TNTIDX", 6) == 0)
         return ms_fail(err, MS_EDATA, "it is Megatron's older 'lazy' index; tokenize again, with --dataset-impl mmap");
     if (size < MS_INDEX_HEADER || memcmp(file, MS_INDEX_MAGIC, sizeof MS_INDEX_MAGIC) != 0)
-        return ms_fail(err, MS_EDATA, "it does not start as Megatron's .idx files do");
+        return ms_fail(err, MS_EDATA, "it is not a Megatron .idx file");
     int64_t version = ms_int64_at(file + VERSION_AT, 0);
     if (version != MS_INDEX_VERSION)
-        return ms_fail(err, MS_EDATA, "it has the version %" PRId64 ", and only %d is known", version,
+        return ms_fail(err, MS_EDATA, "it has version %" PRId64 ", but only %d is supported", version,
                        MS_INDEX_VERSION);
 
     ms_index index = {0};
@@ -40,7 +40,7 @@ ms_status ms_index_parse(const uint8_t *file, size_t size, ms_index *out, ms_err
     /* A multimodal index ends with one more byte for each sequence. */
     if (sequences > size || edges > size || edges == 0 || (size != needed && size != needed + sequences))
         return ms_fail(err, MS_EDATA,
-                       "its %zu bytes do not fit the %" PRIu64 " sequences and %" PRIu64
+                       "its %zu bytes do not match the %" PRIu64 " sequences and %" PRIu64
                        " document boundaries that it lists; copy it again",
                        size, sequences, edges);
     index.sequences = (int64_t)sequences;

@@ -109,10 +109,10 @@ ms_status ms_npy_parse(const uint8_t *file, size_t size, ms_array *out, ms_error
     if (size >= 2 && memcmp(file, "PK", 2) == 0)
         return ms_fail(err, MS_EDATA, "it is an .npz archive; unzip it, and give the .npy files inside");
     if (size < LENGTH_AT + 4 || memcmp(file, MAGIC, MAGIC_BYTES) != 0)
-        return ms_fail(err, MS_EDATA, "it does not start as an .npy file does; write it with numpy.save");
+        return ms_fail(err, MS_EDATA, "it is not an .npy file; write it with numpy.save");
     int version = file[MAGIC_BYTES];
     if (version < 1 || version > 3)
-        return ms_fail(err, MS_EDATA, "it has the .npy version %d, and only 1 to 3 are known", version);
+        return ms_fail(err, MS_EDATA, "it has the .npy version %d, but only 1 to 3 are supported", version);
     size_t start = LENGTH_AT + (version == 1 ? 2 : 4);
     size_t length = (uint32_t)ms_int32_at(file + LENGTH_AT, 0) & (version == 1 ? UINT16_MAX : UINT32_MAX);
     if (length > size - start)

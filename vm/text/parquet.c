@@ -92,8 +92,8 @@ static ms_status load(carquet *api, ms_error *err) {
 
 static ms_status unreadable(const char *why, ms_error *err) {
     return ms_fail(err, MS_EDATA,
-                   "the Parquet file is damaged, or of a kind that is not read (%.255s); fetch it again, or save it "
-                   "as JSON Lines",
+                   "the Parquet file is damaged, or uses an unsupported feature (%.255s); download it again, or save "
+                   "it as JSON Lines",
                    why);
 }
 

@@ -43,8 +43,8 @@ static ms_status measure(const ms_records *records, ms_text_input *input, size_t
                        input->path, input->line, MS_MOST_RECORD_BYTES >> 20);
     if (!end && *length > 0 && records->container == MS_JSON_VALUES) /* it may have swallowed any number of others */
         return ms_fail(err, MS_EDATA,
-                       "%s:%" PRId64 ": the record does not end, so the file is cut short, or a quote or a bracket is "
-                       "not closed",
+                       "%s:%" PRId64
+                       ": the record does not end: the file is cut short, or a quote or a bracket is not closed",
                        input->path, input->line);
     return MS_OK;
 }
@@ -100,7 +100,8 @@ static ms_status check_columns(const json_t *columns, ms_error *err) {
     for (size_t i = 0; status == MS_OK && i < json_array_size(columns); i++) {
         const char *name = json_string_value(json_array_get(columns, i));
         if (*name && json_object_get(seen, name))
-            status = ms_fail(err, MS_EDATA, "two columns are named '%.60s'; the first row must name each once", name);
+            status = ms_fail(err, MS_EDATA,
+                             "two columns are named '%.60s'; the header row needs a different name for each", name);
         else if (json_object_set_nocheck(seen, name, json_null()) != 0)
             status = ms_no_memory(err);
     }
@@ -154,9 +155,10 @@ static ms_status parse_json(const char *text, size_t length, json_t **out, ms_er
     if (!record && json_error_code(&fault) == json_error_stack_overflow)
         return ms_fail(err, MS_EDATA, "the record is nested more than 2048 deep, which is the limit");
     if (!record)
-        return ms_fail(err, MS_EDATA, "the record is not JSON: %s; each must be one whole object", fault.text);
+        return ms_fail(err, MS_EDATA, "the record is not valid JSON: %s; each record must be one complete JSON object",
+                       fault.text);
     if (!json_is_object(record)) {
-        ms_error_set(err, MS_EDATA, "the record is %s; each must be one whole object", kind_of(record));
+        ms_error_set(err, MS_EDATA, "the record is %s; each record must be a JSON object", kind_of(record));
         json_decref(record);
         return MS_EDATA;
     }
@@ -167,8 +169,8 @@ static ms_status parse_json(const char *text, size_t length, json_t **out, ms_er
 static ms_status name_cells(const json_t *columns, const json_t *cells, json_t *record, ms_error *err) {
     if (json_array_size(cells) != json_array_size(columns))
         return ms_fail(err, MS_EDATA,
-                       "the row has %zu cells, but the first row, which must name the columns, has %zu; put quotes "
-                       "around a cell that holds a separator or a newline",
+                       "the row has %zu cells, but the header row has %zu; put quotes around any cell that contains a "
+                       "separator or a newline",
                        json_array_size(cells), json_array_size(columns));
     for (size_t i = 0; i < json_array_size(cells); i++)
         if (json_object_set_nocheck(record, json_string_value(json_array_get(columns, i)), json_array_get(cells, i)))
@@ -194,7 +196,7 @@ ms_status ms_records_parse(const ms_records *records, const char *text, size_t l
     ms_status status = records->container == MS_TABLE ? parse_row(records, text, length, out, err)
                                                       : parse_json(text, length, out, err);
     int64_t lines = status == MS_OK ? 1 : ms_count_newlines(text, length - 1) + 1;
-    return lines > 1 ? ms_wrap(err, "in the %" PRId64 " lines from here", lines) : status;
+    return lines > 1 ? ms_wrap(err, "in the %" PRId64 " lines that start here", lines) : status;
 }
 
 static ms_text list_keys(json_t *record) {
@@ -222,14 +224,15 @@ ms_status ms_record_text(json_t *record, ms_field field, const char **text, size
     if (json_is_string(value) || (field.optional && absent))
         return MS_OK;
     if (!value)
-        return ms_fail(err, MS_EDATA, "there is no key '%s' (the record has %s); mend it, or name other keys",
-                       field.key, list_keys(record).text);
+        return ms_fail(
+            err, MS_EDATA,
+            "there is no key '%s' (the record has %s); fix the record, or choose keys with --json-keys or --pair-keys",
+            field.key, list_keys(record).text);
     if (field.optional)
         return ms_fail(err, MS_EDATA,
                        "'%s' belongs to the prompt, but is %s; make it a string, or leave it out with --ignore-keys",
                        field.key, kind_of(value));
     if (json_object_get(json_array_get(value, 0), "role"))
-        return ms_fail(err, MS_EDATA, "'%s' is a list of chat messages, which are not supported; render it as a string",
-                       field.key);
-    return ms_fail(err, MS_EDATA, "'%s' is %s; it must be a string, and may be empty", field.key, kind_of(value));
+        return ms_fail(err, MS_EDATA, "'%s' is a list of chat messages, but a string is expected here", field.key);
+    return ms_fail(err, MS_EDATA, "'%s' is %s; it must be a string", field.key, kind_of(value));
 }

@@ -40,7 +40,8 @@ static ms_status read_row(ms_source *s, ms_error *err) {
 static ms_status open_parquet(ms_source *s, ms_error *err) {
     struct stat about;
     if (fstat(fileno(s->file), &about) != 0 || !S_ISREG(about.st_mode))
-        return ms_fail(err, MS_EDATA, "'%s' is a pipe, but Parquet is read from its end; give the file", s->path);
+        return ms_fail(err, MS_EDATA, "'%s' is a pipe, but Parquet needs a regular file; give the file's path",
+                       s->path);
     s->bytes = about.st_size;
     s->flow = (ms_flow){0};
     return ms_parquet_open(s->path, &s->parquet, err) == MS_OK ? MS_OK : ms_wrap(err, "'%s'", s->path);

@@ -88,8 +88,8 @@ ms_status ms_check_utf8(const char *text, size_t length, const char *path, int64
         step = *next < 0x80 ? 1 : utf8proc_iterate(next, (utf8proc_ssize_t)(length - at), &(utf8proc_int32_t){0});
         if (step < 0 || *next == 0)
             return ms_fail(err, MS_EDATA,
-                           "%s:%" PRId64 ": the text is not UTF-8 (it has the byte 0x%02X); convert the file, as with "
-                           "iconv, or give --data-format bytes if it is no text",
+                           "%s:%" PRId64 ": the text is not UTF-8 (it has the byte 0x%02X); convert it to UTF-8, for "
+                           "example with iconv, or give --data-format bytes if it is binary",
                            path, line + ms_count_newlines(text, at), *next);
     }
     return MS_OK;

@@ -138,7 +138,7 @@ static ms_status add_merge(ms_tokenizer *t, const json_t *json, int32_t rank, ms
     int32_t left = ms_trie_id(first), right = ms_trie_id(ms_walk(t, MS_ROOT, b));
     int32_t joined = ms_trie_id(ms_walk(t, first, rest));
     if (left < 0 || right < 0 || joined < 0)
-        return ms_fail(err, MS_EDATA, "'%.*s' and '%.*s', and what they make, must all be in the vocabulary",
+        return ms_fail(err, MS_EDATA, "'%.*s' and '%.*s', and their merged token, must all be in the vocabulary",
                        (int)a.length, a.data, (int)b.length, b.data);
     ms_edge *merge;
     MS_TRY(ms_table_put(&t->merges, left, right, &merge, err));

@@ -39,7 +39,7 @@ ms_status ms_load_component(ms_tokenizer *t, const ms_component *kinds, json_t *
             return kind->load(t, json, steps, err) == MS_OK ? MS_OK : ms_wrap(err, "%s", type);
         }
     }
-    return ms_fail(err, MS_EINVAL, "'%.100s' is not supported; those that are: %s", type, known);
+    return ms_fail(err, MS_EINVAL, "'%.100s' is not supported; the supported types are %s", type, known);
 }
 
 /* Copies the step's content. */

@@ -207,7 +207,7 @@ static ms_status encode_as_written(ms_encoder *e, ms_slice text, bool first, ms_
 static ms_status encode(ms_encoder *e, ms_slice text, ms_error *err) {
     const ms_tokenizer *t = e->tokenizer;
     if (text.length > MS_MAX_TEXT)
-        return ms_fail(err, MS_EDATA, "the text is %s, and the most is %s; give it in parts",
+        return ms_fail(err, MS_EDATA, "the text is %s, above the limit of %s; give it in parts",
                        ms_bytes_str((double)text.length).text, ms_bytes_str(MS_MAX_TEXT).text);
     if (!t->model)
         return ms_put_bytes(t, text, e->out, err);

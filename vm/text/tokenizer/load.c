@@ -17,6 +17,9 @@ ms_status ms_unpack(json_t *object, ms_error *err, const char *format, ...) {
     va_start(args, format);
     int failed = json_vunpack_ex(object, &why, 0, format, args);
     va_end(args);
+    const char *missing = failed && json_error_code(&why) == json_error_item_not_found ? strstr(why.text, ": ") : NULL;
+    if (missing)
+        return ms_fail(err, MS_EDATA, "\"%s\" is missing", missing + 2);
     return failed ? ms_fail(err, MS_EDATA, "%s", why.text) : MS_OK;
 }
 
@@ -65,14 +68,6 @@ static ms_status load_model(ms_tokenizer *t, json_t *model, ms_error *err) {
                                           {"Unigram", ms_load_unigram},
                                           {"SentencePiece", ms_load_pieces},
                                           {0}};
-    if (json_is_object(model) && !json_object_get(model, "type")) { /* older files do not say */
-        const char *type = json_object_get(model, "merges")                     ? "BPE"
-                           : json_object_get(model, "max_input_chars_per_word") ? "WordPiece"
-                           : json_is_array(json_object_get(model, "vocab"))     ? "Unigram"
-                                                                                : "WordLevel";
-        if (json_object_set_new(model, "type", json_string(type)) != 0)
-            return ms_no_memory(err);
-    }
     MS_TRY(ms_load_component(t, MODELS, model, NULL, err));
     for (int byte = 0; byte < 256; byte++) {
         char name[8];
@@ -91,7 +86,7 @@ static ms_status load_added_token(ms_tokenizer *t, ms_encoder *encoder, json_t *
                      "normalized", &normalized));
     int32_t known = ms_tokenizer_id(t, text.data, text.length);
     if (known < 0 && ms_token_of(t, id))
-        return ms_fail(err, MS_EDATA, "'%.100s' has the id %lld, which is that of '%.100s'", text.data, id,
+        return ms_fail(err, MS_EDATA, "'%.100s' has the id %lld, which already belongs to '%.100s'", text.data, id,
                        t->tokens[id].text.data);
     id = known < 0 ? id : known;
     MS_TRY(ms_add_token(t, &t->added, text, id, err));
@@ -124,7 +119,7 @@ static ms_status load_part(ms_tokenizer *t, json_t *root, const char *key, const
 static ms_status load(ms_tokenizer *t, json_t *root, ms_error *err) {
     json_t *model;
     if (ms_unpack(root, err, "{so}", "model", &model) != MS_OK)
-        return ms_fail(err, MS_EDATA, "it has no \"model\", so it is no tokenizer.json");
+        return ms_fail(err, MS_EDATA, "it has no \"model\", so it is not a tokenizer.json");
     t->split_special = json_is_true(json_object_get(root, "split_special_tokens"));
     if (load_model(t, model, err) != MS_OK)
         return ms_wrap(err, "model");
@@ -150,14 +145,6 @@ ms_status ms_tokenizer_load(json_t *root, const char *name, ms_tokenizer **out, 
     ms_tokenizer *t = calloc(1, sizeof *t);
     ms_status status = t ? load(t, root, err) : ms_no_memory(err);
     return hand_over(t, status == MS_OK ? MS_OK : ms_wrap(err, "%s", name), out);
-}
-
-ms_status ms_tokenizer_parse(const char *json, size_t length, const char *name, ms_tokenizer **out, ms_error *err) {
-    json_t *root;
-    MS_TRY(ms_json_parse(json, length, JSON_ALLOW_NUL, name, &root, err));
-    ms_status status = ms_tokenizer_load(root, name, out, err);
-    json_decref(root);
-    return status;
 }
 
 ms_status ms_tokenizer_bytes(ms_tokenizer **out, ms_error *err) {

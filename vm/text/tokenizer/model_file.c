@@ -84,11 +84,12 @@ static ms_status read_messages(ms_slice file, model *m, ms_error *err) {
         else if (whole && f.number == DENORMALIZER)
             whole = read_fields(f.bytes, m->denormalizer, ESCAPE + 1);
         if (!whole)
-            return ms_fail(err, MS_EDATA, "it is cut short or damaged at byte %zu, or is no SentencePiece model", at);
+            return ms_fail(err, MS_EDATA, "it is cut short or damaged at byte %zu, or is not a SentencePiece model",
+                           at);
     }
     /* They come last, so a file that was cut between two pieces lacks them. No field has the number 0. */
     if (!m->pieces.count || !m->trainer[0].value || !m->normalizer[0].value)
-        return ms_fail(err, MS_EDATA, "it has no %s, so it is cut short, or is no SentencePiece model",
+        return ms_fail(err, MS_EDATA, "it has no %s, so it is cut short, or is not a SentencePiece model",
                        m->pieces.count ? "settings" : "pieces");
     return MS_OK;
 }
@@ -136,14 +137,15 @@ static bool is_tiktoken(ms_slice file) {
 
 static ms_status convert(ms_slice file, model *m, json_t **out, ms_error *err) {
     if (file.length > MS_MAX_MODEL_FILE)
-        return ms_fail(err, MS_EDATA, "it is %s, and the most for a SentencePiece model is %s",
+        return ms_fail(err, MS_EDATA, "it is %s, above the limit of %s for a SentencePiece model",
                        ms_bytes_str((double)file.length).text, ms_bytes_str(MS_MAX_MODEL_FILE).text);
     if (is_tiktoken(file))
-        return ms_fail(err, MS_EINVAL, "it is tiktoken's, not SentencePiece's; use the model's tokenizer.json");
+        return ms_fail(err, MS_EINVAL,
+                       "it is a tiktoken file, not a SentencePiece model; use the model's tokenizer.json");
     MS_TRY(read_messages(file, m, err));
     uint64_t type = m->trainer[MODEL_TYPE].value;
     if (type != UNIGRAM && type != BPE)
-        return ms_fail(err, MS_EINVAL, "its model type is %s; of SentencePiece's, only bpe and unigram are supported",
+        return ms_fail(err, MS_EINVAL, "its SentencePiece model type is %s, but only bpe and unigram are supported",
                        type == WORD   ? "word"
                        : type == CHAR ? "char"
                                       : "unknown");

@@ -94,7 +94,8 @@ ms_status ms_search_next(ms_search *search, ms_matcher *matcher, ms_error *err) 
     if (!search->found && code != PCRE2_ERROR_NOMATCH) {
         PCRE2_UCHAR why[200];
         pcre2_get_error_message(code, why, sizeof why);
-        return ms_fail(err, MS_EDATA, "a pattern of the tokenizer gave up on this text: %s", (const char *)why);
+        return ms_fail(err, MS_EDATA, "a regular expression of the tokenizer failed on this text: %s",
+                       (const char *)why);
     }
     const size_t *range = pcre2_get_ovector_pointer(matcher->data);
     search->start = search->found ? range[0] : text.length;

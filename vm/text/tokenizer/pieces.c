@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* While merging, a character that is no piece has this id, plus its code point. It may yet be part of one. */
-enum { STRANGER = MS_MAX_TOKENS };
+enum { LONE_CHARACTER = MS_MAX_TOKENS };
 
 /* -1 for more than one character that make no piece. */
 static int32_t symbol_of(const ms_tokenizer *t, ms_slice text) {
@@ -14,7 +14,7 @@ static int32_t symbol_of(const ms_tokenizer *t, ms_slice text) {
     bool is_letter = text.length == ms_char_length(text.data[0]);
     if (id >= 0 && (ms_spells_text(&t->tokens[id]) || (t->tokens[id].kind == MS_UNUSED && !is_letter)))
         return id;
-    return is_letter ? STRANGER + ms_next_char(text, &(size_t){0}) : -1;
+    return is_letter ? LONE_CHARACTER + ms_next_char(text, &(size_t){0}) : -1;
 }
 
 /* Appends the symbols of a text, merged until there are `fewest` or no two can join. */
@@ -36,9 +36,9 @@ static ms_status put_symbols(const ms_tokenizer *t, ms_slice text, size_t fewest
 /* Appends the ids of a symbol. Those of the word begin at `start`. */
 static ms_status put_ids(const ms_tokenizer *t, int32_t symbol, size_t start, ms_scratch *scratch, ms_ids *out,
                          ms_error *err) {
-    if (symbol >= STRANGER) {
+    if (symbol >= LONE_CHARACTER) {
         char bytes[4];
-        ms_slice letter = {bytes, (size_t)utf8proc_encode_char(symbol - STRANGER, (uint8_t *)bytes)};
+        ms_slice letter = {bytes, (size_t)utf8proc_encode_char(symbol - LONE_CHARACTER, (uint8_t *)bytes)};
         if (ms_has_bytes(t, letter))
             return ms_put_bytes(t, letter, out, err);
         return out->count > start && out->data[out->count - 1] == t->unknown ? MS_OK : ms_ids_put(out, t->unknown, err);
@@ -73,7 +73,7 @@ static int by_falling_score(const void *a, const void *b) {
 }
 
 static bool may_join(const ms_tokenizer *t, int32_t symbol) {
-    return symbol >= STRANGER || (symbol >= 0 && t->tokens[symbol].kind != MS_USER_DEFINED);
+    return symbol >= LONE_CHARACTER || (symbol >= 0 && t->tokens[symbol].kind != MS_USER_DEFINED);
 }
 
 static ms_status add_merges_of(ms_tokenizer *t, const ms_token *piece, int32_t rank, ms_error *err) {
@@ -116,7 +116,7 @@ static ms_status add_piece(ms_tokenizer *t, json_t *entry, int kind, ms_error *e
     if (text.length == 0 || text.length > MS_LONGEST_PIECE)
         return ms_fail(err, MS_EDATA, "it has %zu bytes, and must have 1 to %d", text.length, MS_LONGEST_PIECE);
     if (kind < MS_NORMAL || kind > MS_BYTE || (kind == MS_BYTE && (!t->byte_fallback || ms_named_byte(text) < 0)))
-        return ms_fail(err, MS_EDATA, "'%.100s' cannot be of its type", text.data);
+        return ms_fail(err, MS_EDATA, "'%.100s' has an invalid piece type", text.data);
     if (ms_trie_id(ms_walk(t, MS_ROOT, text)) >= 0 || (kind == MS_UNKNOWN && t->unknown >= 0))
         return ms_fail(err, MS_EDATA, "'%.100s' is there twice", text.data);
     MS_TRY(ms_add_token(t, &t->vocabulary, text, id, err));
@@ -138,7 +138,7 @@ ms_status ms_load_pieces(ms_tokenizer *t, json_t *json, ms_steps *steps, ms_erro
         if (add_piece(t, json_array_get(vocab, id), kinds[id] - '0', err) != MS_OK)
             return ms_wrap(err, "the piece with id %zu", id);
     if (t->unknown < 0)
-        return ms_fail(err, MS_EDATA, "it has no piece for what is unknown");
+        return ms_fail(err, MS_EDATA, "it has no unknown piece, such as <unk>");
     if (strcmp(algorithm, "BPE") == 0) {
         t->model = encode;
         return add_merges(t, err);

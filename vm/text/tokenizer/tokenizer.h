@@ -17,9 +17,8 @@ typedef struct ms_encoder ms_encoder; /* scratch memory and a bounded cache of w
 /* The longest text that one call encodes. */
 #define MS_MAX_TEXT ((size_t)1 << 30)
 
-/* From the text of a tokenizer.json, which errors call `name`. The caller owns *out, which is untouched on failure. */
-ms_status ms_tokenizer_parse(const char *json, size_t length, const char *name, ms_tokenizer **out, ms_error *err);
-/* The same from its parsed form, which this may change. With "split_special_tokens", special_as_text always holds. */
+/* From a parsed tokenizer.json, which this may change and errors call `name`. With "split_special_tokens",
+ * special_as_text always holds. The caller owns *out, which is untouched on failure. */
 ms_status ms_tokenizer_load(struct json_t *root, const char *name, ms_tokenizer **out, ms_error *err);
 /* The bytes of SentencePiece's .model file as a tree for ms_tokenizer_load, which the caller owns. Its model,
  * normalizer and decoder have the type "SentencePiece", which is ours alone. */
