@@ -5,8 +5,9 @@
 # make lint, check     the linters; warnings as errors and the type checks. `make format` rewrites the layout
 #
 # Settings come from the command line or from an untracked local.mk.
+# Not BUILD from the environment, where conda's compilers put a machine's name.
+BUILD := build
 -include local.mk
-BUILD ?= build
 CFLAGS ?= -O2 -g
 # pkg-config names
 MPI ?= ompi-c
@@ -31,7 +32,11 @@ objects = $(patsubst %.c,$(BUILD)/obj/%.o,$1)
 record = @mkdir -p $(@D); echo '$(subst ','\'',$1)' >$@.new; if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
 SETUP = CC='$(CC)' MPI='$(MPI)' BLAS='$(BLAS)' scripts/setup.sh
 
-PACKAGES := lua5.4 libxxhash jansson libzip libpcre2-8 libutf8proc zlib libzstd liblzma $(MPI) $(BLAS)
+# The name of Lua's program and of its pkg-config file, and the path of the library that reads flags.
+export LUA := $(shell scripts/setup.sh lua)
+ARGPARSE := $(shell scripts/setup.sh argparse)
+
+PACKAGES := $(LUA) libxxhash jansson libzip libpcre2-8 libutf8proc zlib libzstd liblzma $(MPI) $(BLAS)
 PACKAGE_FLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -I. -Ibindings/embed $(PACKAGE_FLAGS) -fopenmp -Wall -Wextra $(CPPFLAGS)
@@ -94,8 +99,8 @@ $(BUILD)/nvcc: FORCE
 $(BUILD)/members: FORCE
 	$(call record,$(LIBRARY_OBJECTS))
 
-$(BUILD)/modules: FORCE
-	$(call record,$(LUA_SOURCES))
+$(BUILD)/modules: FORCE | packages
+	$(call record,$(LUA_SOURCES) $(ARGPARSE))
 
 VECTOR_FLAGS := $(if $(filter -O2,$(CFLAGS)),-O3) -fno-math-errno -fno-trapping-math -ffp-contract=fast
 isa = $(patsubst .%,%,$(suffix $*))
@@ -108,9 +113,9 @@ $(BUILD)/obj/%.o: %.c $(BUILD)/flags
 	@mkdir -p $(@D)
 	$(call show,CC,$<) $(CC) $(ALL_CFLAGS) -MMD -MP -c $< -o $@
 
-$(BUILD)/obj/sources.c: scripts/packaging/embed.sh $(LUA_SOURCES) $(BUILD)/modules
+$(BUILD)/obj/sources.c: scripts/packaging/embed.sh $(LUA_SOURCES) $(ARGPARSE) $(BUILD)/modules
 	@mkdir -p $(@D)
-	$(call show,EMBED,stdlib scripts) scripts/packaging/embed.sh $(LUA_SOURCES) >$@
+	$(call show,EMBED,stdlib scripts) scripts/packaging/embed.sh $(ARGPARSE) $(LUA_SOURCES) >$@
 
 $(BUILD)/obj/sources.o: $(BUILD)/obj/sources.c bindings/lua/sources.h $(BUILD)/flags
 	@$(CC) -I. $(PACKAGE_FLAGS) -fPIC -c $< -o $@
@@ -160,13 +165,15 @@ $(MAIN_PROGRAMS): $(PROGRAM_EXTRAS) $(STATIC_LIBRARY) $(EXPORTS)
 	@mkdir -p $(@D)
 	$(call show,LINK,$@) $(link)
 
-test-programs: $(PROGRAM) $(LUA_MODULE) $(TEST_PROGRAMS) $(MAIN_PROGRAMS) $(TEST_NEEDS)
-full-test-programs: test-programs $(FULL_TEST_PROGRAMS) $(FULL_TEST_NEEDS)
+# Criterion is not on conda-forge. Without it, the runner lists the programs that need it as skipped.
+with_criterion := $(shell pkg-config --exists criterion 2>/dev/null && echo yes)
+test-programs: $(PROGRAM) $(LUA_MODULE) $(if $(with_criterion),$(TEST_PROGRAMS)) $(MAIN_PROGRAMS) $(TEST_NEEDS)
+full-test-programs: test-programs $(if $(with_criterion),$(FULL_TEST_PROGRAMS)) $(FULL_TEST_NEEDS)
 
 # These build in a second make, which sees the packages that were just installed.
 BUILD_NOW = $(MAKE) $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
-RUN_TESTS = lua5.4 tests/run.lua --build $(BUILD) --jobs $(JOBS) $(if $(SANITIZE),--sanitized) \
-    $(if $(ONLY),--only "$$ONLY")
+RUN_TESTS = LUA_PATH_5_4='$(ARGPARSE:argparse.lua=?.lua);;' $(LUA) tests/run.lua --build $(BUILD) --jobs $(JOBS) \
+    $(if $(SANITIZE),--sanitized) $(if $(ONLY),--only "$$ONLY")
 # The longest starts first, so that the rest run beside it.
 LONGEST := tests/standin/standin_test.lua
 LUA_TESTS = $(LONGEST) $(filter-out $(LONGEST),$(call find,tests,*_test.lua))

@@ -1,4 +1,4 @@
--- Runs Lua test files and Criterion programs, from the repository's root and under a plain lua5.4.
+-- Runs Lua test files and Criterion programs, from the repository's root and under a plain Lua 5.4.
 local argparse = require "argparse"
 local shell = require "tests.shell"
 
@@ -177,8 +177,10 @@ local function run_file(file)
   local before, started = count(), os.time()
   if file:find("%.lua$") then
     run_lua_file(file)
-  else
+  elseif os.execute("pkg-config --exists criterion") then
     run_criterion(file)
+  elseif file:find(options.only, 1, true) then
+    record("skipped", file, "its tests need Criterion")
   end
   if count() > before then
     print(("%-52s %4d tests %4d s"):format(file, count() - before, os.time() - started))

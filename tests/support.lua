@@ -5,6 +5,7 @@ local t = { tests = {} }
 
 t.build = os.getenv("MOONSHARD_TEST_BUILD") or "build"
 t.program = t.build .. "/moonshard"
+t.lua = os.getenv("LUA") or "lua5.4" -- the stock interpreter, and its name for pkg-config
 t.sanitized = os.getenv("MOONSHARD_TEST_SANITIZED") ~= nil
 
 local function check_keys(what, options, known)

@@ -57,7 +57,7 @@ static int search(lua_State *L) {
 
 static int l_sources(lua_State *L) {
     lua_newtable(L);
-    for (const ms_lua_source *source = ms_modules; source->name; source++) {
+    for (const ms_lua_source *source = ms_modules + 1 /* after argparse */; source->name; source++) {
         ms_lua_push_source(L, source);
         lua_setfield(L, -2, source->path);
     }

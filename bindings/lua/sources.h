@@ -14,7 +14,7 @@ typedef struct ms_lua_source {
 } ms_lua_source;
 
 /* Each is sorted by path, and ends with an entry whose name is NULL. */
-extern const ms_lua_source ms_modules[]; /* stdlib/ */
+extern const ms_lua_source ms_modules[]; /* argparse, then stdlib/ */
 extern const ms_lua_source ms_scripts[]; /* scripts/ */
 
 static inline const ms_lua_source *ms_find_source(const ms_lua_source *table, const char *name) {

@@ -29,7 +29,7 @@ command -v orted >/dev/null || refuse "the archive carries Open MPI 4, and its o
 name=moonshard-$("$moonshard" --version | cut -d' ' -f2)-linux-$(uname -m)
 root=$folder/$name
 rm -rf "$root"
-mkdir -p "$root/bin" "$root/etc" "$root/libexec/tests" "$root/lib/openmpi" "$root/lib/pmix" "$root/share/lua" \
+mkdir -p "$root/bin" "$root/etc" "$root/libexec/tests" "$root/lib/openmpi" "$root/lib/pmix" \
     "$root/share/openmpi" "$root/share/pmix" "$root/share/licenses" "$root/tests"
 
 # Programs
@@ -42,7 +42,6 @@ cp scripts/packaging/environment.sh "$root/libexec"
 for program in moonshard mpirun orted; do
     install -m 755 scripts/packaging/wrapper.sh "$root/bin/$program"
 done
-cp "$(lua5.4 -e 'print((package.searchpath("argparse", package.path)))')" "$root/share/lua"
 
 # MPI's plugins. Those for fabrics are left out, since they need the host's own drivers; between GPUs, NCCL uses those.
 for plugin in "$(mpi_path pkglibdir)"/mca_*.so; do

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Prints the C file that defines the tables of bindings/lua/sources.h. The arguments are the Lua files.
+# Prints the C file that defines the tables of bindings/lua/sources.h.
+#   scripts/packaging/embed.sh ARGPARSE LUA_FILE...
 set -eu
 
 echo '#include "bindings/lua/sources.h"'
@@ -9,11 +10,13 @@ for path; do
     echo "static const unsigned char text${n}[] = {"
     gzip -9n <"$path" | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g'
     echo '};'
-    rest="\"$path\", text$n, sizeof text$n, $(wc -c <"$path")}, "
+    size=$(wc -c <"$path")
+    [ $n -gt 1 ] || path=argparse.lua
+    rest="\"$path\", text$n, sizeof text$n, $size}, "
     name=$(echo "${path%.lua}" | sed 's|^scripts/||; s|^stdlib|moonshard|; s|/init$||; s|/|.|g')
     case $path in
-    stdlib/*) modules="$modules{\"$name\", $rest" ;;
-    *) scripts="$scripts{\"$name\", $rest" ;;
+    scripts/*) scripts="$scripts{\"$name\", $rest" ;;
+    *) modules="$modules{\"$name\", $rest" ;;
     esac
 done
 echo "const ms_lua_source ms_modules[] = {$modules{0}};"

@@ -17,10 +17,6 @@ if [ ! -f /etc/ssl/certs/ca-certificates.crt ]; then # where the archive's libcu
         [ ! -f "$bundle" ] || export CURL_CA_BUNDLE="${CURL_CA_BUNDLE:-$bundle}"
     done
 fi
-case ${LUA_PATH_5_4-} in
-*"$root/share/lua/"*) ;;
-*) export LUA_PATH_5_4="$root/share/lua/?.lua;${LUA_PATH_5_4:-${LUA_PATH:-;}}" ;;
-esac
 
 add_libraries() {
     for folder; do

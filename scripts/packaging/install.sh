@@ -5,7 +5,7 @@ set -eu
 
 action=$1
 : "${DESTDIR=}" "${PREFIX?}" "${BINDIR:?}" "${LIBDIR:?}" "${INCLUDEDIR:?}" "${DATADIR:?}" "${LUA_CMODDIR:?}"
-: "${BUILD:?}" "${VERSION:?}" "${SONAME:?}" "${MPI:?}" "${LIBS:?}" "${WITH_CUDA?}"
+: "${BUILD:?}" "${VERSION:?}" "${SONAME:?}" "${LUA:?}" "${MPI:?}" "${LIBS:?}" "${WITH_CUDA?}"
 umask 022
 
 for folder in "$BINDIR" "$LIBDIR" "$INCLUDEDIR" "$DATADIR" "$LUA_CMODDIR"; do
@@ -60,7 +60,7 @@ datadir=$(escaped "$DATADIR/moonshard")
 Name: Moonshard
 Description: Trains neural networks across MPI ranks from Lua
 Version: $VERSION
-Requires: lua5.4 $MPI
+Requires: $LUA $MPI
 Cflags: -I\${includedir} -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX
 Libs: -L\${libdir} $rpath-lmoonshard -lm
 Libs.private: $LIBS -fopenmp

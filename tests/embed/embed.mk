@@ -4,7 +4,7 @@
 
 EMBED_MODULES := $(BUILD)/tests/test_ops.so $(BUILD)/tests/softsign.so
 EMBED_LOCALE := $(BUILD)/tests/locales/de_DE.UTF-8
-TEST_NEEDS += $(EMBED_MODULES) $(EMBED_LOCALE) $(BUILD)/tests/example_heat
+TEST_NEEDS += $(EMBED_MODULES) $(BUILD)/tests/example_heat
 
 $(BUILD)/tests/embed_gpu $(BUILD)/tests/embed_allocations $(BUILD)/tests/test_ops.so: $(call objects,tests/embed/ops.c)
 $(BUILD)/tests/softsign.so: $(call objects,scripts/examples/softsign.c)
@@ -22,7 +22,8 @@ ALLOCATORS := malloc calloc realloc reallocarray posix_memalign aligned_alloc st
 # Only calls from our own objects are redirected, so Lua's, MPI's and the other libraries' allocations are left alone.
 $(BUILD)/tests/embed_allocations: private EXTRA_LIBS += $(ALLOCATORS:%=-Wl,--wrap=%)
 
-# A locale with a decimal comma.
+# A locale with a decimal comma, for a Criterion test.
+$(BUILD)/tests/embed: | $(EMBED_LOCALE)
 $(EMBED_LOCALE):
 	@mkdir -p $(@D)
 	$(call show,LOCALE,$@) localedef -i de_DE -f UTF-8 $@

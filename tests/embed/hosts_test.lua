@@ -25,9 +25,9 @@ t.test("the smallest host is the manual's, and builds as C and as C++ beside eve
   local source, program = "scripts/examples/hello.c", t.path()
   t.contains(t.read(source), t.read("docs/embedding.md"):match "```c\n(.-)```")
   local build = 'cc -x "$1" -Wall -Wextra -Wpedantic -Werror -Ibindings/embed -include moonshard_lua.h '
-    .. '$(pkg-config --cflags lua5.4) "$2" -L"$3" -lmoonshard -Wl,-rpath,"$(realpath "$3")" -o "$4"'
+    .. '$(pkg-config --cflags "$5") "$2" -L"$3" -lmoonshard -Wl,-rpath,"$(realpath "$3")" -o "$4"'
   for _, language in ipairs { "c", "c++" } do
-    succeeds({ "-c", build, "sh", language, source, t.build, program }, { program = "sh" })
+    succeeds({ "-c", build, "sh", language, source, t.build, program, t.lua }, { program = "sh" })
     t.equal(succeeds({}, { program = program }), "6.0\n")
   end
 end)
@@ -55,7 +55,7 @@ t.test("the example op trains alike in the program on one rank and in a stock lu
   local alone = succeeds({ "run", script }, { env = MODULES })
   local first, last = alone:match "loss (%S+).*loss (%S+)"
   assert(tonumber(last) < tonumber(first) / 20, alone)
-  local split = succeeds({ script }, { program = "lua5.4", ranks = 2, env = MODULES })
+  local split = succeeds({ script }, { program = t.lua, ranks = 2, env = MODULES })
   t.equal(split:match "^.-\n.-\n", alone:match "^.-\n.-\n")
 end)
 
@@ -71,7 +71,7 @@ t.test("a stock lua's ranks know their place before ms.init, and one's error end
     ms.barrier()
     assert(ms.rank() == 0, "the second fails")
     ms.barrier()]]
-  local result = t.run({ script }, { program = "lua5.4", ranks = 2, env = MODULES })
+  local result = t.run({ script }, { program = t.lua, ranks = 2, env = MODULES })
   assert(result.code ~= 0)
   t.contains(result.stdout, "2\t", "call ms.init first", "\n3.0\n")
   t.contains(result.stderr, "the second fails")

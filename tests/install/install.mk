@@ -1,7 +1,8 @@
 # make test-install   installs fresh clones, with make and with LuaRocks, and uses each once the clone is gone
 # make test-mpich     builds with MPICH in $(BUILD)/mpich, and runs the tests of ranks, the program and embedding there
-# make test-openmpi5  the same for the launcher, with conda-forge's Open MPI 5, which micromamba installs in OPENMPI5
-.PHONY: test-install test-mpich test-openmpi5
+# make test-conda     builds in environment.yml's environment, and runs the launcher's tests with its Open MPI 5
+# make test-bare      `make run` and `make test` on bare Debian systems, for each SUITE-ROUTE in BARE (see bare.sh)
+.PHONY: test-install test-mpich test-conda conda-tests test-bare
 
 FULL_TEST_NEEDS += $(STATIC_LIBRARY) $(BUILD)/definitions/moonshard.lua
 
@@ -19,15 +20,23 @@ test-mpich:
 	@+$(BUILD_NOW) BUILD=$(BUILD)/mpich MPI=mpich CUDA=no test-programs
 	@$(subst --build $(BUILD),--build $(BUILD)/mpich,$(RUN_TESTS)) $(MPICH_TESTS)
 
-OPENMPI5 ?= $(abspath $(BUILD))/tools-openmpi5
-OPENMPI5_TESTS := tests/cli/program_test.lua tests/check/failures_test.lua \
+CONDA_ENVIRONMENT := $(abspath $(BUILD))/conda-environment
+CONDA_TESTS := tests/cli/program_test.lua tests/check/failures_test.lua \
     $(foreach area,signals prompt attach,tests/console/$(area)_test.lua)
 
-$(OPENMPI5)/lib/pkgconfig/ompi-c.pc:
-	micromamba create --yes --quiet --prefix $(OPENMPI5) --channel conda-forge openmpi=5
+$(CONDA_ENVIRONMENT)/bin/mpirun: environment.yml
+	micromamba create --yes --quiet --prefix $(CONDA_ENVIRONMENT) --file $< >/dev/null && touch $@
 
 # These tests hardly compute, so the quickest build serves.
-test-openmpi5: $(OPENMPI5)/lib/pkgconfig/ompi-c.pc
-	@$(SETUP) install test
-	@+$(BUILD_NOW) BUILD=$(BUILD)/openmpi5 MPI=$< CUDA=no CFLAGS=-O0 $(BUILD)/openmpi5/moonshard
-	@$(subst --build $(BUILD),--build $(BUILD)/openmpi5,$(RUN_TESTS)) $(OPENMPI5_TESTS)
+test-conda: $(CONDA_ENVIRONMENT)/bin/mpirun
+	@MAKEFLAGS= micromamba run --prefix $(CONDA_ENVIRONMENT) \
+	    $(MAKE) conda-tests JOBS=$(JOBS) BUILD=$(BUILD)/conda CC=cc CUDA=no CFLAGS=-O0
+conda-tests:
+	@+$(BUILD_NOW) $(PROGRAM)
+	@$(RUN_TESTS) $(CONDA_TESTS)
+
+BARE ?= bookworm-gcc bookworm-clang trixie-gcc trixie-clang bookworm-conda
+
+test-bare:
+	@$(SETUP) install bare
+	$(foreach case,$(BARE),tests/install/bare.sh $(abspath $(BUILD))/debian $(subst -, ,$(case)) &&) true

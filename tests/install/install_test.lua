@@ -44,7 +44,7 @@ t.test("the installed program and module both find the CUDA back end", { slow = 
   local options = { env = { LUA_CPATH = prefix .. "/lib/lua/5.4/?.so", MOONSHARD_CUDA_OBJECT = false } }
   for _, nvcc in ipairs { "nvcc", "" } do
     installed("PREFIX=" .. prefix, "BUILD=" .. build, "NVCC=" .. nvcc)
-    for program, words in pairs { [prefix .. "/bin/moonshard"] = { "run", script }, ["lua5.4"] = { script } } do
+    for program, words in pairs { [prefix .. "/bin/moonshard"] = { "run", script }, [t.lua] = { script } } do
       options.program = program
       local message = t.run(words, options).stderr
       local found = message:find "no NVIDIA driver" or message:find "cannot load the CUDA back end" -- it is empty
@@ -61,7 +61,7 @@ t.test("the installed program and module both find Parquet's library", { slow = 
   installed("PREFIX=" .. prefix)
   local source = 'print(require("moonshard").data.open(%q, { cache = %q }).documents)'
   local script = t.file(source:format("tests/data/fixtures/parquet/checksums.parquet", t.path()))
-  for program, words in pairs { [prefix .. "/bin/moonshard"] = { "run", script }, ["lua5.4"] = { script } } do
+  for program, words in pairs { [prefix .. "/bin/moonshard"] = { "run", script }, [t.lua] = { script } } do
     t.equal(t.run(words, { program = program, env = { LUA_CPATH = prefix .. "/lib/lua/5.4/?.so" } }).stdout, "5\n")
   end
 end)

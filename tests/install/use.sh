@@ -8,6 +8,7 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 export XDG_CACHE_HOME="$work/cache" OMP_NUM_THREADS=1 MOONSHARD_DEVICE=cpu
 unset LD_LIBRARY_PATH
+lua=${LUA:-lua5.4}
 
 step() {
     printf '%s: ' "$1"
@@ -44,7 +45,7 @@ hello_static() {
 custom_op() {
     compile cc -shared -fPIC softsign.c -o softsign.so &&
         LUA_CPATH="./?.so;$LUA_CPATH" moonshard run softsign_train.lua &&
-        LUA_CPATH="./?.so;$LUA_CPATH" lua5.4 softsign_train.lua
+        LUA_CPATH="./?.so;$LUA_CPATH" "$lua" softsign_train.lua
 }
 
 heat() {
@@ -53,7 +54,7 @@ heat() {
 
 stock_lua() {
     sum='local ms = require "moonshard" ms.init {} ms.print(ms.all_reduce(ms.tensor(ms.rank() + 1)):item())'
-    [ "$(lua5.4 -e "$sum")" = 1.0 ] && [ "$(moonshard launch -n 2 lua5.4 -e "$sum")" = 3.0 ]
+    [ "$("$lua" -e "$sum")" = 1.0 ] && [ "$(moonshard launch -n 2 "$lua" -e "$sum")" = 3.0 ]
 }
 
 eval "cp -R $(pkg-config --variable=datadir moonshard)/examples/* ."

@@ -63,5 +63,5 @@ t.test("a host's own state keeps its pairs", function()
   if t.sanitized then
     t.skip "a stock lua cannot load a sanitized module"
   end
-  t.equal(t.run({ "-e", code:format(t.build) }, { program = "lua5.4" }).stdout, "true\n")
+  t.equal(t.run({ "-e", code:format(t.build) }, { program = t.lua }).stdout, "true\n")
 end)
