@@ -52,9 +52,9 @@ static int64_t read_integer(lua_State *L, const char *name, const char *what) {
     return ring;
 }
 
-static ms_attr read_attr(lua_State *L, const ms_op_def *op, const ms_attr_def *def, int keeper) {
+static ms_attr read_attr(lua_State *L, const char *title, const ms_attr_def *def, int keeper) {
     ms_text label;
-    snprintf(label.text, sizeof label.text, "%s: %s", op->name, def->name);
+    snprintf(label.text, sizeof label.text, "%s: %s", title, def->name);
     const char *what = label.text;
     ms_attr attr = {.name = def->name, .given = true};
     switch (def->type) {
@@ -84,27 +84,26 @@ static ms_attr read_attr(lua_State *L, const ms_op_def *op, const ms_attr_def *d
     return attr;
 }
 
-const ms_attr *ms_lua_check_attrs(lua_State *L, int index, const ms_op_def *def) {
+const ms_attr *ms_lua_check_attrs(lua_State *L, int index, const ms_op_def *def, const char *title) {
     if (lua_isnil(L, index)) {
         lua_pushnil(L);
         return NULL;
     }
     if (!lua_istable(L, index))
-        ms_lua_error(L, "%s: the attributes must be a table, not %s", def->name, ms_lua_describe(L, index).text);
+        ms_lua_error(L, "%s: the attributes must be a table, not %s", title, ms_lua_describe(L, index).text);
     lua_newtable(L);
     int keeper = lua_gettop(L), count = 0;
     ms_attr *attrs = ms_lua_scratch(L, MS_MAX_ATTRS + 1, sizeof *attrs);
     lua_rawseti(L, keeper, 1);
     for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
         if (lua_type(L, -2) != LUA_TSTRING)
-            ms_lua_error(L, "%s: attributes have names, but one has the key %s", def->name,
-                         ms_lua_describe(L, -2).text);
+            ms_lua_error(L, "%s: attributes have names, but one has the key %s", title, ms_lua_describe(L, -2).text);
         if (count == MS_MAX_ATTRS)
-            ms_lua_error(L, "%s: more than %d attributes", def->name, MS_MAX_ATTRS);
+            ms_lua_error(L, "%s: more than %d attributes", title, MS_MAX_ATTRS);
         int found;
         ms_error err;
         ms_lua_try(L, ms_find_attr(def, lua_tostring(L, -2), &found, &err), &err);
-        attrs[count++] = read_attr(L, def, &def->attrs[found], keeper);
+        attrs[count++] = read_attr(L, title, &def->attrs[found], keeper);
     }
     return attrs;
 }

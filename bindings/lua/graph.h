@@ -18,7 +18,7 @@ ms_var **ms_lua_check_variables(lua_State *L, int program, int index, int *count
 const ms_op_def *ms_lua_check_op(lua_State *L, int index);
 
 /* Attributes from a table, or nil. Pushes one value, which with that table keeps the result alive. */
-const ms_attr *ms_lua_check_attrs(lua_State *L, int index, const ms_op_def *def);
+const ms_attr *ms_lua_check_attrs(lua_State *L, int index, const ms_op_def *def, const char *title);
 void ms_lua_push_attr(lua_State *L, const ms_attr_def *def, const ms_attr *attr);
 
 /* From an ms.PipelineRequest. Pushes the scratch memory that the result points to. */

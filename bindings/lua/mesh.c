@@ -15,6 +15,14 @@ static ms_group *check_group(lua_State *L, int index) {
     return group;
 }
 
+static void push_ranks(lua_State *L, const int *ranks, int count) {
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        lua_pushinteger(L, ranks[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+}
+
 static int push_group(lua_State *L, const ms_group *group) {
     lua_newtable(L);
     ms_lua_set_integer(L, "ring_id", group->id);
@@ -23,11 +31,7 @@ static int push_group(lua_State *L, const ms_group *group) {
     ms_lua_set_integer(L, "source", group->ranks[0]);
     if (group->size > 1 && group->device && (group->device->in_series || !group->device->ops->start))
         ms_lua_set_boolean(L, "in_series", true);
-    lua_createtable(L, group->size, 0);
-    for (int i = 0; i < group->size; i++) {
-        lua_pushinteger(L, group->ranks[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
+    push_ranks(L, group->ranks, group->size);
     lua_setfield(L, -2, "ranks");
     return 1;
 }
@@ -67,12 +71,38 @@ static int l_process(lua_State *L) {
     return 1;
 }
 
+static ms_mesh_sizes check_sizes(lua_State *L, int index) {
+    luaL_checktype(L, index, LUA_TTABLE);
+    return (ms_mesh_sizes){(int)ms_lua_get_integer(L, index, "tp", 1), (int)ms_lua_get_integer(L, index, "cp", 1),
+                           (int)ms_lua_get_integer(L, index, "ep", 1), (int)ms_lua_get_integer(L, index, "pp", 1)};
+}
+
+/* mesh_rings(): the id of each of a mesh's rings, by name. */
+static int l_mesh_rings(lua_State *L) {
+    lua_newtable(L);
+    for (int i = 0; i < MS_COUNT(ms_ring_names); i++)
+        ms_lua_set_integer(L, ms_ring_names[i], -i);
+    return 1;
+}
+
+/* ring_members(ring_id, { tp, cp, ep, pp }, ranks, rank): those of that rank's ring, in a job that need not exist. */
+static int l_ring_members(lua_State *L) {
+    int ring_id = ms_lua_check_int(L, 1, "a ring's id"), ranks = ms_lua_check_int(L, 3, "the number of ranks");
+    int rank = ms_lua_check_int(L, 4, "a rank");
+    ms_mesh_sizes s = check_sizes(L, 2);
+    luaL_argcheck(L, ring_id <= MS_RING_WORLD && ring_id > MS_FIRST_TIE_RING, 1, "not a ring of the mesh");
+    luaL_argcheck(L, ms_mesh_fits(s, ranks), 2, "not a mesh of that many ranks");
+    int count = ms_ring_members(ring_id, s, ranks, rank, NULL);
+    int *members = ms_lua_scratch(L, (size_t)count, sizeof *members);
+    ms_ring_members(ring_id, s, ranks, rank, members);
+    push_ranks(L, members, count);
+    return 1;
+}
+
 /* init_mesh({ tp, cp, ep, pp }, seed, deadline) */
 static int l_init_mesh(lua_State *L) {
     ms_context *ctx = ms_lua_context(L);
-    luaL_checktype(L, 1, LUA_TTABLE);
-    ms_mesh_sizes sizes = {(int)ms_lua_get_integer(L, 1, "tp", 1), (int)ms_lua_get_integer(L, 1, "cp", 1),
-                           (int)ms_lua_get_integer(L, 1, "ep", 1), (int)ms_lua_get_integer(L, 1, "pp", 1)};
+    ms_mesh_sizes sizes = check_sizes(L, 1);
     ctx->seed = (uint64_t)luaL_checkinteger(L, 2);
     ctx->deadline = luaL_checknumber(L, 3);
     ms_error err;
@@ -247,6 +277,8 @@ void ms_lua_open_mesh(lua_State *L) {
     static const luaL_Reg functions[] = {{"group", l_group},
                                          {"new_group", l_new_group},
                                          {"process", l_process},
+                                         {"mesh_rings", l_mesh_rings},
+                                         {"ring_members", l_ring_members},
                                          {"init_mesh", l_init_mesh},
                                          {"use_device", l_use_device},
                                          {"device", l_device},

@@ -126,18 +126,19 @@ void ms_lua_push_op(lua_State *L, const ms_op *op) {
     lua_setfield(L, -2, "attrs");
 }
 
-/* run_op(type, inputs, attrs, output_count, step): a list of the outputs. An absent input is false. */
+/* run_op(type, inputs, attrs, output_count, step, title): a list of the outputs. An absent input is false. */
 static int l_run(lua_State *L) {
-    lua_settop(L, 5);
+    lua_settop(L, 6);
     const ms_op_def *def = ms_lua_check_op(L, 1);
+    const ms_text origin = ms_lua_origin(L);
+    const ms_source source = {.origin = origin.text, .function = luaL_optstring(L, 6, def->name)};
     int n_in, n_out = ms_lua_check_int(L, 4, "the number of outputs");
     ms_tensor **in = ms_lua_check_tensors(L, 2, &n_in);
-    const ms_attr *attrs = ms_lua_check_attrs(L, 3, def);
+    const ms_attr *attrs = ms_lua_check_attrs(L, 3, def, source.function);
     uint64_t step = (uint64_t)luaL_checkinteger(L, 5);
     ms_tensor **out = ms_lua_new_tensors(L, n_out);
     ms_error err;
-    ms_lua_try(L, ms_run_op(ms_lua_context(L), def, in, n_in, attrs, step, ms_lua_origin(L).text, out, n_out, &err),
-               &err);
+    ms_lua_try(L, ms_run_op(ms_lua_context(L), def, in, n_in, attrs, step, &source, out, n_out, &err), &err);
     ms_lua_fill_tensors(L, out, n_out);
     return 1;
 }

@@ -105,23 +105,23 @@ static int l_counts(lua_State *L) {
     return 3;
 }
 
-/* program:append(type, inputs, outputs, attrs, scope, layer, role, in_layer, origin) */
+/* program:append(type, inputs, outputs, attrs, scope, layer, role, in_layer, origin, title) */
 static int l_append(lua_State *L) {
-    lua_settop(L, 10);
+    lua_settop(L, 11);
     ms_program *program = ms_lua_check_program(L, 1);
     const ms_op_def *def = ms_lua_check_op(L, 2);
     int n_in, n_out;
     ms_var **in = ms_lua_check_variables(L, 1, 3, &n_in), **out = ms_lua_check_variables(L, 1, 4, &n_out);
-    const ms_attr *attrs = ms_lua_check_attrs(L, 5, def);
-    const char *origin = luaL_checkstring(L, 10);
+    const char *origin = luaL_checkstring(L, 10), *title = luaL_optstring(L, 11, def->name);
+    const ms_attr *attrs = ms_lua_check_attrs(L, 5, def, title);
     ms_source source = {.origin = origin[0] ? origin : NULL,
+                        .function = title,
                         .scope = luaL_optstring(L, 6, NULL),
                         .layer = ms_lua_check_int(L, 7, "the layer"),
                         .role = (unsigned)ms_lua_check_int(L, 8, "op_role"),
                         .in_layer = lua_toboolean(L, 9)};
-    ms_op *op;
     ms_error err;
-    ms_lua_try(L, ms_append_op(program, def, in, n_in, out, n_out, attrs, &source, &op, &err), &err);
+    ms_lua_try(L, ms_append_op(program, def, in, n_in, out, n_out, attrs, &source, &err), &err);
     ms_lua_count_bytes(L, BYTES_PER_OP);
     return 0;
 }

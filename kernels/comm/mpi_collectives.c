@@ -90,7 +90,7 @@ static int tree_member(const mpi_comm *c, const task *t, int position) {
     return (position + t->call.peer) % c->base.size;
 }
 
-static void plan_all_reduce(const mpi_comm *c, task *t) {
+static void describe_all_reduce(const mpi_comm *c, task *t) {
     const ms_collective *call = &t->call;
     int n = c->base.size;
     int64_t bytes = call->count * (int64_t)ms_dtype_size(call->dtype);
@@ -103,7 +103,7 @@ static void plan_all_reduce(const mpi_comm *c, task *t) {
     }
 }
 
-static void plan_pieces(const mpi_comm *c, task *t) {
+static void describe_pieces(const mpi_comm *c, task *t) {
     const ms_collective *call = &t->call;
     int64_t in_first = 0, out_first = 0;
     for (int m = 0; m < c->base.size; m++) {
@@ -121,7 +121,7 @@ static void plan_pieces(const mpi_comm *c, task *t) {
     }
 }
 
-static void plan(const mpi_comm *c, const ms_collective *call, task *t) {
+static void describe(const mpi_comm *c, const ms_collective *call, task *t) {
     memset(t, 0, sizeof *t + sizeof *t->with * (size_t)c->base.size);
     t->call = *call;
     t->transfers = (transfer *)(void *)(t->with + c->base.size);
@@ -132,7 +132,7 @@ static void plan(const mpi_comm *c, const ms_collective *call, task *t) {
     case MS_BARRIER:
         t->call = (ms_collective){MS_BARRIER, MS_BOOL, MS_MAX, .in = &t->token, .out = &t->token, .count = 1};
         /* fall through */
-    case MS_ALL_REDUCE: plan_all_reduce(c, t); break;
+    case MS_ALL_REDUCE: describe_all_reduce(c, t); break;
     case MS_SEND: t->with[call->peer].in = in; break;
     case MS_RECV: t->with[call->peer].out = out; break;
     case MS_BROADCAST:
@@ -141,7 +141,7 @@ static void plan(const mpi_comm *c, const ms_collective *call, task *t) {
         else
             t->with[tree_member(c, t, (tree_position(c, t) - 1) / 2)].out = out;
         break;
-    default: plan_pieces(c, t); break;
+    default: describe_pieces(c, t); break;
     }
     t->call.in_counts = t->call.out_counts = NULL;
 
@@ -349,7 +349,7 @@ static ms_status start(ms_comm *comm, const ms_collective *call, ms_ticket *tick
     if (!t)
         return ms_no_memory(err);
     c->spare = t->next;
-    plan(c, call, t);
+    describe(c, call, t);
     *ticket = t->ticket = ++c->tickets;
     task **end = &c->queue;
     while (*end)

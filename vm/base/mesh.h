@@ -19,10 +19,19 @@ enum {
     MS_FIRST_TIE_RING = -10
 };
 
+/* Those rings' names, by -id. */
+extern const char *const ms_ring_names[-MS_FIRST_TIE_RING];
+
 /* The sizes of a mesh; dp takes the remaining ranks. Megatron's order: rank = ((p * dp + d) * cp + c) * tp + t. */
 typedef struct ms_mesh_sizes {
     int tp, cp, ep, pp;
 } ms_mesh_sizes;
+
+bool ms_mesh_fits(ms_mesh_sizes sizes, int ranks); /* each is at least 1, and their product divides `ranks` */
+
+/* The ranks of a job of `ranks` that are in the same one of the mesh's rings as `rank`, in ascending order. Gives how
+ * many there are. `members` may be NULL. */
+int ms_ring_members(int ring_id, ms_mesh_sizes sizes, int ranks, int rank, int *members);
 
 enum { MS_MAX_AXES = 8, MS_AXIS_NAME = 12 };
 
@@ -57,6 +66,9 @@ typedef struct ms_mesh {
     int count;
     ms_axis axes[MS_MAX_AXES];
 } ms_mesh;
+
+/* Its index, or -1. */
+int ms_find_axis(const ms_mesh *mesh, const char *name);
 
 /* Lists the first `count` axes in the order in which these placements nest, from the outside in. */
 static inline void ms_nesting_order(const ms_placement *placements, int count, int order[MS_MAX_AXES]) {

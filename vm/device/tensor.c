@@ -175,12 +175,13 @@ ms_status ms_tensor_on_host(ms_tensor *t, ms_device *host, ms_tensor **out, ms_e
     return t->update ? t->update(t, err) : MS_OK;
 }
 
-ms_status ms_cast_elements(ms_device *d, void *to, ms_dtype dtype, void *from, const ms_desc *desc, ms_error *err) {
+ms_status ms_cast_elements(ms_device *d, void *to, ms_dtype dtype, const void *from, const ms_desc *desc,
+                           ms_error *err) {
     const ms_map_args args = {.fn = MS_FN_COPY,
                               .ndim = 1,
                               .dims = {ms_numel(desc)},
                               .out = {to, dtype, {1}},
-                              .in = {{from, desc->dtype, {1}}}};
+                              .in = {{(void *)from, desc->dtype, {1}}}};
     return d->kernels->map(d, &args, err);
 }
 
@@ -209,7 +210,7 @@ ms_status ms_tensor_copy(ms_tensor *to, const ms_tensor *from, ms_error *err) {
     if (to->device == from->device)
         return to->device->ops->copy(to->device, to->data, from->data, bytes, err);
     if (!to->device->is_host && !from->device->is_host)
-        return ms_fail(err, MS_EDEVICE, "this tensor is on a device that an earlier ms.init chose");
+        return ms_fail(err, MS_EDEVICE, "this tensor is on the GPU of an earlier ms.init; create it again");
     ms_device *d = from->device->is_host ? to->device : from->device;
     MS_TRY((from->device->is_host ? d->ops->upload : d->ops->download)(d, to->data, from->data, bytes, err));
     return d->ops->sync(d, err);

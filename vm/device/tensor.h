@@ -58,7 +58,8 @@ void ms_device_release(ms_device *device);                              /* close
 
 /* A new reference to `t` itself, or to a copy on its device. */
 ms_status ms_tensor_cast(ms_tensor *t, ms_dtype dtype, ms_tensor **out, ms_error *err);
-ms_status ms_cast_elements(ms_device *d, void *to, ms_dtype dtype, void *from, const ms_desc *desc, ms_error *err);
+ms_status ms_cast_elements(ms_device *d, void *to, ms_dtype dtype, const void *from, const ms_desc *desc,
+                           ms_error *err);
 
 /* Copies the elements between tensors of equal size in bytes. Waits if it crosses between host and device. */
 ms_status ms_tensor_copy(ms_tensor *to, const ms_tensor *from, ms_error *err);

@@ -1,8 +1,9 @@
-#include "vm/base/hash.h"
 #include "vm/graph/edit.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 ms_status ms_resolve_axis(int64_t axis, const ms_desc *x, int *out, ms_error *err) {
     if (axis < -x->ndim || axis >= x->ndim)
@@ -79,4 +80,23 @@ ms_status ms_resolve_attrs(ms_program *p, const ms_op_def *def, const ms_attr *l
     }
     *out = attrs;
     return MS_OK;
+}
+
+static bool same_tensor(const ms_tensor *a, const ms_tensor *b) {
+    return a == b || (a && b && ms_same_desc(&a->desc, &b->desc) && !memcmp(a->data, b->data, ms_desc_bytes(&a->desc)));
+}
+
+static bool same_attr(const ms_attr *a, const ms_attr *b) {
+    bool same_number = a->i == b->i && a->f == b->f && !signbit(a->f) == !signbit(b->f);
+    bool same_string = a->s == b->s || (a->s && b->s && strcmp(a->s, b->s) == 0);
+    bool same_list =
+        a->count == b->count && (!a->count || !memcmp(a->ints, b->ints, (size_t)a->count * sizeof(int64_t)));
+    return a->given == b->given && same_number && same_string && same_list && same_tensor(a->tensor, b->tensor);
+}
+
+bool ms_same_attrs(const ms_op *a, const ms_op *b) {
+    for (int i = 0, count = ms_attr_count(a->def); i < count; i++)
+        if (!same_attr(&a->attrs[i], &b->attrs[i]))
+            return false;
+    return true;
 }

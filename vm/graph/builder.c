@@ -2,7 +2,6 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
 ms_value *ms_builder_fail(ms_builder *b, ms_status code, const char *format, ...) {
     if (b->status != MS_OK)
@@ -71,10 +70,7 @@ ms_value *ms_emit_like(ms_builder *b, const char *type, ms_value *const *in, int
 
 /* The shapes that an op's rule relates. With a stencil those are the logical ones, since blocks have halos. */
 static ms_desc desc_for(const ms_op_def *def, const ms_value *value) {
-    ms_desc desc = value->desc;
-    if (def->stencil)
-        memcpy(desc.dims, value->whole, sizeof desc.dims);
-    return desc;
+    return def->stencil ? ms_whole_desc(value) : value->desc;
 }
 
 ms_op *ms_substitute(ms_builder *b, const ms_op_def *def, ms_value *const *in, int n_in, ms_value *const *out,
@@ -101,10 +97,8 @@ ms_op *ms_substitute(ms_builder *b, const ms_op_def *def, ms_value *const *in, i
         if (!ms_same_desc(&op->out[i]->desc, &wanted))
             return NULL;
     }
-    for (int i = 0; i < op->n_out; i++) {
-        op->out[i] = out[i];
-        out[i]->producer = op;
-    }
+    for (int i = 0; i < op->n_out; i++)
+        ms_set_output(op, i, out[i]);
     op->phase = like->phase;
     op->segment = like->segment;
     return op;
@@ -120,7 +114,6 @@ static ms_value *twin(ms_builder *b, const ms_value *like, ms_op *op) {
     value->id = id;
     value->producer = op;
     value->var = NULL;
-    value->note = NULL;
     value->carry = MS_CARRY_NONE;
     return value;
 }
@@ -154,6 +147,14 @@ ms_value *ms_emit_as(ms_builder *b, const char *type, ms_value *const *in, int n
     b->status = ms_resolve_attrs(b->program, def, attrs, &op->attrs, b->err);
     op->out[0] = twin(b, like, op);
     return push(b, op);
+}
+
+void ms_change_op(ms_builder *b, ms_op *op, const char *type, const ms_attr *attrs) {
+    const ms_op_def *def = find(b, type);
+    if (!def)
+        return;
+    op->def = def;
+    b->status = ms_resolve_attrs(b->program, def, attrs, &op->attrs, b->err);
 }
 
 ms_value *ms_output(const ms_value *first, int index) {

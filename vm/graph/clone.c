@@ -5,20 +5,13 @@ static ms_value *counterpart(const ms_program *copy, const ms_value *value) {
     return value ? copy->values[value->id] : NULL;
 }
 
-static bool copy_string(ms_program *copy, const char **text) {
-    if (!*text)
-        return true;
-    *text = ms_pool_string(&copy->pool, *text);
-    return *text != NULL;
-}
-
 static ms_status copy_op(ms_program *copy, const ms_op *op, bool for_test, ms_error *err) {
     int n_attrs = ms_attr_count(op->def);
     ms_op *twin = ms_pool_copy(&copy->pool, op, sizeof *op);
     ms_value **slots = MS_NEW(&copy->pool, ms_value *, op->n_in + op->n_out);
     ms_attr *attrs = ms_pool_copy(&copy->pool, op->attrs, (size_t)n_attrs * sizeof *attrs);
-    if (!twin || !slots || !attrs || !copy_string(copy, &twin->source.origin) ||
-        !copy_string(copy, &twin->source.scope) || !MS_PUSH(&copy->pool, copy->ops, copy->n_ops, twin))
+    if (!twin || !slots || !attrs || !ms_own_source(copy, &twin->source) ||
+        !MS_PUSH(&copy->pool, copy->ops, copy->n_ops, twin))
         return ms_no_memory(err);
     twin->in = slots;
     twin->out = slots + op->n_in;
@@ -33,7 +26,7 @@ static ms_status copy_op(ms_program *copy, const ms_op *op, bool for_test, ms_er
         /* What a dropped op wrote is now whatever its variable holds at this point. */
         if (op->in[i] && op->in[i]->producer && !twin->in[i]->producer) {
             if (!twin->in[i]->var)
-                return ms_fail(err, MS_EINVAL, "clone: %s reads the result of a backward op", op->def->name);
+                return ms_fail(err, MS_EINVAL, "clone: %s reads the result of a backward op", ms_title_of(op));
             MS_TRY(ms_read_var(copy, twin->in[i]->var, &twin->in[i], err));
         }
     }
@@ -52,7 +45,7 @@ static ms_status copy_all(ms_program *copy, const ms_program *p, bool for_test, 
             return ms_no_memory(err);
     for (int i = 0; i < p->n_vars; i++) {
         ms_var *var = ms_pool_copy(&copy->pool, p->vars[i], sizeof *var);
-        if (!var || !copy_string(copy, &var->name) || !copy_string(copy, &var->origin) ||
+        if (!var || !ms_own_string(copy, &var->name) || !ms_own_string(copy, &var->origin) ||
             !MS_PUSH(&copy->pool, copy->vars, copy->n_vars, var) ||
             !ms_names_add(&copy->names, &copy->pool, var->name, var))
             return ms_no_memory(err);

@@ -12,7 +12,11 @@ ms_status ms_make_op(ms_program *p, const ms_op_def *def, ms_value *const *in, i
 
 /* Checks a list of attributes against a schema, and copies it into `p` in schema order. */
 ms_status ms_resolve_attrs(ms_program *p, const ms_op_def *def, const ms_attr *list, ms_attr **out, ms_error *err);
-ms_status ms_own_attr(ms_program *p, ms_attr *attr, ms_error *err); /* makes what it points to p's own */
+
+/* These make what they point to p's own. A string may be NULL. False when out of memory. */
+ms_status ms_own_attr(ms_program *p, ms_attr *attr, ms_error *err);
+bool ms_own_string(ms_program *p, const char **text);
+bool ms_own_source(ms_program *p, ms_source *source);
 
 /* These stop the builder when out of memory. */
 void *ms_builder_alloc(ms_builder *b, size_t bytes); /* zeroed, in the program's pool */
@@ -29,6 +33,9 @@ ms_op *ms_substitute(ms_builder *b, const ms_op_def *def, ms_value *const *in, i
 ms_value *ms_emit_as(ms_builder *b, const char *type, ms_value *const *in, int n_in, const ms_attr *attrs,
                      const ms_value *like);
 
+/* Turns an op into one of another type, over the same operands. */
+void ms_change_op(ms_builder *b, ms_op *op, const char *type, const ms_attr *attrs);
+
 #define MS_BUILD_NEW(b, type, count) ((type *)ms_builder_alloc(b, sizeof(type) * (size_t)(count)))
 
 /* A pass takes the list of ops, and pushes those that it keeps back among its new ones. */
@@ -40,6 +47,21 @@ typedef struct ms_op_list {
 ms_op_list ms_take_ops(ms_program *p);
 
 bool ms_op_is(const ms_op *op, const char *type); /* accepts NULL */
+
+bool ms_same_attrs(const ms_op *a, const ms_op *b); /* of two ops with one definition */
+
+/* Which of its producer's outputs it is. */
+static inline int ms_output_index(const ms_value *value) {
+    int index = 0;
+    while (value->producer->out[index] != value)
+        index++;
+    return index;
+}
+
+static inline void ms_set_output(ms_op *op, int index, ms_value *value) {
+    op->out[index] = value;
+    value->producer = op;
+}
 
 /* Whether one always runs right along with the other. */
 static inline bool ms_run_together(const ms_op *a, const ms_op *b) {
@@ -73,7 +95,7 @@ static inline bool ms_in_mask(uint32_t mask, int index) {
     return mask & MS_BIT(index < 31 ? index : 31);
 }
 
-/* Puts "<line>: <op>" before the message. */
+/* Puts "<line>: <title>" before the message. */
 ms_status ms_blame(const ms_op *op, ms_error *err);
 
 uint64_t ms_hash_desc(uint64_t hash, const ms_desc *desc);

@@ -110,8 +110,8 @@ bool ms_op_is(const ms_op *op, const char *type) {
 
 ms_status ms_blame(const ms_op *op, ms_error *err) {
     if (op->source.origin)
-        return ms_wrap(err, "%s: %s", op->source.origin, op->def->name);
-    return ms_wrap(err, "%s", op->def->name);
+        return ms_wrap(err, "%s: %s", op->source.origin, ms_title_of(op));
+    return ms_wrap(err, "%s", ms_title_of(op));
 }
 
 ms_cost ms_op_cost(const ms_op *op) {

@@ -151,11 +151,11 @@ typedef enum ms_op_flags {
     MS_OP_CONTRACTS = 512,  /* its inputs' gradients are sums over a dimension that may be split, as a product's are */
     MS_OP_REPEATS = 1024,   /* its result repeats its input, so terms of a gradient are summed after it, when fewer */
     MS_OP_DISTINCT = 2048,  /* in its last output, no two elements along the attribute `axis` are equal */
+    MS_OP_HAS_PATHS = 4096, /* its kernel has fast paths, and its launch only calls kernels: see ms_survey */
+    MS_OP_FOREIGN = 8192,   /* its launch is a host program's code, which must be called in every run */
     /* A loss of each row of input 0, the logits, or its gradient. Input 1 is the labels. A row whose label is the
      * attribute `ignore_index` adds nothing to output 0. */
-    MS_OP_SCORES = 16384,
-    MS_OP_HAS_PATHS = 4096, /* its kernel has fast paths, and its launch only calls kernels: see ms_survey */
-    MS_OP_FOREIGN = 8192    /* its launch is a host program's code, which must be called in every run */
+    MS_OP_SCORES = 16384
 } ms_op_flags;
 
 typedef struct ms_op_def ms_op_def;

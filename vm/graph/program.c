@@ -23,12 +23,15 @@ void ms_program_free(ms_program *p) {
     free(p);
 }
 
-/* Replaces *text, unless it is NULL, by the program's own copy. */
-static bool own_string(ms_program *p, const char **text) {
+bool ms_own_string(ms_program *p, const char **text) {
     if (!*text)
         return true;
     *text = ms_pool_string(&p->pool, *text);
     return *text != NULL;
+}
+
+bool ms_own_source(ms_program *p, ms_source *source) {
+    return ms_own_string(p, &source->origin) && ms_own_string(p, &source->function) && ms_own_string(p, &source->scope);
 }
 
 ms_var *ms_find_var(const ms_program *p, const char *name) {
@@ -70,7 +73,7 @@ ms_status ms_create_var(ms_program *p, const char *name, const ms_desc *desc, bo
                        var->persistable ? "" : "not ");
     if (!var) {
         var = MS_NEW(&p->pool, ms_var, 1);
-        if (!var || !own_string(p, &name) || !own_string(p, &origin))
+        if (!var || !ms_own_string(p, &name) || !ms_own_string(p, &origin))
             return ms_no_memory(err);
         *var = (ms_var){.name = name, .desc.ndim = -1, .persistable = persistable, .origin = origin, .id = p->n_vars};
         if (!MS_PUSH(&p->pool, p->vars, p->n_vars, var) || !ms_names_add(&p->names, &p->pool, name, var))
@@ -192,7 +195,7 @@ ms_status ms_make_op(ms_program *p, const ms_op_def *def, ms_value *const *in, i
     ms_status status = infer(p, op, declared, n_out, &scratch, err);
     ms_pool_free(&scratch);
     if (status != MS_OK)
-        return ms_wrap(err, "%s", def->name);
+        return ms_wrap(err, "%s", ms_title_of(op));
     if (!name_stream(p, op))
         return ms_no_memory(err);
     *out = op;
@@ -209,21 +212,21 @@ static void write_var(ms_var *var, ms_value *value, bool differentiable) {
 }
 
 ms_status ms_append_op(ms_program *p, const ms_op_def *def, ms_var *const *in, int n_in, ms_var *const *out, int n_out,
-                       const ms_attr *attrs, const ms_source *source, ms_op **op, ms_error *err) {
+                       const ms_attr *attrs, const ms_source *source, ms_error *err) {
     for (int i = 0, count = ms_slot_count(def->outputs); i < count; i++)
         if (!def->outputs[i].optional && (i >= n_out || !out[i]))
             return missing(def, "output", &def->outputs[i], err);
-    ms_source own = source ? *source : (ms_source){0};
+    ms_source own = *source;
     ms_value **values = MS_NEW(&p->pool, ms_value *, n_in);
     const ms_desc **declared = MS_NEW(&p->pool, const ms_desc *, n_out);
     ms_desc *descs = MS_NEW(&p->pool, ms_desc, n_out);
-    if (!values || !declared || !descs || !own_string(p, &own.origin) || !own_string(p, &own.scope))
+    if (!values || !declared || !descs || !ms_own_source(p, &own))
         return ms_no_memory(err);
 
     bool differentiable = false;
     for (int i = 0; i < n_in; i++) {
         if (in[i] && ms_read_var(p, in[i], &values[i], err) != MS_OK)
-            return ms_wrap(err, "%s", def->name);
+            return ms_wrap(err, "%s", source->function);
         differentiable |= in[i] && !in[i]->stop_gradient;
     }
     for (int i = 0; i < n_out; i++)
@@ -236,15 +239,13 @@ ms_status ms_append_op(ms_program *p, const ms_op_def *def, ms_var *const *in, i
     MS_TRY(ms_make_op(p, def, values, n_in, declared, n_out, attrs, &own, &made, err));
     for (int i = 0; i < n_out; i++)
         if (out[i] && check_declared(out[i], &made->out[i]->desc, err) != MS_OK)
-            return ms_wrap(err, "%s", def->name);
+            return ms_wrap(err, "%s", source->function);
     if (!MS_PUSH(&p->pool, p->ops, p->n_ops, made))
         return ms_no_memory(err);
     for (int i = 0; i < n_out; i++)
         if (out[i])
             write_var(out[i], made->out[i], differentiable);
     p->revision++;
-    if (op)
-        *op = made;
     return MS_OK;
 }
 

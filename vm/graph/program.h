@@ -46,9 +46,8 @@ struct ms_value {
     ms_op *producer; /* NULL for a variable's initial value */
     ms_var *var;     /* may be NULL */
 
-    /* The rest belongs to the passes. */
+    /* What one pass finds for later ones. State that only one pass reads is in a table of that pass, by id. */
     unsigned from;
-    void *note;                          /* the running pass's own */
     const ms_value *like;                /* the forward value that this is a gradient of, or a part of one */
     bool settles;                        /* it is the whole gradient, and is brought to that value's placement */
     ms_placement placement[MS_MAX_AXES]; /* on each axis of the program's mesh */
@@ -59,6 +58,13 @@ struct ms_value {
     int64_t batch_unit;                  /* its elements per row of the batch */
     const ms_tally *tally;               /* if given, a run counts the elements along `batch_dim` */
 };
+
+static inline ms_desc ms_whole_desc(const ms_value *value) {
+    ms_desc whole = value->desc;
+    for (int d = 0; d < whole.ndim; d++)
+        whole.dims[d] = value->whole[d];
+    return whole;
+}
 
 typedef enum ms_role { MS_FORWARD = 0, MS_BACKWARD = 1, MS_OPTIMIZE = 2, MS_LR_SCHEDULE = 16, MS_LOSS = 256 } ms_role;
 
@@ -74,10 +80,11 @@ static inline int ms_segment_of(int stage, ms_part part) {
 
 /* Where an op came from. The ops that gradients and passes emit inherit it. */
 typedef struct ms_source {
-    const char *origin; /* the script's line, "train.lua:14"; may be NULL */
-    const char *scope;  /* the name scope, "block1.attn"; may be NULL */
-    int layer;          /* the ms.layer mark that it lies in or after, from 1; 0 before the first */
-    bool in_layer;      /* rather than after it */
+    const char *origin;   /* the script's line, "train.lua:14"; may be NULL */
+    const char *function; /* what that line called, "max_pool"; may be NULL */
+    const char *scope;    /* the name scope, "block1.attn"; may be NULL */
+    int layer;            /* the ms.layer mark that it lies in or after, from 1; 0 before the first */
+    bool in_layer;        /* rather than after it */
     unsigned role;
 } ms_source;
 
@@ -93,6 +100,11 @@ struct ms_op {
     const ms_chain *chain;     /* set by fusion: the steps of an op that stands for several element-wise ones */
     const ms_op *wait, *start; /* a collective that only starts has its wait; and that one has its start */
 };
+
+/* What messages call an op. The script knows nothing of the ops that a function, a gradient or a pass is made of. */
+static inline const char *ms_title_of(const ms_op *op) {
+    return op->source.function ? op->source.function : op->def->name;
+}
 
 struct ms_program {
     const ms_registry *registry;
@@ -130,17 +142,10 @@ ms_status ms_read_var(ms_program *p, ms_var *var, ms_value **out, ms_error *err)
 
 /* Checks and records an op; on failure the program is as it was. `in` and `out` are laid out as ms_slot says; a NULL
  * output is absent if optional. `attrs` may be NULL, and everything is copied. An output's declared shape and dtype
- * must match what the op makes. The message starts with the op's name but has no script line: the binding adds it. */
+ * must match what the op makes. The message starts with source->function but has no script line: the binding adds it.
+ */
 ms_status ms_append_op(ms_program *p, const ms_op_def *def, ms_var *const *in, int n_in, ms_var *const *out, int n_out,
-                       const ms_attr *attrs, const ms_source *source, ms_op **op, ms_error *err);
-
-/* Paddle's append_backward, for a per-rank program and a loss of one element. gradients[i] is the variable
- * "<name>@GRAD" of wrt[i], or NULL if that does not reach the loss. No gradient passes through `frozen`. */
-ms_status ms_append_backward(ms_program *p, ms_var *loss, ms_var *const *wrt, int n_wrt, ms_var *const *frozen,
-                             int n_frozen, ms_var **gradients, ms_error *err);
-
-/* reaches[i]: whether a gradient flows from `loss` to wrt[i]. */
-ms_status ms_reaches_loss(ms_program *p, ms_var *loss, ms_var *const *wrt, int n_wrt, bool *reaches, ms_error *err);
+                       const ms_attr *attrs, const ms_source *source, ms_error *err);
 
 /* Of ops, shapes, attributes and persistable names, but not of script lines or temporaries' names. */
 uint64_t ms_program_hash(const ms_program *p);

@@ -152,10 +152,9 @@ static void differentiate_op(tape *t, const ms_op *op) {
     if (!(flows && any_wanted) && !crosses_ranks(op))
         return;
     if (!op->def->grad) {
-        ms_builder_fail(b, MS_EINVAL, "it is not defined%s stop it with ms.detach or stop_gradient",
-                        op->def->flags & MS_OP_INTERNAL
-                            ? ", so this line has no second derivative; write it with simpler ops, or"
-                            : ";");
+        const char *lack =
+            op->def->flags & MS_OP_INTERNAL ? "no second derivative; write it with simpler ops, or" : "no gradient;";
+        ms_builder_fail(b, MS_EINVAL, "it has %s stop the gradient with ms.detach or stop_gradient", lack);
         return;
     }
     op->def->grad(&(ms_grad){b, op, op->in, op->out, dout, wanted, din});
@@ -222,10 +221,10 @@ static void differentiate(tape *t, ms_value *loss, ms_value *seed) {
         const ms_op *op = b->program->ops[at];
         b->source = source_of(t, op, MS_BACKWARD);
         differentiate_op(t, op);
-        if (b->status != MS_OK) {
+        if (b->status != MS_OK && op->def->grad)
             ms_wrap(b->err, "its gradient");
+        if (b->status != MS_OK)
             ms_blame(op, b->err);
-        }
     }
 }
 
@@ -295,11 +294,6 @@ ms_status ms_append_gradients(ms_program *p, ms_var *y, ms_var *const *wrt, int 
     p->revision++;
     ms_pool_free(&t.pool);
     return b.status;
-}
-
-ms_status ms_append_backward(ms_program *p, ms_var *loss, ms_var *const *wrt, int n_wrt, ms_var *const *frozen,
-                             int n_frozen, ms_var **gradients, ms_error *err) {
-    return ms_append_gradients(p, loss, wrt, n_wrt, frozen, n_frozen, NULL, gradients, err);
 }
 
 ms_status ms_reaches_loss(ms_program *p, ms_var *loss, ms_var *const *wrt, int n_wrt, bool *reaches, ms_error *err) {

@@ -44,20 +44,6 @@ ms_value *ms_to_bins(ms_lowering *l, ms_value *x) {
     return out;
 }
 
-/* The op, which has been pushed, gives bins. They are rounded to the value that its readers know. */
-static ms_value *bin_output(ms_lowering *l, ms_op *op) {
-    ms_value *rounded = op->out[0], *bins = convert(l, "from_bins", rounded);
-    if (!bins)
-        return NULL;
-    ms_op *rounding = bins->producer;
-    bins->desc.dtype = MS_BINS;
-    bins->producer = op;
-    op->out[0] = rounding->in[0] = bins;
-    rounded->producer = rounding;
-    rounding->out[0] = rounded;
-    return bins;
-}
-
 /* The axis of the rows over which the op sums floats, or -1. */
 static int summed_axis(const ms_lowering *l, const ms_op *op) {
     if (!ms_op_is(op, "place") || !ms_is_float(op->in[0]->desc.dtype))
@@ -80,8 +66,8 @@ void ms_pass_bin(ms_lowering *l) {
         ms_value *bins = axis < 0 ? NULL : binned[op->in[0]->id];
         if (axis >= 0 && ms_runs_in_time(l, axis) && !(op->in[0]->from & MS_FROM_PARAMETER)) {
             ms_builder_fail(&l->b, MS_ELAYOUT,
-                            "its gradient needs a sum over the batch that no parameter enters, "
-                            "which cannot be made reproducible; put that sum in the model");
+                            "its gradient needs a sum over the batch that depends on no parameter, "
+                            "which a reproducible run cannot take there; compute that sum in the model");
             ms_blame(op, l->b.err);
         } else if (axis >= 0 && ms_runs_in_time(l, axis)) {
             bins = ms_to_bins(l, op->in[0]);
@@ -90,7 +76,7 @@ void ms_pass_bin(ms_lowering *l) {
         if (bins) {
             int id = op->out[0]->id;
             op->in[0] = bins;
-            binned[id] = bin_output(l, op);
+            binned[id] = ms_write_wider(op, 0, convert(l, "from_bins", op->out[0]), MS_BINS);
         }
     }
 }

@@ -219,9 +219,7 @@ static void become_join(exchange *e, ms_op *op) {
         in[i] = e->buffers[i];
     op->in = in;
     op->n_in = e->n_buffers;
-    b->status = ms_find_op(b->program->registry, "halo", &op->def, b->err);
-    if (b->status == MS_OK)
-        b->status = ms_resolve_attrs(b->program, op->def, JOINING(e), &op->attrs, b->err);
+    ms_change_op(b, op, "halo", JOINING(e));
 }
 
 void ms_exchange_blocks(ms_lowering *l, ms_op *op) {

@@ -47,7 +47,7 @@ static bool ask_rule(ms_lowering *l, const ms_op *op, ms_rule *rule) {
     for (int i = 0; i < count; i++)
         if (ms_slot_value(op, i)) {
             values[i] = *ms_slot_value(op, i);
-            memcpy(values[i].desc.dims, values[i].whole, sizeof values[i].whole);
+            values[i].desc = ms_whole_desc(&values[i]);
             operands[i] = &values[i];
         }
     *logical = *op;

@@ -80,7 +80,7 @@ static bool find_ends(const chainer *c, const group *g, ends *e) {
                 fits &= add_once(e->in, &e->n_in, MS_CHAIN_INPUTS, g->members[m]->in[i]);
     for (int m = g->count - 1; m >= 0; m--) {
         ms_value *result = g->members[m]->out[0];
-        if (m == g->count - 1 || c->f.readers[result->id] > reads_of(g, m + 1, result))
+        if (m == g->count - 1 || c->f.o.readers[result->id] > reads_of(g, m + 1, result))
             fits &= add_once(e->out, &e->n_out, MS_CHAIN_OUTPUTS, result);
     }
     return fits;
@@ -89,11 +89,11 @@ static bool find_ends(const chainer *c, const group *g, ends *e) {
 /* ---- Forming groups ---- */
 
 static int first_place(const chainer *c, const ms_op *member) {
-    return c->f.made_at[member->out[0]->id];
+    return c->f.o.made_at[member->out[0]->id];
 }
 
 static int ready_at(const chainer *c, const ms_value *value) {
-    return c->maker[value->id] ? c->maker[value->id]->at : c->f.made_at[value->id];
+    return c->maker[value->id] ? c->maker[value->id]->at : c->f.o.made_at[value->id];
 }
 
 static group union_of(const chainer *c, const group *a, const group *b) {
@@ -120,7 +120,7 @@ static void merge(chainer *c, group *g, const group *other) {
     for (int i = 0; i < e.n_in; i++)
         if (ready_at(c, e.in[i]) >= both.at)
             return;
-    c->f.ops.at[both.at == early ? late : early] = NULL;
+    c->f.o.ops.at[both.at == early ? late : early] = NULL;
     *g = both;
     for (int m = 0; m < g->count; m++)
         c->maker[g->members[m]->out[0]->id] = g;
@@ -160,8 +160,8 @@ static void place_step(chainer *c, ms_op *op, int at) {
 }
 
 static void form_groups(chainer *c) {
-    for (int at = 0; at < c->f.ops.count; at++) {
-        ms_op *op = c->f.ops.at[at];
+    for (int at = 0; at < c->f.o.ops.count; at++) {
+        ms_op *op = c->f.o.ops.at[at];
         if (is_step(op)) {
             place_step(c, op, at);
             continue;
@@ -214,20 +214,18 @@ static void name_steps(ms_builder *b, const group *g, ms_op *op) {
 static void write_chain(chainer *c, const ms_op_def *def, const group *g) {
     ends e;
     find_ends(c, g, &e);
-    ms_chain *chain = MS_BUILD_NEW(&c->f.l->b, ms_chain, 1);
+    ms_chain *chain = MS_BUILD_NEW(&c->f.o.l->b, ms_chain, 1);
     ms_op *op = ms_new_fused_op(&c->f, def, e.n_in, e.n_out, g->members[g->count - 1]);
     if (!op)
         return;
     for (int i = 0; i < e.n_in; i++)
         op->in[i] = e.in[i];
-    for (int i = 0; i < e.n_out; i++) {
-        op->out[i] = e.out[i];
-        op->out[i]->producer = op;
-    }
+    for (int i = 0; i < e.n_out; i++)
+        ms_set_output(op, i, e.out[i]);
     write_steps(g, &e, chain);
     op->chain = chain;
-    name_steps(&c->f.l->b, g, op);
-    c->f.ops.at[g->at] = op;
+    name_steps(&c->f.o.l->b, g, op);
+    c->f.o.ops.at[g->at] = op;
 }
 
 void ms_pass_chain(ms_lowering *l) {
@@ -241,8 +239,8 @@ void ms_pass_chain(ms_lowering *l) {
     c.reader = MS_FUSION_NEW(&c.f, ms_op *, l->b.program->n_values);
     if (c.maker && c.reader)
         form_groups(&c);
-    for (int at = 0; c.maker && at < c.f.ops.count && l->b.status == MS_OK; at++) {
-        const ms_op *op = c.f.ops.at[at];
+    for (int at = 0; c.maker && at < c.f.o.ops.count && l->b.status == MS_OK; at++) {
+        const ms_op *op = c.f.o.ops.at[at];
         const group *g = op && op->n_out ? c.maker[op->out[0]->id] : NULL;
         if (g && g->count > 1)
             write_chain(&c, def, g);

@@ -28,7 +28,7 @@ void ms_add_split(const ms_lowering *l, const ms_desc *desc, ms_placement placem
     for (int at = 0; at < l->mesh->count; at++) {
         int a = order[at];
         ms_placement *p = &placements[a];
-        if (p->kind != MS_SPLIT || p->dim != dim || p->by_rows)
+        if (!ms_splits_dim(*p, dim) || p->by_rows)
             continue;
         bool is_even = outer == ranks;
         ranks *= l->mesh->axes[a].size;
@@ -79,14 +79,14 @@ void ms_split_label(const ms_rule *rule, int label, ms_placement like, ms_placem
 }
 
 /* Whether splitting this label puts a gradient straight into its value's placement. */
-static bool suits_gradient(const ms_rule *rule, int axis, int label) {
-    const ms_value *like = rule->op->n_out ? ms_placed_like(rule->op->out[0]) : NULL;
+static bool suits_gradient(const ms_lowering *l, const ms_rule *rule, int axis, int label) {
+    const ms_value *like = rule->op->n_out ? ms_placed_form(l, rule->op->out[0]->like) : NULL;
     return like && like->placement[axis].kind == MS_SPLIT && rule->out[0][like->placement[axis].dim] == label;
 }
 
 /* The input whose split the op follows, or -1. When inputs conflict the activation moves rather than the parameter,
  * but the batch's rows stay. */
-static int leading_input(ms_choice *c, int axis) {
+static int leading_input(const ms_lowering *l, ms_choice *c, int axis) {
     const ms_rule *rule = &c->rule;
     int best = -1, best_claim = 0;
     for (int i = 0; i < rule->op->n_in; i++) {
@@ -97,7 +97,7 @@ static int leading_input(ms_choice *c, int axis) {
             c->gathers = true;
             continue;
         }
-        int claim = 1 + suits_gradient(rule, axis, label) + 2 * !(rule->op->in[i]->from & MS_FROM_BATCH);
+        int claim = 1 + suits_gradient(l, rule, axis, label) + 2 * !(rule->op->in[i]->from & MS_FROM_BATCH);
         claim += 4 * rule->have[i].by_rows;
         if (claim > best_claim) {
             best = i;
@@ -129,7 +129,7 @@ static void move_split(const ms_lowering *l, ms_choice *c, int axis) {
 }
 
 /* Whether the op would round terms to 16 bits that are to be summed in fp32, or may make NaN of them. */
-static bool spoils_terms(const ms_lowering *l, const ms_rule *rule, int axis, int input) {
+static bool loses_accuracy(const ms_lowering *l, const ms_rule *rule, int axis, int input) {
     const ms_value *x = rule->op->in[input];
     if (ms_in_mask(rule->singular, input))
         return true;
@@ -140,7 +140,7 @@ static bool spoils_terms(const ms_lowering *l, const ms_rule *rule, int axis, in
  * padding with zeros; that is worth it only to avoid a gather that microbatches make impossible. */
 static bool pass_sums(const ms_lowering *l, ms_choice *c, int axis, uint32_t mask, bool pad, bool exact) {
     const ms_op *op = c->rule.op;
-    bool any = false, spoiled = false;
+    bool any = false, inexact = false;
     for (int i = 0; i < op->n_in; i++) {
         ms_placement have = c->rule.have[i];
         bool sums = ms_same_placement(have, partial_sum) || (pad && have.kind == MS_SPLIT);
@@ -149,10 +149,10 @@ static bool pass_sums(const ms_lowering *l, ms_choice *c, int axis, uint32_t mas
         if (ms_splits_rows(l, axis) && op->in[i] && (op->in[i]->from & MS_FROM_ALL_MICROBATCHES))
             return false;
         any |= sums;
-        spoiled |= sums && exact && spoils_terms(l, &c->rule, axis, i);
+        inexact |= sums && exact && loses_accuracy(l, &c->rule, axis, i);
     }
-    c->declined |= spoiled;
-    if (spoiled)
+    c->declined |= inexact;
+    if (inexact)
         return false;
     for (int i = 0; any && i < op->n_in; i++)
         c->want[i] = ms_in_mask(mask, i) ? partial_sum : (ms_placement){0};
@@ -191,7 +191,7 @@ bool ms_choose(ms_lowering *l, const ms_op *op, int axis, bool exact, ms_choice 
     for (int i = 0; i < op->n_in; i++)
         have[i].folded &= c->rule.takes_folds;
 
-    int leader = leading_input(c, axis);
+    int leader = leading_input(l, c, axis);
     bool pad =
         ms_splits_rows(l, axis) && l->microbatched && (op->source.role & MS_BACKWARD) && (any_partial || c->gathers);
     if ((leader < 0 || pad) && pass_any_sums(l, c, axis, pad, exact))
@@ -201,6 +201,6 @@ bool ms_choose(ms_lowering *l, const ms_op *op, int axis, bool exact, ms_choice 
     else if (c->gathers && c->rule.moves)
         move_split(l, c, axis);
     if (op->def->routing)
-        ms_leave_experts(op, axis, c);
+        ms_leave_experts(l, op, axis, c);
     return true;
 }

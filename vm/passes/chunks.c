@@ -82,10 +82,8 @@ static void split(cutter *c, ms_value *value) {
 
 /* The producer of `made` makes `value` instead, which the ops after the chunks read. */
 static void hand_back(const ms_value *made, ms_value *value) {
-    if (!made)
-        return;
-    value->producer = made->producer;
-    value->producer->out[0] = value;
+    if (made)
+        ms_set_output(made->producer, 0, value);
 }
 
 static void join(cutter *c, ms_value *value) {

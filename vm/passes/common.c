@@ -3,9 +3,6 @@
 #include "vm/base/hash.h"
 #include "vm/passes/fusion.h"
 
-#include <math.h>
-#include <string.h>
-
 typedef struct table {
     const ms_op **ops; /* open addressing; NULL is free */
     size_t mask;
@@ -20,18 +17,6 @@ static uint64_t hash_of(const ms_op *op) {
     return hash;
 }
 
-static bool same_tensor(const ms_tensor *a, const ms_tensor *b) {
-    return a == b || (a && b && ms_same_desc(&a->desc, &b->desc) && !memcmp(a->data, b->data, ms_desc_bytes(&a->desc)));
-}
-
-static bool same_attr(const ms_attr *a, const ms_attr *b) {
-    bool same_number = a->i == b->i && a->f == b->f && !signbit(a->f) == !signbit(b->f);
-    bool same_string = a->s == b->s || (a->s && b->s && strcmp(a->s, b->s) == 0);
-    bool same_list =
-        a->count == b->count && (!a->count || !memcmp(a->ints, b->ints, (size_t)a->count * sizeof(int64_t)));
-    return a->given == b->given && same_number && same_string && same_list && same_tensor(a->tensor, b->tensor);
-}
-
 static bool is_repeat(const ms_op *a, const ms_op *b) {
     bool same = a->def == b->def && a->n_in == b->n_in && a->n_out == b->n_out && ms_run_together(a, b) &&
                 !((a->source.role ^ b->source.role) & MS_BACKWARD);
@@ -39,9 +24,7 @@ static bool is_repeat(const ms_op *a, const ms_op *b) {
         same = a->in[i] == b->in[i];
     for (int i = 0; same && i < a->n_out; i++)
         same = a->out[i]->desc.dtype == b->out[i]->desc.dtype && ms_same_extents(a->out[i], b->out[i]);
-    for (int i = 0, count = ms_attr_count(a->def); same && i < count; i++)
-        same = same_attr(&a->attrs[i], &b->attrs[i]);
-    return same;
+    return same && ms_same_attrs(a, b);
 }
 
 /* The first op that this one repeats, or this one. */
@@ -61,8 +44,8 @@ static bool is_pure(const ms_op *op, const bool *is_port) {
 }
 
 static void drop_repeats(ms_fusion *f, table *t, ms_value **stand_ins, const bool *is_port) {
-    for (int at = 0; at < f->ops.count; at++) {
-        ms_op *op = f->ops.at[at];
+    for (int at = 0; at < f->o.ops.count; at++) {
+        ms_op *op = f->o.ops.at[at];
         for (int i = 0; i < op->n_in; i++)
             if (op->in[i] && stand_ins[op->in[i]->id])
                 op->in[i] = stand_ins[op->in[i]->id];
@@ -71,7 +54,7 @@ static void drop_repeats(ms_fusion *f, table *t, ms_value **stand_ins, const boo
             continue;
         for (int i = 0; i < op->n_out; i++)
             stand_ins[op->out[i]->id] = first->out[i];
-        f->ops.at[at] = NULL;
+        f->o.ops.at[at] = NULL;
     }
 }
 
@@ -80,7 +63,7 @@ void ms_pass_common(ms_lowering *l) {
     if (!ms_begin_fusion(l, &f))
         return;
     size_t size = 2;
-    while (size < 2 * (size_t)f.ops.count)
+    while (size < 2 * (size_t)f.o.ops.count)
         size *= 2;
     table t = {MS_FUSION_NEW(&f, const ms_op *, size), size - 1};
     ms_value **stand_ins = MS_FUSION_NEW(&f, ms_value *, l->b.program->n_values);

@@ -6,16 +6,20 @@
 
 enum { DEEPEST_NARROWING = 200 }; /* bounds the recursion */
 
-ms_placed *ms_placed_of(ms_lowering *l, ms_value *value) {
+ms_placed *ms_placed_of(ms_lowering *l, const ms_value *value) {
+    ms_placing *table = l->placing;
+    while (l->b.status == MS_OK && table->count <= value->id)
+        if (!MS_PUSH(&l->b.program->pool, table->at, table->count, NULL))
+            ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
     if (l->b.status != MS_OK)
         return NULL;
-    if (!value->note)
-        value->note = MS_BUILD_NEW(&l->b, ms_placed, 1);
-    return value->note;
+    if (!table->at[value->id])
+        table->at[value->id] = MS_BUILD_NEW(&l->b, ms_placed, 1);
+    return table->at[value->id];
 }
 
-static ms_value *origin_of(ms_value *value) {
-    const ms_placed *placed = value->note;
+static ms_value *origin_of(const ms_lowering *l, ms_value *value) {
+    const ms_placed *placed = ms_find_placed(l, value);
     return placed && placed->origin ? placed->origin : value;
 }
 
@@ -26,8 +30,8 @@ static bool is_placed_as(const ms_value *value, const ms_placement want[MS_MAX_A
     return true;
 }
 
-ms_value *ms_find_conversion(ms_value *value, const ms_placement want[MS_MAX_AXES]) {
-    for (ms_value *v = origin_of(value); v; v = v->note ? ((ms_placed *)v->note)->sibling : NULL)
+ms_value *ms_find_conversion(const ms_lowering *l, ms_value *value, const ms_placement want[MS_MAX_AXES]) {
+    for (ms_value *v = origin_of(l, value); v; v = ms_find_placed(l, v) ? ms_find_placed(l, v)->sibling : NULL)
         if (is_placed_as(v, want))
             return v;
     return NULL;
@@ -46,10 +50,10 @@ void ms_check_placement(ms_lowering *l, const ms_value *value) {
 
 /* An op can make a slice of its result alone if the inputs along that label can be made so too, as random numbers can.
  * No rank then computes the whole batch, or a whole table, only to throw most of it away. */
-static bool label_narrows(const ms_rule *rule, int axis, int label, int *depth) {
+static bool label_narrows(const ms_lowering *l, const ms_rule *rule, int axis, int label, int *depth) {
     for (int i = 0; i < rule->op->n_in; i++) {
         const ms_value *in = rule->op->in[i];
-        const ms_placed *placed = in ? in->note : NULL;
+        const ms_placed *placed = ms_find_placed(l, in);
         for (int d = 0; in && d < in->desc.ndim; d++) {
             if (rule->in[i][d] != label)
                 continue;
@@ -72,7 +76,7 @@ void ms_note_producer(ms_lowering *l, const ms_op *op, const ms_choice *choices)
             ms_rule rule = choices[axis].rule;
             rule.op = op;
             for (int d = 0; d < out->desc.ndim && out->placement[axis].kind == MS_REPLICATED; d++)
-                if (label_narrows(&rule, axis, (uint8_t)rule.out[i][d], &placed->depth))
+                if (label_narrows(l, &rule, axis, (uint8_t)rule.out[i][d], &placed->depth))
                     placed->narrows[axis] |= MS_BIT(d);
         }
     }
@@ -82,14 +86,12 @@ static ms_value *convert_axis(ms_lowering *l, ms_value *value, int axis, ms_plac
 
 /* Repeats the producer of a replicated value so that it makes only the slice; NULL if it cannot. */
 static ms_value *narrow(ms_lowering *l, ms_value *value, int axis, ms_placement to) {
-    const ms_placed *placed = value->note;
+    const ms_placed *placed = ms_find_placed(l, value);
     if (!placed || !(placed->narrows[axis] & MS_BIT(to.dim)))
         return NULL;
     const ms_op *op = value->producer;
     const ms_rule *rule = &placed->choices[axis].rule;
-    int index = 0;
-    while (op->out[index] != value)
-        index++;
+    int index = ms_output_index(value);
     int label = (uint8_t)rule->out[index][to.dim];
     ms_placement *want = MS_BUILD_NEW(&l->b, ms_placement, op->n_in + op->n_out);
     ms_op *copy = want && ms_label_fits(rule, label, to.parts) ? ms_duplicate_op(&l->b, op) : NULL;
@@ -186,7 +188,7 @@ static ms_value *convert_axis(ms_lowering *l, ms_value *value, int axis, ms_plac
     ms_placement want[MS_MAX_AXES];
     memcpy(want, value->placement, sizeof want);
     want[axis] = to;
-    ms_value *out = ms_find_conversion(value, want);
+    ms_value *out = ms_find_conversion(l, value, want);
     if (out)
         return out;
     ms_placement from = value->placement[axis];
@@ -196,10 +198,10 @@ static ms_value *convert_axis(ms_lowering *l, ms_value *value, int axis, ms_plac
         return convert_axis(l, convert_axis(l, value, axis, (ms_placement){0}), axis, to);
 
     out = make_conversion(l, value, axis, to);
-    ms_placed *placed = out ? ms_placed_of(l, out) : NULL, *first = ms_placed_of(l, origin_of(value));
+    ms_placed *placed = out ? ms_placed_of(l, out) : NULL, *first = ms_placed_of(l, origin_of(l, value));
     if (!placed || !first)
         return NULL;
-    placed->origin = origin_of(value);
+    placed->origin = origin_of(l, value);
     placed->sibling = first->sibling;
     first->sibling = out;
     ms_check_placement(l, out);

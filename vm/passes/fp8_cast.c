@@ -123,8 +123,7 @@ static ms_op *with_casts(const caster *c, ms_op *op) {
     fused->phase = op->phase;
     fused->segment = op->segment;
     for (int i = 0; i < op->n_out; i++) {
-        fused->out[i] = op->out[i];
-        fused->out[i]->producer = fused;
+        ms_set_output(fused, i, op->out[i]);
         if (i < results && tensors[i] >= 0)
             take_copies(c->casts[op->out[i]->id], op->out[i], fused->out + op->n_out + (ptrdiff_t)COPIES * i);
     }
@@ -145,10 +144,8 @@ static void multiply(const caster *c, const ms_op *op) {
                              MS_ATTRS(MS_INTS("tensors", tensors, 2), MS_INTS("shape", out->desc.dims, out->desc.ndim),
                                       MS_INT("dtype", out->desc.dtype),
                                       MS_INT("fast", !is_gradient(c, x->tensor) && !is_gradient(c, y->tensor))));
-    if (!made)
-        return;
-    out->producer = made->producer;
-    out->producer->out[0] = out;
+    if (made)
+        ms_set_output(made->producer, 0, out);
 }
 
 static void begin_step(caster *c) {

@@ -95,16 +95,13 @@ static int tensor_of(const marker *m, const ms_value *operand, const ms_var *wei
 }
 
 static void mark(const marker *m, ms_op *op, int layer) {
-    ms_builder *b = &m->l->b;
     const ms_var *weight = trait_of(m, op->in[1])->weight;
     m->uses[weight->id]++;
     int x = tensor_of(m, op->in[0], weight, "input"), y = tensor_of(m, op->in[1], weight, "weight");
     const ms_attr *attrs =
         MS_ATTRS(MS_INT("transpose_y", ms_op_attr(op, "transpose_y")->i), MS_INT("x_tensor", x), MS_INT("y_tensor", y),
                  MS_INT("out_tensor", name_tensor(m, layer, weight, "gradient")));
-    op->def = op->def->as_linear;
-    if (b->status == MS_OK)
-        b->status = ms_resolve_attrs(b->program, op->def, attrs, &op->attrs, b->err);
+    ms_change_op(&m->l->b, op, op->def->as_linear->name, attrs);
 }
 
 void ms_pass_mark_linears(ms_lowering *l, const ms_fp8_request *request) {

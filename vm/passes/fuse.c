@@ -2,30 +2,18 @@
  * through memory. Ops declare what they can take (see ms_op_def), and this pass decides where that is safe. */
 #include "vm/passes/fusion.h"
 
-static int output_index(const ms_value *value) {
-    int index = 0;
-    while (value->producer->out[index] != value)
-        index++;
-    return index;
-}
-
-static bool has_addend(const ms_value *value) {
-    return value->producer->addend && value->producer->addend[output_index(value)];
-}
-
 /* Whether `reader` alone sees this value, so that its producer is free to make something else. */
 static bool is_private(const ms_fusion *f, const ms_value *value, const ms_op *reader) {
-    return value->producer && f->readers[value->id] == 1 && ms_run_together(value->producer, reader) &&
-           f->made_at[value->id] > f->last_barrier && !has_addend(value);
+    return value->producer && f->o.readers[value->id] == 1 && ms_run_together(value->producer, reader) &&
+           f->o.made_at[value->id] > f->last_barrier && !ms_addend(value->producer, ms_output_index(value));
 }
 
 /* The producer of `old` now makes the result of the op at `at`, which goes. */
 static void absorb(ms_fusion *f, const ms_value *old, int at) {
-    ms_value *result = f->ops.at[at]->out[0];
-    old->producer->out[output_index(old)] = result;
-    result->producer = old->producer;
-    f->made_at[result->id] = f->made_at[old->id];
-    f->ops.at[at] = NULL;
+    ms_value *result = f->o.ops.at[at]->out[0];
+    ms_set_output(old->producer, ms_output_index(old), result);
+    f->o.made_at[result->id] = f->o.made_at[old->id];
+    f->o.ops.at[at] = NULL;
 }
 
 /* Whether the producer of x can read `operand` too: it exists by then, and a short microbatch shortens both alike.
@@ -38,20 +26,20 @@ static bool is_at_hand(const ms_fusion *f, const ms_value *operand, const ms_val
     for (int d = 0; d < operand->desc.ndim; d++)
         if (operand->whole[d] != x->whole[lead + d] && !(broadcasts && operand->whole[d] == 1))
             return false;
-    return f->made_at[operand->id] < f->made_at[x->id] && operand->batch_dim == (batch_dim < 0 ? -1 : batch_dim);
+    return f->o.made_at[operand->id] < f->o.made_at[x->id] && operand->batch_dim == (batch_dim < 0 ? -1 : batch_dim);
 }
 
 /* x + y, where the producer of x accumulates onto y. */
 static bool fold_addend(ms_fusion *f, int at, ms_value *x, ms_value *y) {
-    const ms_op *add = f->ops.at[at];
+    const ms_op *add = f->o.ops.at[at];
     ms_op *op = x->producer;
     if (!is_private(f, x, add) || !is_at_hand(f, y, x, false) || !ms_is_float(x->desc.dtype) ||
-        !ms_same_desc(&x->desc, &y->desc) || !ms_can_accumulate(op, output_index(x), x->desc.dtype))
+        !ms_same_desc(&x->desc, &y->desc) || !ms_can_accumulate(op, ms_output_index(x), x->desc.dtype))
         return false;
-    op->addend = op->addend ? op->addend : MS_BUILD_NEW(&f->l->b, ms_value *, op->n_out);
+    op->addend = op->addend ? op->addend : MS_BUILD_NEW(&f->o.l->b, ms_value *, op->n_out);
     if (!op->addend)
         return false;
-    op->addend[output_index(x)] = y;
+    op->addend[ms_output_index(x)] = y;
     absorb(f, x, at);
     return true;
 }
@@ -70,13 +58,13 @@ static const ms_epilogue *find_epilogue(const ms_value *x, ms_function function)
 /* Writing both x and a function of it pays only if x has to be kept anyway. A reader that backward computes again stays
  * where it is. */
 static bool is_worth_keeping(const ms_fusion *f, const ms_value *x, const ms_op *reader) {
-    return f->readers[x->id] > 1 && ms_run_together(x->producer, reader) &&
+    return f->o.readers[x->id] > 1 && ms_run_together(x->producer, reader) &&
            !((x->producer->source.role ^ reader->source.role) & MS_BACKWARD);
 }
 
 /* function(x, operand), where the producer of x has that epilogue. `operand` may be NULL. */
 static bool fold_epilogue(ms_fusion *f, int at, ms_function function, ms_value *x, ms_value *operand) {
-    const ms_op *op = x->producer, *reader = f->ops.at[at];
+    const ms_op *op = x->producer, *reader = f->o.ops.at[at];
     const ms_epilogue *e = find_epilogue(x, function);
     if (!e || !(e->keeps ? is_worth_keeping(f, x, reader) : is_private(f, x, reader)))
         return false;
@@ -90,12 +78,13 @@ static bool fold_epilogue(ms_fusion *f, int at, ms_function function, ms_value *
         in[e->operand] = operand;
     }
     ms_value *const out[] = {x, result};
-    ms_op *fused = ms_substitute(&f->l->b, e->fused, in, ms_slot_count(e->fused->inputs), e->keeps ? out : &result, op);
+    ms_op *fused =
+        ms_substitute(&f->o.l->b, e->fused, in, ms_slot_count(e->fused->inputs), e->keeps ? out : &result, op);
     if (!fused)
         return false;
-    f->ops.at[f->made_at[x->id]] = fused;
-    f->made_at[result->id] = f->made_at[x->id];
-    f->ops.at[at] = NULL;
+    f->o.ops.at[f->o.made_at[x->id]] = fused;
+    f->o.made_at[result->id] = f->o.made_at[x->id];
+    f->o.ops.at[at] = NULL;
     return true;
 }
 
@@ -122,13 +111,13 @@ static void fold_accumulation(ms_fusion *f, const ms_op *accumulate, int at) {
         return;
     const ms_op *op = part->producer;
     ms_dtype dtype = sum->desc.dtype;
-    if (!ms_can_accumulate(op, output_index(part), dtype))
+    if (!ms_can_accumulate(op, ms_output_index(part), dtype))
         return;
     for (int i = 0; i < op->n_out; i++) /* two outputs into one accumulator would have no order */
         if (f->gradient[op->out[i]->id] && f->gradient[op->out[i]->id]->index == f->gradient[sum->id]->index)
             return;
     for (const ms_value *view = accumulate->in[0]; view != part; view = view->producer->in[0])
-        f->ops.at[f->made_at[view->id]] = NULL;
+        f->o.ops.at[f->o.made_at[view->id]] = NULL;
     int id = sum->id;
     *sum = *part; /* the producer's shape and window */
     sum->id = id;
@@ -145,23 +134,23 @@ static const ms_op *addition_of(const ms_value *value) {
 
 /* Whether the op at `at` is the first to read this result of an op near it. */
 static bool reads_first(const ms_fusion *f, const ms_value *value, int at) {
-    int made_at = f->made_at[value->id];
+    int made_at = f->o.made_at[value->id];
     bool first = ms_are_neighbours(f, made_at, at);
     for (int between = made_at + 1; first && between < at; between++)
-        for (int i = 0; f->ops.at[between] && i < ms_operand_total(f->ops.at[between]); i++)
-            first &= ms_operand(f->ops.at[between], i) != value;
+        for (int i = 0; f->o.ops.at[between] && i < ms_operand_total(f->o.ops.at[between]); i++)
+            first &= ms_operand(f->o.ops.at[between], i) != value;
     return first;
 }
 
 /* A chain would add the residual at no cost. */
 static bool ends_a_chain(const ms_fusion *f, const ms_value *value) {
     const ms_op *op = value->producer;
-    return op && op->def->computes && f->readers[value->id] == 1;
+    return op && op->def->computes && f->o.readers[value->id] == 1;
 }
 
 /* x + residual is the input of the op at `at`. A bias that could not join its product comes along. */
 static bool fold_residual(ms_fusion *f, int at, ms_value *x, ms_value *residual) {
-    const ms_op *op = f->ops.at[at], *shift = addition_of(x);
+    const ms_op *op = f->o.ops.at[at], *shift = addition_of(x);
     ms_value *in[MS_MAX_SLOTS] = {x}, *out[MS_MAX_SLOTS] = {op->in[0]}, *sum = op->in[0];
     if (!ms_same_extents(x, sum) || !ms_same_extents(residual, sum))
         return false;
@@ -170,7 +159,7 @@ static bool fold_residual(ms_fusion *f, int at, ms_value *x, ms_value *residual)
     for (int i = 0; i < op->n_out; i++)
         out[i + 1] = op->out[i];
     in[op->n_in] = residual;
-    bool shifts = shift && f->readers[x->id] == 1 && ms_are_neighbours(f, f->made_at[x->id], at) &&
+    bool shifts = shift && f->o.readers[x->id] == 1 && ms_are_neighbours(f, f->o.made_at[x->id], at) &&
                   ms_same_extents(shift->in[0], sum) && shift->in[1]->desc.ndim == 1 &&
                   shift->in[1]->whole[0] == sum->whole[sum->desc.ndim - 1];
     if (shifts) {
@@ -179,14 +168,14 @@ static bool fold_residual(ms_fusion *f, int at, ms_value *x, ms_value *residual)
     }
     if (ends_a_chain(f, in[0]) || ends_a_chain(f, residual))
         return false;
-    ms_op *fused = ms_substitute(&f->l->b, op->def->with_residual, in, op->n_in + 2, out, op);
+    ms_op *fused = ms_substitute(&f->o.l->b, op->def->with_residual, in, op->n_in + 2, out, op);
     if (!fused)
         return false;
     if (shifts)
-        f->ops.at[f->made_at[x->id]] = NULL;
-    f->ops.at[f->made_at[sum->id]] = NULL;
-    f->made_at[sum->id] = at;
-    f->ops.at[at] = fused;
+        f->o.ops.at[f->o.made_at[x->id]] = NULL;
+    f->o.ops.at[f->o.made_at[sum->id]] = NULL;
+    f->o.made_at[sum->id] = at;
+    f->o.ops.at[at] = fused;
     return true;
 }
 
@@ -200,14 +189,14 @@ void ms_pass_fuse(ms_lowering *l) {
     ms_fusion f;
     if (!ms_begin_fusion(l, &f))
         return;
-    bool may_round_anew = !ms_is_reproducible(l); /* what can be folded depends on cuts and recomputation */
-    for (int at = 0; at < f.ops.count; at++) {
-        const ms_op *op = f.ops.at[at];
+    bool may_round_differently = !ms_is_reproducible(l); /* what can be folded depends on cuts and recomputation */
+    for (int at = 0; at < f.o.ops.count; at++) {
+        const ms_op *op = f.o.ops.at[at];
         if (ms_is_barrier(op))
             f.last_barrier = at;
-        else if (op->def->computes && may_round_anew)
+        else if (op->def->computes && may_round_differently)
             fold_elementwise(&f, op, at);
-        else if (op->def->with_residual && may_round_anew)
+        else if (op->def->with_residual && may_round_differently)
             fold_sum_before(&f, op, at);
         else if (ms_op_is(op, "accumulate") && f.gradient[op->out[0]->id])
             fold_accumulation(&f, op, at);

@@ -5,27 +5,19 @@
 enum { NEAR = 48 }; /* places in the list: about those of an attention layer's backward pass */
 
 void *ms_fusion_alloc(ms_fusion *f, size_t bytes) {
-    void *memory = f->l->b.status == MS_OK ? ms_pool_alloc(&f->pool, bytes) : NULL;
+    void *memory = f->o.l->b.status == MS_OK ? ms_pool_alloc(&f->pool, bytes) : NULL;
     if (!memory)
-        ms_builder_fail(&f->l->b, MS_ENOMEM, "out of memory");
+        ms_builder_fail(&f->o.l->b, MS_ENOMEM, "out of memory");
     return memory;
 }
 
 bool ms_begin_fusion(ms_lowering *l, ms_fusion *f) {
-    int n_values = l->b.program->n_values;
-    *f = (ms_fusion){.l = l, .last_barrier = -1, .readers = ms_count_readers(l)};
-    f->made_at = MS_FUSION_NEW(f, int, n_values);
-    f->gradient = MS_FUSION_NEW(f, ms_port *, n_values);
-    if (!f->readers || !f->made_at || !f->gradient) {
+    *f = (ms_fusion){.o.l = l, .last_barrier = -1};
+    f->gradient = MS_FUSION_NEW(f, ms_port *, l->b.program->n_values);
+    if (!f->gradient || !ms_open_order(l, &f->o)) {
         ms_pool_free(&f->pool);
         return false;
     }
-    f->ops = ms_take_ops(l->b.program);
-    for (int i = 0; i < n_values; i++)
-        f->made_at[i] = -1;
-    for (int at = 0; at < f->ops.count; at++)
-        for (int i = 0; i < f->ops.at[at]->n_out; i++)
-            f->made_at[f->ops.at[at]->out[i]->id] = at;
     for (int i = 0; i < l->out->n_ports; i++)
         if (l->out->ports[i].kind == MS_PORT_GRADIENT)
             f->gradient[l->out->ports[i].value->id] = &l->out->ports[i];
@@ -33,20 +25,18 @@ bool ms_begin_fusion(ms_lowering *l, ms_fusion *f) {
 }
 
 void ms_end_fusion(ms_fusion *f) {
-    for (int at = 0; at < f->ops.count; at++)
-        if (f->ops.at[at])
-            ms_push_op(&f->l->b, f->ops.at[at]);
+    ms_push_ops(&f->o, 0, f->o.ops.count);
     ms_pool_free(&f->pool);
 }
 
 bool ms_are_neighbours(const ms_fusion *f, int first, int second) {
-    const ms_op *a = f->ops.at[first], *b = f->ops.at[second];
+    const ms_op *a = f->o.ops.at[first], *b = f->o.ops.at[second];
     return second - first <= NEAR && first > f->last_barrier && ms_run_together(a, b) &&
            a->source.layer == b->source.layer && !((a->source.role ^ b->source.role) & MS_BACKWARD);
 }
 
 ms_op *ms_new_fused_op(ms_fusion *f, const ms_op_def *def, int n_in, int n_out, const ms_op *like) {
-    ms_builder *b = &f->l->b;
+    ms_builder *b = &f->o.l->b;
     ms_op *op = MS_BUILD_NEW(b, ms_op, 1);
     ms_value **slots = MS_BUILD_NEW(b, ms_value *, n_in + n_out);
     if (!op || !slots)

@@ -4,14 +4,11 @@
 #ifndef MS_FUSION_H
 #define MS_FUSION_H
 
-#include "vm/passes/passes.h"
+#include "vm/passes/order.h"
 
 typedef struct ms_fusion {
-    ms_lowering *l;
-    ms_op_list ops;     /* a fused op leaves NULL */
-    int *readers;       /* by value id */
-    int *made_at;       /* likewise: its producer's place in `ops`, or -1 */
-    ms_port **gradient; /* likewise: the port that it accumulates into */
+    ms_order o;
+    ms_port **gradient; /* by value id: the port that it accumulates into */
     int last_barrier;   /* the latest that the pass has met, or -1. Its loop over the ops sets this */
     ms_pool pool;       /* for a pass's own tables */
 } ms_fusion;

@@ -173,14 +173,14 @@ static void check_blocks(ms_lowering *l, const ms_value *x, ms_stencil s, const 
 /* An op and its gradients share a halo. Other layers do not, since it cannot cross a pipeline's cut. */
 static ms_value *with_halo(ms_lowering *l, ms_value *x, const ms_halo *halo) {
     ms_placed *placed = ms_placed_of(l, x);
-    for (ms_value *made = placed ? placed->halo : NULL; made; made = ((ms_placed *)made->note)->earlier_halo)
+    for (ms_value *made = placed ? placed->halo : NULL; made; made = ms_find_placed(l, made)->earlier_halo)
         if (made->producer->source.layer == l->b.source.layer && ms_is_halo(made->producer, halo))
             return made;
     ms_value *out = ms_emit_halo(l, x, halo);
-    ms_placed *note = out ? ms_placed_of(l, out) : NULL;
-    if (!placed || !note)
+    ms_placed *of_halo = out ? ms_placed_of(l, out) : NULL;
+    if (!placed || !of_halo)
         return x;
-    note->earlier_halo = placed->halo;
+    of_halo->earlier_halo = placed->halo;
     placed->halo = out;
     return out;
 }

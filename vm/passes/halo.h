@@ -44,8 +44,4 @@ static inline ms_extent ms_share_on(const ms_axis *axis, ms_placement split, int
     return (ms_extent){outer.first + unit * axis->first_row[r], unit * (axis->first_row[r + 1] - axis->first_row[r])};
 }
 
-static inline bool ms_splits_dim(ms_placement p, int dim) {
-    return p.kind == MS_SPLIT && p.dim == dim;
-}
-
 #endif

@@ -45,7 +45,7 @@ static int64_t most_elements(const ms_lowering *l, const ms_value *value, int fr
         for (int at = 0; at < l->mesh->count && extent > 0; at++) {
             int axis = order[at];
             ms_placement p = value->placement[axis];
-            if (p.kind != MS_SPLIT || p.dim != d)
+            if (!ms_splits_dim(p, d))
                 continue;
             int64_t unit = value->whole[d] / p.parts;
             extent =
@@ -62,12 +62,7 @@ static int64_t most_bytes(const ms_lowering *l, const ms_value *value) {
 
 /* How many microbatches a pipeline has between this op's forward and its backward. */
 static int most_in_flight(const ms_lowering *l, const ms_op *op) {
-    const ms_pipeline *pipeline = l->out->pipeline;
-    int most = 1;
-    for (int i = 0; pipeline && i < pipeline->n_actions; i++)
-        if (pipeline->actions[i].stage == op->segment / MS_PARTS && pipeline->actions[i].frame >= most)
-            most = pipeline->actions[i].frame + 1;
-    return most;
+    return l->out->pipeline ? ms_frame_count(l->out->pipeline, op->segment / MS_PARTS) : 1;
 }
 
 static bool is_product(const ms_op *op) {
@@ -98,11 +93,9 @@ static ms_chunking choose_chunks(const head *h) {
 
 /* ---- Finding the ops ---- */
 
-static double logical_elements(const ms_value *value) {
-    double elements = 1;
-    for (int d = 0; d < value->desc.ndim; d++)
-        elements *= (double)value->whole[d];
-    return elements;
+static int64_t logical_elements(const ms_value *value) {
+    const ms_desc whole = ms_whole_desc(value);
+    return ms_numel(&whole);
 }
 
 /* Takes the op in if it touches a wide value. False if it cannot go by rows. */
@@ -158,10 +151,7 @@ static bool is_backward(const ms_op *op) {
 /* Whether a member makes this value row by row. */
 static bool comes_by_rows(const head *h, const gathering *g, const ms_value *value) {
     int at = h->o.made_at[value->id];
-    for (int i = 0; at >= 0 && i < value->producer->n_out; i++)
-        if (value->producer->out[i] == value)
-            return g->by_rows[at] & MS_BIT(value->producer->n_in + i);
-    return false;
+    return at >= 0 && (g->by_rows[at] & MS_BIT(value->producer->n_in + ms_output_index(value)));
 }
 
 /* An op on a path between two members becomes one. Each must read the others' results row by row. */
@@ -223,7 +213,7 @@ typedef enum direction { FORWARD_OPS = 1, BACKWARD_OPS = 2, BOTH = FORWARD_OPS |
 
 /* Works out how those members could run side by side, where the first backward one is. A pipeline then keeps the
  * head's input for backward, and not its logits. */
-static bool plan_gathering(const head *h, direction taken, gathering *g) {
+static bool find_gathering(const head *h, direction taken, gathering *g) {
     const ms_order *o = &h->o;
     ms_builder *b = &o->l->b;
     int count = o->ops.count, pivot = -1;
@@ -263,7 +253,7 @@ static bool plan_gathering(const head *h, direction taken, gathering *g) {
     return can;
 }
 
-/* Carries the plan out, and notes where the members then are. */
+/* Brings the members together, and notes where they then are. */
 static void gather(head *h, const gathering *g, ms_chunking *chunking) {
     ms_operands *by_rows = MS_BUILD_NEW(&h->o.l->b, ms_operands, g->end - g->begin);
     int before = 0, members = 0;
@@ -281,19 +271,12 @@ static void gather(head *h, const gathering *g, ms_chunking *chunking) {
 
 /* ---- One copy of what backward gathers again ---- */
 
-static bool have_same_attrs(const ms_op *a, const ms_op *b) {
-    for (int i = 0, count = ms_attr_count(a->def); i < count; i++)
-        if (ms_hash_attr(0, &a->attrs[i]) != ms_hash_attr(0, &b->attrs[i]))
-            return false;
-    return true;
-}
-
 /* Whether both come from one value by the same steps. */
 static bool are_twins(const ms_value *a, const ms_value *b) {
     for (; a != b; a = a->producer->in[0], b = b->producer->in[0]) {
         const ms_op *x = a->producer, *y = b->producer;
         if (!x || !y || x->def != y->def || x->n_in != 1 || y->n_in != 1 || x->n_out != 1 || y->n_out != 1 ||
-            x->phase != y->phase || a->desc.dtype != b->desc.dtype || !have_same_attrs(x, y))
+            x->phase != y->phase || a->desc.dtype != b->desc.dtype || !ms_same_attrs(x, y))
             return false;
         for (int axis = 0; axis < MS_MAX_AXES; axis++)
             if (!ms_same_placement(a->placement[axis], b->placement[axis]))
@@ -370,7 +353,7 @@ static int find_parting(const head *h) {
     bool scores = false;
     for (int at = 0; at < h->o.ops.count; at++)
         scores |= h->members[at] && is_backward(h->o.ops.at[at]) && (h->o.ops.at[at]->def->flags & MS_OP_SCORES);
-    if (!scores || !plan_gathering(h, FORWARD_OPS, &forward) || !plan_gathering(h, BACKWARD_OPS, &backward))
+    if (!scores || !find_gathering(h, FORWARD_OPS, &forward) || !find_gathering(h, BACKWARD_OPS, &backward))
         return -1;
     bool is_apart = forward.end <= backward.begin &&
                     h->o.ops.at[forward.begin]->phase == h->o.ops.at[backward.begin]->phase &&
@@ -408,7 +391,7 @@ static bool cut_head(ms_lowering *l, const ms_op *loss) {
     if (is_there && h.rows > 1 && find_members(&h) && most_bytes(l, logits) > bound_of(&h) / most_in_flight(l, loss)) {
         ms_chunking chunking = choose_chunks(&h);
         gathering g;
-        if (plan_gathering(&h, BOTH, &g)) {
+        if (find_gathering(&h, BOTH, &g)) {
             push_in_chunks(&h, &g, chunking);
             return false;
         }

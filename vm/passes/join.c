@@ -46,7 +46,7 @@ static bool can_take(const joiner *j, const group *g, const ms_op *op, int at) {
     const ms_joining *how = g->joint->joining;
     bool can = g->count < MS_MOST_PARTS && ms_are_neighbours(&j->f, g->at, at);
     if (how->out == MS_SUMMED)
-        can = can && j->f.readers[ms_addend(op, 0)->id] == 1;
+        can = can && j->f.o.readers[ms_addend(op, 0)->id] == 1;
     for (int p = 0; can && p < g->count; p++) {
         can = go_together(j, g->parts[p]->out[0], op->out[0], how->out);
         for (int i = 0; can && i < op->n_in; i++)
@@ -73,9 +73,9 @@ static void add_part(joiner *j, const ms_op_def *joint, ms_op *op, int at) {
             return;
         *g = (group){joint, at, 0, {0}};
     } else if (how->out == MS_ABREAST) {
-        j->f.ops.at[at] = NULL;
+        j->f.o.ops.at[at] = NULL;
     } else {
-        j->f.ops.at[g->at] = NULL;
+        j->f.o.ops.at[g->at] = NULL;
         g->at = at;
     }
     g->parts[g->count++] = op;
@@ -91,10 +91,8 @@ static ms_op *joint_op(joiner *j, const group *g) {
         const ms_op *part = g->parts[result == MS_ABREAST ? p : g->count - 1 - p];
         for (int i = 0; i < part->n_in; i++)
             op->in[p * part->n_in + i] = part->in[i];
-        if (p < op->n_out) {
-            op->out[p] = result == MS_SUMMED ? last->out[0] : part->out[0];
-            op->out[p]->producer = op;
-        }
+        if (p < op->n_out)
+            ms_set_output(op, p, result == MS_SUMMED ? last->out[0] : part->out[0]);
     }
     if (op && result == MS_SUMMED)
         op->addend = first->addend;
@@ -102,8 +100,8 @@ static ms_op *joint_op(joiner *j, const group *g) {
 }
 
 static void form_groups(joiner *j) {
-    for (int at = 0; at < j->f.ops.count; at++) {
-        ms_op *op = j->f.ops.at[at];
+    for (int at = 0; at < j->f.o.ops.count; at++) {
+        ms_op *op = j->f.o.ops.at[at];
         j->f.last_barrier = ms_is_barrier(op) ? at : j->f.last_barrier;
         for (int k = 0; k < MS_COUNT(op->def->joints); k++)
             if (op->def->joints[k] && can_be_part(j, op, op->def->joints[k]->joining)) {
@@ -123,11 +121,11 @@ void ms_pass_join(ms_lowering *l) {
     if (!ms_begin_fusion(l, &j.f))
         return;
     j.open = MS_FUSION_NEW(&j.f, group *, n_values);
-    j.groups = MS_FUSION_NEW(&j.f, group *, j.f.ops.count);
+    j.groups = MS_FUSION_NEW(&j.f, group *, j.f.o.ops.count);
     if (j.open && j.groups)
         form_groups(&j);
-    for (int at = 0; at < j.f.ops.count && l->b.status == MS_OK; at++)
-        if (j.f.ops.at[at] && j.groups[at] && j.groups[at]->count > 1)
-            j.f.ops.at[at] = joint_op(&j, j.groups[at]);
+    for (int at = 0; at < j.f.o.ops.count && l->b.status == MS_OK; at++)
+        if (j.f.o.ops.at[at] && j.groups[at] && j.groups[at]->count > 1)
+            j.f.o.ops.at[at] = joint_op(&j, j.groups[at]);
     ms_end_fusion(&j.f);
 }

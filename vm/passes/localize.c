@@ -14,7 +14,7 @@ static ms_extent outer_extent(const ms_lowering *l, const ms_value *value, int a
     ms_extent extent = {0, value->whole[dim]};
     ms_nesting_order(value->placement, l->mesh->count, order);
     for (int at = 0; at < l->mesh->count && order[at] != axis; at++)
-        if (value->placement[order[at]].kind == MS_SPLIT && value->placement[order[at]].dim == dim)
+        if (ms_splits_dim(value->placement[order[at]], dim))
             extent = share_of(l, value, order[at], extent, l->mesh->axes[order[at]].rank);
     return extent;
 }
@@ -95,14 +95,6 @@ static ms_attr halves(ms_lowering *l, const char *name, const ms_value *value, i
     return (ms_attr)MS_INTS(name, counts, over->size);
 }
 
-static void become(ms_lowering *l, ms_op *op, const char *type, const ms_attr *attrs) {
-    ms_builder *b = &l->b;
-    if (b->status == MS_OK)
-        b->status = ms_find_op(b->program->registry, type, &op->def, b->err);
-    if (b->status == MS_OK)
-        b->status = ms_resolve_attrs(b->program, op->def, attrs, &op->attrs, b->err);
-}
-
 static void carry_out(ms_lowering *l, ms_op *op) {
     static const char *const reductions[] = {
         [MS_COMBINE_SUM] = "sum", [MS_COMBINE_MAX] = "max", [MS_COMBINE_MIN] = "min"};
@@ -112,31 +104,31 @@ static void carry_out(ms_lowering *l, ms_op *op) {
     ms_placement from = ms_converted_from(l, x, axis), to = out->placement[axis];
     ms_attr ring = MS_INT("ring_id", over->ring_id);
     if (from.kind == MS_REPLICATED && to.kind == MS_SPLIT)
-        become(l, op, "take", NULL);
+        ms_change_op(&l->b, op, "take", NULL);
     else if (from.kind == MS_REPLICATED)
-        become(l, op, "keep_first",
-               MS_ATTRS(MS_INT("rank", over->rank), MS_INT("microbatch", ms_runs_in_time(l, axis))));
+        ms_change_op(&l->b, op, "keep_first",
+                     MS_ATTRS(MS_INT("rank", over->rank), MS_INT("microbatch", ms_runs_in_time(l, axis))));
     else if (to.kind == MS_PARTIAL)
-        become(l, op, "put", MS_ATTRS(MS_INT("clear", true)));
+        ms_change_op(&l->b, op, "put", MS_ATTRS(MS_INT("clear", true)));
     else if (ms_runs_in_time(l, axis))
         return; /* the microbatches have been collected, so it stays a view */
     else if (from.kind == MS_PARTIAL && to.kind == MS_REPLICATED)
-        become(l, op, "all_reduce", MS_ATTRS(ring, MS_STRING("reduce_type", reductions[from.combine])));
+        ms_change_op(&l->b, op, "all_reduce", MS_ATTRS(ring, MS_STRING("reduce_type", reductions[from.combine])));
     else if (from.kind == MS_PARTIAL)
-        become(l, op, "reduce_scatter", MS_ATTRS(ring, MS_INT("axis", to.dim), sizes(l, "sizes", out, axis)));
+        ms_change_op(&l->b, op, "reduce_scatter", MS_ATTRS(ring, MS_INT("axis", to.dim), sizes(l, "sizes", out, axis)));
     else if (to.kind == MS_REPLICATED)
-        become(l, op, "all_gather", MS_ATTRS(ring, MS_INT("axis", from.dim), sizes(l, "sizes", x, axis)));
+        ms_change_op(&l->b, op, "all_gather", MS_ATTRS(ring, MS_INT("axis", from.dim), sizes(l, "sizes", x, axis)));
     else if (from.folded != to.folded)
-        become(l, op, "all_to_all",
-               MS_ATTRS(ring, MS_INT("split_axis", from.dim), halves(l, "split_sizes", x, axis),
-                        MS_INT("concat_axis", to.dim), halves(l, "concat_sizes", out, axis),
-                        MS_INT("descending", mirror_of(over) < over->rank)));
+        ms_change_op(&l->b, op, "all_to_all",
+                     MS_ATTRS(ring, MS_INT("split_axis", from.dim), halves(l, "split_sizes", x, axis),
+                              MS_INT("concat_axis", to.dim), halves(l, "concat_sizes", out, axis),
+                              MS_INT("descending", mirror_of(over) < over->rank)));
     else if (from.dim == to.dim)
         ms_exchange_blocks(l, op);
     else
-        become(l, op, "all_to_all",
-               MS_ATTRS(ring, MS_INT("split_axis", to.dim), sizes(l, "split_sizes", out, axis),
-                        MS_INT("concat_axis", from.dim), sizes(l, "concat_sizes", x, axis)));
+        ms_change_op(&l->b, op, "all_to_all",
+                     MS_ATTRS(ring, MS_INT("split_axis", to.dim), sizes(l, "split_sizes", out, axis),
+                              MS_INT("concat_axis", from.dim), sizes(l, "concat_sizes", x, axis)));
 }
 
 void ms_pass_localize(ms_lowering *l) {

@@ -13,11 +13,6 @@ void ms_add_port(ms_lowering *l, ms_port_kind kind, int index, const ms_var *var
         ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
 }
 
-void ms_clear_notes(ms_program *p) {
-    for (int i = 0; i < p->n_values; i++)
-        p->values[i]->note = NULL;
-}
-
 /* The working copy's variable for one of the request's. */
 static ms_var *own(const ms_lowering *l, const ms_var *var) {
     return l->b.program->vars[var->id];
@@ -71,7 +66,7 @@ static void add_feed(ms_lowering *l, int index, const ms_var *var, const int *re
     const ms_desc *desc = var->initial ? &var->initial->desc : NULL;
     if (!var->initial && var->current)
         ms_builder_fail(&l->b, MS_EINVAL, "'%s' is fed, but %s writes it before any op reads it", var->name,
-                        var->current->producer->def->name);
+                        ms_title_of(var->current->producer));
     if (!desc || !readers[var->initial->id])
         return;
     if (l->layout && var->batched && (desc->ndim == 0 || desc->dims[0] != l->batch_rows))
@@ -221,7 +216,7 @@ static void run_common_passes(ms_lowering *l, const ms_request *request) {
 }
 
 static void run_own_passes(ms_lowering *l, const ms_request *request) {
-    bool may_round_anew = !ms_is_reproducible(l); /* what can be joined depends on the layout */
+    bool may_round_differently = !ms_is_reproducible(l); /* what can be joined depends on the layout */
     if (l->layout && l->layout->pipeline)
         ms_pass_stage(l);
     if (l->layout)
@@ -232,12 +227,12 @@ static void run_own_passes(ms_lowering *l, const ms_request *request) {
         ms_pass_common(l);
         ms_pass_head(l);
     }
-    if (l->layout && may_round_anew)
+    if (l->layout && may_round_differently)
         ms_pass_with_forward(l);
     if (request->fp8)
         ms_pass_cast_linears(l, request->fp8);
     ms_pass_fuse(l);
-    if (may_round_anew)
+    if (may_round_differently)
         ms_pass_join(l);
     ms_pass_chain(l);
     carry_gradients(l->out);
@@ -253,7 +248,6 @@ static void copy_findings(ms_lowering *l, const ms_lowered *from) {
         ms_value *value = p->values[i], found = *from->program->values[i];
         found.producer = value->producer;
         found.var = value->var;
-        found.note = NULL;
         found.like = found.like ? p->values[found.like->id] : NULL;
         *value = found;
     }

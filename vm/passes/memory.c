@@ -29,7 +29,7 @@ typedef struct heap {
     size_t top;
 } heap;
 
-typedef struct planner {
+typedef struct mapper {
     const ms_lowered *lowered;
     const ms_program *p;
     ms_pool pool;
@@ -39,14 +39,14 @@ typedef struct planner {
     heap arena, *frames; /* by stage */
     size_t in_use;
     bool failed;
-} planner;
+} mapper;
 
-static buffer *buffer_of(const planner *m, const ms_value *value) {
+static buffer *buffer_of(const mapper *m, const ms_value *value) {
     return value ? m->buffers[value->id].root : NULL;
 }
 
 /* The smallest hole that fits, or else the end of the arena. */
-static size_t take(planner *m, heap *in, size_t bytes) {
+static size_t take(mapper *m, heap *in, size_t bytes) {
     hole **best = NULL, **last = NULL;
     m->in_use += bytes;
     for (hole **h = &in->holes; *h; last = h, h = &(*h)->next)
@@ -68,7 +68,7 @@ static size_t take(planner *m, heap *in, size_t bytes) {
     return in->top - bytes;
 }
 
-static void give_back(planner *m, heap *in, size_t offset, size_t bytes) {
+static void give_back(mapper *m, heap *in, size_t offset, size_t bytes) {
     if (bytes == 0)
         return;
     m->in_use -= bytes;
@@ -90,7 +90,7 @@ static void give_back(planner *m, heap *in, size_t offset, size_t bytes) {
     }
 }
 
-static void note_read(planner *m, const ms_value *value, const ms_op *op, int at, int loop_end) {
+static void note_read(mapper *m, const ms_value *value, const ms_op *op, int at, int loop_end) {
     buffer *b = buffer_of(m, value);
     if (!b)
         return;
@@ -104,7 +104,7 @@ static void note_read(planner *m, const ms_value *value, const ms_op *op, int at
     b->framed |= producer && producer->phase == op->phase && producer->segment != op->segment;
 }
 
-static void find_lifetimes(planner *m) {
+static void find_lifetimes(mapper *m) {
     const ms_program *p = m->p;
     int loop_end = 0;
     for (int at = 0; at < p->n_ops; at++)
@@ -142,7 +142,7 @@ static void find_size(buffer *b, const ms_rows *rows) {
 }
 
 /* Whether output `index` can be written over `old`, given that this op is the last to read it. */
-static bool can_overwrite(const planner *m, const ms_op *op, int index, const buffer *old) {
+static bool can_overwrite(const mapper *m, const ms_op *op, int index, const buffer *old) {
     const ms_value *out = op->out[index];
     bool read = false;
     for (int i = 0; i < op->n_in; i++) {
@@ -167,7 +167,7 @@ static void place_outside(buffer *b, ms_home home, int index) {
 
 /* A version of a persistable variable goes straight to the scope if the one there is no longer needed. Otherwise it is
  * made in the arena, and the executor copies the last version out. */
-static void place_in_scope(planner *m, const ms_op *op, int at, int index, const ms_port *store, buffer **occupants) {
+static void place_in_scope(mapper *m, const ms_op *op, int at, int index, const ms_port *store, buffer **occupants) {
     const ms_var *var = store->var;
     buffer *b = buffer_of(m, op->out[index]), *old = occupants[var->id];
     bool vacant = !old || old->last < at || ms_is_barrier(op) || (old->last == at && can_overwrite(m, op, index, old));
@@ -178,7 +178,7 @@ static void place_in_scope(planner *m, const ms_op *op, int at, int index, const
     }
 }
 
-static void place_ports(planner *m) {
+static void place_ports(mapper *m) {
     const ms_program *p = m->p;
     buffer **occupants = MS_NEW(&m->pool, buffer *, p->n_vars);
     const ms_port **stores = MS_NEW(&m->pool, const ms_port *, p->n_values);
@@ -205,12 +205,12 @@ static void place_ports(planner *m) {
                 place_in_scope(m, p->ops[at], at, i, stores[p->ops[at]->out[i]->id], occupants);
 }
 
-static heap *heap_of(planner *m, const buffer *b) {
+static heap *heap_of(mapper *m, const buffer *b) {
     return b->at.home == MS_IN_FRAME ? &m->frames[b->at.index] : &m->arena;
 }
 
 /* `donor`, if given, is a buffer that ends now and whose memory this one takes over. */
-static void place_in_arena(planner *m, buffer *b, buffer *donor) {
+static void place_in_arena(mapper *m, buffer *b, buffer *donor) {
     if (b->placed)
         return;
     b->placed = true;
@@ -231,7 +231,7 @@ static bool is_last_reader(const buffer *b, const ms_op *op, int at) {
     return b->last == at || (op->wait && b->last_launch == at && b->waits == 1);
 }
 
-static buffer *find_donor(const planner *m, const ms_op *op, int at, int index) {
+static buffer *find_donor(const mapper *m, const ms_op *op, int at, int index) {
     for (int i = -1; i < op->n_in; i++) {
         buffer *old = buffer_of(m, i < 0 ? ms_addend(op, index) : op->in[i]);
         bool lasts = old && (old->at.home == MS_IN_FRAME ||
@@ -248,7 +248,7 @@ static size_t workspace_bytes(const ms_op *op) {
 }
 
 /* A started collective keeps its workspace until its wait, which shares it. */
-static size_t place_workspace(planner *m, int at, const size_t *workspaces) {
+static size_t place_workspace(mapper *m, int at, const size_t *workspaces) {
     const ms_op *op = m->p->ops[at];
     if (!op->start)
         return workspace_bytes(op) ? take(m, &m->arena, workspace_bytes(op)) : 0;
@@ -257,7 +257,7 @@ static size_t place_workspace(planner *m, int at, const size_t *workspaces) {
     return workspaces[at];
 }
 
-static void fill_arena(planner *m, size_t *workspaces, size_t *in_use) {
+static void fill_arena(mapper *m, size_t *workspaces, size_t *in_use) {
     const ms_program *p = m->p;
     for (int i = 0; i < m->lowered->n_ports; i++)
         if (m->lowered->ports[i].kind == MS_PORT_FEED)
@@ -280,58 +280,50 @@ static void fill_arena(planner *m, size_t *workspaces, size_t *in_use) {
     }
 }
 
-static size_t append(planner *m, size_t bytes, int count) {
+static size_t append(mapper *m, size_t bytes, int count) {
     size_t start = m->arena.top;
     m->failed |= __builtin_mul_overflow(bytes, count, &bytes) || __builtin_add_overflow(start, bytes, &m->arena.top);
     return start;
 }
 
 /* As many frames and boxes as the schedule has in use at once. */
-static void add_slots(planner *m, const ms_pipeline *pipeline, ms_memory_map *plan) {
-    int boxes = 0, *frames = MS_NEW(&m->pool, int, pipeline->n_stages);
-    m->failed |= !frames;
-    for (int i = 0; frames && i < pipeline->n_actions; i++) {
-        const ms_action *a = &pipeline->actions[i];
-        frames[a->stage] = a->frame >= frames[a->stage] ? a->frame + 1 : frames[a->stage];
-        boxes = a->inbox >= boxes ? a->inbox + 1 : boxes;
-        boxes = a->outbox >= boxes ? a->outbox + 1 : boxes;
-    }
-    for (int s = 0; frames && s < pipeline->n_stages; s++)
-        plan->frames[s] = (ms_slots){append(m, m->frames[s].top, frames[s]), m->frames[s].top};
+static void add_slots(mapper *m, const ms_pipeline *pipeline, ms_memory_map *map) {
+    for (int s = 0; s < pipeline->n_stages; s++)
+        map->frames[s] = (ms_slots){append(m, m->frames[s].top, ms_frame_count(pipeline, s)), m->frames[s].top};
     for (int i = 0; i < ms_crossing(pipeline->n_stages, false); i++)
-        if (m->lowered->box_bytes[i] > plan->boxes.bytes)
-            plan->boxes.bytes = m->lowered->box_bytes[i];
-    plan->boxes.start = append(m, plan->boxes.bytes, boxes);
+        if (m->lowered->box_bytes[i] > map->boxes.bytes)
+            map->boxes.bytes = m->lowered->box_bytes[i];
+    map->boxes.start = append(m, map->boxes.bytes, ms_box_count(pipeline));
 }
 
 ms_status ms_map_memory(const ms_lowered *lowered, ms_memory_map *out, ms_error *err) {
     ms_program *p = lowered->program;
-    planner m = {.lowered = lowered, .p = p, .arena.top = MS_ALIGNMENT};
+    mapper m = {.lowered = lowered, .p = p, .arena.top = MS_ALIGNMENT};
     int stages = lowered->pipeline ? lowered->pipeline->n_stages : 0;
-    ms_memory_map plan = {.values = MS_NEW(&p->pool, ms_location, p->n_values),
-                          .workspaces = MS_NEW(&p->pool, size_t, p->n_ops),
-                          .in_use = MS_NEW(&p->pool, size_t, p->n_ops),
-                          .frames = MS_NEW(&p->pool, ms_slots, stages)};
+    ms_memory_map map = {.values = MS_NEW(&p->pool, ms_location, p->n_values),
+                         .workspaces = MS_NEW(&p->pool, size_t, p->n_ops),
+                         .in_use = MS_NEW(&p->pool, size_t, p->n_ops),
+                         .frames = MS_NEW(&p->pool, ms_slots, stages)};
     m.frames = MS_NEW(&m.pool, heap, stages);
     m.buffers = MS_NEW(&m.pool, buffer, p->n_values);
     m.ending = MS_NEW(&m.pool, buffer *, p->n_ops + 1);
     m.rows = ms_lay_out_rows(lowered, &m.pool);
-    m.failed = !m.rows || !plan.frames || !m.frames || !plan.values || !plan.workspaces || !plan.in_use || !m.buffers ||
-               !m.ending;
+    m.failed =
+        !m.rows || !map.frames || !m.frames || !map.values || !map.workspaces || !map.in_use || !m.buffers || !m.ending;
     if (!m.failed) {
         find_lifetimes(&m);
         for (int i = 0; i < p->n_values; i++)
             find_size(&m.buffers[i], &m.rows[i]);
         place_ports(&m);
-        fill_arena(&m, plan.workspaces, plan.in_use);
+        fill_arena(&m, map.workspaces, map.in_use);
         for (int i = 0; i < p->n_values; i++) {
-            plan.values[i] = m.buffers[i].root->at;
-            plan.values[i].offset += (size_t)m.rows[i].column * ms_dtype_size(p->values[i]->desc.dtype);
+            map.values[i] = m.buffers[i].root->at;
+            map.values[i].offset += (size_t)m.rows[i].column * ms_dtype_size(p->values[i]->desc.dtype);
         }
         if (lowered->pipeline)
-            add_slots(&m, lowered->pipeline, &plan);
-        plan.bytes = m.arena.top;
-        *out = plan;
+            add_slots(&m, lowered->pipeline, &map);
+        map.bytes = m.arena.top;
+        *out = map;
     }
     ms_pool_free(&m.pool);
     return m.failed ? ms_no_memory(err) : MS_OK;

@@ -9,12 +9,6 @@ typedef struct timing {
     const ms_op *cause; /* after the loop: the first op that needed the whole batch */
 } timing;
 
-static timing *timing_of(ms_lowering *l, ms_value *value) {
-    if (!value->note)
-        value->note = MS_BUILD_NEW(&l->b, timing, 1);
-    return value->note;
-}
-
 static ms_phase phase_of(const ms_value *value) {
     return value && value->producer ? value->producer->phase : MS_BEFORE;
 }
@@ -27,26 +21,25 @@ static bool closes(const ms_lowering *l, const ms_op *op) {
     return ms_op_is(op, "place") && varies(l, op->in[0]) && !varies(l, op->out[0]);
 }
 
-static ms_value *ahead(ms_value *value) {
-    return phase_of(value) == MS_BEFORE ? value : ((timing *)value->note)->ahead;
+static ms_value *ahead(const timing *values, ms_value *value) {
+    return phase_of(value) == MS_BEFORE ? value : values[value->id].ahead;
 }
 
 /* Copies an op of the loop to before it. Copies that nothing reads are pruned. */
-static void copy_ahead(ms_lowering *l, const ms_op *op) {
+static void copy_ahead(ms_lowering *l, timing *values, const ms_op *op) {
     ms_op *copy = ms_duplicate_op(&l->b, op);
     if (!copy)
         return;
     copy->phase = MS_BEFORE;
     for (int i = 0; i < op->n_in; i++)
-        copy->in[i] = ahead(op->in[i]);
+        copy->in[i] = ahead(values, op->in[i]);
     for (int i = 0; i < op->n_out; i++)
-        if (timing_of(l, op->out[i]))
-            timing_of(l, op->out[i])->ahead = copy->out[i];
+        values[op->out[i]->id].ahead = copy->out[i];
     ms_push_op(&l->b, copy);
 }
 
-static ms_value *piece_of(ms_lowering *l, ms_value *value) {
-    timing *t = varies(l, value) && !value->producer ? timing_of(l, value) : NULL;
+static ms_value *piece_of(ms_lowering *l, timing *values, ms_value *value) {
+    timing *t = varies(l, value) && !value->producer ? &values[value->id] : NULL;
     if (t && !t->piece)
         t->piece = ms_emit_as(&l->b, "take", MS_IN(value), NULL, value);
     return t ? t->piece : value;
@@ -76,7 +69,7 @@ static void refuse(ms_lowering *l, const ms_op *op, const ms_op *cause) {
     ms_blame(cause, l->b.err);
 }
 
-static void schedule(ms_lowering *l, ms_op *op) {
+static void schedule(ms_lowering *l, timing *values, ms_op *op) {
     bool each = false, after = false, from_parameter = false;
     const ms_op *cause = NULL;
     for (int i = 0; i < op->n_in; i++) {
@@ -84,7 +77,7 @@ static void schedule(ms_lowering *l, ms_op *op) {
         from_parameter |= op->in[i] && (op->in[i]->from & MS_FROM_PARAMETER);
         if (phase_of(op->in[i]) == MS_AFTER) {
             after = true;
-            cause = cause ? cause : ((timing *)op->in[i]->note)->cause;
+            cause = cause ? cause : values[op->in[i]->id].cause;
         }
     }
     for (int i = 0; i < op->n_out; i++)
@@ -94,31 +87,32 @@ static void schedule(ms_lowering *l, ms_op *op) {
 
     if (closes(l, op)) {
         op->phase = from_parameter ? MS_AFTER : MS_BEFORE;
-        op->in[0] = from_parameter ? collect(l, op->in[0]) : ahead(op->in[0]);
+        op->in[0] = from_parameter ? collect(l, op->in[0]) : ahead(values, op->in[0]);
     } else if (each && after) {
         refuse(l, op, cause ? cause : op);
     } else if (each) {
         op->phase = MS_EACH_MICROBATCH;
         if (!from_parameter)
-            copy_ahead(l, op);
+            copy_ahead(l, values, op);
         for (int i = 0; i < op->n_in; i++)
-            op->in[i] = piece_of(l, op->in[i]);
+            op->in[i] = piece_of(l, values, op->in[i]);
     } else {
         op->phase = after ? MS_AFTER : MS_BEFORE;
     }
     for (int i = 0; i < op->n_out && op->phase == MS_AFTER; i++)
-        if (timing_of(l, op->out[i]))
-            timing_of(l, op->out[i])->cause = cause;
+        values[op->out[i]->id].cause = cause;
     ms_push_op(&l->b, op);
 }
 
 void ms_pass_microbatch(ms_lowering *l) {
-    ms_clear_notes(l->b.program);
+    timing *values = MS_BUILD_NEW(&l->b, timing, l->b.program->n_values); /* by id */
+    if (!values)
+        return;
     l->b.phase = MS_EACH_MICROBATCH; /* of all that this pass emits */
     ms_op_list ops = ms_take_ops(l->b.program);
     for (int at = 0; at < ops.count && l->b.status == MS_OK; at++) {
         l->b.source = ops.at[at]->source;
-        schedule(l, ops.at[at]);
+        schedule(l, values, ops.at[at]);
     }
     for (int i = 0; i < l->out->n_ports && l->b.status == MS_OK; i++) {
         ms_port *port = &l->out->ports[i];

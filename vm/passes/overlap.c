@@ -80,10 +80,8 @@ static use *use_of(const scheduler *s, const ms_value *value) {
 static double logical_bytes(const ms_op *op) {
     double total = 0;
     for (int i = 0; i < op->n_out; i++) {
-        double bytes = (double)ms_dtype_size(op->out[i]->desc.dtype);
-        for (int d = 0; d < op->out[i]->desc.ndim; d++)
-            bytes *= (double)op->out[i]->whole[d];
-        total += bytes;
+        const ms_desc whole = ms_whole_desc(op->out[i]);
+        total += (double)ms_desc_bytes(&whole);
     }
     return total;
 }
@@ -185,20 +183,13 @@ static void set_budget(scheduler *s, int count, cargo kind) {
 
 /* ---- Hoisting an activation's collective ---- */
 
-static const ms_value *addend_of(const ms_value *value) {
-    const ms_op *op = value->producer;
-    for (int i = 0; op->addend && i < op->n_out; i++)
-        if (op->out[i] == value)
-            return op->addend[i];
-    return NULL;
-}
-
 /* Where the ops begin that the collective at `at` may pass: at its layer's first term of the sum that it reads or,
  * if its input is older than `floor`, at the last heavy op. */
 static int window_of(const scheduler *s, int floor, int at) {
     const ms_op *op = s->nodes[at].op;
     int first = at;
-    for (const ms_value *term = op->n_in ? op->in[0] : NULL; term; term = addend_of(term)) {
+    for (const ms_value *term = op->n_in ? op->in[0] : NULL; term;
+         term = ms_addend(term->producer, ms_output_index(term))) {
         term = under_views(term);
         if (use_of(s, term)->made_at <= floor || (first < at && term->producer->source.layer != op->source.layer))
             break;

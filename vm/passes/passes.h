@@ -16,7 +16,8 @@ typedef struct ms_lowering {
     bool microbatched; /* some rank has more than one, or there is a pipeline */
     ms_dtype reduce_dtype;
     int64_t batch_rows, logit_bytes;
-    int64_t most_rows; /* in a microbatch of any rank */
+    int64_t most_rows;          /* in a microbatch of any rank */
+    struct ms_placing *placing; /* the placement pass's table, while it runs */
 } ms_lowering;
 
 /* Appends the gradient of `loss`, from `seed` (NULL is 1). Each part of a trainable parameter's gradient is accumulated
@@ -34,6 +35,10 @@ void ms_pass_place(ms_lowering *l);
 
 /* Takes 16-bit partial sums in fp32, wherever ms_has_wide_terms says so. */
 void ms_pass_widen(ms_lowering *l);
+
+/* Has a pushed op write an output in `dtype`. `wide` was just emitted from that output: the two change places, so
+ * its op makes the value that readers know. Gives `wide`, which may be NULL. */
+ms_value *ms_write_wider(ms_op *op, int output, ms_value *wide, ms_dtype dtype);
 
 /* Whether a partial sum's terms on this axis are kept in fp32, whatever its dtype. */
 bool ms_has_wide_terms(const ms_lowering *l, const ms_value *value, int axis);
@@ -56,7 +61,7 @@ void ms_pass_route(ms_lowering *l);
 
 void ms_pass_recompute(ms_lowering *l, const ms_request *request);
 
-/* Gathers a stored variable that the batch's axes split anew for each layer that reads it, in each direction. */
+/* Gathers a sharded parameter again for each layer that reads it, in each direction. */
 void ms_pass_regather(ms_lowering *l);
 
 /* Keeps this rank's stages of a pipeline. */
@@ -96,8 +101,6 @@ static inline bool ms_port_is_result(const ms_port *port) {
 /* By value id: how many ops and ports read it. NULL once the builder has failed. */
 int *ms_count_readers(ms_lowering *l);
 
-void ms_clear_notes(ms_program *p);
-
 static inline bool ms_splits_rows(const ms_lowering *l, int axis) {
     return l->mesh->axes[axis].kind != MS_AXIS_MODEL;
 }
@@ -119,6 +122,10 @@ static inline bool ms_axis_active(const ms_lowering *l, int axis) {
 static inline ms_placement ms_in_time(const ms_lowering *l, const ms_value *value) {
     int last = l->mesh->count - 1;
     return last >= 0 && ms_runs_in_time(l, last) ? value->placement[last] : (ms_placement){0};
+}
+
+static inline bool ms_splits_dim(ms_placement p, int dim) {
+    return p.kind == MS_SPLIT && p.dim == dim;
 }
 
 static inline bool ms_same_placement(ms_placement a, ms_placement b) {

@@ -1,5 +1,21 @@
-/* What a Trainer asks about a model before it cuts it. */
 #include "vm/passes/pipeline.h"
+
+int ms_frame_count(const ms_pipeline *pipeline, int stage) {
+    int count = 1;
+    for (const ms_action *a = pipeline->actions; a < pipeline->actions + pipeline->n_actions; a++)
+        if (a->stage == stage && a->frame >= count)
+            count = a->frame + 1;
+    return count;
+}
+
+int ms_box_count(const ms_pipeline *pipeline) {
+    int count = 0;
+    for (const ms_action *a = pipeline->actions; a < pipeline->actions + pipeline->n_actions; a++) {
+        count = a->inbox >= count ? a->inbox + 1 : count;
+        count = a->outbox >= count ? a->outbox + 1 : count;
+    }
+    return count;
+}
 
 void ms_layer_flops(const ms_program *p, double *flops, int count) {
     for (int at = 0; at < p->n_ops; at++)

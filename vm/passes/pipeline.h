@@ -44,6 +44,10 @@ static inline int ms_stage_of_layer(const ms_pipeline *pipeline, int layer) {
     return pipeline->layer_stage[layer < pipeline->n_layers ? layer : pipeline->n_layers - 1];
 }
 
+/* How many this rank's actions use. A stage has at least one frame. */
+int ms_frame_count(const ms_pipeline *pipeline, int stage);
+int ms_box_count(const ms_pipeline *pipeline);
+
 /* Adds the forward operations of each layer of a logical program to flops[layer], for layers below `count`. */
 void ms_layer_flops(const ms_program *p, double *flops, int count);
 

@@ -6,19 +6,14 @@
 
 static const ms_placement replicated = {0}, partial_sum = {.kind = MS_PARTIAL};
 
-static ms_value *now(const ms_value *value) {
-    const ms_placed *placed = value ? value->note : NULL;
-    return placed && placed->now ? placed->now : (ms_value *)value;
-}
-
 static void replace(ms_lowering *l, ms_value *value, ms_value *with) {
     ms_placed *placed = ms_placed_of(l, value);
     if (placed)
         placed->now = with;
 }
 
-static ms_value *terms_of(const ms_value *value) {
-    const ms_placed *placed = value ? value->note : NULL;
+static ms_value *terms_of(const ms_lowering *l, const ms_value *value) {
+    const ms_placed *placed = ms_find_placed(l, value);
     return placed ? placed->terms : NULL;
 }
 
@@ -30,24 +25,17 @@ static void set_terms(ms_lowering *l, ms_value *value, ms_value *terms) {
 
 /* The placed form of a value of the original program. */
 static ms_value *deliver(ms_lowering *l, ms_value *value, const ms_placement want[MS_MAX_AXES]) {
-    const ms_placed *placed = value->note;
-    return ms_convert(l, placed && placed->before ? placed->before : now(value), want);
-}
-
-static int find_axis(const ms_lowering *l, const char *name) {
-    for (int axis = 0; axis < l->mesh->count; axis++)
-        if (strcmp(l->mesh->axes[axis].name, name) == 0)
-            return axis;
-    return -1;
+    const ms_placed *placed = ms_find_placed(l, value);
+    return ms_convert(l, placed && placed->before ? placed->before : ms_placed_form(l, value), want);
 }
 
 /* How a feed or a persistable variable lies outside the program. */
 static void find_stored(const ms_lowering *l, const ms_var *var, ms_placement out[MS_MAX_AXES]) {
     memset(out, 0, MS_MAX_AXES * sizeof *out);
     for (const ms_split *split = var->splits.at; split < var->splits.at + var->splits.count; split++)
-        if (find_axis(l, split->axis) >= 0)
+        if (ms_find_axis(l->mesh, split->axis) >= 0)
             ms_add_split(
-                l, &var->desc, out, find_axis(l, split->axis),
+                l, &var->desc, out, ms_find_axis(l->mesh, split->axis),
                 (ms_placement){
                     .kind = MS_SPLIT, .dim = split->dim, .parts = split->parts, .outermost = split->outermost});
     for (int axis = 0; axis < l->mesh->count && var->batched && l->batch_rows > 0; axis++)
@@ -61,7 +49,7 @@ static ms_placement settled(const ms_lowering *l, const ms_value *forward, const
     ms_placement own = forward->placement[axis];
     if (own.kind == MS_SPLIT)
         return own;
-    const ms_placed *placed = forward->note;
+    const ms_placed *placed = ms_find_placed(l, forward);
     ms_placement arrives = gradient->placement[axis];
     if (arrives.kind == MS_SPLIT && !ms_splits_rows(l, axis) && placed && (placed->narrows[axis] & MS_BIT(arrives.dim)))
         return arrives; /* each rank has made its own slice of the value, so none needs the whole gradient */
@@ -84,22 +72,22 @@ static void obey(const ms_lowering *l, const ms_op *op, int axis, ms_placement w
                                     .outermost = ms_op_attr(op, "outermost")->i,
                                     .folded = ms_op_attr(op, "folded")->i});
     else if ((to == MS_PLACE_REPLICATED && is_named) || (to == MS_PLACE_REDUCED && want[axis].kind == MS_PARTIAL) ||
-             (to == MS_PLACE_GATHERED && want[axis].kind == MS_SPLIT && want[axis].dim == dim))
+             (to == MS_PLACE_GATHERED && ms_splits_dim(want[axis], dim)))
         want[axis] = replicated;
 }
 
 static void place_by_request(ms_lowering *l, const ms_op *op, const int *readers) {
-    ms_value *x = now(op->in[0]), *out = op->out[0];
+    ms_value *x = ms_placed_form(l, op->in[0]), *out = op->out[0];
     ms_placement want[MS_MAX_AXES] = {0};
     for (int axis = 0; axis < l->mesh->count; axis++)
-        want[axis] = out->settles ? settled(l, now(out->like), x, axis) : x->placement[axis];
+        want[axis] = out->settles ? settled(l, ms_placed_form(l, out->like), x, axis) : x->placement[axis];
     for (int axis = 0; axis < l->mesh->count; axis++)
         obey(l, op, axis, want);
     replace(l, out, deliver(l, op->in[0], want));
-    set_terms(l, out, terms_of(op->in[0]));
-    const ms_placed *input = op->in[0]->note;
+    set_terms(l, out, terms_of(l, op->in[0]));
+    const ms_placed *input = ms_find_placed(l, op->in[0]);
     if (l->b.status == MS_OK && readers && readers[out->id] == 1)
-        ((ms_placed *)out->note)->before = input && input->before ? input->before : x;
+        ms_placed_of(l, out)->before = input && input->before ? input->before : x;
 }
 
 /* Where a part of a parameter's gradient is accumulated, on one axis. */
@@ -118,9 +106,9 @@ static ms_value *for_the_wire(ms_lowering *l, ms_value *part, const ms_placement
     bool is_scattered = false;
     for (int axis = 0; axis < l->mesh->count; axis++)
         is_scattered |= ms_is_stored_split(l, axis, want[axis]);
-    if (!is_scattered || l->reduce_dtype == MS_F32 || now(part)->desc.dtype == l->reduce_dtype)
+    if (!is_scattered || l->reduce_dtype == MS_F32 || ms_placed_form(l, part)->desc.dtype == l->reduce_dtype)
         return part;
-    part = now(part);
+    part = ms_placed_form(l, part);
     ms_value *cast = ms_emit_as(&l->b, "cast", MS_IN(part), MS_ATTRS(MS_INT("dtype", l->reduce_dtype)), part);
     if (!cast)
         return part;
@@ -140,7 +128,7 @@ static ms_value *in_bins(ms_lowering *l, ms_value *part, const ms_placement want
 static void place_accumulation(ms_lowering *l, ms_op *op) {
     ms_value *sum = op->out[0];
     for (int axis = 0; axis < l->mesh->count; axis++)
-        sum->placement[axis] = accumulated(l, sum->like, now(op->in[0]), axis);
+        sum->placement[axis] = accumulated(l, sum->like, ms_placed_form(l, op->in[0]), axis);
     if (ms_is_reproducible(l))
         sum->desc.dtype = MS_BINS;
     ms_value *part = (ms_is_reproducible(l) ? in_bins : for_the_wire)(l, op->in[0], sum->placement);
@@ -171,7 +159,7 @@ static void warn_of_gather(ms_lowering *l, const ms_op *op, int axis) {
     char text[512];
     snprintf(text, sizeof text,
              "%s: %s cannot work on an input split this way over %s, so every rank gathers all of it",
-             op->source.origin ? op->source.origin : "?", op->def->name,
+             op->source.origin ? op->source.origin : "?", ms_title_of(op),
              ms_splits_rows(l, axis) ? "the batch" : l->mesh->axes[axis].name);
     for (int i = 0; i < l->out->n_warnings; i++)
         if (strcmp(l->out->warnings[i], text) == 0)
@@ -199,7 +187,7 @@ static bool expand(ms_lowering *l, const ms_op *op) {
     for (int i = 0; ops && i < count && l->b.status == MS_OK; i++)
         place_op(l, ops[i], NULL);
     for (int i = 0; i < op->n_out; i++)
-        replace(l, op->out[i], now(out[i]));
+        replace(l, op->out[i], ms_placed_form(l, out[i]));
     return true;
 }
 
@@ -218,7 +206,7 @@ static bool find_reduced(const ms_lowering *l, const ms_value *value, bool of_ro
 /* A partial sum that some other reader has had reduced is free to use reduced. */
 static ms_value *best_form(const ms_lowering *l, ms_value *value) {
     ms_placement want[MS_MAX_AXES];
-    ms_value *reduced = value && find_reduced(l, value, false, want) ? ms_find_conversion(value, want) : NULL;
+    ms_value *reduced = value && find_reduced(l, value, false, want) ? ms_find_conversion(l, value, want) : NULL;
     return reduced ? reduced : value;
 }
 
@@ -300,7 +288,7 @@ static bool place_by_rule(ms_lowering *l, ms_op *op, bool exact) {
     if (!choices || !in)
         return false;
     for (int i = 0; i < op->n_in; i++)
-        in[i] = best_form(l, known_ahead(l, now(original[i])));
+        in[i] = best_form(l, known_ahead(l, ms_placed_form(l, original[i])));
     op->in = in;
     for (int axis = 0; axis < l->mesh->count; axis++)
         if (!ms_choose(l, op, axis, exact, &choices[axis]))
@@ -331,12 +319,12 @@ static void place_forward(ms_lowering *l, ms_op *op) {
     ms_value **original = op->in;
     bool wanted = place_by_rule(l, op, true);
     for (int i = 0; i < op->n_in; i++)
-        wanted |= terms_of(original[i]) != NULL;
+        wanted |= terms_of(l, original[i]) != NULL;
     ms_op *twin = wanted ? ms_duplicate_op(&l->b, op) : NULL;
     if (!twin)
         return;
     for (int i = 0; i < op->n_in; i++)
-        twin->in[i] = terms_of(original[i]) ? terms_of(original[i]) : original[i];
+        twin->in[i] = terms_of(l, original[i]) ? terms_of(l, original[i]) : original[i];
     place_by_rule(l, twin, false);
     for (int i = 0; i < op->n_out; i++)
         if (ms_in_time(l, twin->out[i]).kind == MS_PARTIAL && ms_in_time(l, op->out[i]).kind != MS_PARTIAL)
@@ -345,8 +333,8 @@ static void place_forward(ms_lowering *l, ms_op *op) {
 
 static void place_backward(ms_lowering *l, ms_op *op) {
     for (int i = 0; i < op->n_in; i++)
-        if (terms_of(op->in[i]))
-            op->in[i] = terms_of(op->in[i]);
+        if (terms_of(l, op->in[i]))
+            op->in[i] = terms_of(l, op->in[i]);
     place_by_rule(l, op, false);
 }
 
@@ -385,7 +373,7 @@ static void add_fetched_block(const ms_lowering *l, const ms_desc *desc, int axi
     const ms_fetched_blocks *blocks = l->fetch_blocks;
     for (int i = 0; i < blocks->count; i++) {
         const ms_block_split *split = &blocks->at[i];
-        if (find_axis(l, split->axis) != axis || split->dim >= desc->ndim)
+        if (ms_find_axis(l->mesh, split->axis) != axis || split->dim >= desc->ndim)
             continue;
         int64_t size = desc->dims[split->dim], unit = size % split->unit == 0 ? split->unit : 1;
         ms_add_split(
@@ -395,7 +383,7 @@ static void add_fetched_block(const ms_lowering *l, const ms_desc *desc, int axi
 }
 
 static void place_result(ms_lowering *l, ms_port *port) {
-    const ms_value *value = now(port->value);
+    const ms_value *value = ms_placed_form(l, port->value);
     ms_placement want[MS_MAX_AXES] = {0};
     if (port->kind == MS_PORT_STORE)
         find_stored(l, port->var, want);
@@ -409,6 +397,9 @@ static void place_result(ms_lowering *l, ms_port *port) {
 }
 
 void ms_pass_place(ms_lowering *l) {
+    l->placing = MS_BUILD_NEW(&l->b, ms_placing, 1);
+    if (!l->placing)
+        return;
     ms_lowered *out = l->out;
     const int *readers = ms_count_readers(l);
     ms_op_list ops = ms_take_ops(l->b.program);

@@ -26,12 +26,23 @@ typedef struct ms_placed {
     int depth; /* of the ops that would be repeated to do so */
 } ms_placed;
 
-ms_placed *ms_placed_of(ms_lowering *l, ms_value *value); /* made on demand; NULL once the builder has failed */
+/* By value id. It grows, since the pass makes values. */
+typedef struct ms_placing {
+    ms_placed **at;
+    int count;
+} ms_placing;
 
-/* The placed form of the forward value that this is a gradient of, or NULL. */
-static inline const ms_value *ms_placed_like(const ms_value *gradient) {
-    const ms_placed *placed = gradient->like ? gradient->like->note : NULL;
-    return placed && placed->now ? placed->now : gradient->like;
+ms_placed *ms_placed_of(ms_lowering *l, const ms_value *value); /* made on demand; NULL once the builder has failed */
+
+/* NULL if nothing is known of the value, or if it is NULL itself. */
+static inline const ms_placed *ms_find_placed(const ms_lowering *l, const ms_value *value) {
+    return value && value->id < l->placing->count ? l->placing->at[value->id] : NULL;
+}
+
+/* What stands for a value of the original program. Accepts NULL. */
+static inline ms_value *ms_placed_form(const ms_lowering *l, const ms_value *value) {
+    const ms_placed *placed = ms_find_placed(l, value);
+    return placed && placed->now ? placed->now : (ms_value *)value;
 }
 
 /* Adds a split in units to a value's placements, and respells all so that equal slices compare equal, and nested ones
@@ -57,7 +68,7 @@ static inline bool ms_can_nest(ms_placement earlier, ms_placement later) {
  * to that of a product's 16-bit terms. */
 bool ms_choose(ms_lowering *l, const ms_op *op, int axis, bool exact, ms_choice *out);
 /* Amends the choice for an op with a `routing`: experts that the axis splits stay so if it splits their rows too. */
-void ms_leave_experts(const ms_op *op, int axis, ms_choice *c);
+void ms_leave_experts(const ms_lowering *l, const ms_op *op, int axis, ms_choice *c);
 bool ms_label_fits(const ms_rule *rule, int label, int64_t parts);
 void ms_split_label(const ms_rule *rule, int label, ms_placement like, ms_placement *want, ms_placement *made);
 
@@ -69,7 +80,8 @@ void ms_add_halos(ms_lowering *l, ms_op *op);
 void ms_note_producer(ms_lowering *l, const ms_op *op, const ms_choice *choices);
 
 ms_value *ms_convert(ms_lowering *l, ms_value *value, const ms_placement want[MS_MAX_AXES]);
-ms_value *ms_find_conversion(ms_value *value, const ms_placement want[MS_MAX_AXES]); /* NULL if not made yet */
+/* NULL if it is not made yet. */
+ms_value *ms_find_conversion(const ms_lowering *l, ms_value *value, const ms_placement want[MS_MAX_AXES]);
 void ms_check_placement(ms_lowering *l, const ms_value *value);
 
 #endif

@@ -2,12 +2,9 @@
 #include "vm/passes/passes.h"
 
 static void count_inputs(const ms_op *op, int *readers, int change) {
-    for (int i = 0; i < op->n_in; i++)
-        if (op->in[i])
-            readers[op->in[i]->id] += change;
-    for (int i = 0; op->addend && i < op->n_out; i++)
-        if (op->addend[i])
-            readers[op->addend[i]->id] += change;
+    for (int i = 0; i < ms_operand_total(op); i++)
+        if (ms_operand(op, i))
+            readers[ms_operand(op, i)->id] += change;
 }
 
 int *ms_count_readers(ms_lowering *l) {

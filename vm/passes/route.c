@@ -53,7 +53,7 @@ static bool splits_experts(ms_placement p) {
     return p.kind == MS_SPLIT && p.dim == 0 && !p.by_rows;
 }
 
-void ms_leave_experts(const ms_op *op, int axis, ms_choice *c) {
+void ms_leave_experts(const ms_lowering *l, const ms_op *op, int axis, ms_choice *c) {
     const ms_slot_set weights = op->def->routing->weights;
     if (!c->want[op->n_in - 1].by_rows)
         return;
@@ -62,7 +62,7 @@ void ms_leave_experts(const ms_op *op, int axis, ms_choice *c) {
             c->want[i] = c->rule.have[i];
             c->gathers = false;
         }
-    const ms_value *like = weights.out ? ms_placed_like(op->out[0]) : NULL;
+    const ms_value *like = weights.out ? ms_placed_form(l, op->out[0]->like) : NULL;
     if (like && splits_experts(like->placement[axis]))
         c->made[0] = like->placement[axis];
 }
@@ -203,8 +203,7 @@ static ms_value *restore(router *r, ms_value *logical) {
     const ms_value *out = emit_back(r, made, "permute_rows", MS_IN(rows, sorted->index[MS_ROUTE_PLACE]), NULL, logical);
     if (!out)
         return NULL;
-    logical->producer = out->producer;
-    logical->producer->out[0] = logical;
+    ms_set_output(out->producer, 0, logical);
     logical->from |= sorted->choices->from;
     v->is_restored = true;
     return logical;
@@ -241,8 +240,7 @@ static void rewrite(router *r, ms_op *op, const order *o, ms_slot_set rows) {
     const ms_op *twin = rows.out ? ms_duplicate_op(&r->l->b, op) : NULL;
     for (int i = 0; twin && i < op->n_out; i++) {
         r->values[op->out[i]->id].made = add_form(r, op->out[i], o, twin->out[i]);
-        op->out[i] = twin->out[i];
-        op->out[i]->producer = op;
+        ms_set_output(op, i, twin->out[i]);
     }
     ms_push_op(&r->l->b, op);
 }

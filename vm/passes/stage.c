@@ -229,7 +229,7 @@ static void find_parts(cutter *c, int stage) {
 
 static bool is_split_along(const ms_value *value, int dim) {
     for (int axis = 0; axis < MS_COUNT(value->placement); axis++)
-        if (value->placement[axis].kind == MS_SPLIT && value->placement[axis].dim == dim)
+        if (ms_splits_dim(value->placement[axis], dim))
             return true;
     return false;
 }
@@ -281,7 +281,8 @@ static void receive(cutter *c, int stage, bool back) {
             continue;
         const ms_value *value = l->b.program->values[id];
         if (value->tally) /* its counts are on the other stage */
-            ms_builder_fail(&l->b, MS_ELAYOUT, "the rows of experts would cross a cut of the pipeline; move ms.layer");
+            ms_builder_fail(&l->b, MS_ELAYOUT,
+                            "a pipeline stage would end inside a mixture of experts; put ms.layer around all of it");
         ms_value *arrived = ms_new_value(l->b.program, &value->desc);
         if (!arrived)
             ms_builder_fail(&l->b, MS_ENOMEM, "out of memory");
@@ -328,10 +329,8 @@ static void keep_op(cutter *c, const ms_op *op) {
     for (int i = 0; i < op->n_in; i++)
         copy->in[i] = op->in[i] && in_loop(op->in[i]) ? travel_of(c, op->in[i])->here : outside(c, op->in[i]);
     for (int i = 0; i < op->n_out; i++) {
-        if (travel_of(c, op->out[i])->stage != NOWHERE) {
-            copy->out[i] = op->out[i];
-            copy->out[i]->producer = copy;
-        }
+        if (travel_of(c, op->out[i])->stage != NOWHERE)
+            ms_set_output(copy, i, op->out[i]);
         travel_of(c, op->out[i])->here = copy->out[i];
     }
     ms_push_op(b, copy);

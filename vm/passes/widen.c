@@ -35,17 +35,14 @@ static ms_value *cast(ms_lowering *l, ms_value *x, ms_dtype dtype) {
     return out;
 }
 
-/* The op, which has been pushed, writes this output in fp32. A cast then makes the value that its readers know. */
-static ms_value *widen_output(ms_lowering *l, ms_op *op, int index) {
-    ms_value *narrow = op->out[index], *wide = cast(l, narrow, narrow->desc.dtype);
+ms_value *ms_write_wider(ms_op *op, int output, ms_value *wide, ms_dtype dtype) {
     if (!wide)
         return NULL;
     ms_op *rounding = wide->producer;
-    wide->desc.dtype = MS_F32;
-    wide->producer = op;
-    op->out[index] = rounding->in[0] = wide;
-    narrow->producer = rounding;
-    rounding->out[0] = narrow;
+    ms_set_output(rounding, 0, op->out[output]);
+    ms_set_output(op, output, wide);
+    rounding->in[0] = wide;
+    wide->desc.dtype = dtype;
     return wide;
 }
 
@@ -73,7 +70,7 @@ void ms_pass_widen(ms_lowering *l) {
         for (int i = 0; i < op->n_out; i++) {
             widening *out = &values[op->out[i]->id];
             if (sums[at] || (out->wanted && ms_in_mask(op->def->accumulates_wide, i)))
-                out->wide = widen_output(l, op, i);
+                out->wide = ms_write_wider(op, i, cast(l, op->out[i], op->out[i]->desc.dtype), MS_F32);
         }
     }
 }

@@ -78,43 +78,26 @@ static void drop_groups(ms_context *ctx, ms_group **from) {
     memset(ctx->ties, 0, sizeof ctx->ties);
 }
 
-/* A rank is a number of these digits, lowest first. dp is two of them. */
-enum { TP = 1, CP = 2, EP = 4, EXPERT_DP = 8, PP = 16, DP = EP | EXPERT_DP };
-
-static bool differ_only_along(int axes, ms_mesh_sizes s, int ranks, int a, int b) {
-    const int bases[] = {s.tp, s.cp, s.ep, ranks / (s.tp * s.cp * s.ep * s.pp), s.pp};
-    for (int digit = 0; digit < MS_COUNT(bases); a /= bases[digit], b /= bases[digit], digit++)
-        if (!(axes >> digit & 1) && a % bases[digit] != b % bases[digit])
-            return false;
-    return true;
-}
-
-/* The ranks that differ from this one only along `axes`, in ascending order. */
-static ms_status add_slice(ms_context *ctx, int id, int axes, ms_mesh_sizes sizes, ms_error *err) {
-    int count = 0;
-    for (int rank = 0; rank < ctx->size; rank++)
-        count += differ_only_along(axes, sizes, ctx->size, rank, ctx->rank);
-    ms_group *group = new_group(id, count);
+static ms_status add_ring(ms_context *ctx, int id, ms_mesh_sizes sizes, ms_error *err) {
+    ms_group *group = new_group(id, ms_ring_members(id, sizes, ctx->size, ctx->rank, NULL));
     if (!group)
         return ms_no_memory(err);
-    for (int rank = ctx->size - 1; rank >= 0; rank--)
-        if (differ_only_along(axes, sizes, ctx->size, rank, ctx->rank))
-            group->ranks[--count] = rank;
+    ms_ring_members(id, sizes, ctx->size, ctx->rank, group->ranks);
     return add_group(ctx, group, err);
 }
 
 static ms_status add_mesh(ms_context *ctx, ms_mesh_sizes sizes, ms_error *err) {
-    MS_TRY(add_slice(ctx, MS_RING_TP, TP, sizes, err));
-    MS_TRY(add_slice(ctx, MS_RING_DP, DP, sizes, err));
-    MS_TRY(add_slice(ctx, MS_RING_PP, PP, sizes, err));
-    MS_TRY(add_slice(ctx, MS_RING_MODEL, TP | PP, sizes, err));
-    MS_TRY(add_slice(ctx, MS_RING_CP, CP, sizes, err));
-    MS_TRY(add_slice(ctx, MS_RING_EP, EP, sizes, err));
+    MS_TRY(add_ring(ctx, MS_RING_TP, sizes, err));
+    MS_TRY(add_ring(ctx, MS_RING_DP, sizes, err));
+    MS_TRY(add_ring(ctx, MS_RING_PP, sizes, err));
+    MS_TRY(add_ring(ctx, MS_RING_MODEL, sizes, err));
+    MS_TRY(add_ring(ctx, MS_RING_CP, sizes, err));
+    MS_TRY(add_ring(ctx, MS_RING_EP, sizes, err));
     if (sizes.cp > 1)
-        MS_TRY(add_slice(ctx, MS_RING_DP_CP, DP | CP, sizes, err));
+        MS_TRY(add_ring(ctx, MS_RING_DP_CP, sizes, err));
     if (sizes.cp > 1 && sizes.ep > 1)
-        MS_TRY(add_slice(ctx, MS_RING_EXPERT_DP_CP, EXPERT_DP | CP, sizes, err));
-    return sizes.ep > 1 ? add_slice(ctx, MS_RING_EXPERT_DP, EXPERT_DP, sizes, err) : MS_OK;
+        MS_TRY(add_ring(ctx, MS_RING_EXPERT_DP_CP, sizes, err));
+    return sizes.ep > 1 ? add_ring(ctx, MS_RING_EXPERT_DP, sizes, err) : MS_OK;
 }
 
 void ms_mesh_free(ms_context *ctx) {
@@ -124,7 +107,7 @@ void ms_mesh_free(ms_context *ctx) {
 ms_status ms_mesh_reset(ms_context *ctx, ms_error *err) {
     ms_mesh_free(ctx);
     const ms_mesh_sizes all_dp = {1, 1, 1, 1};
-    MS_TRY(add_slice(ctx, MS_RING_WORLD, DP, all_dp, err));
+    MS_TRY(add_ring(ctx, MS_RING_WORLD, all_dp, err));
     return add_mesh(ctx, all_dp, err);
 }
 
@@ -133,8 +116,7 @@ ms_status ms_mesh_init(ms_context *ctx, ms_mesh_sizes s, ms_error *err) {
     snprintf(sizes, sizeof sizes, "tp = %d, cp = %d, ep = %d, pp = %d", s.tp, s.cp, s.ep, s.pp);
     if (s.tp < 1 || s.cp < 1 || s.ep < 1 || s.pp < 1)
         return ms_fail(err, MS_EINVAL, "%s: each must be at least 1", sizes);
-    double product = (double)s.tp * s.cp * s.ep * s.pp;
-    if (product > ctx->size || ctx->size % (int)product != 0)
+    if (!ms_mesh_fits(s, ctx->size))
         return ms_fail(err, MS_ELAYOUT, "%s: their product does not divide the job's %d ranks", sizes, ctx->size);
     ms_group *world;
     MS_TRY(ms_find_group(ctx, MS_RING_WORLD, &world, err));

@@ -14,7 +14,7 @@ typedef struct eager {
 } eager;
 
 static ms_status make_op(eager *e, const ms_op_def *def, ms_tensor *const *in, int n_in, const ms_attr *attrs,
-                         const char *origin, int n_out, ms_error *err) {
+                         const ms_source *source, int n_out, ms_error *err) {
     ms_value **values = MS_NEW(&e->p->pool, ms_value *, n_in);
     if (!values)
         return ms_no_memory(err);
@@ -25,10 +25,10 @@ static ms_status make_op(eager *e, const ms_op_def *def, ms_tensor *const *in, i
         if (in[i] && !values[i])
             return ms_no_memory(err);
     }
-    MS_TRY(ms_make_op(e->p, def, values, n_in, NULL, n_out, attrs, &(ms_source){.origin = origin}, &e->op, err));
+    MS_TRY(ms_make_op(e->p, def, values, n_in, NULL, n_out, attrs, source, &e->op, err));
     if (e->op->n_out != n_out)
         return ms_fail(err, MS_EINVAL, "%s: it has %d outputs, not %d", def->name, e->op->n_out, n_out);
-    if ((def->flags & MS_OP_EFFECT) && !(def->flags & MS_OP_COMMUNICATES))
+    if (ms_is_barrier(e->op))
         return ms_fail(err, MS_EINVAL, "%s: it keeps state in a scope, so it runs only in a program", def->name);
     return MS_OK;
 }
@@ -37,7 +37,7 @@ static ms_status meet(eager *e, ms_error *err) {
     ms_context *ctx = e->ctx;
     ms_group *group = NULL;
     if (ms_find_group(ctx, (int)ms_op_attr(e->op, "ring_id")->i, &group, err) != MS_OK)
-        return ms_wrap(err, "%s", e->op->def->name);
+        return ms_wrap(err, "%s", ms_title_of(e->op));
     e->peers = MS_NEW(&e->p->pool, ms_peer, ctx->size);
     if (!e->peers)
         return ms_no_memory(err);
@@ -86,22 +86,21 @@ static ms_status run(eager *e, ms_tensor *const *in, int n_in, uint64_t step, ms
                             .seed = ~e->ctx->seed, /* apart from programs' streams */
                             .step = step,
                             .first_microbatch = true,
-
                             .context = e->ctx,
                             .op = op};
     ms_status status = ms_needs_launch(&call) ? op->def->launch(&call, err) : MS_OK;
     if (status == MS_OK && fault.raised != 0)
         status = ms_explain_fault(op, &fault, err);
-    return status == MS_OK ? MS_OK : ms_wrap(err, "%s", op->def->name);
+    return status == MS_OK ? MS_OK : ms_wrap(err, "%s", ms_title_of(op));
 }
 
 ms_status ms_run_op(ms_context *ctx, const ms_op_def *def, ms_tensor *const *in, int n_in, const ms_attr *attrs,
-                    uint64_t step, const char *origin, ms_tensor **out, int n_out, ms_error *err) {
+                    uint64_t step, const ms_source *source, ms_tensor **out, int n_out, ms_error *err) {
     eager e = {.ctx = ctx};
     for (int i = 0; i < n_out; i++)
         out[i] = NULL;
     MS_TRY(ms_program_new(ctx->ops, ctx, &e.p, err));
-    ms_status status = make_op(&e, def, in, n_in, attrs, origin, n_out, err);
+    ms_status status = make_op(&e, def, in, n_in, attrs, source, n_out, err);
     if (status == MS_OK)
         status = run(&e, in, n_in, step, out, err);
     for (int i = 0; i < n_out && status != MS_OK; i++) {

@@ -228,7 +228,7 @@ static ms_status run_phases(ms_job *job, const ms_run *run, ms_error *err) {
     job->action = (ms_action){0};
     MS_TRY(run_range(job, run, job->before, err));
     if (pipeline)
-        MS_TRY(ms_begin_transfers(job, run, err));
+        MS_TRY(ms_begin_transfers(job, err));
     /* Without a pipeline the whole loop, backward too, is one segment. */
     for (int i = 0; i < (pipeline ? pipeline->n_actions : job->lowered.microbatches); i++) {
         job->action = pipeline ? pipeline->actions[i] : (ms_action){.kind = MS_RUN_FORWARD, .microbatch = i};

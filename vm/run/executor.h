@@ -82,7 +82,7 @@ ms_status ms_record_event(const ms_job *job, const ms_run *run, int what, ms_err
  * reads, so it can be captured. With `interruptible`, an interrupt that comes before the update stops that. */
 ms_status ms_execute(ms_job *job, const ms_run *run, bool interruptible, ms_error *err);
 
-void ms_plan_meeting(ms_job *job, const ms_program *p, const ms_request *request);
+void ms_prepare_meeting(ms_job *job, const ms_program *p, const ms_request *request);
 ms_status ms_meet(ms_job *job, const ms_run *run, ms_ballot *ballot, ms_error *err); /* only `together` is it counted */
 ms_status ms_confer(ms_job *job, ms_status mine, ms_ballot *ballot, ms_error *err);  /* likewise, later in a run */
 ms_status ms_leave(ms_job *job, ms_status mine, ms_error *err); /* the outcome that all who met share */

@@ -23,7 +23,7 @@ static bool make_counts(ms_pool *pool, const ms_tally *tally, ms_counts *out) {
 }
 
 /* A tally has counts of its own for each microbatch that is under way. */
-static ms_status plan_counts(ms_job *job, ms_error *err) {
+static ms_status prepare_counts(ms_job *job, ms_error *err) {
     ms_program *p = job->lowered.program;
     const ms_pipeline *pipeline = job->lowered.pipeline;
     int tallies = 0;
@@ -31,9 +31,9 @@ static ms_status plan_counts(ms_job *job, ms_error *err) {
         if (p->values[i]->tally && p->values[i]->tally->id >= tallies)
             tallies = p->values[i]->tally->id + 1;
     job->n_frames = 1;
-    for (int i = 0; pipeline && i < pipeline->n_actions; i++)
-        if (pipeline->actions[i].frame >= job->n_frames)
-            job->n_frames = pipeline->actions[i].frame + 1;
+    for (int stage = 0; pipeline && stage < pipeline->n_stages; stage++)
+        if (ms_frame_count(pipeline, stage) > job->n_frames)
+            job->n_frames = ms_frame_count(pipeline, stage);
     if (tallies == 0)
         return MS_OK;
     job->counts = MS_NEW(&p->pool, ms_counts, (size_t)tallies * (size_t)job->n_frames);
@@ -87,9 +87,9 @@ static ms_status index_job(ms_job *job, const ms_request *request, ms_error *err
         job->unreached_bytes[i] =
             unreached ? ms_numel(&slice) * (int64_t)ms_dtype_size(layout->reproducible ? MS_BINS : MS_F32) : -1;
     }
-    MS_TRY(plan_counts(job, err));
-    MS_TRY(ms_plan_replays(job, err));
-    return job->lowered.pipeline ? ms_plan_transfers(job, err) : MS_OK;
+    MS_TRY(prepare_counts(job, err));
+    MS_TRY(ms_prepare_replays(job, err));
+    return job->lowered.pipeline ? ms_prepare_transfers(job, err) : MS_OK;
 }
 
 ms_status ms_job_new(ms_context *ctx, ms_program *p, const ms_request *request, ms_job **out, ms_error *err) {
@@ -108,7 +108,7 @@ ms_status ms_job_new(ms_context *ctx, ms_program *p, const ms_request *request, 
         ms_job_free(job);
         return err->code;
     }
-    ms_plan_meeting(job, p, request);
+    ms_prepare_meeting(job, p, request);
     *out = job;
     return MS_OK;
 }
@@ -137,15 +137,9 @@ void ms_arena_free(ms_arena *arena) {
     *arena = (ms_arena){0};
 }
 
-static ms_desc whole_desc(const ms_value *value) {
-    ms_desc whole = value->desc;
-    memcpy(whole.dims, value->whole, sizeof whole.dims);
-    return whole;
-}
-
 static ms_status check_feed(const ms_port *port, const ms_run *run, ms_error *err) {
     const ms_tensor *feed = run->feeds[port->index];
-    ms_desc wanted = run->own_rows && run->own_rows[port->index] ? port->value->desc : whole_desc(port->value);
+    ms_desc wanted = run->own_rows && run->own_rows[port->index] ? port->value->desc : ms_whole_desc(port->value);
     if (!feed)
         return ms_fail(err, MS_EINVAL, "the feed '%s' is missing", port->var->name);
     if (!ms_same_desc(&feed->desc, &wanted))
@@ -223,7 +217,7 @@ static ms_status create_variables(ms_job *job, const ms_run *run, ms_error *err)
             MS_TRY(ms_tensor_new(job->device, &port->value->desc, &tensor, err));
             ms_entry_bind(*entry, tensor);
             ms_tensor_release(tensor);
-            (*entry)->whole = whole_desc(port->value);
+            (*entry)->whole = ms_whole_desc(port->value);
             (*entry)->splits = ms_splits_on(&job->lowered.program->mesh, &port->var->splits);
             job->created[port->var->id] = true;
             if (port->var->batched)

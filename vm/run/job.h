@@ -10,7 +10,7 @@ typedef struct ms_job ms_job;
 typedef struct ms_hyper ms_hyper;                 /* optimizer.h */
 typedef struct ms_update_result ms_update_result; /* likewise */
 
-/* Lowers `p` (which is left unchanged) and plans its memory. Allocates no tensor and does not communicate. Errors start
+/* Lowers `p` (which is left unchanged) and maps its memory. Allocates no tensor and does not communicate. Errors start
  * with the line of the op at fault, where there is one. The context outlives the job. */
 ms_status ms_job_new(ms_context *ctx, ms_program *p, const ms_request *request, ms_job **out, ms_error *err);
 void ms_job_free(ms_job *job); /* accepts NULL */
@@ -55,14 +55,15 @@ size_t ms_job_most_events(const ms_job *job); /* in one run */
 typedef struct ms_run {
     ms_scope *scope; /* persistable variables are read here, and created here when first written */
     ms_arena *arena;
-    ms_tensor *const
-        *feeds;           /* host tensors of the variables' dtypes, in the request's order. Unread ones may be NULL */
+    /* Host tensors of the variables' dtypes, in the request's order. Unread ones may be NULL. */
+    ms_tensor *const *feeds;
     const bool *own_rows; /* per feed: it holds only this dp rank's rows, not the global batch. May be NULL */
     ms_tensor **fetched;  /* gets a new host tensor for each fetch; on failure, none */
     uint64_t step;        /* keys random streams */
     const char *origin;   /* the script's line, for other ranks' messages */
-    ms_profile_event
-        *events; /* NULL, or room for a profile, with its count. The run then waits for the device after each */
+
+    /* NULL, or room for a profile, with its count. The run then waits for the device after each event. */
+    ms_profile_event *events;
     size_t *n_events;
 
     /* Called between the last launch and the wait, where a device works beside the host. It may use neither the device

@@ -79,12 +79,8 @@ static ms_status convert(ms_device *host, const ms_local_shard *part, const char
                          ms_error *err) {
     for (int64_t at = 0; at < part->region.count; at += STAGED_ELEMENTS) {
         int64_t count = part->region.count - at < STAGED_ELEMENTS ? part->region.count - at : STAGED_ELEMENTS;
-        ms_map_args copy = {.fn = MS_FN_COPY,
-                            .ndim = 1,
-                            .dims = {count},
-                            .out = {staged, part->whole.dtype, {1}},
-                            .in = {{(void *)(data + (size_t)at * ms_dtype_size(dtype)), dtype, {1}}}};
-        MS_TRY(host->kernels->map(host, &copy, err));
+        const char *from = data + (size_t)at * ms_dtype_size(dtype);
+        MS_TRY(ms_cast_elements(host, staged, part->whole.dtype, from, &MS_DESC(dtype, count), err));
         MS_TRY(upload(part, at, staged, count, err));
     }
     return MS_OK;

@@ -67,7 +67,7 @@ ms_text ms_describe_collective(const ms_op *op) {
     return out;
 }
 
-void ms_plan_meeting(ms_job *job, const ms_program *p, const ms_request *request) {
+void ms_prepare_meeting(ms_job *job, const ms_program *p, const ms_request *request) {
     const ms_layout *layout = request->layout;
     if (!layout) {
         int count = 0;
@@ -88,7 +88,8 @@ void ms_plan_meeting(ms_job *job, const ms_program *p, const ms_request *request
         job->together |= axis->size > 1;
         job->hash = ms_hash_int(ms_hash_string(job->hash, axis->name), axis->size);
     }
-    const int options[] = {request->recompute, request->recompute_layers, request->gather_again, request->reduce_dtype};
+    const int options[] = {request->recompute, request->recompute_layers, request->gather_again, request->reduce_dtype,
+                           layout->reproducible};
     job->hash = ms_hash_bytes(ms_hash_int(job->hash, request->logit_bytes), options, sizeof options);
     if (request->fp8) {
         const ms_fp8_request *f = request->fp8;

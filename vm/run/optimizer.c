@@ -292,8 +292,6 @@ static ms_status build(ms_optimizer *o, const ms_optimizer_config *config, ms_er
 
 ms_status ms_optimizer_new(ms_context *ctx, ms_scope *scope, const ms_optimizer_config *config, ms_optimizer **out,
                            ms_error *err) {
-    if (!ctx->device->kernels->update)
-        return ms_fail(err, MS_EDEVICE, "the %s device has no optimizer kernels", ctx->device->name);
     ms_optimizer *o = malloc(sizeof *o);
     if (!o)
         return ms_no_memory(err);

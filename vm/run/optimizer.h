@@ -77,8 +77,7 @@ ms_status ms_optimizer_check_mesh(const ms_optimizer *o, ms_error *err); /* refu
 /* Parameter i's accumulator: fp32, dense, with the shape of its slice. The step overwrites it with this rank's share of
  * the gradient; the shares are summed over its team and, if tp replicates it and `sums_copies`, over tp too. */
 float *ms_optimizer_gradient(ms_optimizer *o, int i);
-void *ms_optimizer_accumulator(ms_optimizer *o,
-                               int i); /* the same, or in a reproducible run what stands for it: bins */
+void *ms_optimizer_accumulator(ms_optimizer *o, int i);                        /* in a reproducible run, bins */
 ms_status ms_optimizer_expect_bins(ms_optimizer *o, int width, ms_error *err); /* as in ms_lowered */
 const float *ms_optimizer_loss_scale(ms_optimizer *o);                         /* device memory */
 
@@ -87,8 +86,7 @@ ms_status ms_optimizer_begin(ms_optimizer *o, bool sums_copies, ms_error *err);
 /* Parameter i's accumulator is final. Called once for each that this rank holds, in the same order on all dp and tp
  * ranks, roughly last to first. */
 ms_status ms_optimizer_ready(ms_optimizer *o, int i, ms_error *err);
-ms_status ms_optimizer_progress(ms_optimizer *o,
-                                ms_error *err); /* between the launches that follow the first `ready` */
+ms_status ms_optimizer_progress(ms_optimizer *o, ms_error *err); /* between launches, after the first `ready` */
 
 /* Queues the rest of the reduction, the update, and the download of its result. There is no update, on any rank, if
  * `fault` is raised on one, or if *scored (may be NULL; equal on all ranks) is 0. Both are device memory. */

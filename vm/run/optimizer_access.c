@@ -59,8 +59,14 @@ static ms_status read_slice(ms_optimizer *o, int i, ms_quantity what, float *sli
         MS_TRY(gather_shards(o, i, slice, err));
     if (what != MS_GRADIENT)
         return MS_OK;
-    double factor = 1 / (o->latest->used_scale * o->rule.divisor);
-    return ms_convert_floats(o->context->host, slice, MS_F32, slice, MS_F32, o->layout.tensors[i].count, factor, err);
+    const ms_strided all = {slice, MS_F32, {1}};
+    const ms_map_args unscale = {.fn = MS_FN_AFFINE,
+                                 .ndim = 1,
+                                 .dims = {o->layout.tensors[i].count},
+                                 .out = all,
+                                 .in = {all},
+                                 .a = 1 / (o->latest->used_scale * o->rule.divisor)};
+    return o->context->host->kernels->map(o->context->host, &unscale, err);
 }
 
 static bool is_spread(const ms_optimizer *o, int i) {

@@ -93,8 +93,4 @@ ms_status ms_upload_table(ms_optimizer *o, const ms_segment_table *table, ms_err
 /* Catches up with parameters that have been rebound or written since the last update. */
 ms_status ms_follow_parameters(ms_optimizer *o, ms_error *err);
 
-/* out = factor * in, over `count` dense elements. */
-ms_status ms_convert_floats(ms_device *d, void *out, ms_dtype out_dtype, const void *in, ms_dtype in_dtype,
-                            int64_t count, double factor, ms_error *err);
-
 #endif

@@ -10,19 +10,6 @@ ms_status ms_optimizer_check_mesh(const ms_optimizer *o, ms_error *err) {
     return ms_fail(err, MS_ELAYOUT, "this optimizer was made for an earlier mesh; make a new one after ms.init");
 }
 
-ms_status ms_convert_floats(ms_device *d, void *out, ms_dtype out_dtype, const void *in, ms_dtype in_dtype,
-                            int64_t count, double factor, ms_error *err) {
-    ms_map_args args = {
-        .fn = factor == 1 ? MS_FN_COPY : MS_FN_AFFINE,
-        .ndim = 1,
-        .dims = {count},
-        .out = {out, out_dtype, {1}},
-        .in = {{(void *)in, in_dtype, {1}}},
-        .a = factor,
-    };
-    return d->kernels->map(d, &args, err);
-}
-
 float *ms_optimizer_gradient(ms_optimizer *o, int i) {
     const ms_flat_tensor *t = &o->layout.tensors[i];
     return o->gradients + o->layout.buckets[t->bucket].gradient_offset + t->offset;
@@ -237,8 +224,8 @@ static ms_status move(ms_optimizer *o, const ms_update_op *op, bool overlap, ms_
         return o->kernels->bins(o->device,
                                 &(ms_bins_args){op->count, o->bin_width, narrow, MS_BINS, {wide, NULL, MS_F32}}, err);
     if (op->kind == MS_DO_NARROW)
-        return ms_convert_floats(o->device, narrow, op->dtype, wide, MS_F32, op->count, 1, err);
-    return ms_convert_floats(o->device, wide, MS_F32, narrow, op->dtype, op->count, 1, err);
+        return ms_cast_elements(o->device, narrow, op->dtype, wide, &MS_DESC(MS_F32, op->count), err);
+    return ms_cast_elements(o->device, wide, MS_F32, narrow, &MS_DESC(op->dtype, op->count), err);
 }
 
 static ms_status run(ms_optimizer *o, const ms_update_op *op, ms_update_args args, ms_error *err) {
@@ -259,7 +246,7 @@ static ms_status run(ms_optimizer *o, const ms_update_op *op, ms_update_args arg
     }
 }
 
-/* Anew in each step, since the rule may have been tuned, and programs differ in what they leave to sum. */
+/* In each step, since the rule may have been tuned, and programs differ in what they leave to sum. */
 static void list_ops(ms_optimizer *o, bool sums_copies) {
     ms_update_spec spec = {&o->layout, &o->rule, o->reduce_dtype, .sums_copies = sums_copies};
     for (int team = 0; team < o->n_teams; team++) {

@@ -57,7 +57,7 @@ static bool can_be_replayed(const ms_job *job) {
     return !job->counts; /* which the host reads in mid-run */
 }
 
-ms_status ms_plan_replays(ms_job *job, ms_error *err) {
+ms_status ms_prepare_replays(ms_job *job, ms_error *err) {
     if (!job->device->replay || !can_be_replayed(job))
         return MS_OK;
     job->replays = MS_NEW(&job->lowered.program->pool, ms_replays, 1);

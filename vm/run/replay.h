@@ -4,7 +4,7 @@
 
 #include "vm/run/executor.h"
 
-ms_status ms_plan_replays(ms_job *job, ms_error *err);
+ms_status ms_prepare_replays(ms_job *job, ms_error *err);
 void ms_free_replays(ms_job *job);
 
 /* Before the handshake, once the arena and the entries are in place: what this rank could do in this run. */

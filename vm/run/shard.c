@@ -4,10 +4,8 @@
 #include <string.h>
 
 static const ms_axis *find_axis(const ms_mesh *mesh, const ms_split *split) {
-    for (const ms_axis *axis = mesh->axes; axis < mesh->axes + mesh->count; axis++)
-        if (strcmp(axis->name, split->axis) == 0)
-            return axis;
-    return NULL;
+    int axis = ms_find_axis(mesh, split->axis);
+    return axis < 0 ? NULL : &mesh->axes[axis];
 }
 
 ms_splits ms_splits_on(const ms_mesh *mesh, const ms_splits *splits) {

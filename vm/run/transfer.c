@@ -17,23 +17,18 @@ typedef struct ms_transfers {
     int n_boxes;
 } ms_transfers;
 
-ms_status ms_plan_transfers(ms_job *job, ms_error *err) {
+ms_status ms_prepare_transfers(ms_job *job, ms_error *err) {
     const ms_pipeline *pipeline = job->lowered.pipeline;
     ms_pool *pool = &job->lowered.program->pool;
     ms_transfers *t = job->transfers = MS_NEW(pool, ms_transfers, 1);
     if (!t)
         return ms_no_memory(err);
-    for (int i = 0; i < pipeline->n_actions; i++) {
-        const ms_action *a = &pipeline->actions[i];
-        t->n_boxes = a->inbox >= t->n_boxes ? a->inbox + 1 : t->n_boxes;
-        t->n_boxes = a->outbox >= t->n_boxes ? a->outbox + 1 : t->n_boxes;
-    }
+    t->n_boxes = ms_box_count(pipeline);
     t->boxes = MS_NEW(pool, box, t->n_boxes);
     return t->boxes ? MS_OK : ms_no_memory(err);
 }
 
-ms_status ms_begin_transfers(ms_job *job, const ms_run *run, ms_error *err) {
-    (void)run;
+ms_status ms_begin_transfers(ms_job *job, ms_error *err) {
     ms_transfers *t = job->transfers;
     ms_group *pp = NULL;
     MS_TRY(ms_find_group(job->ctx, MS_RING_PP, &pp, err));
