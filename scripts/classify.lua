@@ -1,5 +1,5 @@
 -- Trains a published model to classify texts, and exports it for Hugging Face's tools. `label` applies the result.
---   moonshard run classify --load distilbert-base-uncased --data-path reviews.csv --export classifier
+--   moonshard run classify --load distilbert/distilbert-base-uncased --data-path reviews.csv --export classifier
 local ms = require "moonshard"
 local training = ms.training
 
@@ -7,7 +7,7 @@ local function rate(args)
   return args.lora_rank and 5e-4 or 5e-5
 end
 
-local function passes(args)
+local function epochs(args)
   return not (args.given.train_iters or args.train_samples) and 3 or nil
 end
 
@@ -17,17 +17,17 @@ local args = training.parse(arg, {
   needs_model = true,
   defaults = {
     lr = { rate, "5e-5, or 5e-4 with LoRA" },
-    epochs = { passes, "3, or up to 20 for few records" },
-    eval_interval = { function() end, "a pass, from 50 to 1000" }, -- training.labelled sets it
+    epochs = { epochs, "3, or up to 20 for a small dataset" },
+    eval_interval = { function() end, "one epoch, within 50 to 1000 steps" }, -- training.labelled sets it
     lr_warmup_fraction = 0.1,
     micro_batch_size = 16,
     split = "90,10",
   },
   flags = training.tuning_flags {
-    { "--text-keys", { "string" }, "The column of the text, or the two of a pair (found by name)", args = "+" },
-    { "--label-key", { "string" }, "The column of the label (found by name)" },
-    { "--label-names", { "string" }, "The classes in order, which numbers count from 0", args = "+", fixed = true },
-    { "--problem-type", PROBLEM, "One class, any of them, or a number (as the labels suggest)", fixed = true },
+    { "--text-keys", { "string" }, "The text's column, or two for a text pair (detected)", args = "+" },
+    { "--label-key", { "string" }, "The label's column (detected)" },
+    { "--label-names", { "string" }, "The class names, in the order of their ids", args = "+", fixed = true },
+    { "--problem-type", PROBLEM, "The kind of task (inferred from the labels)", fixed = true },
   },
 })
 if not args then
@@ -56,5 +56,5 @@ local trainer = training.trainer(args, model, { lora = lora })
 local last = training.run(trainer, datasets, plan)
 
 if not training.export(args, trainer, last) then
-  os.exit(75) -- EX_TEMPFAIL: give the command again
+  os.exit(75) -- EX_TEMPFAIL: run the command again to resume
 end

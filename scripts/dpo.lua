@@ -1,32 +1,33 @@
 -- Direct preference optimisation (Rafailov et al., 2023): makes a model prefer each pair's chosen answer to its
 -- rejected one, by more than it did at the start.
---   moonshard run dpo --load SmolLM2-135M-Instruct --data-path preferences.jsonl --lora-rank 8 --export tuned
+--   moonshard run dpo --load HuggingFaceTB/SmolLM2-135M-Instruct --data-path preferences.jsonl --export tuned
 local ms = require "moonshard"
 local training = ms.training
 
-local function passes(args)
+local function epochs(args)
   return not (args.given.train_iters or args.train_samples) and 3 or nil
 end
 
 local args = training.parse(arg, {
   description = "Tunes the model of --load on pairs of a chosen and a rejected answer.",
   needs_model = true,
-  defaults = { lr = 1e-6, weight_decay = 0, epochs = { passes, "3" } },
+  defaults = { lr = 1e-6, weight_decay = 0, epochs = { epochs, "3" } },
   flags = training.tuning_flags {
-    { "--beta", { "number", 0.1, above = 0, below = math.huge }, "How closely the model keeps to its start" },
-    { "--loss-type", { "string", "sigmoid", choices = { "sigmoid", "hinge", "ipo" } }, "As TRL has them" },
+    { "--beta", { "number", 0.1, above = 0, below = math.huge }, "Higher keeps the model closer to its reference" },
+    { "--loss-type", { "string", "sigmoid", choices = { "sigmoid", "hinge", "ipo" } }, "The loss, as in TRL" },
   },
 })
 if not args then
   return -- --help
 elseif not args.data_path then
-  error "give --data-path or --train-data-path records with `chosen` and `rejected`"
+  error "dpo needs data; give --data-path FILE, whose records have `chosen` and `rejected`"
 elseif args.loaded.model and (args.loaded.model.task or args.model == "bert" or args.model == "t5") then
-  error "dpo tunes a model that continues text, and --load has another kind"
+  error "dpo needs a causal language model, and the model of --load is not one"
 end
 for _, key in ipairs { "lora_dropout", "hidden_dropout", "attention_dropout" } do
   if args.given[key] and args[key] > 0 then
-    error "dpo has no dropout, which would make the model differ from its reference; leave the dropout flags out"
+    error(("dpo trains without dropout, so that the model starts equal to its reference; remove --%s")
+      :format((key:gsub("_", "-"))))
   end
 end
 local lora = training.lora(args)
@@ -70,5 +71,5 @@ local trainer = training.trainer(args, dpo, { lora = lora })
 local last = training.run(trainer, datasets, plan)
 
 if not training.export(args, trainer, last) then
-  os.exit(75) -- EX_TEMPFAIL: give the command again
+  os.exit(75) -- EX_TEMPFAIL: run the command again to resume
 end

@@ -1,5 +1,5 @@
 -- Prints a model's loss and perplexity on all of some text, or on the completions of some prompts.
---   moonshard run evaluate --load gpt2 --data-path held-out.txt --seq-length 1024
+--   moonshard run evaluate --load openai-community/gpt2 --data-path held-out.txt --seq-length 1024
 local ms = require "moonshard"
 local training = ms.training
 
@@ -17,7 +17,7 @@ if not args then
 elseif not (args.loaded and args.data_path) then
   error "give --load a model's folder, and --data-path the text or records to score"
 elseif args.data_weights then
-  error "every sample is scored once, so --data-path takes no weights here; leave them out"
+  error "evaluate scores every sample once, so --data-path takes no blend weights; give only the paths"
 elseif args.given.eval_iters and args.eval_iters == 0 then
   error "--eval-iters 0 would score nothing; leave it out to score everything"
 end
@@ -30,7 +30,9 @@ local trainer = training.trainer(args, training.model(args))
 local batches = args.given.eval_iters and args.eval_iters or nil
 local loss, samples, outputs = training.evaluate(trainer, dataset, training.plan(args).batch_size, batches)
 
--- The others score only hidden tokens, and a BERT's loss is the sum of two.
-local perplexity = args.model ~= "bert" and args.model ~= "t5" and (", perplexity %.4f"):format(math.exp(loss)) or ""
+local perplexity = ""
+if args.model ~= "bert" and args.model ~= "t5" then -- those score only masked tokens
+  perplexity = (", perplexity %.4f"):format(math.exp(loss))
+end
 local report = "loss %.6f%s (%d of %d samples, --seq-length %d)"
 ms.print(report:format(loss, perplexity, samples, dataset.count, args.seq_length) .. training.outputs_text(outputs))

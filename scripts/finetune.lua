@@ -1,5 +1,5 @@
--- Fine-tunes a published model on text, or on prompts and completions, and exports it for Hugging Face's tools.
---   moonshard run -n 2 finetune --load gpt2 --data-path input.txt --lora-rank 8 --export tuned
+-- Fine-tunes a published model on text, conversations or completions, and exports it for Hugging Face's tools.
+--   moonshard run -n 2 finetune --load openai-community/gpt2 --data-path input.txt --lora-rank 8 --export tuned
 local ms = require "moonshard"
 local training = ms.training
 
@@ -16,7 +16,7 @@ local args = training.parse(arg, {
 if not args then
   return -- --help
 elseif not args.data_path then
-  error "give --data-path or --train-data-path the text or records to train on"
+  error "finetune needs data; give --data-path FILE, with text or records"
 end
 local lora = training.lora(args)
 
@@ -33,5 +33,5 @@ end
 local last = training.run(trainer, datasets, plan)
 
 if not training.export(args, trainer, last) then
-  os.exit(75) -- EX_TEMPFAIL: give the command again
+  os.exit(75) -- EX_TEMPFAIL: run the command again to resume
 end

@@ -46,4 +46,4 @@ end
 local fake = generator:predict({ noise = ms.randn({ 4096, 4 }, { seed = 0 }) }).fake
 local mean = fake:mean():item()
 local deviation = math.sqrt((fake - mean):square():mean():item())
-ms.print(("generated: mean %.2f, deviation %.2f (the data's are %g and %g)"):format(mean, deviation, MEAN, DEVIATION))
+ms.print(("generated: mean %.2f, deviation %.2f (real data: %g and %g)"):format(mean, deviation, MEAN, DEVIATION))

@@ -1,6 +1,6 @@
 -- Continues a prompt with a saved or published language model, or holds a conversation with it.
---   moonshard run -n 2 generate --tp 2 --load gpt2 --prompt "Once upon a time" --top-p 0.9
---   moonshard run generate --load SmolLM2-135M-Instruct --chat
+--   moonshard run -n 2 generate --tp 2 --load openai-community/gpt2 --prompt "Once upon a time" --top-p 0.9
+--   moonshard run generate --load HuggingFaceTB/SmolLM2-135M-Instruct --chat
 local ms = require "moonshard"
 local training = ms.training
 
@@ -9,15 +9,15 @@ local args = training.parse(arg, {
   only = [[--load --adapter --tokenizer --vocab-file --merge-file --tokenizer-type --eod-id --chat-template
     --tp --ep --pp --fsdp --fsdp-size --bf16 --fp16 --device --seed]],
   flags = {
-    { "--prompt", { "string" }, "The text to continue (the start of a document), or the first message" },
+    { "--prompt", { "string" }, "The text to continue (empty by default), or the first message of --chat" },
     { "--chat", { "boolean", false }, "Answer each line of standard input, through the model's chat template" },
     { "--system", { "string" }, "The system message of --chat" },
-    { "--length --out-seq-length", { "integer", 100, min = 0 }, "The most tokens to add; 512 an answer for --chat" },
+    { "--length --out-seq-length", { "integer", 100, min = 0 }, "The maximum number of new tokens; 512 for --chat" },
     { "--temperature", { "number", 1, min = 0, below = math.huge }, "Divides the logits; 0.7 for --chat" },
     { "--greedy", { "boolean", false }, "Always take the likeliest token" },
-    { "--top-k", { "integer", min = 1 }, "Choose among this many tokens" },
-    { "--top-p", { "number", 1, above = 0, max = 1 }, "Choose among the fewest whose probabilities come to this" },
-    { "--ignore-eod", { "boolean", false }, "Go on past the end of a document" },
+    { "--top-k", { "integer", min = 1 }, "Sample from this many likeliest tokens" },
+    { "--top-p", { "number", 1, above = 0, max = 1 }, "Nucleus sampling: the probability mass to keep" },
+    { "--ignore-eod", { "boolean", false }, "Do not stop at the end-of-document token" },
   },
 })
 if not args then
@@ -27,7 +27,7 @@ elseif not args.loaded then
 elseif args.greedy and args.given.temperature and args.temperature > 0 then
   error "--greedy and --temperature conflict; give one of them"
 elseif (args.greedy or args.temperature == 0) and (args.top_k or args.given.top_p) then
-  error "--greedy and --temperature 0 take the likeliest token, so --top-k and --top-p have no effect; leave either out"
+  error "--top-k and --top-p have no effect with --greedy or --temperature 0, which always take the likeliest token"
 elseif args.ignore_eod and args.given.eod_id then
   error "--ignore-eod and --eod-id conflict; give one of them"
 elseif not args.chat and (args.system or args.chat_template) then
@@ -54,19 +54,28 @@ end
 local tokenizer = training.tokenizer(args)
 local options = {
   tokenizer = tokenizer,
-  length = args.chat and not args.given.length and 512 or args.length,
-  temperature = args.chat and not args.given.temperature and 0.7 or args.temperature,
+  length = args.length,
+  temperature = args.temperature,
   top_k = args.top_k,
   top_p = args.top_p,
   seed = args.seed,
   stop = not args.ignore_eod and (args.chat or args.eod_id or true),
   stream = show,
 }
-options.temperature = args.greedy and 0 or options.temperature
+if args.chat and not args.given.length then
+  options.length = 512
+end
+if args.greedy then
+  options.temperature = 0
+elseif args.chat and not args.given.temperature then
+  options.temperature = 0.7
+end
 
 local function continue()
-  local prompt = args.prompt or (tokenizer.bos or tokenizer.eod) and "" or "\n"
-  if args.prompt and tokenizer:chat_hash() then
+  local prompt = args.prompt or ""
+  if not (args.prompt or tokenizer.bos or tokenizer.eod) then
+    prompt = "\n" -- the model needs one token to start from
+  elseif args.prompt and tokenizer:chat_hash() then
     ms.notice "the prompt is continued as plain text; to have it answered through the chat template, add --chat"
   end
   show(args.model == "t5" and prompt .. "\n" or prompt)

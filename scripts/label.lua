@@ -8,18 +8,24 @@ local args = training.parse(arg, {
   only = [[--load --adapter --data-path --skip-bad-records --seq-length --tokenizer --vocab-file --merge-file
     --tokenizer-type --micro-batch-size --bf16 --fp16 --tp --cp --ep --pp --device]],
   flags = {
-    { "--text", { "string" }, "A text, or the two of a pair", args = "+" },
-    { "--text-keys", { "string" }, "The column of the text, or the two of a pair (found by name)", args = "+" },
+    { "--text", { "string" }, "A text, or two for a text pair", args = "+" },
+    { "--text-keys", { "string" }, "The text's column, or two for a text pair (detected)", args = "+" },
   },
 })
 if not args then
   return -- --help
-elseif not (args.loaded and (args.text or args.data_path)) or args.text and args.given.data_path then
-  error "give --load a classifier's folder, and either --text or --data-path"
+elseif not args.loaded then
+  error "label needs a classifier; give --load FOLDER"
+elseif not (args.text or args.data_path) then
+  error "label needs texts; give --text TEXT or --data-path FILE"
+elseif args.text and args.given.data_path then
+  error "--text and --data-path conflict; give one of them"
 elseif args.text and args.text[3] then
-  error "--text takes a text or a pair; put quotes around each"
-elseif args.text and (args.text_keys or args.skip_bad_records) or args.data_weights then
-  error "--text-keys and --skip-bad-records are for --data-path, which takes no weights here"
+  error(("--text takes one or two texts, but got %d; put quotes around each text"):format(#args.text))
+elseif args.text and (args.text_keys or args.skip_bad_records) then
+  error "--text-keys and --skip-bad-records have no effect with --text; they apply to --data-path"
+elseif args.data_weights then
+  error "label reads every record once, so --data-path takes no blend weights; give only the paths"
 end
 
 training.init(args)

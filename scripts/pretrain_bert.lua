@@ -1,4 +1,4 @@
--- Trains a BERT to fill in hidden tokens and to tell whether one segment follows another.
+-- Trains a BERT to fill in masked tokens and to tell whether one segment follows another.
 --   moonshard run -n 4 pretrain_bert --tp 2 --data-path input.txt --vocab-file vocab.txt
 local ms = require "moonshard"
 local training = ms.training

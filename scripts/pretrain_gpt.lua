@@ -7,8 +7,8 @@ local args = training.parse(arg, {
   description = "Trains a GPT on text, JSON Lines or tokens.",
   model = "gpt",
   flags = {
-    { "--sample-length", { "integer", 200, min = 0 }, "Tokens of text to write at the end", neutral = true },
-    { "--prompt", { "string" }, "What that text follows (the start of the first sample)", neutral = true },
+    { "--sample-length", { "integer", 200, min = 0 }, "Tokens to generate after training", neutral = true },
+    { "--prompt", { "string" }, "Their prompt (the start of the first sample)", neutral = true },
   },
 })
 if not args then

@@ -9,7 +9,7 @@ local args = training.parse(arg, {
   model = "rnn",
   defaults = { lr = training.for_new_model(5e-3) },
   flags = {
-    { "--sample-length", { "integer", 200, min = 0 }, "Tokens of text to write at the end", neutral = true },
+    { "--sample-length", { "integer", 200, min = 0 }, "Tokens to generate after training", neutral = true },
   },
 })
 if not args then

@@ -29,8 +29,8 @@ folder=${1:?$usage} script=${2:?$usage}
 shift 2
 for flag; do
     case $flag in --load | --load=* | --save | --save=*)
-        echo "Leave $flag out, since each start must resume the last. To begin from a model, give" \
-            "--pretrained-checkpoint MODEL." >&2
+        echo "Remove $flag: this script sets --load and --save, so that a requeued job resumes. To start from a" \
+            "model, give --pretrained-checkpoint MODEL." >&2
         exit 2
         ;;
     esac
@@ -58,11 +58,11 @@ export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} SLURM_MPI_TYPE=${SLURM_MPI_T
 if [ ${#restarting[@]} = 0 ]; then
     run=(srun --mpi="$SLURM_MPI_TYPE" --kill-on-bad-exit moonshard run)
 else # moonshard calls srun for each start
-    allocation=$(list_hosts) || { echo "Cannot tell this job's nodes and their tasks." >&2 && exit 1; }
+    allocation=$(list_hosts) || { echo "Cannot read this job's nodes and SLURM_TASKS_PER_NODE." >&2 && exit 1; }
     run=(env MOONSHARD_MPIRUN=srun moonshard run "${restarting[@]}" --hosts "$allocation")
 fi
 
-# srun passes SIGUSR1 to the ranks, which finish their step, save and exit with 0, or with 75 if an export is owed.
+# srun passes SIGUSR1 to the ranks, which finish their step, save and exit with 0, or with 75 before an export.
 out_of_time=false
 trap 'out_of_time=true; kill -USR1 $!' USR1
 trap : TERM # after scancel or preemption, wait for the ranks to save

@@ -9,7 +9,7 @@
 static ms_status shapes(const ms_op_call *call, ms_error *err) {
     double width = call->attributes[0].number;
     if (call->inputs[0].type != MS_FLOAT32)
-        return MS_FAIL(err, MS_EDTYPE, "x must hold floats");
+        return MS_FAIL(err, MS_EDTYPE, "x must be float32");
     if (!(width > 0))
         return MS_FAIL(err, MS_EINVAL, "width must be above 0, not %g", width);
     return MS_OK;

@@ -15,7 +15,7 @@ program advection
     character(4096) :: script, path
     integer :: nx, ny
 
-    if (command_argument_count() /= 2) stop "usage: advection surrogate.lua PICTURE.svg"
+    if (command_argument_count() /= 2) error stop "usage: advection surrogate.lua PICTURE.svg"
     call get_command_argument(1, script)
     call get_command_argument(2, path)
     call MPI_Init()
