@@ -1,7 +1,8 @@
 """Times training steps of models on grids, in Moonshard and in eager and compiled PyTorch.
 
 A row is a line of ROWS and two files in grids/, which both take its sizes. NAME.lua returns a function that gives the
-model and a batch. NAME.py has build(**sizes), which gives the module and a function of it that computes the loss.
+model, and a batch unless that is random fields. NAME.py has build(**sizes), which gives the module and a function of it
+that computes the loss.
 """
 
 import argparse

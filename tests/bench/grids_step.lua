@@ -8,9 +8,18 @@ for i = 2, #arg do
   sizes[name] = math.tointeger(value)
 end
 
+local function random_fields()
+  local shape = { sizes.batch, sizes.channels }
+  for axis = 1, sizes.axes do
+    shape[axis + 2] = sizes.size
+  end
+  return { x = ms.randn(shape, { seed = 1 }), y = ms.randn(shape, { seed = 2 }) }
+end
+
 ms.init { seed = 1, device = "cpu" }
 local model, batch = dofile(("%sgrids/%s.lua"):format(arg[0]:match "^(.-)[^/]*$", arg[1]))(sizes)
 local trainer = ms.Trainer { model = model, optimizer = ms.optim.adamw { lr = 1e-4, weight_decay = 0.1 } }
+batch = batch or random_fields()
 trainer:prepare(batch)
 
 ms.print(("Moonshard on %s (%s)"):format(ms.device()))

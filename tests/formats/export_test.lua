@@ -157,11 +157,5 @@ end)
 
 t.test("a tensor of many blocks is cut, turned and joined correctly", function()
   local model = ms.models.gpt { layers = 1, heads = 2, width = 650, hidden = 8, context = 4, vocabulary = 1700 }
-  local trainer <close>, folder = ms.Trainer { model = model }, t.path()
-  trainer:prepare { tokens = ms.zeros({ 1, 2 }, { dtype = "int64" }), labels = ms.zeros({ 1, 2 }, { dtype = "int64" }) }
-  ms.formats.export(trainer:source(), folder)
-  local source <close> = assert(ms.formats.open(folder))
-  for _, name in ipairs(source.names) do
-    assert(source:read(name):bytes() == trainer:param(name):bytes(), name)
-  end
+  support.check_round_trip(model)
 end)

@@ -110,13 +110,7 @@ end)
 
 t.test("a Yuan of many heads is exported from a Trainer, and comes back the same", { slow = true }, function()
   local model = ms.models.yuan { layers = 1, heads = 64, width = 128, hidden = 8, context = 4, vocabulary = 9 }
-  local trainer <close>, folder = ms.Trainer { model = model }, t.path()
-  trainer:prepare { tokens = ms.zeros({ 1, 2 }, { dtype = "int64" }), labels = ms.zeros({ 1, 2 }, { dtype = "int64" }) }
-  ms.formats.export(trainer:source(), folder)
-  local source <close> = assert(ms.formats.open(folder))
-  for _, name in ipairs(source.names) do
-    assert(source:read(name):bytes() == trainer:param(name):bytes(), name)
-  end
+  support.check_round_trip(model)
 end)
 
 t.test("an export that no class can hold is refused with the reason", function()

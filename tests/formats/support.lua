@@ -37,6 +37,18 @@ function support.check_outputs(source, name, folder)
   end
 end
 
+-- An export of a model's initial weights reads back bit for bit.
+function support.check_round_trip(model)
+  local trainer <close>, folder = ms.Trainer { model = model }, t.path()
+  local tokens = ms.zeros({ 1, 2 }, { dtype = "int64" })
+  trainer:prepare { tokens = tokens, labels = tokens }
+  ms.formats.export(trainer:source(), folder)
+  local source <close> = assert(ms.formats.open(folder))
+  for _, name in ipairs(source.names) do
+    assert(source:read(name):bytes() == trainer:param(name):bytes(), name)
+  end
+end
+
 function support.check_slices(source)
   for _, parameter in ipairs(source.names) do
     local whole = source:read(parameter)

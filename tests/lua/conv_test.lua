@@ -1,16 +1,11 @@
 -- Convolutions and their layers, against what conv_oracle.py got from PyTorch.
-local array = require "tests.ops.array"
 local expected = require "tests.lua.conv_expected"
-local inputs = require "tests.ops.inputs"
+local merged = require("tests.pipeline.support").merged
 local ms = require "moonshard"
+local oracle = require "tests.lua.oracle"
 local t = require "tests.support"
 
-local function wave(phase, shape)
-  local values = array.make(shape, function(_, position)
-    return math.sin((position - 1) ^ 2 * 0.37 + phase)
-  end)
-  return inputs.to_tensor(values, "float32")
-end
+local wave, check = oracle.wave, oracle.checker(expected)
 
 -- luacheck: push no max line length
 local CASES = {
@@ -31,22 +26,6 @@ local function kind_of(name)
   return name:find "^transposed" and "conv_transpose" or "conv"
 end
 
-local function with(options, more)
-  for key, value in pairs(options) do
-    more[key] = value
-  end
-  return more
-end
-
-local function check(name, field, value)
-  local want, largest = expected[name][field], 0
-  for _, number in ipairs(want) do
-    largest = math.max(largest, math.abs(number))
-  end
-  local ok, message = pcall(t.close, value:reshape({ -1 }):totable(), want, { rtol = 0, atol = 1e-5 * largest })
-  assert(ok, ("%s, %s: %s"):format(name, field, message))
-end
-
 t.test("values and two orders of derivatives are PyTorch's", function()
   for name, case in ms.sorted_pairs(CASES) do
     local program, shape = ms.Program(), expected[name].shape
@@ -57,7 +36,7 @@ t.test("values and two orders of derivatives are PyTorch's", function()
       for key, value in ms.sorted_pairs(feed) do
         v[key] = program:global_block():create_var { name = key, shape = value.shape, dtype = "float32" }
       end
-      local out = ms[kind_of(name)](v.x, v.weight, with(case[3], { bias = v.bias }))
+      local out = ms[kind_of(name)](v.x, v.weight, merged(case[3], { bias = v.bias }))
       t.equal(out.shape, shape)
       local first = ms.gradients(out:sin():sum(), { v.x, v.weight, v.bias })
       local second = ms.gradients((first[1] * first[1]):sum() + (first[2] * first[2]):sum(), { v.weight })
@@ -79,7 +58,7 @@ t.test("layers give PyTorch's gradients under dp, and under tp over either chann
         optimizer = ms.optim.sgd { lr = 0 },
         micro_batch_size = 1,
         model = function(b)
-          local options = with(case[3], { split = layout[2], init = wave(2, case[2]) })
+          local options = merged(case[3], { split = layout[2], init = wave(2, case[2]) })
           local y = ms.nn[kind_of(name)]("c", b.x, outputs, { table.unpack(case[2], 3) }, options)
           return (y + wave(3, { outputs, 1, b.x.ndim == 4 and 1 or nil })):sin():sum()
         end,

@@ -1,16 +1,11 @@
 -- Fourier transforms and the neural operator, against what fourier_oracle.py got from PyTorch.
 local array = require "tests.ops.array"
 local expected = require "tests.lua.fourier_expected"
-local inputs = require "tests.ops.inputs"
 local ms = require "moonshard"
+local oracle = require "tests.lua.oracle"
 local t = require "tests.support"
 
-local function wave(phase, shape)
-  local values = array.make(shape, function(_, position)
-    return math.sin((position - 1) ^ 2 * 0.37 + phase)
-  end)
-  return inputs.to_tensor(values, "float32")
-end
+local wave, check = oracle.wave, oracle.checker(expected)
 
 local TRANSFORMS = {
   ["rfft line"] = { { 3, 7 } },
@@ -29,15 +24,6 @@ local MODELS = {
   ["fno plane"] = { { 3, 2, 5, 7 }, { 2, 3 } },
   ["fno volume"] = { { 2, 2, 4, 3, 4 }, { 2, 1, 2 } },
 }
-
-local function check(name, field, value)
-  local want, largest = expected[name][field], 0
-  for _, number in ipairs(want) do
-    largest = math.max(largest, math.abs(number))
-  end
-  local ok, message = pcall(t.close, value:reshape({ -1 }):totable(), want, { rtol = 0, atol = 1e-5 * largest })
-  assert(ok, ("%s, %s: %s"):format(name, field, message))
-end
 
 -- Gives the lowered step.
 local function check_transform(name, placement)

@@ -1,19 +1,14 @@
 -- The functions that PyTorch has too, against what functions_oracle.py got from it.
 local array = require "tests.ops.array"
 local expected = require "tests.lua.functions_expected"
-local inputs = require "tests.ops.inputs"
 local ms = require "moonshard"
+local oracle = require "tests.lua.oracle"
 local t = require "tests.support"
 
 local NAN, INF = 0 / 0, math.huge
 local NEAR = { rtol = 2e-5, atol = 2e-6 }
 
-local function wave(phase, shape)
-  local values = array.make(shape, function(_, position)
-    return math.sin((position - 1) ^ 2 * 0.37 + phase)
-  end)
-  return inputs.to_tensor(values, "float32")
-end
+local wave = oracle.wave
 
 local function ids(list)
   return ms.tensor(list, "int64")

@@ -1,16 +1,8 @@
 -- Pooling, interpolation and group norm, against what pooling_oracle.py got from PyTorch.
-local array = require "tests.ops.array"
 local expected = require "tests.lua.pooling_expected"
-local inputs = require "tests.ops.inputs"
 local ms = require "moonshard"
+local oracle = require "tests.lua.oracle"
 local t = require "tests.support"
-
-local function wave(shape)
-  local values = array.make(shape, function(_, position)
-    return math.sin((position - 1) ^ 2 * 0.37 + 1)
-  end)
-  return inputs.to_tensor(values, "float32")
-end
 
 local function tied_max(x, kernel)
   return ms.max_pool(x:floor() + (x - x:detach()), kernel)
@@ -54,7 +46,7 @@ t.test("values and two orders of derivatives are PyTorch's", function()
       local dx = ms.gradients(out:sin():sum(), { x })[1]
       fetch = { out, dx, ms.gradients((dx * dx):sum(), { x })[1] }
     end
-    local results = { ms.Executor():run(program, { feed = { x = wave(case[1]) }, fetch_list = fetch }) }
+    local results = { ms.Executor():run(program, { feed = { x = oracle.wave(1, case[1]) }, fetch_list = fetch }) }
     for i, field in ipairs { "out", "dx", "second" } do
       check(name, field, results[i])
     end
@@ -73,7 +65,7 @@ t.test("a grid in blocks gives the same derivatives, and gathers nothing", { ran
           return nil, { out = out, dx = dx, second = ms.gradients((dx * dx):sum(), { x })[1] }
         end,
       }
-      local batch = { x = wave(case[1]) }
+      local batch = { x = oracle.wave(1, case[1]) }
       for field, value in ms.sorted_pairs(trainer:predict(batch)) do
         check(name, field, value)
       end

@@ -1,6 +1,7 @@
 -- Someone who follows a page: a shell in a fresh folder that looks like a checkout after `make`.
 local core = require "moonshard.core"
 local hub = require "tests.hub.support"
+local merged = require("tests.pipeline.support").merged
 local ms = require "moonshard"
 local shell = require "tests.shell"
 local t = require "tests.support"
@@ -53,10 +54,7 @@ printf %%s "$PWD" >"$1/folder"]]
 ---@return string stderr
 function Reader:run(commands, options)
   options = options or {}
-  local env = {}
-  for name, value in pairs(self.env) do
-    env[name] = value
-  end
+  local env = merged(self.env)
   for word, flags in pairs(self.shortens and options.flags or {}) do
     env["FLAGS_" .. word] = flags
   end

@@ -1,5 +1,6 @@
 -- nn.moe against PyTorch on each layout, and what a Trainer keeps of its loads.
 local ms = require "moonshard"
+local merged = require("tests.pipeline.support").merged
 local t = require "tests.support"
 local expected = require "tests.models.moe_expected"
 local oracle = require "tests.models.oracle"
@@ -24,16 +25,6 @@ local CASES = {
     mask = true,
   },
 }
-
-local function merged(...)
-  local all = {}
-  for _, part in ipairs { ... } do
-    for key, value in pairs(part) do
-      all[key] = value
-    end
-  end
-  return all
-end
 
 local function model_of(case)
   return function(batch)

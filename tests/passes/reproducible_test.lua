@@ -1,5 +1,6 @@
 -- A reproducible run has the same bits under any dp, pipeline, recomputation, sharding and thread count.
 local ms = require "moonshard"
+local merged = require("tests.pipeline.support").merged
 local mesh = require "moonshard.mesh"
 local random = require "tests.passes.random_models"
 local t = require "tests.support"
@@ -23,16 +24,6 @@ local OPTIMIZERS = {
 
 local function pick(draw, ...)
   return (select(draw(select("#", ...)), ...))
-end
-
-local function merged(...)
-  local all = {}
-  for _, part in ipairs { ... } do
-    for key, value in pairs(part) do
-      all[key] = value
-    end
-  end
-  return all
 end
 
 local function exactly(value)
