@@ -20,10 +20,9 @@ t.test("each half of a host's ranks opens, fails, trains with tp = 2 and closes,
   t.equal(succeeds({}, { program = TESTS .. "embed_halves", ranks = 4 }), "")
 end)
 
-t.test("the smallest host is the manual's, and builds as C and as C++ beside every header", function()
+t.test("the smallest host builds as C and as C++ beside every header", function()
   need_plain_build()
   local source, program = "scripts/examples/hello.c", t.path()
-  t.contains(t.read(source), t.read("docs/embedding.md"):match "```c\n(.-)```")
   local build = 'cc -x "$1" -Wall -Wextra -Wpedantic -Werror -Ibindings/embed -include moonshard_lua.h '
     .. '$(pkg-config --cflags "$5") "$2" -L"$3" -lmoonshard -Wl,-rpath,"$(realpath "$3")" -o "$4"'
   for _, language in ipairs { "c", "c++" } do

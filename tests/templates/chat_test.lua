@@ -173,7 +173,7 @@ t.test("a conversation's cache gives the answers of a fresh start, also after th
     end
     local before = chat.messages
     assert(#before < 11, "nothing was dropped")
-    t.contains(select(2, chat:say(("7 "):rep(96))), "the model takes 96; shorten it")
+    t.contains(select(2, chat:say(("7 "):rep(96))), "context is 96; shorten it")
     assert(chat.messages == before)
   end
 end)
