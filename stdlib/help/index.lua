@@ -2,6 +2,7 @@
 local annotations = require "moonshard.help.annotations"
 local core = require "moonshard.core"
 local ms = require "moonshard.base" -- with all that init.lua has added to it
+local public = require "moonshard.help.public"
 local sorted = require "moonshard.sorted"
 
 ---@class ms.help.Topic
@@ -68,8 +69,10 @@ end
 ---@return ms.help.Topic
 local function add(owner, name, kind, note, value)
   local topic = { name = name, kind = kind, note = note or annotations.blank "", value = value, members = {} }
-  table.insert(index.topics, topic)
-  table.insert(owner and owner.members or {}, topic)
+  if not public.INTERNAL[name] then
+    table.insert(index.topics, topic)
+    table.insert(owner and owner.members or {}, topic)
+  end
   return topic
 end
 
@@ -121,6 +124,7 @@ end
 ---@param name string
 local function add_type(name)
   local own, fields = declared[name], {}
+  local all = #own.fields
   local topic = add(nil, name, own.class and "class" or "alias", own)
   for _, method in ipairs(methods[name] or {}) do
     add(topic, name .. ":" .. method.name, "function", method.note)
@@ -134,14 +138,18 @@ local function add_type(name)
       table.insert(fields, field)
     end
   end
-  index.types[name], own.fields = topic, fields
+  index.types[name], own.fields = topic, {}
+  local is_object = methods[name] ~= nil or #fields < all
+  for _, field in ipairs(fields) do
+    table.insert(own.fields, public.has_field(name, field.name, is_object) and field or nil)
+  end
 end
 
--- A type is public if a public name mentions it. An object's fields do not count, since they lead to its workings.
+-- A type is public if a public name mentions it.
 for _, topic in ipairs(index.topics) do -- which grows meanwhile
   local note = topic.note
   local mentions = { table.concat(note.parents, " "), note.alias and note.alias.type }
-  for _, items in ipairs { note.params, note.returns, #topic.members == 0 and note.fields or nil } do
+  for _, items in ipairs { note.params, note.returns, note.fields } do
     for _, item in ipairs(items) do
       table.insert(mentions, item.type)
     end

@@ -68,3 +68,70 @@ t.test("every public function is described, and so is every method of a Trainer 
   end
   t.equal(table.concat(lacking, " "), "", "these need a --- sentence above them")
 end)
+
+-- The words that the manual sets as code, and those of the built-in scripts.
+local function words_for_users()
+  local words, pipe <close> = {}, assert(io.popen "cat README.md docs/*.md")
+  local manual = pipe:read "a"
+  local scripts <close> = assert(io.popen "cat scripts/*.lua")
+  local code = { (scripts:read("a"):gsub("%-%-[^\n]*", "")) }
+  manual = manual:gsub("```.-```", function(block)
+    table.insert(code, block)
+    return ""
+  end)
+  for span in manual:gmatch "`[^`]*`" do
+    table.insert(code, span)
+  end
+  for word in table.concat(code, " "):gmatch "[%w_]+" do
+    words[word] = true
+  end
+  return words
+end
+
+t.test("an object shows only the fields and methods that the manual or a built-in script uses", function()
+  local words, internal = words_for_users(), {}
+  for name, class in ms.sorted_pairs(index.types) do
+    local is_object = class.members[1] and name ~= "ms.Array" -- whose methods are the functions of ms
+    for _, list in ipairs(is_object and { class.members, class.note.fields } or {}) do
+      for _, entry in ipairs(list) do
+        local word = entry.name:match "([%w_]+)%??$" -- none for [integer]
+        table.insert(internal, word and not words[word] and name .. " " .. word or nil)
+      end
+    end
+  end
+  t.equal(table.concat(internal, ", "), "", "document these, or hide them in stdlib/help/public.lua")
+  t.contains(help "Trainer", "\n  steps ", "\n  last_batch? ", ":step(")
+end)
+
+t.test("no page and no definition shows what is internal, or names a type that has no page", function()
+  local texts = { definitions = t.run({ "run", "scripts/packaging/definitions.lua" }).stdout }
+  for _, topic in ipairs(index.topics) do
+    texts[topic.name] = help(topic.name):gsub("\n  in stdlib/%S+", "")
+  end
+  local found = {}
+  for name, text in ms.sorted_pairs(texts) do
+    for _, word in ipairs { "last_graph", "bytes_before", "journal", "in_series", "inbox", "blames_scale", "core%." } do
+      table.insert(found, text:find("%f[%w_]" .. word) and name .. ": " .. word or nil)
+    end
+    for class in text:gmatch "ms%.[%l_.]*%u[%w_]*%f[^%w_(]" do
+      table.insert(found, not (index.types[class] or texts[class]) and name .. ": " .. class or nil)
+    end
+  end
+  t.equal(table.concat(found, ", "), "")
+end)
+
+t.test("the list of what is public names only what exists", function()
+  local public, sources = require "moonshard.help.public", {}
+  for class, names in pairs(public.FIELDS) do
+    t.equal(#assert(index.types[class], class).note.fields, select(2, names:gsub("%S+", "")), class)
+  end
+  for _, source in pairs(ms.sources()) do
+    table.insert(sources, source)
+  end
+  local all = table.concat(sources)
+  for name in pairs(public.INTERNAL) do
+    local last = name:match "([%w_]+)%??$"
+    assert(all:find("[.:]" .. last .. "%(") or all:find("@field " .. last), name)
+  end
+  t.equal({ help("ms.lora"):find "adapt%(", help("OptimizerState"):find ":restore%(" }, {})
+end)
