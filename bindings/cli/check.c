@@ -18,7 +18,7 @@ int cli_check(int argc, char **argv) {
     cli_flags flags;
     cli_session session;
     int code;
-    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB | CLI_TAKES_STEPS, &flags, &code))
+    if (!cli_parse_flags("check", argc, argv, &flags, &code))
         return code;
     if (flags.argc == 0 || (flags.ranks == 0 && ms_find_origin().size == 1))
         return cli_refuse(EXIT_USAGE, "check needs ranks and a script, as in 'moonshard check -n 4 train.lua'");

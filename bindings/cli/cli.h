@@ -19,14 +19,41 @@ int cli_attach(int argc, char **argv);
 int cli_launch(int argc, char **argv);
 int cli_doctor(int argc, char **argv);
 int cli_download(int argc, char **argv);
-int cli_tool(int argc, char **argv); /* stdlib/commands/NAME.lua; its words begin with the name */
+int cli_tool(int argc, char **argv);     /* stdlib/commands/NAME.lua; its words begin with the name */
+int cli_complete(int argc, char **argv); /* for a shell; the last word is the one that is being typed */
 
 /* main.c */
+enum {
+    CLI_TAKES_RANKS = 1,
+    CLI_TAKES_JOB = 2,
+    CLI_TAKES_RESTARTS = 4,
+    CLI_TAKES_LISTEN = 8,
+    CLI_TAKES_PROFILE = 16,
+    CLI_TAKES_STEPS = 32
+};
+
+typedef struct cli_command {
+    const char *name, *usage, *summary;
+    int (*run)(int argc, char **argv); /* NULL for cli_tool */
+    const char *module;                /* that has its flags, if they are read in Lua */
+    int takes;                         /* otherwise, which of cli_known_flags */
+} cli_command;
+
+extern const cli_command cli_commands[]; /* ends with a NULL name */
+
+const cli_command *cli_find_command(const char *name); /* NULL if there is none */
 void cli_help(void);
 int cli_refuse(int code, const char *format, ...) MS_PRINTF(2, 3); /* prints once per job; returns `code` */
 
 /* flags.c */
 enum { CLI_MOST_RANKS = 1024 };
+
+typedef struct cli_flag {
+    const char *name, *value, *help;
+    int needs; /* a CLI_TAKES_ */
+} cli_flag;
+
+extern const cli_flag cli_known_flags[]; /* ends with a NULL name */
 
 typedef struct cli_flags {
     int ranks, threads, steps, restarts, min_ranks; /* 0 if not given; --hosts and --restarts imply `ranks` */
@@ -36,23 +63,13 @@ typedef struct cli_flags {
     char **argv;
 } cli_flags;
 
-/* The flags that a command takes beside --help. CLI_TAKES_JOB is -n, --threads and --deadline, and
- * CLI_TAKES_RESTARTS has --min-ranks and --hosts too. */
-enum {
-    CLI_TAKES_NONE = 0,
-    CLI_TAKES_JOB = 1,
-    CLI_TAKES_STEPS = 2,
-    CLI_TAKES_LISTEN = 4,
-    CLI_TAKES_PROFILE = 8,
-    CLI_TAKES_RESTARTS = 16
-};
-
 /* False if the command should end at once with *code: after --help, or a mistake. */
-bool cli_parse_flags(int argc, char **argv, int takes, cli_flags *flags, int *code);
+bool cli_parse_flags(const char *command, int argc, char **argv, cli_flags *flags, int *code);
 
 /* launcher.c: how this process was started, and how it starts others */
 int cli_prepare(int argc, char **argv); /* first thing in main; edits argv, and returns its new length */
 bool cli_started_by_us(void);           /* as one of the ranks of -n */
+bool cli_supervisor_has_bar(void);
 bool cli_launches_with_srun(void);
 
 /* If -n asks for ranks that are not there yet, runs `command` and its words on them. Then, or after a mistake, this
@@ -61,7 +78,7 @@ bool cli_become_rank(const char *command, int argc, char **argv, const cli_flags
 
 /* supervisor.c. True in a new process, which must become mpirun. This one passes signals on until that has ended, and
  * then gets false, with *code. Ranks that `may_save` decide for themselves what a request to stop means.
- * With `news`, their notes go there, and telling of a failure is left to the caller. */
+ * With `news`, their notes go there, and reporting a failure is left to the caller. */
 typedef struct cli_news cli_news;
 bool cli_fork_mpirun(bool may_save, cli_news *news, int *code);
 void cli_hold_signals(bool may_save); /* those that it passes on; they stay held after it */
@@ -97,7 +114,20 @@ bool cli_open(cli_session *session, const cli_flags *flags, int *code);
 /* Prints an error once for all ranks, closes everything, and gives the job's exit code. */
 int cli_close(cli_session *session, ms_status status, ms_error *err);
 
+/* bar.c */
+
+/* Call it before anything takes stdout or stderr. It does nothing unless stderr is the terminal that we run in, or if a
+ * command that `prints_meanwhile` does so into a pipe. */
+void cli_bar_open(bool prints_meanwhile);
+bool cli_bar_is_open(void);
+bool cli_bar_has_stdout(void);                                /* that is the same terminal */
+void cli_bar_show(const char *state);                         /* "" takes it away */
+void cli_bar_stop(void);                                      /* for good; safe in a signal handler */
+ms_status cli_bar_offer(cli_session *session, ms_error *err); /* to the standard library, if there is a bar */
+
 /* tool.c, for commands that run as one process. `result` may be NULL. */
+void cli_require(struct lua_State *L, const char *module);                  /* pushes it */
+void cli_push_words(struct lua_State *L, int argc, char **argv, int first); /* as a table, from that index on */
 bool cli_open_alone(const char *name, cli_session *session, int *code);
 ms_status cli_call_with_words(ms_interp *interp, const char *function, int argc, char **argv, ms_any *result,
                               ms_error *err);
@@ -112,6 +142,8 @@ typedef enum cli_role {
 /* Listens on flags->listen. For a prompt, this returns when the job is to end. Collective. */
 ms_status cli_console_open(cli_session *session, const cli_flags *flags, cli_role role, ms_error *err);
 void cli_console_close(cli_console *console); /* these accept NULL */
+
+bool cli_console_in_entry(const cli_console *console);
 
 /* Whether an entry is running, which then takes the text, or is ended by that call of os.exit. */
 bool cli_console_write(cli_console *console, bool is_notice, const char *text, size_t length);

@@ -155,18 +155,12 @@ static int start(lua_State *L) {
                                     {"emit", l_emit},       {"finish", l_finish},     {"resume", l_resume},
                                     {"dismiss", l_dismiss}, {"built_in", l_built_in}, {NULL, NULL}};
     const start_call *call = lua_touserdata(L, 1);
-    lua_getglobal(L, "require");
-    lua_pushliteral(L, "moonshard.console");
-    lua_call(L, 1, 1);
+    cli_require(L, "moonshard.console");
     lua_getfield(L, -1, call->console->is_prompt ? "serve" : "listen");
     luaL_newlibtable(L, link);
     lua_pushlightuserdata(L, call->console);
     luaL_setfuncs(L, link, 1);
-    lua_newtable(L);
-    for (int i = 0; i < call->flags->argc; i++) {
-        lua_pushstring(L, call->flags->argv[i]);
-        lua_rawseti(L, -2, i);
-    }
+    cli_push_words(L, call->flags->argc, call->flags->argv, 0);
     lua_call(L, 2, 0);
     return 0;
 }
@@ -202,17 +196,21 @@ void cli_console_close(cli_console *c) {
     free(c);
 }
 
-bool cli_console_write(cli_console *c, bool is_notice, const char *text, size_t length) {
-    cli_kind kind = is_notice ? CLI_NOTICE : CLI_ONCE;
-    if (c && c->relay.in_entry)
-        cli_relay_emit(c, kind, text, length);
-    else if (c && (c->resumed || is_notice) && length <= CLI_LONGEST_MESSAGE)
-        cli_server_tell(c, (cli_header){.kind = kind, .length = (uint32_t)length}, text);
+bool cli_console_in_entry(const cli_console *c) {
     return c && c->relay.in_entry;
 }
 
+bool cli_console_write(cli_console *c, bool is_notice, const char *text, size_t length) {
+    cli_kind kind = is_notice ? CLI_NOTICE : CLI_ONCE;
+    if (cli_console_in_entry(c))
+        cli_relay_emit(c, kind, text, length);
+    else if (c && (c->resumed || is_notice) && length <= CLI_LONGEST_MESSAGE)
+        cli_server_tell(c, (cli_header){.kind = kind, .length = (uint32_t)length}, text);
+    return cli_console_in_entry(c);
+}
+
 bool cli_console_exit(cli_console *c, int code, const char *line) {
-    if (!c || !c->relay.in_entry)
+    if (!cli_console_in_entry(c))
         return false;
     ms_error refusal;
     ms_error_set(&refusal, MS_EINVAL, "%s: os.exit would end the job; to leave it running, use detach() or Ctrl-D\n",

@@ -227,7 +227,7 @@ static bool test_host(const cli_flags *flags) {
 int cli_doctor(int argc, char **argv) {
     cli_flags flags;
     int code = 0;
-    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB, &flags, &code))
+    if (!cli_parse_flags("doctor", argc, argv, &flags, &code))
         return code;
     if (flags.argc > 0)
         return cli_refuse(EXIT_USAGE, "doctor takes only flags, but was given '%s'; see --help", flags.argv[0]);

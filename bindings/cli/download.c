@@ -86,27 +86,28 @@ static int download(lua_State *L) {
     static const luaL_Reg methods[] = {{"add", l_add}, {"finish", l_finish}, {NULL, NULL}};
     const cli_flags *words = lua_touserdata(L, 1);
     ms_lua_define(L, DIGEST, methods, l_close_digest);
-    lua_getglobal(L, "require");
-    lua_pushliteral(L, "moonshard.commands.download");
-    lua_call(L, 1, 1);
-    lua_newtable(L);
-    for (int i = 0; i < words->argc; i++) {
-        lua_pushstring(L, words->argv[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
+    cli_require(L, "moonshard.commands.download");
+    cli_push_words(L, words->argc, words->argv, 1);
     luaL_newlib(L, functions);
-    ms_lua_set_boolean(L, "at_terminal", isatty(STDERR_FILENO));
     ms_lua_set_string(L, "version", ms_version());
     lua_call(L, 2, 0);
     return 0;
 }
 
+/* The stdlib takes no interrupts, and a download may end anywhere and go on later. */
+static void die_at_once(int number) {
+    cli_bar_stop(); /* NOLINT(bugprone-signal-handler): it is safe there */
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
 int cli_download(int argc, char **argv) {
     cli_session session;
     int code;
+    cli_bar_open(false);
     if (!cli_open_alone("download", &session, &code))
         return code;
-    signal(SIGINT, SIG_DFL);  /* the stdlib takes no interrupts, and a download may end anywhere and go on later */
+    signal(SIGINT, die_at_once);
     signal(SIGXFSZ, SIG_IGN); /* a limit on a file's size is then reported, as a full disk is */
     ms_error err;
     cli_flags words = {.argc = argc, .argv = argv};

@@ -5,20 +5,30 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { RANKS, THREADS, DEADLINE, HELP, SHORT_HELP, STEPS, LISTEN, PROFILE, RESTARTS, MIN_RANKS, HOSTS, FLAG_COUNT };
+enum { RANKS, THREADS, DEADLINE, RESTARTS, MIN_RANKS, HOSTS, LISTEN, PROFILE, STEPS, FLAG_COUNT };
 enum { MOST = CLI_MOST_RANKS }; /* also of threads, steps and restarts */
 
-static const char *const names[FLAG_COUNT] = {"-n",       "--threads", "--deadline", "--help",      "-h",     "--steps",
-                                              "--listen", "--profile", "--restarts", "--min-ranks", "--hosts"};
-static const int needs[FLAG_COUNT] = {
-    [RANKS] = CLI_TAKES_JOB,         [THREADS] = CLI_TAKES_JOB,        [DEADLINE] = CLI_TAKES_JOB,
-    [STEPS] = CLI_TAKES_STEPS,       [LISTEN] = CLI_TAKES_LISTEN,      [PROFILE] = CLI_TAKES_PROFILE,
-    [RESTARTS] = CLI_TAKES_RESTARTS, [MIN_RANKS] = CLI_TAKES_RESTARTS, [HOSTS] = CLI_TAKES_RESTARTS};
+const cli_flag cli_known_flags[FLAG_COUNT + 1] = {
+    [RANKS] = {"-n", "RANKS", "start this many ranks; leave it out under mpirun or srun", CLI_TAKES_RANKS},
+    [THREADS] = {"--threads", "N", "threads per rank (default: OMP_NUM_THREADS, or an equal share of the cores)",
+                 CLI_TAKES_JOB},
+    [DEADLINE] = {"--deadline", "SECONDS", "how long a rank may wait for another (default 600)", CLI_TAKES_JOB},
+    [RESTARTS] = {"--restarts", "N", "for run: after a lost rank or host, resume from the newest save, up to N times",
+                  CLI_TAKES_RESTARTS},
+    [MIN_RANKS] = {"--min-ranks", "M", "the fewest ranks to resume with (default: one copy of the model)",
+                   CLI_TAKES_RESTARTS},
+    [HOSTS] = {"--hosts", "A:4,B:4", "for run: the hosts, and how many ranks each may take", CLI_TAKES_RESTARTS},
+    [LISTEN] = {"--listen", "SOCKET", "for run and repl: let 'moonshard attach SOCKET' connect", CLI_TAKES_LISTEN},
+    [PROFILE] = {"--profile", "FILE", "for run: time every op; print tables and write a Perfetto trace",
+                 CLI_TAKES_PROFILE},
+    [STEPS] = {"--steps", "N", "for check: how many steps to compare (default 3)", CLI_TAKES_STEPS},
+};
 
 static ms_status set(cli_flags *flags, int flag, const char *text, ms_error *err) {
+    const char *name = cli_known_flags[flag].name;
     if (flag == LISTEN || flag == PROFILE) {
         *(flag == LISTEN ? &flags->listen : &flags->profile) = text;
-        return *text ? MS_OK : ms_fail(err, MS_EINVAL, "%s takes a path", names[flag]);
+        return *text ? MS_OK : ms_fail(err, MS_EINVAL, "%s takes a path", name);
     }
     if (flag == HOSTS) {
         flags->hosts = text;
@@ -34,8 +44,7 @@ static ms_status set(cli_flags *flags, int flag, const char *text, ms_error *err
     }
     int least = flag == RESTARTS ? 0 : 1;
     if (*end || end == text || value < least || value > MOST || value != floor(value))
-        return ms_fail(err, MS_EINVAL, "%s takes a whole number from %d to %d, not '%s'", names[flag], least, MOST,
-                       text);
+        return ms_fail(err, MS_EINVAL, "%s takes a whole number from %d to %d, not '%s'", name, least, MOST, text);
     int *counts[FLAG_COUNT] = {[RANKS] = &flags->ranks,
                                [THREADS] = &flags->threads,
                                [STEPS] = &flags->steps,
@@ -50,26 +59,41 @@ static const char *next_word(cli_flags *flags) {
     return *flags->argv++;
 }
 
-static ms_status parse(cli_flags *flags, int takes, bool *help, ms_error *err) {
-    while (flags->argc > 0 && flags->argv[0][0] == '-' && !*help) {
+/* Whether they differ in two neighbouring letters at most. A script's flags are many, so a looser likeness misleads. */
+static bool is_typo(const char *word, size_t length, const char *name) {
+    size_t other = strlen(name);
+    for (; length > 0 && other > 0 && *word == *name; length--, other--)
+        word++, name++;
+    while (length > 0 && other > 0 && word[length - 1] == name[other - 1])
+        length--, other--;
+    return length <= 2 && other <= 2;
+}
+
+static ms_status refuse_flag(const cli_command *command, const char *word, size_t length, ms_error *err) {
+    for (const cli_flag *flag = cli_known_flags; flag->name; flag++)
+        if ((flag->needs & command->takes) && is_typo(word, length, flag->name) && word[1] == flag->name[1])
+            return ms_fail(err, MS_EINVAL, "unknown flag '%.*s'; did you mean '%s'?", (int)length, word, flag->name);
+    if (!strstr(command->usage, "SCRIPT"))
+        return ms_fail(err, MS_EINVAL, "%s does not take %.*s; see --help", command->name, (int)length, word);
+    return ms_fail(err, MS_EINVAL, "%s does not take %.*s; a script's flags go after its name: moonshard %s SCRIPT %s",
+                   command->name, (int)length, word, command->name, word);
+}
+
+static ms_status parse(const cli_command *command, cli_flags *flags, bool *help, ms_error *err) {
+    while (flags->argc > 0 && flags->argv[0][0] == '-') {
         const char *word = next_word(flags);
-        if (strcmp(word, "--") == 0)
+        *help = strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+        if (*help || strcmp(word, "--") == 0)
             break;
         size_t length = strcspn(word, "=");
-        int flag = 0;
-        while (flag < FLAG_COUNT && (strlen(names[flag]) != length || strncmp(word, names[flag], length) != 0))
+        const cli_flag *flag = cli_known_flags;
+        while (flag->name && (strlen(flag->name) != length || strncmp(word, flag->name, length) != 0))
             flag++;
-        if (flag == FLAG_COUNT)
-            return ms_fail(err, MS_EINVAL, "unknown flag '%s' (a script's own flags go after its name)%s", word,
-                           ms_suggest(word, names, FLAG_COUNT).text);
-        if (needs[flag] & ~takes)
-            return ms_fail(err, MS_EINVAL, "this command does not take %s; see --help", names[flag]);
-        if (flag == HELP || flag == SHORT_HELP)
-            *help = true;
-        else if (word[length] || flags->argc > 0)
-            MS_TRY(set(flags, flag, word[length] ? word + length + 1 : next_word(flags), err));
-        else
+        if (!(flag->needs & command->takes))
+            return refuse_flag(command, word, length, err);
+        if (!word[length] && flags->argc == 0)
             return ms_fail(err, MS_EINVAL, "%s needs a value", word);
+        MS_TRY(set(flags, (int)(flag - cli_known_flags), word[length] ? word + length + 1 : next_word(flags), err));
     }
     return MS_OK;
 }
@@ -95,11 +119,12 @@ static ms_status settle_ranks(cli_flags *flags, ms_error *err) {
     return MS_OK;
 }
 
-bool cli_parse_flags(int argc, char **argv, int takes, cli_flags *flags, int *code) {
+bool cli_parse_flags(const char *command, int argc, char **argv, cli_flags *flags, int *code) {
     *flags = (cli_flags){.argc = argc, .argv = argv};
     ms_error err;
     bool help = false;
-    bool is_valid = parse(flags, takes, &help, &err) == MS_OK && (help || settle_ranks(flags, &err) == MS_OK);
+    bool is_valid =
+        parse(cli_find_command(command), flags, &help, &err) == MS_OK && (help || settle_ranks(flags, &err) == MS_OK);
     *code = is_valid ? 0 : cli_refuse(EXIT_USAGE, "%s", err.message);
     if (help)
         cli_help();

@@ -29,12 +29,17 @@
 /* mpirun takes words such as ":" and "--mca" for its own wherever they stand. So the ranks get this word first, and
  * then any brief, and every other with a "+" in front. */
 #define ESCAPED "+escaped"
+#define WITH_BAR "+bar" /* ends that word if the supervisor draws one. A variable would reach a rank's children too */
 
-static bool started_by_us;
+static bool started_by_us, supervisor_has_bar;
 static char self[PATH_MAX]; /* found once, since the file may be replaced before a restart */
 
 bool cli_started_by_us(void) {
     return started_by_us;
+}
+
+bool cli_supervisor_has_bar(void) {
+    return supervisor_has_bar;
 }
 
 static bool starts_with(const char *text, const char *prefix) {
@@ -67,7 +72,8 @@ static bool is_alone_under_srun(void) {
 }
 
 int cli_prepare(int argc, char **argv) {
-    started_by_us = argc > 1 && strcmp(argv[1], ESCAPED) == 0;
+    supervisor_has_bar = argc > 1 && strcmp(argv[1], ESCAPED WITH_BAR) == 0;
+    started_by_us = supervisor_has_bar || (argc > 1 && strcmp(argv[1], ESCAPED) == 0);
     if (getenv(MS_RANK_MARK))
         leave_job(false);
     else if (is_alone_under_srun())
@@ -84,7 +90,7 @@ int cli_prepare(int argc, char **argv) {
     return argc - dropped;
 }
 
-/* Each is left alone if the user has set it. docs/running.md gives the reasons. */
+/* Each is left alone if the user has set it. CONTRIBUTING.md gives the reasons. */
 static void apply_settings(const cli_flags *flags) {
     static const char *const settings[][2] = {
         {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
@@ -224,7 +230,7 @@ void cli_exec_mpirun(const cli_start *start, const cli_flags *flags) {
     if (start->host_count > 0)
         add_hosts(&words, start);
     add(&words, "%s", self);
-    add(&words, ESCAPED);
+    add(&words, ESCAPED "%s", cli_bar_is_open() ? WITH_BAR : "");
     if (start->brief)
         add(&words, "%s", start->brief);
     add(&words, "%s", start->command);
@@ -269,9 +275,9 @@ bool cli_become_rank(const char *command, int argc, char **argv, const cli_flags
 int cli_launch(int argc, char **argv) {
     cli_flags flags;
     int code;
-    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB, &flags, &code))
+    if (!cli_parse_flags("launch", argc, argv, &flags, &code))
         return code;
-    if (flags.argc == 0 || flags.ranks == 0 || flags.threads != 0 || flags.deadline != 0)
+    if (flags.argc == 0 || flags.ranks == 0)
         return cli_refuse(EXIT_USAGE, "launch takes -n and a program, as in 'moonshard launch -n 2 ./host'");
     if (flags.ranks == 1 && !started_by_us && !ms_find_origin().launcher) /* one rank gets the settings too */
         return start_ranks("launch", argc, argv, &flags);

@@ -5,43 +5,48 @@
 #include <string.h>
 #include <unistd.h>
 
-typedef struct command {
-    const char *name, *usage, *summary;
-    int (*run)(int argc, char **argv); /* NULL for those written in Lua */
-} command;
+enum { JOB = CLI_TAKES_RANKS | CLI_TAKES_JOB };
 
-static const command commands[] = {
-    {"run", "[FLAGS] SCRIPT [ARGS...]", "run a Lua file or a built-in script", cli_run},
-    {"check", "-n RANKS SCRIPT [ARGS...]", "compare a script's losses and gradients with one rank's", cli_check},
-    {"plan", "-n RANKS SCRIPT [ARGS...]", "its memory, traffic and time on any number of ranks", cli_plan},
-    {"repl", "[FLAGS] [SCRIPT [ARGS...]]", "one prompt for every rank; also plain 'moonshard'", cli_repl},
-    {"attach", "SOCKET", "a prompt in a job that was started with --listen", cli_attach},
-    {"launch", "-n RANKS PROGRAM [ARGS...]", "start another MPI program with the same settings", cli_launch},
-    {"download", "ORG/NAME [FLAGS]", "fetch a model into Hugging Face's cache, for --load ORG/NAME", cli_download},
-    {"convert", "FROM TO --to FORMAT", "convert a Moonshard, Hugging Face or Megatron model", NULL},
-    {"inspect", "PATH", "describe a checkpoint or a model's files", NULL},
-    {"tokenize", "--input FILE... [FLAGS]", "turn text or JSON Lines into Megatron's .bin and .idx", NULL},
-    {"doctor", "[FLAGS]", "versions, and a short test of the CPU, BLAS, GPUs and MPI", cli_doctor},
+const cli_command cli_commands[] = {
+    {"run", "[FLAGS] SCRIPT [ARGS...]", "run a Lua file or a built-in script", cli_run,
+     .takes = JOB | CLI_TAKES_LISTEN | CLI_TAKES_PROFILE | CLI_TAKES_RESTARTS},
+    {"check", "-n RANKS SCRIPT [ARGS...]", "compare a script's losses and gradients with one rank's", cli_check,
+     .takes = JOB | CLI_TAKES_STEPS},
+    {"plan", "-n RANKS SCRIPT [ARGS...]", "predict a script's memory, traffic and time on any cluster", cli_plan,
+     .module = "moonshard.plan"},
+    {"repl", "[FLAGS] [SCRIPT [ARGS...]]", "one prompt for every rank; also plain 'moonshard'", cli_repl,
+     .takes = JOB | CLI_TAKES_LISTEN},
+    {"attach", "SOCKET", "a prompt in a job that was started with --listen", .run = cli_attach},
+    {"launch", "-n RANKS PROGRAM [ARGS...]", "start another MPI program with the same settings", cli_launch,
+     .takes = CLI_TAKES_RANKS},
+    {"download", "ORG/NAME [FLAGS]", "fetch a model into Hugging Face's cache, for --load ORG/NAME", cli_download,
+     .module = "moonshard.commands.download"},
+    {"convert", "FROM TO --to FORMAT", "convert a Moonshard, Hugging Face or Megatron model",
+     .module = "moonshard.commands.convert"},
+    {"inspect", "PATH", "describe a checkpoint or a model's files", .module = "moonshard.commands.inspect"},
+    {"tokenize", "--input FILE... [FLAGS]", "turn text or JSON Lines into Megatron's .bin and .idx",
+     .module = "moonshard.commands.tokenize"},
+    {"doctor", "[FLAGS]", "print versions, and test the CPU, BLAS, GPUs and MPI", cli_doctor, .takes = JOB},
+    {0},
 };
+
+const cli_command *cli_find_command(const char *name) {
+    for (const cli_command *command = cli_commands; command->name; command++)
+        if (strcmp(name, command->name) == 0)
+            return command;
+    return NULL;
+}
 
 void cli_help(void) {
     if (ms_find_origin().rank != 0)
         return;
     puts("Moonshard trains neural networks across many processes from a Lua script.\n");
-    for (int i = 0; i < MS_COUNT(commands); i++)
-        printf("  moonshard %-8s %-27s %s\n", commands[i].name, commands[i].usage, commands[i].summary);
-    puts("  moonshard --help | --version\n\n"
-         "Flags, which come before SCRIPT:\n"
-         "  -n RANKS            start this many ranks; leave it out under mpirun or srun\n"
-         "  --threads N         threads per rank (default: OMP_NUM_THREADS, or an equal share of the cores)\n"
-         "  --deadline SECONDS  how long a rank may wait for another (default 600)\n"
-         "  --restarts N        for run: after a lost rank or host, go on from the newest save, up to N times\n"
-         "  --min-ranks M       the fewest ranks to go on with (default: one copy of the model)\n"
-         "  --hosts A:4,B:4     for run: the hosts, and how many ranks each may take\n"
-         "  --listen SOCKET     for run and repl: let 'moonshard attach SOCKET' in\n"
-         "  --profile FILE      for run: time every op; print tables and write a Perfetto trace\n"
-         "  --steps N           for check: how many steps to compare (default 3)\n\n"
-         "Built-in scripts, each with its own --help:");
+    for (const cli_command *command = cli_commands; command->name; command++)
+        printf("  moonshard %-8s %-27s %s\n", command->name, command->usage, command->summary);
+    puts("  moonshard --help | --version\n\nFlags, which come before SCRIPT:");
+    for (const cli_flag *flag = cli_known_flags; flag->name; flag++)
+        printf("  %s %-*s %s\n", flag->name, 18 - (int)strlen(flag->name), flag->value, flag->help);
+    puts("\nBuilt-in scripts, whose own flags come after their name (moonshard run SCRIPT --help):");
     for (int i = 0; ms_script_name(i); i++)
         printf("  %s\n", ms_script_name(i));
 }
@@ -60,6 +65,34 @@ int cli_refuse(int code, const char *format, ...) {
     return code;
 }
 
+static bool is_script(const char *word) {
+    for (int i = 0; ms_script_name(i); i++)
+        if (strcmp(word, ms_script_name(i)) == 0)
+            return true;
+    const char *extension = strrchr(word, '.');
+    return extension && strcmp(extension, ".lua") == 0;
+}
+
+static int refuse_command(const char *word) {
+    const char *names[MS_COUNT(cli_commands) - 1];
+    for (int i = 0; i < MS_COUNT(names); i++)
+        names[i] = cli_commands[i].name;
+    ms_text hint = ms_suggest(word, names, MS_COUNT(names));
+    if (*hint.text && !is_script(word))
+        return cli_refuse(EXIT_USAGE, "unknown command '%s'%s", word, hint.text);
+    return cli_refuse(EXIT_USAGE, "unknown command '%s'; for a script use 'moonshard run %s', or see --help", word,
+                      word);
+}
+
+/* Those of the prompt, unless a command follows them. */
+static int start_with_flags(int argc, char **argv) {
+    bool wants_help = argc > 0 && (strcmp(argv[0], "--help") == 0 || strcmp(argv[0], "-h") == 0);
+    for (int i = 1; i < argc && !wants_help && !is_script(argv[i]); i++)
+        if (cli_find_command(argv[i]))
+            return cli_refuse(EXIT_USAGE, "flags go after the command, as in 'moonshard %s %s ...'", argv[i], argv[0]);
+    return cli_repl(argc, argv);
+}
+
 int main(int argc, char **argv) {
     argc = cli_prepare(argc, argv);
     const char *word = argc > 1 ? argv[1] : "-";
@@ -67,18 +100,12 @@ int main(int argc, char **argv) {
         printf("moonshard %s\n", ms_version());
         return 0;
     }
+    if (strcmp(word, "--complete") == 0)
+        return cli_complete(argc - 2, argv + 2);
     if (word[0] == '-')
-        return cli_repl(argc - 1, argv + 1);
-
-    const char *names[MS_COUNT(commands)];
-    for (int i = 0; i < MS_COUNT(commands); i++) {
-        if (strcmp(word, commands[i].name) == 0)
-            return commands[i].run ? commands[i].run(argc - 2, argv + 2) : cli_tool(argc - 1, argv + 1);
-        names[i] = commands[i].name;
-    }
-    ms_text hint = ms_suggest(word, names, MS_COUNT(commands));
-    if (*hint.text)
-        return cli_refuse(EXIT_USAGE, "unknown command '%s'%s", word, hint.text);
-    return cli_refuse(EXIT_USAGE, "unknown command '%s'; for a script use 'moonshard run %s', or see --help", word,
-                      word);
+        return start_with_flags(argc - 1, argv + 1);
+    const cli_command *command = cli_find_command(word);
+    if (!command)
+        return refuse_command(word);
+    return command->run ? command->run(argc - 2, argv + 2) : cli_tool(argc - 1, argv + 1);
 }

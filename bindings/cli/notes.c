@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 static const char MARK[] = "\036moonshard-note ";
@@ -24,6 +25,15 @@ void cli_note(const char *format, ...) {
     cli_drain_output(); /* the launcher then reads the note in one piece, and puts no other rank's text inside it */
     if (write(STDERR_FILENO, line, length + 1) > 0)
         cli_drain_output();
+}
+
+/* It never holds up a step: a state is left out while the launcher has something to read. */
+void cli_note_progress(const char *state) {
+    int unread = 0;
+    if (!*state)
+        cli_note("p");
+    else if (ioctl(STDERR_FILENO, FIONREAD, &unread) != 0 || unread == 0)
+        dprintf(STDERR_FILENO, "%sp%s\n", MARK, state);
 }
 
 bool cli_has_failed(const cli_news *news) {
@@ -53,7 +63,8 @@ static void record_end(cli_news *news, cli_end end, const long numbers[3]) {
  *   m TEXT               for the ranks of later starts
  *   k RANK STEP SIGNAL   that rank was killed
  *   s RANK STEP          it was silent until the deadline
- *   e                    the script has failed, or called os.exit */
+ *   e                    the script has failed, or called os.exit
+ *   pSTATE               for the progress bar */
 static void read_note(cli_news *news, char *text) {
     char *rest = text + 1, *after_first = rest;
     long numbers[3];
@@ -81,24 +92,26 @@ static void read_note(cli_news *news, char *text) {
     }
 }
 
-size_t cli_take_notes(cli_news *news, const char *text, size_t length, char *rest) {
+size_t cli_take_notes(cli_note_reader *reader, cli_news *news, const char *text, size_t length, char *rest) {
     size_t kept = 0;
     for (size_t i = 0; i < length; i++) {
-        if (news->matched == MARK_BYTES && text[i] == '\n') {
-            news->text[news->length] = '\0';
-            if (news->length > 0)
-                read_note(news, news->text);
-            news->matched = news->length = 0;
-        } else if (news->matched == MARK_BYTES) {
-            if (news->length + 1 < sizeof news->text)
-                news->text[news->length++] = text[i];
-        } else if (text[i] == MARK[news->matched]) {
-            news->matched++;
+        if (reader->matched == MARK_BYTES && text[i] == '\n') {
+            reader->text[reader->length] = '\0';
+            if (reader->text[0] == 'p')
+                cli_bar_show(reader->text + 1);
+            else if (news && reader->length > 0)
+                read_note(news, reader->text);
+            reader->matched = reader->length = 0;
+        } else if (reader->matched == MARK_BYTES) {
+            if (reader->length + 1 < sizeof reader->text)
+                reader->text[reader->length++] = text[i];
+        } else if (text[i] == MARK[reader->matched]) {
+            reader->matched++;
         } else {
-            memcpy(rest + kept, MARK, news->matched); /* it was the script's own text */
-            kept += news->matched;
-            news->matched = text[i] == MARK[0];
-            if (news->matched == 0)
+            memcpy(rest + kept, MARK, reader->matched); /* it was the script's own text */
+            kept += reader->matched;
+            reader->matched = text[i] == MARK[0];
+            if (reader->matched == 0)
                 rest[kept++] = text[i];
         }
     }

@@ -153,7 +153,7 @@ static int front_own_job(job *j, const char *path) {
 int cli_repl(int argc, char **argv) {
     cli_flags flags;
     int code;
-    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB | CLI_TAKES_LISTEN, &flags, &code))
+    if (!cli_parse_flags("repl", argc, argv, &flags, &code))
         return code;
     if (cli_started_by_us() || ms_find_origin().size != 1) {
         if (!flags.listen)
@@ -200,7 +200,7 @@ static int list_prompts(void) {
 int cli_attach(int argc, char **argv) {
     cli_flags flags;
     int code;
-    if (!cli_parse_flags(argc, argv, CLI_TAKES_NONE, &flags, &code))
+    if (!cli_parse_flags("attach", argc, argv, &flags, &code))
         return code;
     if (flags.argc > 1)
         return cli_refuse(EXIT_USAGE, "attach takes one socket, as in 'moonshard attach job.sock'");

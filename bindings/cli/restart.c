@@ -39,7 +39,6 @@ static int choose_ranks(const history *h) {
 static int run_once(history *h, cli_start *start) {
     cli_news *news = &h->news;
     memset(news, 0, offsetof(cli_news, unit));
-    news->matched = news->length = 0;
     news->start_by = cli_now() + (h->flags->deadline ? fmax(h->flags->deadline, LEAST_START) : USUAL_START);
     snprintf(h->brief, sizeof h->brief, "%c%d %d %.0f%s", CLI_BRIEF_MARK, start->ranks, h->flags->ranks,
              cli_now() - h->began, news->memos);

@@ -42,16 +42,20 @@ struct cli_news {
     /* These last from start to start. */
     int unit; /* the ranks must be a multiple of it */
     char memos[CLI_MEMO_BYTES];
-
-    size_t matched, length; /* of a note's mark and its text, so far */
-    char text[CLI_NOTE_BYTES];
 };
 
-bool cli_has_failed(const cli_news *news); /* in a way that a restart may mend */
-void cli_note(const char *format, ...) MS_PRINTF(1, 2);
+typedef struct cli_note_reader {
+    size_t matched, length; /* of a note's mark and its text, so far */
+    char text[CLI_NOTE_BYTES];
+} cli_note_reader;
 
-/* Copies what is not a note to `rest`, which has room for CLI_NOTE_BYTES more, and returns its length. */
-size_t cli_take_notes(cli_news *news, const char *text, size_t length, char *rest);
+bool cli_has_failed(const cli_news *news); /* in a way that a restart may get past */
+void cli_note(const char *format, ...) MS_PRINTF(1, 2);
+void cli_note_progress(const char *state);
+
+/* Copies what is not a note to `rest`, which has room for CLI_NOTE_BYTES more, and returns its length. Without `news`,
+ * only the progress bar's notes count. */
+size_t cli_take_notes(cli_note_reader *reader, cli_news *news, const char *text, size_t length, char *rest);
 
 /* keeper.c: a rank's side */
 typedef struct cli_brief {

@@ -44,6 +44,7 @@ static void report(const ms_outcome *outcome, const ms_error *err) {
 
 /* `asked_code` is os.exit's, or 0. A script that exits on all ranks has given its own reasons. */
 static int end_session(cli_session *session, ms_status status, int asked_code, ms_error *err) {
+    cli_bar_stop(); /* os.exit closes no task */
     cli_console_close(session->console);
     session->console = NULL;
     /* A terminal fails only once it has been closed. */
@@ -106,8 +107,9 @@ bool cli_open(cli_session *session, const cli_flags *flags, int *code) {
                           .user = session,
                           .write = write_text,
                           .exit = on_exit_call};
-    if ((session->uses_mpi ? ms_open_mpi(MPI_COMM_WORLD, &options, &session->interp, &err)
-                           : ms_open(&options, &session->interp, &err)) != MS_OK) {
+    ms_status status = session->uses_mpi ? ms_open_mpi(MPI_COMM_WORLD, &options, &session->interp, &err)
+                                         : ms_open(&options, &session->interp, &err);
+    if (status != MS_OK || cli_bar_offer(session, &err) != MS_OK) {
         fprintf(stderr, "moonshard: %s\n", err.message);
         cli_note_failure(NULL, err.code);
         *code = EXIT_FAILURE;
@@ -142,11 +144,11 @@ int cli_run(int argc, char **argv) {
     cli_flags flags;
     cli_session session;
     int code;
-    if (!cli_parse_flags(argc, argv, CLI_TAKES_JOB | CLI_TAKES_LISTEN | CLI_TAKES_PROFILE | CLI_TAKES_RESTARTS, &flags,
-                         &code))
+    if (!cli_parse_flags("run", argc, argv, &flags, &code))
         return code;
     if (flags.argc == 0)
         return cli_refuse(EXIT_USAGE, "run needs a script, as in 'moonshard run train.lua'; see --help");
+    cli_bar_open(true);
     if (!cli_become_rank("run", argc, argv, &flags, &code))
         return code;
     cli_keep_rank();

@@ -12,6 +12,8 @@ static void on_signal(int number) {
     ms_interp *interp = target;
     if (!interp)
         return;
+    if (number != SIGUSR1) /* this signal, or the next, may end the process where it stands */
+        cli_bar_stop();
     bool terminates = number == SIGTERM || number == CLI_RELAYED_TERM || number == SIGHUP;
     if (number == SIGUSR1 || atomic_load(&interp->ctx->stoppable)) {
         atomic_store(&interp->ctx->stop, true);

@@ -35,6 +35,7 @@ typedef struct job {
     double ended_at;
     bool lost_reader;
     cli_banners banners;
+    cli_note_reader notes;
     cli_news *news; /* may be NULL */
     double failed_at;
 } job;
@@ -55,8 +56,8 @@ static int stop_signal(void) {
 
 static void relay_errors(job *j, const char *text, size_t length) {
     char rest[BUFSIZ + CLI_NOTE_BYTES];
-    if (j->news && length > 0) {
-        length = cli_take_notes(j->news, text, length, rest);
+    if ((j->news || cli_bar_is_open()) && length > 0) {
+        length = cli_take_notes(&j->notes, j->news, text, length, rest);
         text = rest;
         if (length == 0)
             return;
@@ -184,6 +185,7 @@ static int supervise(job *j, int signals) {
         if (fcntl(j->watched[stream].fd, F_SETFL, O_NONBLOCK) == 0)
             while (relay(j, stream)) {
             }
+    cli_bar_show("");
     return exit_code(j, status);
 }
 
@@ -245,9 +247,11 @@ bool cli_fork_mpirun(bool may_save, cli_news *news, int *code) {
     cli_hold_signals(may_save);
     int signals = signalfd(-1, &held, SFD_CLOEXEC), pipes[][2] = {[OUTPUT] = {-1, -1}, [ERRORS] = {-1, -1}};
     bool ready = signals >= 0;
-    for (int stream = OUTPUT; stream <= ERRORS; stream++) /* MPICH's launcher ends the job at the first failed write */
-        if ((!open_mpi && may_save) || ((has_banners || news) && stream == ERRORS))
-            ready &= pipe2(pipes[stream], O_CLOEXEC) == 0;
+    bool guards_writes = !open_mpi && may_save; /* MPICH's launcher ends the job at the first failed write */
+    if (guards_writes && !cli_bar_has_stdout())
+        ready &= pipe2(pipes[OUTPUT], O_CLOEXEC) == 0;
+    if (guards_writes || has_banners || news || cli_bar_is_open())
+        ready &= pipe2(pipes[ERRORS], O_CLOEXEC) == 0;
     j.mpirun = ready ? fork() : -1;
     if (j.mpirun < 0) {
         *code = cli_refuse(EXIT_FAILURE, "cannot start mpirun: %s", strerror(errno));
@@ -261,6 +265,8 @@ bool cli_fork_mpirun(bool may_save, cli_news *news, int *code) {
             close(pipes[stream][1]);
     }
     if (j.mpirun == 0) {
+        if (cli_bar_has_stdout()) /* one pipe for both streams keeps their order */
+            dup2(STDERR_FILENO, STDOUT_FILENO);
         shield_mpirun(&j);
         return true;
     }

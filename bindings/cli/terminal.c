@@ -208,9 +208,7 @@ static int converse(lua_State *L) {
     terminal *t = lua_touserdata(L, 1);
     t->L = L;
     uselocale(LC_GLOBAL_LOCALE); /* libedit's; an interpreter runs in the C locale, and puts back what it found */
-    lua_getglobal(L, "require");
-    lua_pushliteral(L, "moonshard.console.front");
-    lua_call(L, 1, 1);
+    cli_require(L, "moonshard.console.front");
     lua_newtable(L);
     lua_pushlightuserdata(L, t);
     luaL_setfuncs(L, functions, 1);

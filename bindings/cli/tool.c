@@ -1,7 +1,22 @@
 /* The commands that are written in Lua. stdlib/commands/NAME.lua returns a function of the command's words. */
 #include "bindings/cli/cli.h"
 
+#include <lua.h>
 #include <stdlib.h>
+
+void cli_require(lua_State *L, const char *module) {
+    lua_getglobal(L, "require");
+    lua_pushstring(L, module);
+    lua_call(L, 1, 1);
+}
+
+void cli_push_words(lua_State *L, int argc, char **argv, int first) {
+    lua_newtable(L);
+    for (int i = 0; i < argc; i++) {
+        lua_pushstring(L, argv[i]);
+        lua_rawseti(L, -2, first + i);
+    }
+}
 
 ms_status cli_call_with_words(ms_interp *interp, const char *function, int argc, char **argv, ms_any *result,
                               ms_error *err) {
@@ -23,7 +38,7 @@ bool cli_open_alone(const char *name, cli_session *session, int *code) {
 }
 
 /* A tail call, so that errors name no line of this. */
-static const char COMMAND[] = "function command(name, ...) return require('moonshard.commands.' .. name) { ... } end";
+static const char COMMAND[] = "function command(module, ...) return require(module) { ... } end";
 
 static ms_status call_command(ms_interp *interp, int argc, char **argv, ms_error *err) {
     MS_TRY(ms_run_string(interp, COMMAND, err));
@@ -33,8 +48,10 @@ static ms_status call_command(ms_interp *interp, int argc, char **argv, ms_error
 int cli_tool(int argc, char **argv) {
     cli_session session;
     int code;
+    cli_bar_open(true);
     if (!cli_open_alone(argv[0], &session, &code))
         return code;
+    argv[0] = (char *)cli_find_command(argv[0])->module;
     ms_error err;
     return cli_close(&session, call_command(session.interp, argc, argv, &err), &err);
 }

@@ -1,6 +1,5 @@
 -- moonshard download: the files of a published model that Moonshard reads, into Hugging Face's cache.
 local Client = require "moonshard.hub.client"
-local Progress = require "moonshard.hub.progress"
 local Snapshot = require "moonshard.hub.snapshot"
 local cache = require "moonshard.hub.cache"
 local check = require "moonshard.check"
@@ -63,14 +62,13 @@ end
 ---@param native ms.hub.Native
 ---@return string snapshot
 local function download(name, wants_weights, native)
-  local progress <close> = Progress.new(native.at_terminal)
-  local client <close> = Client.new(native, name, progress)
+  local client <close> = Client.new(native, name)
   local found = listing.fetch(client, name)
   local small, large = listing.settings(found), wants_weights and weights_of(found, name, client) or {}
   if not (small[1] or large[1]) then
     check.fail("'%s' has no config.json and no tokenizer", name.text)
   end
-  local snapshot = Snapshot.new(name, found.commit, { client = client, native = native, progress = progress })
+  local snapshot = Snapshot.new(name, found.commit, client, native)
   local function add(names)
     local files = {}
     for i, file in ipairs(names) do
@@ -85,14 +83,14 @@ local function download(name, wants_weights, native)
   if found.entries["config.json"] and wants_weights then
     local is_known, problem = pcall(config.read, snapshot.path .. "/config.json")
     if not is_known then -- while Ctrl-C can still save the wait
-      progress:tell(("Moonshard will not load this model: %s"):format(problem))
+      ms.notice(("Moonshard will not load this model: %s"):format(problem))
     end
   end
   add(large)
   add(large[1] and weights.shards(snapshot.path, large[1]) or {})
   local kept = not wants_weights and cache.look_up(name, "model")
   if kept and kept ~= snapshot.path then
-    progress:tell(("'%s' still stands for the older commit whose weights are in the cache"):format(name.text))
+    ms.notice(("'%s' still refers to the older commit, whose weights are in the cache"):format(name.text))
   else
     snapshot:finish()
   end

@@ -5,6 +5,7 @@ local core = require "moonshard.core"
 local json = require "moonshard.json"
 local parts = require "moonshard.formats.parts"
 local paths = require "moonshard.paths"
+local progress = require "moonshard.progress"
 local together = require "moonshard.together"
 
 local staging = { ORIGIN = "moonshard_origin" } -- in the metadata of each file of weights
@@ -102,6 +103,18 @@ local function read_blocks(tensor, take)
   end
 end
 
+---@param contents ms.formats.Contents
+---@return integer
+local function total_bytes(contents)
+  local bytes = 0
+  for _, shard in ipairs(contents.shards) do
+    for _, tensor in ipairs(shard) do
+      bytes = bytes + parts.bytes(tensor)
+    end
+  end
+  return bytes
+end
+
 ---@param source ms.Source
 ---@param path string
 ---@param origin? string
@@ -130,6 +143,7 @@ local function write(source, path, origin, list, on_first)
   end)
   local metadata = contents.metadata or {}
   metadata.format, metadata[staging.ORIGIN] = "pt", origin
+  local task <close> = progress.start { title = "writing " .. path, unit = "bytes", total = total_bytes(contents) }
   for _, shard in ipairs(contents.shards) do
     on_first(function()
       file = core.create_safetensors(draft .. "/" .. shard.name, shard, metadata)
@@ -139,6 +153,7 @@ local function write(source, path, origin, list, on_first)
         on_first(function()
           file:write(tensor.name, rows)
         end)
+        task:advance(parts.bytes(rows))
       end)
       next_tensor()
     end

@@ -1,5 +1,6 @@
 -- Requests to the hub, or to its mirror at HF_ENDPOINT: redirects, the token, patience, and what a refusal means.
 local check = require "moonshard.check"
+local core = require "moonshard.core"
 local json = require "moonshard.json"
 local settings = require "moonshard.hub.settings"
 
@@ -10,14 +11,12 @@ local settings = require "moonshard.hub.settings"
 ---@field link fun(target: string, path: string)
 ---@field free_space fun(folder: string): number?
 ---@field sleep fun(seconds: number)
----@field at_terminal boolean standard error is one
 ---@field version string
 
 ---@class ms.hub.Client
 ---@field endpoint string
 ---@field private native ms.hub.Native
 ---@field private name ms.hub.Name
----@field private progress ms.hub.Progress
 ---@field private connection any
 ---@field private was_reached? boolean so a failure to connect is likely to pass
 ---@field private token? string
@@ -30,10 +29,9 @@ local MOST_JSON_BYTES, MOST_OTHER_BYTES = 64 << 20, 1 << 20
 
 ---@param native ms.hub.Native
 ---@param name ms.hub.Name the model that is asked for
----@param progress ms.hub.Progress
 ---@return ms.hub.Client client for <close>
-function Client.new(native, name, progress)
-  local self = setmetatable({ native = native, name = name, progress = progress }, Client)
+function Client.new(native, name)
+  local self = setmetatable({ native = native, name = name }, Client)
   self.endpoint = settings.endpoint()
   self.token, self.token_origin = settings.token()
   self.connection = native.connect()
@@ -236,7 +234,7 @@ function Client:get(url, what, sink)
     local asked = tonumber((response.headers["retry-after"] or ""):match "^%d+$")
     local pause = math.min(asked or (1 << failures) - 1, LONGEST_PAUSE)
     local reason = response.broken or ("it answers %d"):format(response.status)
-    self.progress:tell(("%s: %s; trying again in %d s"):format(response.host, reason, pause))
+    core.notice(("%s: %s; trying again in %d s"):format(response.host, reason, pause))
     self.native.sleep(pause)
   end
 end

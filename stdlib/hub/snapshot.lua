@@ -3,6 +3,7 @@
 local Client = require "moonshard.hub.client"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local progress = require "moonshard.progress"
 local settings = require "moonshard.hub.settings"
 
 ---@class ms.hub.Snapshot
@@ -13,20 +14,20 @@ local settings = require "moonshard.hub.settings"
 ---@field private locks string
 ---@field private client ms.hub.Client
 ---@field private native ms.hub.Native
----@field private progress ms.hub.Progress
 local Snapshot = {}
 Snapshot.__index = Snapshot
 
-local CHUNK_BYTES, LOCK_PAUSE = 1 << 20, 0.2
+local CHUNK_BYTES, LOCK_PAUSE, LOG_SECONDS = 1 << 20, 0.2, 10
 local ELSEWHERE = "make room, or set HF_HUB_CACHE to a folder on another disk, and give the command again"
 
 ---@param name ms.hub.Name
 ---@param commit string
----@param tools { client: ms.hub.Client, native: ms.hub.Native, progress: ms.hub.Progress }
+---@param client ms.hub.Client
+---@param native ms.hub.Native
 ---@return ms.hub.Snapshot
-function Snapshot.new(name, commit, tools)
+function Snapshot.new(name, commit, client, native)
   local root = settings.cache() or check.fail "the cache has no place; set HF_HOME or HOME"
-  local self = { name = name, commit = commit, client = tools.client, native = tools.native, progress = tools.progress }
+  local self = { name = name, commit = commit, client = client, native = native }
   self.folder, self.locks = ("%s/%s"):format(root, name.folder), ("%s/.locks/%s"):format(root, name.folder)
   self.path = ("%s/snapshots/%s"):format(self.folder, commit)
   core.make_folders(self.folder .. "/blobs")
@@ -38,6 +39,23 @@ end
 ---@return integer? bytes
 local function size_of(path)
   return (core.stat(path) or {}).size
+end
+
+---@param title string
+---@param first integer the bytes that are there already
+---@param size integer
+---@return ms.progress.Task task for <close>
+---@return fun(done: integer) update
+local function meter(title, first, size)
+  local task = progress.start { title = title, unit = "bytes", total = size, done = first, log_seconds = LOG_SECONDS }
+  return task, function(done)
+    if task:update(done) then
+      local rate = task:rate()
+      local left = rate > 0 and (", %.0f s left"):format((size - done) / rate) or ""
+      local amounts = ("%d%% of %s"):format(100 * done // math.max(size, 1), core.bytes_text(size))
+      core.notice(("%s: %s, %s/s%s"):format(title, amounts, core.bytes_text(rate // 1), left))
+    end
+  end
 end
 
 ---@private
@@ -75,7 +93,8 @@ function Snapshot:is_whole(file, path)
   local digest <close> = self.native.digest(file.is_large and "sha256" or "sha1")
   digest:add(file.is_large and "" or ("blob %d\0"):format(file.size))
   local stream <close>, problem = io.open(path, "rb")
-  local update, done = self.progress:meter("checking " .. file.name, 0, file.size), 0
+  local _ <close>, update = meter("checking " .. file.name, 0, file.size)
+  local done = 0
   for bytes in (stream or check.fail("cannot read %s", problem)):lines(CHUNK_BYTES) do
     digest:add(bytes)
     done = done + #bytes
@@ -96,7 +115,7 @@ function Snapshot:transfer(file, draft)
   local stream <close> = need(io.open(draft, "ab"))
   stream:setvbuf "no"
   local done, sink = need(stream:seek "end"), {}
-  local update = self.progress:meter(file.name, done, file.size)
+  local _ <close>, update = meter(file.name, done, file.size)
   function sink.offset()
     return done < file.size and done or 0
   end
@@ -153,7 +172,7 @@ function Snapshot:lock(file)
     if state ~= "busy" then -- without locks, the checksum still keeps a spoiled file out
       return lock
     elseif not has_waited then
-      self.progress:tell(file.name .. ": waiting for another download of it")
+      core.notice(file.name .. ": waiting for another download of it")
     end
     lock:close()
     has_waited = true
@@ -172,7 +191,7 @@ function Snapshot:add(file)
     core.remove(link)
     self.native.link(("%s../../blobs/%s"):format(file.name:gsub("[^/]", ""):gsub("/", "../"), file.sum), link)
   end
-  self.progress:tell(("%s: %s, %s"):format(file.name, core.bytes_text(file.size), how))
+  core.notice(("%s: %s, %s"):format(file.name, core.bytes_text(file.size), how))
 end
 
 ---Points the revision's name here. It comes last, so that a download that is cut short leaves the earlier one in use.

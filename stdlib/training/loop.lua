@@ -11,6 +11,7 @@ local outputs = require "moonshard.training.outputs"
 local pace = require "moonshard.plan.pace"
 local profile = require "moonshard.profile"
 local profiled = require "moonshard.training.profiled"
+local progress = require "moonshard.progress"
 local report = require "moonshard.training.report"
 local restart = require "moonshard.restart"
 local shares = require "moonshard.training.shares"
@@ -121,6 +122,7 @@ function loop.evaluate(trainer, dataset, size, batches)
   trainer:reset_state "evaluate"
   local samples = batches and batches <= dataset.count // size and batches * size or dataset.count
   local sum, scored, means = 0, 0, outputs.means()
+  local task <close> = progress.start { title = "evaluating", unit = "samples", total = samples }
   for first = 0, samples - 1, size do
     local rows = math.min(size, samples - first)
     local batch = first == 0 and dataset:batch(0, rows) or shares.read(trainer, dataset, first, rows)()
@@ -130,6 +132,7 @@ function loop.evaluate(trainer, dataset, size, batches)
       sum, scored = sum + result.loss * count, scored + count
     end
     means.add(result)
+    task:advance(rows)
   end
   return sum / scored, samples, means.take()
 end
@@ -280,7 +283,7 @@ function loop.run(trainer, datasets, given)
   local device, description = ms.device()
   local mfu = device ~= "cpu" and (plan.metrics or plan.tensorboard) and flops.meter(trainer, description)
   local patience = not (plan.log_interval or plan.timing) and LOG_SECONDS or nil -- ranks log their timers together
-  local progress, first = report.progress(steps, plan.timing, patience), trainer.steps + 1
+  local log_step, first = report.progress(steps, plan.timing, patience), trainer.steps + 1
   if first > steps then
     ms.print(("nothing is left to train: the run ends at step %d"):format(steps))
     check_updated(trainer)
@@ -290,6 +293,7 @@ function loop.run(trainer, datasets, given)
     local _ <close> = plan.save and checkpoint.stoppable()
     local profile_step = profiled(plan.profile)
     local watch = timers.watch()
+    local task <close> = progress.start { title = "training", unit = "steps", total = steps, done = trainer.steps }
     while trainer.steps < steps and not last.stopped do
       profile_step(trainer.steps + 1)
       local start = ms.time()
@@ -316,7 +320,8 @@ function loop.run(trainer, datasets, given)
         record[#record + 1] = { "expert_counts", result.expert_counts }
       end
       metrics.write(record)
-      progress(step, result, pace.tokens(trainer.last_feeds), seconds, is_due)
+      task:update(step)
+      log_step(step, result, pace.tokens(trainer.last_feeds), seconds, is_due)
       watch(select(2, trainer:own_rows(trainer.samples - first_sample)))
       if result.bad_feed then
         refuse_feed(trainer, result.bad_feed, data.train, first_sample)

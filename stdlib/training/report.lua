@@ -6,6 +6,7 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local outputs = require "moonshard.training.outputs"
 local paths = require "moonshard.paths"
+local progress = require "moonshard.progress"
 local tensorboard = require "moonshard.tensorboard"
 local timers = require "moonshard.timers"
 
@@ -15,12 +16,6 @@ local report = {}
 ---@return string such as "1,234,567"
 local function grouped(n)
   return (("%.0f"):format(n):reverse():gsub("%d%d%d", "%0,"):reverse():gsub("^,", ""))
-end
-
----@param seconds number
----@return string such as "1:02:03"
-local function clock(seconds)
-  return ("%.0f:%02.0f:%02.0f"):format(seconds // 3600, seconds // 60 % 60, seconds // 1 % 60)
 end
 
 ---Prints the device, the layout, the model, the optimizer and the parameter counts. Every rank calls it.
@@ -90,7 +85,7 @@ function report.progress(steps, timing, patience)
     if not (due or patience and time >= patience) then
       return
     end
-    local left = clock((steps - step) * time / taken)
+    local left = progress.clock((steps - step) * time / taken)
     local norm = result.found_inf and math.huge or result.grad_norm -- rather than a signed NaN
     local line = format:format(step, steps, loss / taken, result.lr, norm, grouped(tokens / time), left)
     line = line:gsub("%-nan", "nan") .. outputs.text(means.take())

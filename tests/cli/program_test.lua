@@ -33,7 +33,15 @@ t.test("a wrong command line gets one line with a way out", function()
   refuses({ "my_training.lua" }, 2, "moonshard run my_training.lua")
   refuses({ "run" }, 2, "needs a script")
   refuses({ "run", "--thread", "2", "x" }, 2, "did you mean '--threads'?")
-  refuses({ "run", "--hidden-size", "2", "x" }, 2, "go after its name")
+  for _, flag in ipairs { "--reproducible", "--tp", "--seed", "--device", "--min-lr", "--steps" } do
+    local message = "moonshard: run does not take %s; a script's flags go after its name: moonshard run SCRIPT %s\n"
+    t.equal(t.run({ "run", flag, "x" }).stderr, message:format(flag, flag))
+  end
+  refuses({ "run", "--theads=2", "x" }, 2, "unknown flag '--theads'; did you mean '--threads'?")
+  refuses({ "run", "-np", "2", "x" }, 2, "did you mean '-n'?")
+  refuses({ "doctor", "--tp", "2" }, 2, "doctor does not take --tp; see --help")
+  refuses({ "-n", "2", "run", "x" }, 2, "flags go after the command, as in 'moonshard run -n ...'")
+  refuses({ "gan" }, 2, "use 'moonshard run gan'")
   refuses({ "run", "-n" }, 2, "-n needs a value")
   for _, value in ipairs { "0", "-1", "1.5", "two", "", "nan", "1e9" } do
     refuses({ "run", "-n", value, "x" }, 2, "from 1 to 1024, not '" .. value .. "'")

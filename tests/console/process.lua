@@ -22,7 +22,7 @@ local function start(command)
   local line = wrapper:format(PATIENCE, shell.quote("echo $$; exec " .. command), shell.quote(fifo))
   local input = assert(io.popen(line, "w"))
   local output = assert(io.open(fifo))
-  return setmetatable({ input = input, output = output, pid = output:read "l", seen = {} }, Process)
+  return setmetatable({ input = input, output = output, pid = output:read "l", seen = {}, bytes = {} }, Process)
 end
 
 -- Runs moonshard with these arguments. Its stdout and stderr are read as one.
@@ -30,11 +30,16 @@ function Process.piped(arguments)
   return start(quoted { t.program, table.unpack(arguments) })
 end
 
-function Process.terminal(arguments, history)
+-- Runs a line of the shell on a terminal of 300 columns.
+function Process.shell(line, history)
   local folder = t.path():match "^(.*)/"
   local env = { "env", "TERM=vt100", "SHELL=/bin/sh", "MOONSHARD_HISTORY=" .. (history or ""), "TMPDIR=" .. folder }
-  local command = "stty cols 300; exec " .. quoted { t.program, table.unpack(arguments) }
+  local command = "stty cols 300; " .. line
   return start(quoted(env) .. " " .. quoted { "script", "-qefc", command, "/dev/null" })
+end
+
+function Process.terminal(arguments, history)
+  return Process.shell("exec " .. quoted { t.program, table.unpack(arguments) }, history)
 end
 
 function Process:type(keys)
@@ -50,6 +55,7 @@ function Process:await(pattern)
     if not byte then
       error(("the output ended before %q:\n%s"):format(pattern, table.concat(self.seen):sub(-3000)), 2)
     end
+    self.bytes[#self.bytes + 1] = byte
     self.seen[#self.seen + 1] = byte ~= "\r" and byte or nil
     local tail = table.concat(self.seen, "", math.max(from, #self.seen - 300))
     local found = { (from + 300 >= #self.seen and "\n" .. tail or tail):match(pattern .. "$") }
@@ -80,13 +86,14 @@ function Process:signal(name)
   assert(os.execute(("kill -%s %s"):format(name, self.pid)))
 end
 
--- The exit code, and all that was written.
+-- The exit code, all that was written, and the same with its carriage returns.
 function Process:finish()
-  local text = table.concat(self.seen) .. self.output:read("a"):gsub("\r", "")
+  local raw = table.concat(self.bytes) .. self.output:read "a"
+  local text = raw:gsub("\r", "")
   local _, how, code = self.input:close()
   self.output:close()
   assert(not text:find "Sanitizer", text)
-  return how == "exit" and code or 128 + code, text
+  return how == "exit" and code or 128 + code, text, raw
 end
 
 -- As when a connection drops: the terminal's other side goes away.
