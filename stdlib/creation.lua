@@ -12,7 +12,7 @@ local FULL = { dtype = { "dtype", "float32" } }
 ---@param value number
 ---@param given? { dtype: string? }
 local function fill(what, shape, value, given)
-  return ops.apply("fill_constant", nil, {
+  return ops.apply_as(what, "fill_constant", nil, {
     shape = check.argument(what, "the shape", shape, "shape"),
     value = value,
     dtype = check.options(what, given, FULL).dtype,
@@ -30,7 +30,7 @@ function creation.full(shape, value, options)
   end
   local rounds = math.type(value) == "integer" and value + 0.0 ~= value
   if rounds and check.options("full", options, FULL).dtype == "int64" then
-    return ops.apply("expand", { value }, { shape = shape }) -- fill_constant's value is a double
+    return ops.apply_as("full", "expand", { value }, { shape = shape }) -- fill_constant's value is a double
   end
   return fill("full", shape, value, options)
 end
@@ -80,7 +80,7 @@ local function random(what, op_type, spec)
     attrs.shape = check.argument(what, "the shape", shape, "shape")
     attrs.name = attrs.name and building.scoped_name(attrs.name)
     attrs.min, attrs.max, attrs.low, attrs.high = attrs.low, attrs.high, nil, nil
-    return ops.apply(op_type, nil, attrs)
+    return ops.apply_as(what, op_type, nil, attrs)
   end
 end
 

@@ -55,7 +55,7 @@ function fourier.rfft(x, axes, given)
   end
   for i = #list, 1, -1 do
     local attrs = { axis = list[i], scale = scale(norm, "forward", grid[list[i]]) }
-    x = ops.apply(i == #list and "rfft" or "fft", { x }, attrs)
+    x = ops.apply_as("rfft", i == #list and "rfft" or "fft", { x }, attrs)
   end
   return x
 end
@@ -87,7 +87,8 @@ function fourier.irfft(spectrum, axes, given)
     x = functions.slice(x, last, 1, size // 2 + 1)
   end
   for _, axis in ipairs(list) do
-    x = ops.apply("fft", { x }, { axis = axis, inverse = true, scale = scale(options.norm, "backward", grid[axis]) })
+    local attrs = { axis = axis, inverse = true, scale = scale(options.norm, "backward", grid[axis]) }
+    x = ops.apply_as("irfft", "fft", { x }, attrs)
   end
   return (ops.apply("irfft", { x }, { axis = last, size = size, scale = scale(options.norm, "backward", size) }))
 end

@@ -7,7 +7,7 @@ local core = require "moonshard.core"
 local ops = require "moonshard.ops"
 local rotary = require "moonshard.rotary"
 
-local apply, FLOATS = ops.apply, check.FLOATS
+local apply, apply_as, FLOATS = ops.apply, ops.apply_as, check.FLOATS
 local known_size, rank_of, resolve_axis = axes_of.known_size, axes_of.rank, axes_of.resolve
 
 local functions = {}
@@ -65,7 +65,8 @@ end
 ---@param y ms.Value bool
 ---@return ms.Value
 function functions.logical_xor(x, y)
-  return apply("ne", { apply("logical_not", { x }), apply("logical_not", { y }) })
+  local what = "logical_xor"
+  return apply_as(what, "ne", { apply_as(what, "logical_not", { x }), apply_as(what, "logical_not", { y }) })
 end
 
 ---Whether one `scale` op can stand for arithmetic between these two, with no constant in memory.
@@ -83,7 +84,7 @@ function functions.add(x, y)
   if scales(y, x) then
     x, y = y, x
   end
-  return scales(x, y) and apply("scale", { x }, { offset = y }) or apply("add", { x, y })
+  return scales(x, y) and apply_as("add", "scale", { x }, { offset = y }) or apply("add", { x, y })
 end
 
 ---x - y. Shapes broadcast.
@@ -92,9 +93,9 @@ end
 ---@return ms.Value
 function functions.sub(x, y)
   if scales(y, x) then
-    return apply("scale", { y }, { scale = -1, offset = x })
+    return apply_as("sub", "scale", { y }, { scale = -1, offset = x })
   end
-  return scales(x, y) and apply("scale", { x }, { offset = -(y + 0.0) }) or apply("sub", { x, y })
+  return scales(x, y) and apply_as("sub", "scale", { x }, { offset = -(y + 0.0) }) or apply("sub", { x, y })
 end
 
 ---x * y, element by element. Shapes broadcast.
@@ -105,7 +106,7 @@ function functions.mul(x, y)
   if scales(y, x) then
     x, y = y, x
   end
-  return scales(x, y) and apply("scale", { x }, { scale = y }) or apply("mul", { x, y })
+  return scales(x, y) and apply_as("mul", "scale", { x }, { scale = y }) or apply("mul", { x, y })
 end
 
 ---The negative of x.
@@ -119,7 +120,7 @@ end
 ---@param x ms.Operand
 ---@return ms.Value
 function functions.square(x)
-  return apply("mul", { x, x })
+  return apply_as("square", "mul", { x, x })
 end
 
 ---`yes` where `condition` holds, else `no`.
@@ -136,7 +137,7 @@ end
 ---@param slope? number 0.01 by default
 ---@return ms.Value
 function functions.leaky_relu(x, slope)
-  return apply("relu", { x }, { slope = slope or 0.01 })
+  return apply_as("leaky_relu", "relu", { x }, { slope = slope or 0.01 })
 end
 
 ---The tanh form, unless `exact`.
@@ -189,7 +190,7 @@ for name, suffix in pairs { sum = "sum", mean = "mean", max = "max", min = "min"
     end
     local attrs = check.options(name, options, REDUCE)
     attrs.axes = axes
-    return apply("reduce_" .. suffix, { x }, attrs)
+    return apply_as(name, "reduce_" .. suffix, { x }, attrs)
   end
 end
 
@@ -248,7 +249,7 @@ end
 ---@param axes integer[] the result's axis i is axis `axes[i]` of x
 ---@return ms.Value
 function functions.permute(x, axes)
-  return apply("transpose", { x }, { axes = check.argument("permute", "the axes", axes, "table") })
+  return apply_as("permute", "transpose", { x }, { axes = check.argument("permute", "the axes", axes, "table") })
 end
 
 ---Swaps two axes, by default the last two.
@@ -266,7 +267,7 @@ function functions.transpose(x, a, b)
   end
   a, b = resolve_axis("transpose", x, a), resolve_axis("transpose", x, b)
   axes[a], axes[b] = b, a
-  return functions.permute(x, axes)
+  return apply("transpose", { x }, { axes = axes })
 end
 
 ---From `first` to `last` inclusive, as in string.sub.

@@ -27,7 +27,7 @@ end
 ---@return ms.Value indices int64, from 0
 function indexing.sort(x, axis, options)
   local descending = check.options("sort", options, { descending = { "boolean", false } }).descending
-  return ops.apply("topk", { x }, { axis = axes.resolve("sort", x, axis or -1), largest = descending })
+  return ops.apply_as("sort", "topk", { x }, { axis = axes.resolve("sort", x, axis or -1), largest = descending })
 end
 
 ---1 at each id, from 0, along a new last axis, and 0 elsewhere.
@@ -66,7 +66,7 @@ function indexing.scatter_add(x, axis, index, source)
     source = functions.expand(source, shape)
   end
   local attrs = { axis = axis, size = axes.known_size("scatter_add", x, axis) }
-  return functions.add(x, ops.apply("scatter_sum", { functions.cast(source, x.dtype), index }, attrs))
+  return functions.add(x, ops.apply_as("scatter_add", "scatter_sum", { functions.cast(source, x.dtype), index }, attrs))
 end
 
 return indexing

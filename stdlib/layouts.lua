@@ -10,15 +10,8 @@ local layouts = {}
 ---@field ep integer a factor of dp
 ---@field pp integer
 
--- A rank is a number of these digits, lowest first, and a group is the ranks that differ only in some of them.
-local DIGITS = { "tp", "cp", "ep", "expert_dp", "pp" }
-local COMPOSED = {
-  world = { tp = true, cp = true, ep = true, expert_dp = true, pp = true },
-  dp = { ep = true, expert_dp = true },
-  dp_cp = { cp = true, ep = true, expert_dp = true },
-  expert_dp_cp = { cp = true, expert_dp = true },
-  model = { tp = true, pp = true },
-}
+---@type table<string, integer> the ring ids of a mesh's groups
+layouts.RINGS = core.mesh_rings()
 
 ---@param given table
 ---@return ms.MeshSizes sizes its own, or 1
@@ -44,9 +37,14 @@ end
 ---@param sizes ms.MeshSizes
 ---@return table<"tp"|"cp"|"ep"|"dp"|"pp", integer> place that rank's on each axis
 function layouts.coordinates(rank, ranks, sizes)
-  local dp, rest = layouts.dp(ranks, sizes), rank // (sizes.tp * sizes.cp)
-  local place = { tp = rank % sizes.tp, cp = rank // sizes.tp % sizes.cp, dp = rest % dp, pp = rest // dp }
-  place.ep = place.dp % sizes.ep
+  local place = {}
+  for _, axis in ipairs { "tp", "cp", "ep", "dp", "pp" } do
+    for i, member in ipairs(core.ring_members(layouts.RINGS[axis], sizes, ranks, rank)) do
+      if member == rank then
+        place[axis] = i - 1
+      end
+    end
+  end
   return place
 end
 
@@ -55,18 +53,7 @@ end
 ---@param sizes ms.MeshSizes
 ---@return integer[] members of the group that has rank 0
 function layouts.first_group(name, ranks, sizes)
-  local members, stride, digits = { 0 }, 1, COMPOSED[name] or { [name] = true }
-  for _, digit in ipairs(DIGITS) do
-    local base = digit == "expert_dp" and layouts.dp(ranks, sizes) // sizes.ep or sizes[digit]
-    if digits[digit] then
-      local lower = #members
-      for i = lower + 1, lower * base do
-        members[i] = members[i - lower] + stride
-      end
-    end
-    stride = stride * base
-  end
-  return members
+  return core.ring_members(layouts.RINGS[name], sizes, ranks, 0)
 end
 
 ---As in "tp = 2 x pp = 1". cp and ep are left out where they are 1.

@@ -52,8 +52,7 @@ local function join()
   end
 end
 
-local RINGS = { world = 0, tp = -1, dp = -2, pp = -3, model = -4, cp = -5, ep = -6, dp_cp = -7, expert_dp = -8 }
-RINGS.expert_dp_cp = -9
+local RINGS = layouts.RINGS
 
 -- These groups have no ring of their own where an axis has one rank: they are then another group.
 local WITHOUT = {

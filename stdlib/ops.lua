@@ -67,20 +67,20 @@ function ops.list()
   return list
 end
 
----@param op_type string
+---@param title string
 ---@param value any
 ---@param names boolean whether a variable's name will do
-local function check_operand(op_type, value, names)
+local function check_operand(title, value, names)
   local kind = type(value)
   if kind == "boolean" then
     check.fail(
       "%s: an operand is the boolean %s. Lua's == and ~= always give booleans; compare elements with x:eq(y), x:ne(y)",
-      op_type,
+      title,
       value
     )
   elseif not (kind == "number" or names and kind == "string" or check.is_value(value)) then
     local hint = kind == "table" and "; make a tensor of it with ms.tensor" or ""
-    check.fail("%s: an operand must be a tensor, variable or number, not %s%s", op_type, check.describe(value), hint)
+    check.fail("%s: an operand must be a tensor, variable or number, not %s%s", title, check.describe(value), hint)
   end
   return value
 end
@@ -90,8 +90,10 @@ end
 ---@param side "inputs"|"outputs"
 ---@param given? table
 ---@param names boolean whether a variable's name will do
+---@param title? string what errors call the op
 ---@return any[]
-function ops.arrange(schema, side, given, names)
+function ops.arrange(schema, side, given, names, title)
+  title = title or schema.name
   local slots, by_slot, last = schema[side], {}, 0
   for key, value in sorted.pairs(check.argument(schema.name, side, given == nil and {} or given, "table")) do
     local at = key
@@ -109,12 +111,12 @@ function ops.arrange(schema, side, given, names)
     if value == nil then
       list[#list + 1] = false
     elseif type(value) ~= "table" or getmetatable(value) or type(value[1]) == "number" or type(value[1]) == "table" then
-      list[#list + 1] = check_operand(schema.name, value, names)
+      list[#list + 1] = check_operand(title, value, names)
     elseif slot and not slot.list and #value ~= 1 then
       check.fail("%s: the slot '%s' takes one variable, not a list of %d", schema.name, slot.name, #value)
     else
       for i = 1, #value do
-        list[#list + 1] = check_operand(schema.name, value[i], names)
+        list[#list + 1] = check_operand(title, value[i], names)
       end
     end
   end
@@ -133,12 +135,13 @@ end
 ---@param outputs (ms.Variable|false)[]
 ---@param attrs? table
 ---@param role? integer
-function ops.record(program, op_type, inputs, outputs, attrs, role)
+---@param title? string as in ops.apply_as
+function ops.record(program, op_type, inputs, outputs, attrs, role, title)
   local scope, in_layer = building.frame.scope or nil, building.frame.in_layer
   dynamic_shapes.read(program, inputs)
   role = role or program.role
-  local layer, origin = #program.marks, core.origin()
-  dynamic_shapes.change(program, "append", op_type, inputs, outputs, attrs, scope, layer, role, in_layer, origin)
+  local layer, line = #program.marks, core.origin()
+  dynamic_shapes.change(program, "append", op_type, inputs, outputs, attrs, scope, layer, role, in_layer, line, title)
 end
 
 ---Records an op that writes new variables.
@@ -147,13 +150,14 @@ end
 ---@param inputs (ms.Variable|false)[]
 ---@param attrs? table
 ---@param count integer of outputs
+---@param title? string
 ---@return ms.Variable[]
-local function emit(program, op_type, inputs, attrs, count)
+local function emit(program, op_type, inputs, attrs, count, title)
   local outputs, handle = {}, program.handle
   for i = 1, count do
     outputs[i] = dynamic_shapes.change(program, "create_var", ("%s@%d"):format(op_type, handle:counts()))
   end
-  ops.record(program, op_type, inputs, outputs, attrs)
+  ops.record(program, op_type, inputs, outputs, attrs, nil, title)
   return outputs
 end
 
@@ -180,17 +184,17 @@ function ops.variable_in(program, value)
 end
 
 ---The program being built, or else that of a variable among the operands.
----@param op_type string
+---@param title string
 ---@param inputs any[]
 ---@return ms.Program?
-local function destination(op_type, inputs)
+local function destination(title, inputs)
   local program = building.frame.program or nil
   for _, input in ipairs(inputs) do
     if check.is_variable(input) and input.program ~= program then
       if input.program.logical then
         check.fail(
           "%s: '%s' belongs to an earlier call of a model, and is valid only in that call; return it as an output",
-          op_type,
+          title,
           input.name
         )
       end
@@ -200,17 +204,18 @@ local function destination(op_type, inputs)
   return program
 end
 
----Applies any registered op, and gives all of its outputs.
+---Applies an op for a function of another name. Errors give that name, also those that come when the program runs.
+---@param title string
 ---@param op_type string
 ---@param inputs? table in slot order, or by slot name
 ---@param attrs? table
 ---@param count? integer of outputs, if an output slot is a list
 ---@return ms.Value ...
-function ops.apply(op_type, inputs, attrs, count)
+function ops.apply_as(title, op_type, inputs, attrs, count)
   local schema = ops.schema(op_type)
-  inputs = ops.arrange(schema, "inputs", inputs, false)
+  inputs = ops.arrange(schema, "inputs", inputs, false, title)
   count = check.argument(op_type, "the number of outputs", count or #schema.outputs, { "integer", min = 0, max = 4096 })
-  local program = destination(op_type, inputs)
+  local program = destination(title, inputs)
   for i, input in ipairs(inputs) do
     if program and input then
       inputs[i] = ops.variable_in(program, input)
@@ -219,13 +224,23 @@ function ops.apply(op_type, inputs, attrs, count)
     end
   end
   if program then
-    return table.unpack(emit(program, op_type, inputs, attrs, count))
+    return table.unpack(emit(program, op_type, inputs, attrs, count, title))
   end
-  local outputs = core.run_op(op_type, inputs, attrs, count, random_calls)
+  local outputs = core.run_op(op_type, inputs, attrs, count, random_calls, title)
   if schema.random and not (attrs and attrs.seed) then
     random_calls = random_calls + 1
   end
   return table.unpack(outputs)
+end
+
+---Applies any registered op, and gives all of its outputs.
+---@param op_type string
+---@param inputs? table in slot order, or by slot name
+---@param attrs? table
+---@param count? integer of outputs, if an output slot is a list
+---@return ms.Value ...
+function ops.apply(op_type, inputs, attrs, count)
+  return ops.apply_as(op_type, op_type, inputs, attrs, count)
 end
 
 return ops

@@ -56,7 +56,7 @@ local function pool(what, op, x, kernel, options, mode)
     size = math.min(size, (count + padding - 1) // stride + 1) -- no window starts in the high padding
     local attrs = { axis = i + 2, size = size, window = window, stride = stride, padding = padding, mode = mode }
     attrs.dilation = dilations[i]
-    y = (window > 1 or stride > 1) and ops.apply(op, { y }, attrs) or y
+    y = (window > 1 or stride > 1) and ops.apply_as(what, op, { y }, attrs) or y
   end
   return y
 end
@@ -130,7 +130,7 @@ function pooling.interpolate(x, given)
   end
   for axis = x.ndim, 3, -1 do
     if sizes[axis - 2] ~= x.shape[axis] then
-      x = ops.apply("resample", { x }, { axis = axis, size = sizes[axis - 2], mode = mode })
+      x = ops.apply_as("interpolate", "resample", { x }, { axis = axis, size = sizes[axis - 2], mode = mode })
     end
   end
   return x

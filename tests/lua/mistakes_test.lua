@@ -18,6 +18,19 @@ local function in_call(code, ...)
   return blamed(PRELUDE .. code .. " -- here", ...)
 end
 
+t.test("an error names the function that was called, and not the ops that it is made of", function()
+  in_call("ms.sum(batch.x, 3)", ": sum: there is no axis 3")
+  in_call("ms.mean(batch.x, 'rows')", ": mean: axes")
+  in_call("ms.max('x')", ": max: an operand")
+  in_call("ms.permute(batch.x, { 1, 1 })", ": permute: ")
+  in_model("return batch.x:prod(3)", ": prod: there is no axis 3")
+  local beyond = "ms.scatter_add(batch.x * ms.param('w', { 2 }), 2, batch.y:cast 'int64' + 5, 1):sum()"
+  in_model("return " .. beyond, ": scatter_add: index 6 is outside")
+  local q = "local q = (batch.x * ms.param('w', { 2 })):reshape { 4, 1, 2 } "
+  local slope = "return ms.gradients(ms.attention(q, q, q):sum(), { batch.x })[1]:sum()"
+  in_model(q .. slope, ": attention: it has no second derivative")
+end)
+
 t.test("a mistake in a model names the model's line, even in a tail call", function()
   in_model("return ms.mse_loss(batch.x, batch.z)", "mse_loss", "target", "nil")
   in_model("return ms.nn.linear('a', batch.x, 0)", "linear 'a'")
@@ -97,7 +110,7 @@ t.test("parameters or a plan beyond the free memory are refused, and nothing is 
   end, "mistakes_test.lua:", "128", "TiB", "free", "'huge'")
   t.equal(trainer.scope:names(), {})
   local wide = "(b.x:reshape { 4, 2, 1, 1 } * ms.ones { 1 << 22, 1 << 22 } * ms.param('w', {})):tanh():sum()"
-  in_call("new(function(b) return " .. wide .. " end):step(batch)", "the plan needs", "free")
+  in_call("new(function(b) return " .. wide .. " end):step(batch)", "this run needs", "free")
 end)
 
 t.test("a bad id on one rank stops the step on all, with the weights as they were", { ranks = 2 }, function()

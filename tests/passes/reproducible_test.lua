@@ -251,6 +251,13 @@ t.test("a bad label and a gradient that is not finite stop the update on every r
   t.equal(trainer:step(batch).skipped, false)
 end)
 
+t.test("ranks that disagree on being reproducible are stopped before they start", { ranks = 2 }, function()
+  local trainer <close> = linear_trainer { reproducible = ms.rank() == 0, micro_batch_size = 1 }
+  t.fails(function()
+    trainer:step(rows_of(4))
+  end, "every rank must build the same model")
+end)
+
 t.test("what cannot be reproducible is refused", function()
   local function refuses(options, rows, ...)
     local trainer <close> = linear_trainer(options)

@@ -113,7 +113,7 @@ t.test("a gather is listed with its line, and names stay text in the page", func
   local path = t.path ".html"
   local result = plan("2 any 2", "-n", "4", "--hardware", "h100", "--html", path, SCRIPT)
   t.equal(#result.gathers, 1)
-  t.contains(result.gathers[1], "<i>.lua:16: reduce_product")
+  t.contains(result.gathers[1], "<i>.lua:16: prod")
   local page = t.read(path)
   t.contains(page, "&lt;b&gt;&amp;1 to &lt;b&gt;&amp;2", "&lt;i&gt;.lua:16", "<svg")
   assert(not page:find "<[bi]>" and not page:find "<script" and not page:find " src=" and not page:find " href=")

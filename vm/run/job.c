@@ -197,7 +197,7 @@ static ms_status check_room(const ms_job *job, double arena_bytes, double variab
         return MS_OK;
     bool activations = arena_bytes > variable_bytes;
     return ms_fail(err, MS_ENOMEM,
-                   "the plan needs %s on each rank, mostly for %s, but %s has %s free for %d rank%s; %s",
+                   "this run needs %s on each rank, mostly for %s, but %s has %s free for %d rank%s; %s",
                    ms_bytes_str(arena_bytes + variable_bytes).text, activations ? "activations" : "parameters", d->name,
                    ms_bytes_str(room).text, sharers, sharers > 1 ? "s" : "",
                    activations ? "lower the micro batch size or the sequence length, or raise tp"
