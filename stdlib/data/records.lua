@@ -119,11 +119,11 @@ local function refuse(path, record, found)
       .. "'messages'"
     check.fail(message, path)
   end
-  local message = "cannot tell what to train on in '%s': its records have the keys %s, but no 'text', 'messages', "
-    .. "'prompt' with 'completion', or 'chosen' with 'rejected'; name the text with --json-keys KEY, or a prompt and "
-    .. "its completion with --pair-keys KEY KEY (add --pair-format chat for a chat model). For labelled texts, run "
+  local message = "cannot tell what to train on in '%s': its records have %s, and need 'text', 'messages', 'prompt' "
+    .. "with 'completion', or 'chosen' with 'rejected'; name the text with --json-keys KEY, or a prompt and its "
+    .. "completion with --pair-keys KEY KEY (add --pair-format chat for a chat model). For labelled texts, run "
     .. "classify; for plain text, give --data-format text"
-  check.fail(message, path, #keys > 0 and quoted(keys, ", ") or "none")
+  check.fail(message, path, #keys > 0 and "the keys " .. quoted(keys, ", ") or "no keys")
 end
 
 ---@param path string

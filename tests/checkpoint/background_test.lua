@@ -104,7 +104,7 @@ t.test("weights that are not finite go only to an empty folder", { ranks = 2 }, 
   local good, name = trainer:save(dir), trainer:params()[3].name
   trainer:set_param(name, trainer:param(name) + math.huge)
   trainer:save(dir, { async = true, keep = 1 })
-  t.fails(ms.checkpoint.wait, ("'%s' is not finite, and would displace"):format(name))
+  t.fails(ms.checkpoint.wait, ("'%s' is not finite, and this save would replace"):format(name))
   local spoiled = trainer:save(empty, { async = true })
   ms.checkpoint.wait()
   t.equal({ ms.checkpoint.saves(dir), ms.checkpoint.saves(empty) }, { { good }, { spoiled } })

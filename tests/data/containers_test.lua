@@ -69,7 +69,7 @@ end)
 
 t.test("a table of one column may have a title too", function()
   t.equal(texts(t.file('My data\r\n\r\nText\r\na\r\n"b, c"\r\n', ".csv")), { "a", "b, c" })
-  refused(t.file("id;body\ntext\n", ".csv"), {}, "the row has 1 cells")
+  refused(t.file("id;body\ntext\n", ".csv"), {}, "the row has 1 cell,")
 end)
 
 t.test("a CRLF that lies across two reads is one LF", function()

@@ -145,7 +145,10 @@ def time_theirs(path, corpus):
 
 
 def speed(args, prose, published, folder):
-    paths = {name: home / "tokenizer.json" for name, home in list(published.items())[:4]}
+    paths = {}
+    for name, home in list(published.items())[:4]:  # saved again, since an older file does not name its model's type
+        paths[name] = folder / f"published-{len(paths)}.json"
+        Tokenizer.from_file(str(home / "tokenizer.json")).save(str(paths[name]))
     for make in cases.llama2, cases.llama3:
         paths[f"trained {make.__name__}"] = folder / f"{make.__name__}.json"
         make(prose.splitlines(keepends=True), 8000).save(str(folder / f"{make.__name__}.json"))

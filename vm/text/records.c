@@ -169,9 +169,9 @@ static ms_status parse_json(const char *text, size_t length, json_t **out, ms_er
 static ms_status name_cells(const json_t *columns, const json_t *cells, json_t *record, ms_error *err) {
     if (json_array_size(cells) != json_array_size(columns))
         return ms_fail(err, MS_EDATA,
-                       "the row has %zu cells, but the header row has %zu; put quotes around any cell that contains a "
+                       "the row has %zu cell%s, but the header row has %zu; put quotes around any cell that contains a "
                        "separator or a newline",
-                       json_array_size(cells), json_array_size(columns));
+                       json_array_size(cells), json_array_size(cells) == 1 ? "" : "s", json_array_size(columns));
     for (size_t i = 0; i < json_array_size(cells); i++)
         if (json_object_set_nocheck(record, json_string_value(json_array_get(columns, i)), json_array_get(cells, i)))
             return ms_no_memory(err);
