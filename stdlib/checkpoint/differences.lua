@@ -4,6 +4,8 @@ local json = require "moonshard.json"
 
 local differences = {}
 
+local DIFFERS = "'%s' is %s in the checkpoint, but %s in the model"
+
 ---@class ms.Differences
 ---@field kept string[]
 ---@field added string[] the model has them, and the source does not
@@ -23,7 +25,7 @@ function differences.of_tensors(source, specs, optional)
       table.insert(found.kept, spec.name)
     elseif stored then
       table.insert(found.reshaped, spec.name)
-      lines[#lines + 1] = ("'%s' is %s there, but %s here"):format(spec.name, check.shape_text(stored.shape), shape)
+      lines[#lines + 1] = DIFFERS:format(spec.name, check.shape_text(stored.shape), shape)
     elseif not (optional and optional(spec.name)) then
       table.insert(found.added, spec.name)
       lines[#lines + 1] = ("'%s' %s is only in the model"):format(spec.name, shape)
@@ -49,7 +51,7 @@ function differences.of_models(theirs, ours, options)
     theirs, ours = complete("load", theirs), complete("load", ours)
     for _, option in ipairs(options) do
       local there, here = json.encode(theirs[option] or json.null), json.encode(ours[option] or json.null)
-      lines[#lines + 1] = there ~= here and ("`%s` is %s there, but %s here"):format(option, there, here) or nil
+      lines[#lines + 1] = there ~= here and DIFFERS:format(option, there, here) or nil
     end
   end
   return lines

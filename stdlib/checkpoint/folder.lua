@@ -85,7 +85,7 @@ end
 function folder.make(dir)
   local kind, saves = folder.kind(dir)
   if saves and saves[1] == dir then
-    check.fail("save: '%s' has a %s, as one save does; give the folder that holds the saves", dir, paths.MANIFEST)
+    check.fail("save: '%s' is itself a save, with a %s; give the folder that holds the saves", dir, paths.MANIFEST)
   elseif kind and not saves then
     local message = "save: '%s' holds %s, which a save there would hide from every later load; choose another folder"
     check.fail(message, dir, select(2, require("moonshard.formats").kind(dir)))

@@ -58,7 +58,7 @@ function frozen.open(path)
     return nil, manifest
   elseif not path:find("frozen%-" .. manifest.checksum .. "$") then
     native:close()
-    return nil, ("'%s' holds other weights than its name says"):format(path)
+    return nil, ("'%s' holds weights that do not match the checksum in its name"):format(path)
   end
   return native
 end
@@ -74,8 +74,8 @@ function frozen.of_save(save, name)
   end
   local path = paths.join(folder.canonical(paths.join(save, "..")), name)
   if not core.stat(path) then
-    local message = "'%s' needs its run's frozen weights, the folder '%s', beside it; copy that too, or make a save "
-      .. "of weights that stands alone with `moonshard convert RUN NEW --to moonshard`"
+    local message = "'%s' needs its run's frozen weights, the folder '%s', beside it; copy that too, or make a "
+      .. "standalone checkpoint with `moonshard convert RUN NEW --to moonshard`"
     return nil, message:format(save, name)
   end
   return frozen.open(path)

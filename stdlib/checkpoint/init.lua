@@ -211,7 +211,7 @@ local function newest_whole(dir, saves, try, quiet)
     damages[i] = damage
   end
   if #saves > 1 then
-    check.fail("none of the %d saves in '%s' is whole:\n  %s", #saves, dir, check.listed(damages, "\n  "))
+    check.fail("none of the %d saves in '%s' is intact:\n  %s", #saves, dir, check.listed(damages, "\n  "))
   end
   return core.fail(damages[1])
 end
@@ -336,7 +336,7 @@ local LOAD = {
 ---@field name? string which Trainer to take, from a save of several
 ---@field strict? boolean false takes the parameters that fit, and lists the rest
 ---@field weights_only? boolean leave the step, the samples and the optimizer's state as they are
----@field optimizer? boolean false takes the step and the samples, and starts the moments and the schedules anew
+---@field optimizer? boolean false takes the step and the samples, and resets the moments and the schedules
 ---@field rates? boolean false ignores a rate or weight decay that `trainer:set` had changed
 ---@field loss_scale? boolean false starts a dynamic scale at its initial value
 ---@field adapter? string a folder with PEFT's adapter, to merge into the weights; only weights are taken then
@@ -349,7 +349,7 @@ local LOAD = {
 local function grown(source, trainer)
   local model = require("moonshard.models.built").describe(trainer.options.model)
   if not (model and source.model) then
-    check.fail "load: only the token tables of a model from ms.models can grow"
+    check.fail "load: only the embeddings of a model from ms.models can grow"
   end
   return require "moonshard.formats.grown"(parts.precise(source), model.vocabulary)
 end
@@ -391,7 +391,7 @@ local function weights_for(source, trainer, may_restart)
   if trainer.options.lora and not (may_restart and has_other_adapters(source, trainer)) then
     return source
   elseif trainer.options.lora then
-    local message = "the adapters of '%s' have another rank or other targets, so they are merged, and new ones start"
+    local message = "the adapters of '%s' have another rank or other targets, so they are merged and new ones added"
     core.notice(message:format(source.path or "the source"))
   end
   return lora.merged(source)
@@ -504,7 +504,7 @@ function checkpoint.save_scope(dir, scope, options)
   check_path("save_scope", dir)
   local contents, o = scopes.contents("save_scope", scope), check.options("save_scope", options, SAVE)
   if o.async then
-    check.fail "save_scope: a background save is committed by a Trainer's step, and a scope has none; leave async out"
+    check.fail "save_scope: only a Trainer can save in the background; leave async out"
   end
   scopes.check_alike(contents)
   local run = Run.of(scope)

@@ -113,7 +113,7 @@ function inner.alone(source, name)
     others[#others + 1] = not taken[stored] and stored or nil
   end
   if others[1] then
-    core.notice("these are no part of the loaded model, and are left out: " .. check.listed(others, ", "))
+    core.notice("these parameters are not part of the loaded model, and are left out: " .. check.listed(others, ", "))
   end
   return view
 end

@@ -56,7 +56,7 @@ function Load:compare(specs)
   end
   if #lines > 0 and self.strict then
     self.refused = true
-    local message = "load: %s does not fit the model:\n  %s\nmake the model as it was saved, or load what fits with "
+    local message = "load: %s does not fit the model:\n  %s\nbuild the model as it was saved, or load what fits with "
       .. "{ strict = false }"
     check.fail(message, self:title(), check.listed(lines, "\n  "))
   elseif #lines > 0 and not self.quiet then
@@ -64,7 +64,7 @@ function Load:compare(specs)
   end
   lines = self.quiet and {} or differences.of_models(source.model, ours, SHOULD_MATCH)
   if #lines > 0 then
-    local message = "load: the model differs from that of %s, so its outputs will too:\n  %s"
+    local message = "load: the model differs from the one in %s, so its outputs will too:\n  %s"
     core.notice(message:format(self:title(), table.concat(lines, "\n  ")))
   end
   self.compared, self.differences = true, found
@@ -135,7 +135,7 @@ function Load:fill_average()
       return self:fitting(name) and (self.source --[[@as ms.SavedSource]]):fill(part, name, "ema")
     end)
   elseif saved and not self.quiet then
-    core.notice(("load: this Trainer has no ema, so its saves will lack the average of %s"):format(self:title()))
+    core.notice(("load: this Trainer has no ema, so it drops the averaged weights of %s"):format(self:title()))
   end
 end
 
@@ -263,7 +263,7 @@ function Load:start(with_rates)
   if state and trainer.options.optimizer then
     trainer:set(with_rates and state.rates or {})
     if state.seed ~= core.process().seed then
-      local message = "load: %s was trained with the seed %d, and this run has %d, so it will draw other random numbers"
+      local message = "load: %s was trained with the seed %d, and this run has %d, so its random numbers will differ"
       core.notice(message:format(self:title(), state.seed, core.process().seed))
     end
   end
@@ -294,7 +294,7 @@ function Load.carry_over(old, new, batch)
   load:start(false)
   new:prepare(batch)
   local found = load.differences --[[@as ms.Differences]]
-  local lines = { ("set_model: kept %d parameter%s"):format(#found.kept, #found.kept == 1 and "" or "s") }
+  local lines = { "set_model: kept " .. check.counted(#found.kept, "parameter") }
   for _, kind in ipairs { "added", "reshaped", "removed" } do
     lines[#lines + 1] = found[kind][1] and ("%s: %s"):format(kind, check.listed(found[kind], ", "))
   end

@@ -137,7 +137,7 @@ function Run.claim(dir, runs, starting)
   if newest.foreign then
     check.fail("save: '%s' holds the saves of another run, up to %s; %s", dir, newest.foreign, ADVICE)
   elseif newest.branch then
-    check.fail("save: '%s' holds this run's %s, which this launch does not follow; %s", dir, newest.branch, ADVICE)
+    check.fail("save: '%s' holds this run's %s, but this launch did not resume from it; %s", dir, newest.branch, ADVICE)
   end
 end
 

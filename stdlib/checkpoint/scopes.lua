@@ -100,7 +100,7 @@ function scopes.fill(contents, source)
   for _, variable in ipairs(contents.variables) do
     local param = source.params[variable.name]
     if variable.optimizer and param and not param.moment2 then
-      lines[#lines + 1] = ("'%s' is trained only here"):format(variable.name)
+      lines[#lines + 1] = ("'%s' has no optimizer state in the checkpoint"):format(variable.name)
     end
   end
   if #lines > 0 then

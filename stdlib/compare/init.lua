@@ -49,7 +49,7 @@ function compare.finish()
       or "every step of the script was skipped; let it take more, or lower the loss scale"
     fail { "check: nothing was compared, since " .. reason }
   end
-  ms.print(("check: the layout agrees with one rank (%d step%s)"):format(steps, steps > 1 and "s" or ""))
+  ms.print(("check: the layout agrees with one rank (%s)"):format(check.counted(steps, "step")))
   exit(0)
 end
 

@@ -87,7 +87,7 @@ function measure.describe(gap)
   if gap.distance == math.huge then
     return "it is not finite on one side or both"
   end
-  return ("its norm on one rank is %.3g, and the difference's is %.3g, where %.2g is allowed"):format(
+  return ("its norm on one rank is %.3g, and that of the difference is %.3g, where %.2g is allowed"):format(
     gap.size,
     gap.distance,
     gap.allowed

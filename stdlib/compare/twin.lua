@@ -102,7 +102,7 @@ function Twin:repeat_step(start, loss_scale)
   for _, parameter in ipairs(alone:params()) do
     local weight, shape = start.weights[parameter.name], check.shape_text(parameter.shape)
     if not weight or check.shape_text(weight.shape) ~= shape then
-      local message = "the model makes '%s' as %s there, but %s on this layout; give parameters their whole shapes"
+      local message = "the model makes '%s' as %s on one rank, but %s on this layout; give it its whole shape"
       local found = weight and "as " .. check.shape_text(weight.shape) or "not"
       check.fail(message, parameter.name, shape, found)
     end

@@ -4,6 +4,7 @@ local cached = require "moonshard.data.cache"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local corpus = require "moonshard.data.corpus"
+local ends = require "moonshard.tokenizer.ends"
 local fingerprint = require "moonshard.data.fingerprint"
 local folder = require "moonshard.data.folder"
 local formats = require "moonshard.data.formats"
@@ -148,9 +149,10 @@ local function open_texts(path, options)
   recipe.add_special = recipe.add_special and not recipe.apart
   recipe.eod = not (is_alone or recipe.apart) and (options.eod or tokenizer.eod) or nil
   check.argument("data.open", "eod", recipe.eod or 0, { "integer", below = tokenizer.size })
-  if tokenizer.bad_eod and not (is_alone or recipe.eod or recipe.apart or recipe.fields.templated) then
-    check.fail("%s needs an EOS token, but %s; fix that, or give --eod-id", source.name, tokenizer.bad_eod)
-  elseif recipe.fields.kind then
+  if not (is_alone or recipe.eod or recipe.apart or recipe.fields.templated) then
+    ends.check(tokenizer, source.name)
+  end
+  if recipe.fields.kind then
     check_pairs(source, tokenizer, recipe)
     recipe.ends = tokenizer.end_tokens
   end

@@ -78,8 +78,8 @@ local function join(what, name, split, mesh, size_on)
   for rank = 0, mesh.world.size - 1 do
     local place = rank // step % ranks
     if size_on(rank) ~= sizes[place + 1] or size == 0 then
-      local message = "%s: rank %d's block of '%s' has %d positions along axis %d, but %s = %d shares the %d that its "
-        .. "ranks bring (%s) as %s; cut the field so, into blocks that are not all empty"
+      local message = "%s: rank %d's block of '%s' has %d positions along axis %d, but %s = %d must split the total of "
+        .. "%d (given as %s) into %s; cut the blocks that way, and not all empty"
       local given, wanted = table.concat(found, " + "), table.concat(sizes, " + ")
       check.fail(message, what, rank, name, size_on(rank), split.axis, split.over, ranks, size, given, wanted)
     end
@@ -129,12 +129,12 @@ function blocks.of_outputs(option, batch)
   for i in ipairs(batch.names) do
     local splits = batch.blocks[i]
     if found and splits and blocks.key(splits) ~= blocks.key(found) then
-      check.fail "predict: the feeds' blocks lie differently; give a placement, as in blocks = { cp = ms.split(3) }"
+      check.fail "predict: the feeds are split differently; give a placement, as in blocks = { cp = ms.split(3) }"
     end
     found = found or splits
   end
   if not found then
-    check.fail "predict: blocks = true follows a feed of ms.from_block, but there is none; give a placement instead"
+    check.fail "predict: blocks = true needs a feed from ms.from_block, but there is none; give a placement instead"
   end
   return found
 end

@@ -77,9 +77,9 @@ function Carried.state(name, shape, given)
   local what, graph = ("state '%s'"):format(name), building.frame.model
   local options = check.options(what, given, STATE)
   if not graph then
-    check.fail("%s: state belongs to a model; call this in a Trainer's", what)
+    check.fail("%s: state belongs to a model; call this inside a Trainer's model function", what)
   elseif graph.states[name] then
-    check.fail("%s was made already; give this one another name", what)
+    check.fail("%s already exists; give this one another name", what)
   end
   ---@cast graph ms.Graph
   local spec = parameters.specify(what, name, shape, options) --[[@as ms.StateSpec]]
@@ -149,7 +149,7 @@ function Carried.distribute(graph, pipeline)
   for _, moved in ipairs(graph.moved) do
     for _, layer in ipairs(moved.layers) do
       if moved.spec.holders ~= 1 << pipeline.layer_ranks[layer] then
-        local message = "param '%s' is moved by its layer, so several pipeline ranks cannot share it; keep it on one"
+        local message = "param '%s' is updated by its layer, so several pipeline ranks cannot share it; keep it on one"
         check.fail(message, moved.spec.name)
       end
     end

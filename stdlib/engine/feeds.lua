@@ -111,7 +111,7 @@ end
 ---@return integer? rows over all ranks, of a share
 local function unwrap(what, name, value)
   if type(name) ~= "string" then
-    check.fail("%s: a batch names its feeds, as in { x = tensor }, but one has the key %s", what, name)
+    check.fail("%s: a batch names its feeds, as in { x = tensor }, but this one has the key %s", what, name)
   elseif check.is_tensor(value) then
     return value, value.ndim > 0 and "global" or "unbatched"
   elseif type(value) == "number" then

@@ -100,7 +100,7 @@ function Graph:result(name, value)
   end
   local variable = ops.variable_in(self.program, check.argument("the model", name, value, "value|number"))
   if variable.program ~= self.program then
-    check.fail("the model: %s was kept from another call; a model's variables last only for one", name)
+    check.fail("the model: %s was kept from another call; a model's variables last for one call", name)
   end
   -- In a pipeline a result comes from the stage of the op that made it, so a parameter needs one too.
   return variable.persistable and (ops.apply("assign", { variable })) or variable
@@ -178,7 +178,7 @@ function Graph:review_variables()
   end
   for _, spec in ipairs(self.training and self.states or {}) do
     if not spec.kept_in then
-      check.fail("state '%s' gets no next value; call the function that ms.state gives with it", spec.name)
+      check.fail("state '%s' gets no next value; call the function that ms.state returns with it", spec.name)
     end
   end
 end
@@ -222,9 +222,9 @@ function Graph:call(model, batch, stand_ins)
   if self.capacity and not next(self.stored) then
     check.fail "predict: the model keeps nothing in the cache; use causal nn.attention, ms.remember or ms.state"
   elseif self.cp_size > 1 and not (self.uses_cp or self.capacity) then
-    local message = "the model: cp = %d splits nothing, so those ranks would repeat each other; use cp = 1, or split "
-      .. "its input's positions: x = ms.place(x, { cp = ms.split(2) }). A grid's begin at axis 3, and a rank "
-      .. "feeds its own block of one with ms.from_block"
+    local message = "the model: cp = %d splits nothing, so those ranks would do the same work; use cp = 1, or split "
+      .. "the sequence: x = ms.place(x, { cp = ms.split(2) }). For a grid, split axis 3 or later, or feed each "
+      .. "rank's block with ms.from_block"
     check.fail(message, self.cp_size)
   end
   self:review_variables()

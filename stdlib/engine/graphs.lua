@@ -96,7 +96,7 @@ function graphs.find(trainer, batch, training)
   local new = rebuild(trainer, old, changes)
   new.calls = old.calls + 1
   if new.calls == OFTEN then
-    local message = "the model is called again whenever '%s' changes; as a feed of the batch, it would cost nothing"
+    local message = "the model is called again whenever '%s' changes; pass it in the batch to avoid that"
     core.notice(message:format(changes[1].name))
   end
   if new.signature == old.signature then

@@ -43,7 +43,7 @@ function guards.prepared(self, what, weights_only)
   if #self.store.specs == 0 then
     check.fail("%s: this Trainer has no parameters yet; call trainer:prepare(batch) first", what)
   elseif not weights_only and self.loads:are_ahead(self) then
-    check.fail("%s: the state that was loaded has no place yet; call trainer:prepare(batch) first", what)
+    check.fail("%s: the loaded state has not been applied yet; call trainer:prepare(batch) first", what)
   end
 end
 

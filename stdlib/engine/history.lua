@@ -39,7 +39,7 @@ function History.attach(cache, trainer, batch)
   if getmetatable(cache) ~= History or cache.owner ~= trainer then
     check.fail "predict: the cache must come from this Trainer, as in trainer:cache(1024)"
   elseif (cache.rows or rows) ~= rows then
-    check.fail "predict: this batch has other rows than the cache's first one; make a cache for each batch"
+    check.fail "predict: this batch's rows differ from those the cache began with; make a cache for each batch"
   end
   cache.rows = rows
   batch.capacity = cache.capacity

@@ -31,7 +31,7 @@ function scalars.fetches(use, graph, loss)
   for name, output in sorted.pairs(graph.outputs) do
     if check.is_variable(output) and output.ndim == 0 and not (name == "loss" and output == graph.loss) then
       if RESERVED[name] then
-        check.fail("%s: the model's scalar output '%s' would hide the result's own field; rename it", use, name)
+        check.fail("%s: the model's scalar output '%s' has the name of a built-in result field; rename it", use, name)
       end
       fetches[#fetches + 1] = output
       places[#places + 1], at[name] = { name = name, at = #fetches, count_at = 2 }, #fetches

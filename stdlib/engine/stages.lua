@@ -103,7 +103,7 @@ function Stages:simulate(batch, training)
   local simulation = simulate(training and self.schedule or self:forward_only(), shape)
   self.owners = self.owners or simulation.owners
   if table.concat(simulation.owners, " ") ~= table.concat(self.owners, " ") then
-    local message = "the schedule gives the stages other owners for %d microbatches; they must not change"
+    local message = "the schedule puts the stages on different ranks for %d microbatches; they must stay in place"
     check.fail(message, shape.microbatches)
   end
   return simulation

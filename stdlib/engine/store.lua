@@ -52,7 +52,7 @@ end
 ---@param spec ms.ParamSpec
 function Store:review(spec)
   if spec.split and spec.parts < self.tp.size then
-    local message = "param '%s': axis %d of %s has too few units for tp = %d; use tp = %d or less"
+    local message = "param '%s': axis %d of %s is too small to split over tp = %d; use tp = %d or less"
     check.fail(message, spec.name, spec.split, check.shape_text(spec.shape), self.tp.size, spec.parts)
   end
   if spec.experts and spec.experts < self.mesh.ep.size then
@@ -95,7 +95,7 @@ function Store:admit(spec, init)
     local message = "param '%s' exists as %s, but this call of the model makes it %s; it must be the same in every call"
     core.fail(message:format(spec.name, was, now), "shape")
   elseif (sharded and sharded.ring_id) ~= (spec.shard and self:sharding_of(spec).within.ring_id) then
-    check.fail("param '%s' is sharded otherwise; give Trainers that share a scope the same shard_parameters", spec.name)
+    check.fail("param '%s' is sharded differently; Trainers on one scope need the same shard_parameters", spec.name)
   elseif not entry.current then
     check.fail("param '%s' was made for the mesh or device of an earlier ms.init; use a new scope", spec.name)
   end
@@ -189,12 +189,12 @@ function Store:check_room(specs, with_gradients)
     collectgarbage() -- a Trainer that was dropped without being closed still holds its memory
   end
   if bytes * sharers > core.free_memory() then
-    local message = "the parameters%s need %s on each rank, but %s has %s free for %d rank%s. The largest is '%s', %s; "
+    local message = "the parameters%s need %s on each rank, but %s has %s free for %s. The largest is '%s', %s; "
       .. "make the model smaller, or raise tp over more machines"
     local free, needed = core.bytes_text(core.free_memory()), core.bytes_text(bytes)
-    local extra, plural = with_gradients and " and their gradients" or "", sharers > 1 and "s" or ""
+    local extra, ranks = with_gradients and " and their gradients" or "", check.counted(sharers, "rank")
     local name, shape = largest.name, check.shape_text(largest.shape)
-    core.fail(message:format(extra, needed, device, free, sharers, plural, name, shape), "memory")
+    core.fail(message:format(extra, needed, device, free, ranks, name, shape), "memory")
   end
   return bytes
 end
@@ -253,7 +253,7 @@ function Store:confirm(graph)
   if count > 0 then
     local hint = "every rank must make the same parameters, from the same initial values; "
       .. "let nothing depend on the rank or the clock"
-    core.handshake(0, hash, ("making %d parameter%s"):format(count, count > 1 and "s" or ""), hint)
+    core.handshake(0, hash, "making " .. check.counted(count, "parameter"), hint)
   end
   for _, spec in ipairs(graph.params) do
     self.unconfirmed[spec.name] = nil

@@ -30,7 +30,7 @@ function trainable.binding(options, graph, store)
   local params = reaching(graph)
   if #params == 0 then
     local message = "step: none of the model's %d parameters is trainable and reaches the loss; "
-      .. "look at `trainable` and ms.detach, or use evaluate"
+      .. "check `trainable` and ms.detach, or use evaluate"
     check.fail(message, #graph.params)
   end
   local binding = { scope = store.scope, sharding = store.sharding, params = params, dtype = options.dtype }
@@ -45,9 +45,9 @@ end
 function trainable.check(self, graph)
   for _, spec in ipairs(reaching(graph)) do
     if not self.optimizer:has(spec.name) then
-      local message = "step: this batch trains '%s', which the first one did not; the first step fixes the optimizer's "
-        .. "parameters, so prepare with a batch that reaches them all, or use a second Trainer with scope = "
-        .. "this.scope. If the model has changed, call trainer:set_model"
+      local message = "step: this batch trains '%s', which the first one did not; the first step sets the optimizer's "
+        .. "parameters, so prepare with a batch that uses them all, or use a second Trainer with scope = "
+        .. "trainer.scope. If the model has changed, call trainer:set_model"
       check.fail(message, spec.name)
     end
   end

@@ -15,7 +15,7 @@ Optimizer.__index = Optimizer
 ---@return ms.OptimizerSettings
 function Optimizer:settings(binding)
   if self.options.update and binding.shard and not binding.sharding then
-    local message = "%s: its rule takes whole tensors, so its state cannot be sharded apart from its parameters; in "
+    local message = "%s: its update needs whole tensors, so its state can only be sharded with the parameters; in "
       .. "place of shard_optimizer (--use-distributed-optimizer), give shard_parameters (--fsdp)"
     check.fail(message, self.method)
   end

@@ -52,7 +52,7 @@ return function(marks, flops, count)
     end
   end
   if not best[count - 1][#marks] then
-    check.fail("the layers' stage options must rise, and leave a layer for each of the %d stages", count)
+    check.fail("the layers' stage options must increase, and leave a layer for each of the %d stages", count)
   end
   local stages, last = { 0 }, #marks
   for stage = count - 1, 0, -1 do

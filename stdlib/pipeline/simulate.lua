@@ -206,7 +206,7 @@ return function(schedule, shape)
   end
   local stage_count = shape.size * shape.chunks
   if shape.microbatches > MOST_PASSES // stage_count then
-    local message = "%d microbatches on %d stages pass the limit of %d for their product; use larger microbatches"
+    local message = "%d microbatches x %d stages is above the limit of %d; use larger microbatches"
     check.fail(message, shape.microbatches, stage_count, MOST_PASSES)
   end
   local made, peaks, chunks, owners = core.new_schedule(shape.size, stage_count, shape.microbatches), {}, {}, nil

@@ -198,7 +198,7 @@ function charts.memory(timelines, result)
   end
   if room > 0 and room <= top then
     body[#body + 1] = ('<path d="M%d %.1fh%d" stroke="#c43c39" stroke-dasharray="6 4"/>'):format(LEFT, y_of(room), PLOT)
-    entries[#entries + 1] = { "what a rank has", "#c43c39" }
+    entries[#entries + 1] = { "available", "#c43c39" }
   end
   legend(body, entries)
   return svg(TOP + height + BOTTOM, "Memory in use over the step", body)

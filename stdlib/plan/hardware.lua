@@ -124,7 +124,7 @@ local function read(path)
   end
   local text = core.read_file(path, MOST_BYTES):gsub("^\u{FEFF}", "")
   if text:find "\0" then
-    check.fail("--hardware: '%s' has zero bytes, as UTF-16 does; save it as UTF-8", path)
+    check.fail("--hardware: '%s' contains NUL bytes, as UTF-16 does; save it as UTF-8", path)
   end
   local chunk, problem = load(text, "@" .. path, "t", { math = math })
   local given = (chunk or check.fail("--hardware: '%s' is not Lua text: %s", path, problem))()

@@ -32,16 +32,16 @@ local plan = {}
 local LAYOUTS, EXIT_INTERRUPTED = 10, 130
 local FLAGS = {
   "Flags, which come before SCRIPT",
-  { "-n", { "integer", 1, min = 1, max = 1 << 20 }, "Ranks" },
-  { "--hardware", { "string", "here" }, "a100, h100, h200, here for this machine, or a Lua file" },
-  { "--search", rules.SWITCH, "Also rank the layouts that fit" },
-  { "--json", rules.SWITCH, "Print the plan for programs" },
-  { "--html", rules.TEXT, "Write it to this file too, with pictures" },
+  { "-n", { "integer", 1, min = 1, max = 1 << 20 }, "Number of ranks" },
+  { "--hardware", { "string", "here" }, "a100, h100, h200, a Lua file, or here to measure this machine" },
+  { "--search", rules.SWITCH, "Also list the fastest layouts that fit" },
+  { "--json", rules.SWITCH, "Print the plan as JSON" },
+  { "--html", rules.PATH, "Also write the plan to this file, with charts" },
   { "--help -h", rules.SWITCH, "Show this text" },
 }
 local COMMAND = {
   usage = "moonshard plan -n RANKS [FLAGS...] SCRIPT [ARGS...]",
-  description = "Gives a script's memory, traffic and speed on any number of ranks, without running a step.",
+  description = "Predicts a script's memory, traffic and speed on any number of ranks, without running a step.",
   groups = { FLAGS },
   ignored = "",
   elsewhere = function(flag)

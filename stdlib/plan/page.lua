@@ -104,9 +104,9 @@ function page.render(result, tracks)
   local seconds = close_up(timelines[1])
   if seconds then
     seconds = math.max(seconds, close_up(timelines[#timelines]) or 0)
-    add(element("h2", "Its start"), charts.schedule(timelines, seconds))
+    add(element("h2", "The start of the schedule"), charts.schedule(timelines, seconds))
   end
-  caption = "What is in use. A rank allocates its total once, and keeps it."
+  caption = "Memory in use during a step. A rank allocates its total once, and keeps it."
   add(element("h2", "Memory"), charts.memory(timelines, result), element("p", caption))
   add(tabulate(text.memory(result)))
   caption = text.search(result) or "Add --search to compare it with the fastest layouts that fit."

@@ -74,11 +74,11 @@ function text.summary(plan, hardware)
   local l, room = plan.layout, hardware.memory - hardware.reserved
   local batches = ("%s of %d"):format(counted(l.microbatches, "microbatch", "microbatches"), l.micro_batch_size)
   local shape = ("%s on %s: %s"):format(counted(l.ranks, "rank"), hardware.name, layouts.text(l.ranks, l))
-  local time = plan.use .. ": %s and %s MFU, as predicted"
+  local time = plan.use .. ": %s and %s MFU (predicted)"
   local lines = {
     ("%s, %s, %s"):format(counted(plan.parameters, "parameter"), shape, batches),
     "flags: " .. plan.flags,
-    ("memory: %s on the fullest rank%s, which %s the %s that it has"):format(
+    ("memory: %s on the fullest rank%s, which %s the %s available"):format(
       core.bytes_text(plan.peak_bytes),
       plan.scratch_bytes > 0 and (" and %s of scratch for %s"):format(
         core.bytes_text(plan.scratch_bytes),
@@ -157,7 +157,8 @@ function text.notes(plan, hardware)
   local lines = { table.unpack(plan.gathers) }
   local slower = hardware.attention_efficiency / hardware.plain_attention_efficiency
   if plan.plain_attention and slower > 1 then
-    local note = "attention takes the plain path, %.0f times as slow: it is float32, has heads over 256 or was told to"
+    local note = "attention takes the plain, unfused path, %.0f times as slow; the fused ones need --bf16 or --fp16, "
+      .. "a head size of at most 256, and no --attention plain"
     lines[#lines + 1] = note:format(slower)
   end
   return lines
@@ -168,7 +169,7 @@ end
 function text.search(result)
   local found = result.search
   if found and found.layouts[1] then
-    local line = "the fastest layouts that fit (%s may, and the %d most promising were planned in full):"
+    local line = "the fastest layouts that fit (%s candidates, of which the %d most promising were planned in full):"
     return line:format(text.count(found.estimated), found.planned)
   elseif found then
     return "no layout fits on these ranks" .. (found.problem and "; one was refused: " .. found.problem or "")

@@ -123,8 +123,8 @@ function profile.finish(given)
   local own = { runs = totals.runs, seconds = totals.seconds }
   own.by_op, own.by_line = ranked(totals.by_op), ranked(totals.by_line)
   if not quiet then
-    local runs = own.runs .. (own.runs == 1 and " run" or " runs")
-    local warm = totals == done.later and ", without each program's first" or ""
+    local runs = check.counted(own.runs, "run")
+    local warm = totals == done.later and ", not counting warm-up runs" or ""
     ms.print(("profile of rank 0: %s%s, in %.1f ms\n"):format(runs, warm, 1000 * own.seconds))
     ms.print(tabulate("op", own.by_op, own.seconds) .. "\n\n" .. tabulate("line and scope", own.by_line, own.seconds))
   end

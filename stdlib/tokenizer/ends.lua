@@ -145,4 +145,13 @@ function ends.settle(tokenizer, claims)
   end
 end
 
+---Raises if the tokenizer's files name an EOS token that it lacks.
+---@param tokenizer ms.Tokenizer
+---@param user string what needs the token
+function ends.check(tokenizer, user)
+  if tokenizer.bad_eod then
+    check.fail("%s needs an EOS token, but %s; fix that, or give --eod-id", user, tokenizer.bad_eod)
+  end
+end
+
 return ends

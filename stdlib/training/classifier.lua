@@ -30,7 +30,7 @@ local TAKEN = [[ data_path split train_data_path valid_data_path test_data_path 
 local function segments_of(args)
   local model, path = args.loaded.model, args.loaded.path
   if not (model and models.rules(model.family).task) then
-    check.fail("'%s' holds a %s model, which has no head for classes; load an encoder", path, args.model)
+    check.fail("'%s' holds a %s model, which cannot take a classification head; load an encoder", path, args.model)
   elseif args.lacks_tokenizer and not ms.mesh().pretended then
     check.fail("'%s' has a vocabulary of %d but no tokenizer; give --tokenizer", path, args.vocab_size)
   elseif args.text_keys and args.text_keys[3] then
@@ -43,7 +43,7 @@ end
 ---@param segments ms.data.Segments
 local function report_cuts(args, segments)
   if segments.cut > 0 then
-    local message = "%d of the records are above --seq-length %d, so the model sees only their start"
+    local message = "%d of the records are longer than --seq-length %d, and are truncated"
     ms.notice(message:format(segments.cut, args.seq_length))
   end
 end
@@ -66,14 +66,14 @@ local function open_sources(args)
   for _, part in ipairs(folder.PARTS) do
     local blend = args.data_parts and args.data_parts[part] or not args.data_parts and { paths = args.data_path } or {}
     if blend.weights or args.data_weights then
-      check.fail "each labelled record is used once in a pass, so the paths take no weights; leave them out"
+      check.fail "each labelled record is used once per epoch, so the paths take no weights; leave them out"
     end
     for _, path in ipairs(blend.paths or {}) do
       local found, name = folder.read(path, nil) or { files = { path } }, ("'%s'"):format(path)
       if found.parts and found.parts[part] then
-        add(found.parts[part], ("the %s part of %s"):format(part, name), part)
+        add(found.parts[part], folder.split_name(part, name), part)
       elseif found.parts and (args.data_parts or part == "train") then
-        check.fail("%s is split by the names of its files, and none is for the %s part; name the files", name, part)
+        check.fail("%s is split by file names, but has no %s file; give the files' paths", name, part)
       elseif not found.parts and (args.data_parts or part == "train") then
         add(found.files, name, args.data_parts and part)
       end
@@ -150,11 +150,11 @@ local function tokenize(args, sources, classes, segments)
     is_cut = is_cut or not source.part
   end
   if not spools.train then
-    check.fail("%s has no good record to train on", sources[1].records.name)
+    check.fail("%s has no valid record to train on", sources[1].records.name)
   elseif args.given.split and not is_cut then
-    check.fail "the data is split by the names of its files, so --split has nothing to cut; leave it out"
+    check.fail "the data is already split by file names, so --split has no effect; leave it out"
   elseif is_cut and args.split[2] > 0 and not spools.validation then
-    ms.notice(("no class has records enough for --split %s to hold one out"):format(table.concat(args.split, ",")))
+    ms.notice(("no class has enough records for --split %s to hold one out"):format(table.concat(args.split, ",")))
   end
   return spools, histogram
 end
@@ -238,7 +238,7 @@ function classifier.datasets(args)
     end
   end
   if not args.data_path then
-    check.fail "give --data-path or --train-data-path a table or JSON Lines of texts and labels"
+    check.fail "there is no data; give --data-path or --train-data-path a table or JSON Lines file of texts and labels"
   elseif ms.mesh().pretended then
     return blank_datasets(args)
   end

@@ -135,7 +135,7 @@ local function split_paths(args, members)
     end
   end
   if args.given.split and not is_cut then
-    local message = "'%s' is split by the names of its files, so --split has nothing to cut; leave it out"
+    local message = "'%s' is already split by file names, so --split has no effect; leave it out"
     check.fail(message, args.data_path[1])
   end
 end
@@ -162,9 +162,9 @@ end
 ---@param wanted boolean
 local function check_preferences(corpus, wanted)
   if corpus.kind == "preference" and not wanted then
-    check.fail("%s holds preferences, which the script dpo trains on; run that in place of this one", corpus.name)
+    check.fail("%s holds preference pairs; train on them with the script dpo", corpus.name)
   elseif wanted and corpus.kind ~= "preference" and not corpus.blank then
-    local message = "%s holds %s, and no preferences with 'chosen' and 'rejected'; train on it with the script finetune"
+    local message = "%s holds %s, not preferences with 'chosen' and 'rejected'; train on it with the script finetune"
     check.fail(message, corpus.name, corpus.pairs and paired.noun(corpus) or "text")
   end
 end
@@ -236,7 +236,7 @@ local function shortfall(args, name, member)
   elseif not part.pairs and length.room(args, part) >= args.seq_length then
     return nil
   end
-  local start = ("%s is too short: --split %s gives the %s part"):format(
+  local start = ("%s is too short: --split %s gives the %s split"):format(
     whole and whole.name,
     table.concat(args.split, ","),
     name
@@ -244,7 +244,7 @@ local function shortfall(args, name, member)
   if part.pairs and part.documents == 0 then
     return ("%s none of its %d %s"):format(start, whole and whole.documents, paired.noun(part))
   elseif part.pairs then
-    return ("every %s of %s is above the length %d"):format(part.kind or "pair", part.name, args.seq_length)
+    return ("every %s of %s is longer than %d tokens"):format(part.kind or "pair", part.name, args.seq_length)
   end
   local needed = (args.model == "t5" and 2 or 1) * args.seq_length + 1
   local size = whole and ("%s %d of its %d"):format(start, part.size, whole.size)

@@ -73,7 +73,7 @@ end
 function export.check(args, model, plan)
   local loaded = args.loaded
   if args.export_adapter and loaded and loaded.adapter then
-    local message = "the new adapters would be trained on top of '%s', so alone they would not fit its model; give "
+    local message = "the new adapters would be trained on top of '%s', so they would not work alone; give "
       .. "--export in place of --export-adapter, or --load a model with that adapter merged by `moonshard convert`"
     check.fail(message, loaded.adapter)
   end

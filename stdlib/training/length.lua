@@ -50,7 +50,7 @@ function length.settle(args, parts)
   if pair and args.pack then
     local filled = parts[1].corpus.size // (PACKED_STEPS * duration.batch_size(args))
     args.seq_length = math.max(pair, math.min(args.seq_length, filled))
-    ms.notice(("--seq-length is %d, for rows of whole %ss"):format(args.seq_length, kind))
+    ms.notice(("--seq-length is %d, for packing whole %ss"):format(args.seq_length, kind))
   elseif pair and pair >= (text or 0) then
     ms.notice(("--seq-length is %d, to fit the longest %s that the model has room for"):format(pair, kind))
     args.seq_length = pair

@@ -134,7 +134,7 @@ local function settle_new(args)
     is_llama = is_llama and typed[option] == value
   end
   if args.use_lf_gate and not (is_llama or args.model == "yuan") then
-    check.fail "--use-lf-gate needs Llama's parts; give --model yuan, or flags for SwiGLU, RMSNorm, rope and no bias"
+    check.fail "--use-lf-gate needs Llama's layers; give --model yuan, or flags for SwiGLU, RMSNorm, rope and no bias"
   elseif args.use_lf_gate then
     is_llama, owner = false, "--use-lf-gate"
   end
@@ -190,12 +190,12 @@ function model.settle(args, strict)
     settle_new(args)
   end
   if args.model == "xl" and (args.mem_length or 0) > args.max_position_embeddings then
-    local message = "a token sees at most %d keys, the model's --max-position-embeddings, so some of --mem-length %d "
+    local message = "a token attends to at most %d keys (--max-position-embeddings), so some of --mem-length %d "
       .. "is never read"
     core.notice(message:format(args.max_position_embeddings, args.mem_length))
   end
   if args.pipeline_model_parallel_split_rank and args.model ~= "t5" then
-    local message = "--pipeline-model-parallel-split-rank says where a decoder follows an encoder, as in t5 but not %s"
+    local message = "--pipeline-model-parallel-split-rank is for an encoder-decoder model such as t5, not %s"
     check.fail(message, args.model)
   end
 end
@@ -205,16 +205,16 @@ end
 function model.fit_tokenizer(args)
   args.grown = args.resumed and args.loaded.recipe.grown or nil
   if args.loaded and not (args.pretrained or args.resumed or tokenizers.keeps_ids(args)) then
-    check.fail("the tokenizer has other ids than that of '%s', which would make nonsense of them", args.loaded.path)
+    check.fail("the tokenizer's ids differ from those that '%s' was trained with; use its own", args.loaded.path)
   elseif not (args.pretrained and args.loaded.model) then
     return
   end
   local size = tokenizers.tokenizer(args).size
   if not tokenizers.keeps_ids(args) then
-    core.notice(("the tokenizer has other ids than that of '%s', which must learn them anew"):format(args.loaded.path))
+    core.notice(("the tokenizer's ids differ from those of '%s', which must relearn them"):format(args.loaded.path))
   end
   if args.tokenizer_files and size > args.vocab_size then
-    core.notice(("the token table grows from %d to the tokenizer's %d rows"):format(args.vocab_size, size))
+    core.notice(("the embedding grows from %d to the tokenizer's %d rows"):format(args.vocab_size, size))
     args.vocab_size, args.grown = size, true
   end
 end
@@ -260,7 +260,7 @@ local function config_of(args)
   end
   if args.ep > 1 and not o.experts then
     local instead = loaded and "" or ", or give --num-experts"
-    check.fail("--ep %d shares out experts, and this model has none; use --ep 1%s", args.ep, instead)
+    check.fail("--ep %d needs experts, and this model has none; use --ep 1%s", args.ep, instead)
   end
   o.dropout, o.attention_dropout, o.memory = args.hidden_dropout, args.attention_dropout, args.mem_length
   if args.given.hidden_dropout and not args.no_embedding_dropout then

@@ -42,7 +42,7 @@ function recipe.of_save(source)
 end
 
 ---Fills in the defaults that depend on something. Since that may have changed, a resumed run takes them from its save.
----`args.defaulted` becomes the set of those that were worked out anew.
+---`args.defaulted` becomes the set of those that were not taken from the save.
 ---@param args table
 ---@param list table[] groups
 function recipe.fill_defaults(args, list)
@@ -151,9 +151,9 @@ local function check_same_run(args, saved, now, is_finished)
     has_other_data = args.data_path and saved.data.train ~= now.data.train
   end
   if has_other_data and is_finished then
-    check.fail("'%s' has ended, so resuming it would not train on this other data; %s", path, NEW_RUN)
+    check.fail("the run in '%s' has finished, so it would not train on this new data; %s", path, NEW_RUN)
   elseif has_other_data and saved.data and args.epochs then
-    check.fail("'%s' has spent part of --epochs on other data; give that data, or, %s", path, NEW_RUN)
+    check.fail("'%s' is partway through --epochs on different data; give that data, or, %s", path, NEW_RUN)
   elseif saved.pretrained and args.pretrained_checkpoint and saved.pretrained ~= plain(args.pretrained_checkpoint) then
     local message = "'%s' started from '%s', so --pretrained-checkpoint %s would not be read; leave it out, or start "
       .. "a new run in another folder"
@@ -177,7 +177,7 @@ end
 function recipe.compare(args, is_finished)
   local saved, now, lines = args.loaded.recipe, recipe.of(args), {}
   if saved.data and saved.flags.data_path and not args.data_path then
-    check.fail("'%s' would go on with the built-in text in place of its data; give --data-path", args.loaded.path)
+    check.fail("'%s' would resume on the built-in text instead of its own data; give --data-path", args.loaded.path)
   end
   check_tokenizer(args, saved, now)
   check_same_run(args, saved, now, is_finished)
@@ -190,11 +190,11 @@ function recipe.compare(args, is_finished)
   end
   for part, fingerprint in sorted.pairs(saved.data or {}) do
     if now.data and now.data[part] and now.data[part] ~= fingerprint then
-      lines[#lines + 1] = ("the %s data has other contents"):format(PARTS[part] or part)
+      lines[#lines + 1] = ("the %s data has changed"):format(PARTS[part] or part)
     end
   end
   if not saved.tokenizer and args.data_path then
-    core.notice(("'%s' has no fingerprint of its data, so a change in that is not seen"):format(args.loaded.path))
+    core.notice(("'%s' has no fingerprint of its data, so changes to it go undetected"):format(args.loaded.path))
   end
   if lines[1] then
     core.notice(("this run differs from the one that it resumes:\n  %s"):format(table.concat(lines, "\n  ")))

@@ -57,9 +57,9 @@ function samples.check_flags(args)
   end
   local shortest = ({ bert = 5, t5 = 3 })[args.model] or 1
   if samples.are_streams(args) and (args.rampup_batch_size or args.data_path and #args.data_path > 1) then
-    check.fail "each row of this model reads on through one text, so it takes no blend and no --rampup-batch-size"
+    check.fail "this model carries state between batches, so it takes no blend and no --rampup-batch-size"
   elseif samples.are_streams(args) and args.batch_stages then
-    check.fail "each row of this model reads on through one text, so it takes no --step-batch-size-schedule"
+    check.fail "this model carries state between batches, so it takes no --step-batch-size-schedule"
   elseif args.fim_rate > 0 and (hides or args.pack or samples.are_streams(args)) then
     check.fail "--fim-rate is for a causal model whose samples are separate windows of text; leave it out"
   elseif args.given.fim_spm_rate and not args.given.fim_rate then
@@ -83,11 +83,10 @@ function samples.of(args, corpus, shuffle, rows, long_pairs)
   local o = { length = args.seq_length, seed = args.seed, shuffle = shuffle, vocabulary = args.vocab_size }
   local loaded = args.loaded and args.loaded.model or {}
   if loaded.task == "sequence" then
-    local message = "'%s' holds a classifier, so text gives it no loss; train it with classify, and apply it with label"
+    local message = "'%s' holds a classifier, not a language model; train it with classify, and apply it with label"
     check.fail(message, args.loaded.path)
   elseif loaded.masked_lm == false then
-    local message = "'%s' holds a BERT with no masked-LM head, so text gives it no loss; give it to classify, or write "
-      .. "a script for it"
+    local message = "'%s' holds a BERT with no masked-LM head, so it has no loss on plain text; train it with classify"
     check.fail(message, args.loaded.path)
   end
   local ids = placed_ids(args)

@@ -84,19 +84,21 @@ function schedule.settle(args)
   end
   local text = ("the schedule differs from that in '%s':\n  %s\n"):format(args.loaded.path, table.concat(lines, "\n  "))
   if not (args.override_opt_param_scheduler or args.use_checkpoint_opt_param_scheduler) then
-    local advice = "lengths are steps x --global-batch-size, and the decay ends with the run by default; give the same "
-      .. "flags, or choose with --override-opt_param-scheduler or --use-checkpoint-opt_param-scheduler; "
-      .. "to start a new run from these weights, give --finetune"
+    local advice = "samples are steps x --global-batch-size, and by default the decay ends at the last step. "
+      .. "Give the same flags, or add one of these:\n"
+      .. "  --override-opt_param-scheduler        to follow the new schedule, as when training for longer\n"
+      .. "  --use-checkpoint-opt_param-scheduler  to keep the saved schedule\n"
+      .. "  --finetune                            to start a new run from these weights"
     check.fail("%s%s", text, advice)
   elseif args.use_checkpoint_opt_param_scheduler and has_ended(saved, args.loaded.samples) then
-    check.fail("%sthe saved one has ended at a rate of 0, so nothing would be learned; %s", text, EXTEND)
+    check.fail("%sthe saved schedule has ended at a learning rate of 0, so nothing would be learned; %s", text, EXTEND)
   end
   if args.override_opt_param_scheduler then
     ms.notice(text .. "following the flags")
     return wanted
   end
   local stalls = wanted.lr_decay_samples > saved.lr_decay_samples and has_ended(saved, saved.lr_decay_samples)
-  local ending = (", whose rate is 0 after %.15g samples; to learn on, %s"):format(saved.lr_decay_samples, EXTEND)
+  local ending = (", whose rate is 0 after %.15g samples; to keep learning, %s"):format(saved.lr_decay_samples, EXTEND)
   ms.notice(text .. "following the checkpoint" .. (stalls and ending or ""))
   return saved
 end

@@ -38,7 +38,7 @@ function setup.init(args)
   options.deadline = args.distributed_timeout_minutes and 60 * args.distributed_timeout_minutes
   local length = args.seq_length
   if length and (args.cp or 1) > length then
-    check.fail("--cp %d leaves ranks with none of --seq-length %d; use --cp %d or less", args.cp, length, length)
+    check.fail("--cp %d is more than --seq-length %d; use --cp %d or less", args.cp, length, length)
   end
   local mesh, shards = ms.init(options), args.fsdp_size or 1
   prepare_for_fewer_ranks(args, mesh)
@@ -98,7 +98,7 @@ local function load(args, trainer)
     recipe.compare(args, is_finished)
     keeps_optimizer = is_finished or not args.no_load_optim
     if not keeps_optimizer then
-      ms.notice "--no-load-optim starts the moments, the loss scale and the schedules anew, as in Megatron"
+      ms.notice "--no-load-optim resets the optimizer state, the loss scale and the schedules, as in Megatron"
     end
     if not (is_finished or args.save or args.export or args.export_adapter) then
       ms.notice "without --save, what this run adds will not be kept"
@@ -146,7 +146,7 @@ local function advise_reproducible(args)
   local size, dp = duration.batch_size(args), ms.mesh().dp.size
   local microbatches = -(-size // args.micro_batch_size)
   if not args.global_batch_size then
-    ms.notice(("the global batch follows dp; give --global-batch-size %d to get these bits on another"):format(size))
+    ms.notice(("the batch size depends on dp; give --global-batch-size %d to reproduce this run"):format(size))
   elseif microbatches < dp then
     local message = "only %d of %d dp ranks get rows, since --reproducible gives each whole microbatches; lower "
       .. "--micro-batch-size"

@@ -1,19 +1,20 @@
 -- The flags of a script that tunes a published model: what it exports, and LoRA.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local rules = require "moonshard.training.flags.rules"
 
 local tuning = {}
 
 local DTYPE = { "string", choices = check.FLOAT_NAMES }
 
 local FLAGS = {
-  { "--export", { "string" }, "A new folder for the result, in Hugging Face's format", neutral = true },
-  { "--export-adapter", { "string" }, "A new folder for the adapters alone, in PEFT's format", neutral = true },
-  { "--export-dtype", DTYPE, "Their weights' type", neutral = true },
-  { "--lora-rank", { "integer", min = 1 }, "Freeze the model, and train adapters of this rank", fixed = true },
-  { "--lora-alpha", { "number", above = 0 }, "Scales them by this over the rank (twice the rank)", neutral = true },
-  { "--lora-dropout", { "number", min = 0, below = 1 }, "Dropout on their inputs (0)" },
-  { "--lora-targets", { "string" }, "Those to adapt, as in query experts (every linear)", args = "+", fixed = true },
+  { "--export", rules.PATH, "Export the result to this new folder, in Hugging Face format", neutral = true },
+  { "--export-adapter", rules.PATH, "Export only the adapters to this new folder, for PEFT", neutral = true },
+  { "--export-dtype", DTYPE, "Data type of the exported weights", neutral = true },
+  { "--lora-rank", { "integer", min = 1 }, "Freeze the model, and train LoRA adapters of this rank", fixed = true },
+  { "--lora-alpha", { "number", above = 0 }, "Adapters are scaled by alpha / rank (twice the rank)", neutral = true },
+  { "--lora-dropout", { "number", min = 0, below = 1 }, "Dropout on the adapters' inputs (0)" },
+  { "--lora-targets", { "string" }, "Layers to adapt, such as query (all linears)", args = "+", fixed = true },
 }
 
 ---The `flags` of training.parse for a script that tunes a model: its own, and those for exports and LoRA.

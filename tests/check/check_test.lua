@@ -142,7 +142,7 @@ t.test("a model that depends on the mesh differs, also through a kept table and 
     end }
     pcall(trainer.step, trainer, { x = ms.randn({ 4, 3 }, { seed = 1 }) })]]
   differs(check(2, script(text:format(2, "dp.size"))), ".lua:5: the first tensor that differs")
-  differs(check(2, script(text:format("4 // ms.world_size()", 1))), "'fit.weight' as [4, 3] there, but as [2, 3]")
+  differs(check(2, script(text:format("4 // ms.world_size()", 1))), "'fit.weight' as [4, 3] on one rank, but as [2, 3]")
 end)
 
 t.test("replicas that have drifted apart are named, however slightly", function()

@@ -89,7 +89,7 @@ t.test("going back to an earlier save prunes none of the later ones", function()
   launch(flags, paths)
   t.fails(function()
     launch(flags, paths)
-  end, "which this launch does not follow")
+  end, "but this launch did not resume from it")
 end)
 
 t.test("a folder for the best save outlasts a crash that came after it", function()

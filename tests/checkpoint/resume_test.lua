@@ -54,12 +54,12 @@ t.test("other data is announced, moved data is not other, and none is an error",
   local paths = { DIR = t.path(), TEXT = t.file(text(30)), MOVED = t.file(text(30)) }
   local flags = SIZES .. RESUME .. "--train-iters 9 --exit-interval 1 "
   launch(flags .. "--data-path TEXT", paths)
-  assert(not select(3, launch(flags .. "--data-path MOVED", paths)):find "other contents")
+  assert(not select(3, launch(flags .. "--data-path MOVED", paths)):find "data has changed")
   core.write_file(paths.MOVED, text(30):upper())
-  t.contains(select(3, launch(flags .. "--data-path MOVED", paths)), "the training data has other contents")
+  t.contains(select(3, launch(flags .. "--data-path MOVED", paths)), "the training data has changed")
   t.fails(function()
     launch(flags, paths)
-  end, "built-in text in place of its data")
+  end, "built-in text instead of its own data")
 end)
 
 t.test("another tokenizer is an error, also under the same name", function()
@@ -78,7 +78,7 @@ t.test("another tokenizer is an error, also under the same name", function()
   assert(said:find "resuming" and not said:find "differs", said)
   paths.NEW = t.path()
   said = select(3, launch(flags .. "--tokenizer TOKENIZER --finetune --save NEW", paths))
-  t.contains(said, "the tokenizer has other ids")
+  t.contains(said, "the tokenizer's ids differ")
 end)
 
 t.test("a typed flag is obeyed or refused, whatever was saved", function()
@@ -93,7 +93,7 @@ t.test("a typed flag is obeyed or refused, whatever was saved", function()
   t.equal({ scale "--initial-loss-scale 4 --loss-scale-window 1 --init-method-std 0.5" }, { 8, 0.5 })
   for more, reason in pairs {
     ["--optimizer sgd"] = "was trained with adamw",
-    ["--train-iters 9 --use-checkpoint-opt_param-scheduler"] = "has ended at a rate of 0",
+    ["--train-iters 9 --use-checkpoint-opt_param-scheduler"] = "has ended at a learning rate of 0",
     ["--muon-momentum 0.5"] = "--muon-momentum has no effect with --optimizer adam",
   } do
     t.fails(function()

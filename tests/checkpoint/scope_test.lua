@@ -62,7 +62,7 @@ t.test("a scope that a save could not hold, or that one does not fit, is refused
   save()
   t.fails(function()
     ms.checkpoint.load_scope(dir, (build({}, 3)))
-  end, "'half' is [5, 67] there, but [5, 3] here")
+  end, "'half' is [5, 67] in the checkpoint, but [5, 3] in the model")
   t.fails(function()
     ms.checkpoint.load_scope(dir, ms.Scope())
   end, "run the startup program")

@@ -48,7 +48,7 @@ t.test("--load needs a checkpoint, unless it is --save", function()
     ["--finetune --load SAME --save DIR"] = "give --pretrained-checkpoint",
     ["--pretrained-checkpoint OTHER --load DIR --save DIR"] = "check --pretrained-checkpoint",
     ["--pretrained-checkpoint HF --load OTHER --save DIR"] = "check --load",
-    ["--load HF --save HF"] = "saves there would hide",
+    ["--load HF --save HF"] = "holds another program's model",
     ["--save Makefile/saves"] = "cannot make the folder 'Makefile'",
   } do
     t.fails(function()

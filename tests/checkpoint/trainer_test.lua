@@ -183,7 +183,10 @@ t.test("a model that does not fit is an error that lists the differences, and ch
   local other <close> = support.trainer { model = support.model(changes) }
   other:prepare(batch(0))
   local before = state(other)
-  local listed = { "'block1.mlp.up.weight' is [48, 12] there, but [20, 12] here", "`heads` is 6 there, but 2 here" }
+  local listed = {
+    "'block1.mlp.up.weight' is [48, 12] in the checkpoint, but [20, 12] in the model",
+    "'heads' is 6 in the checkpoint, but 2 in the model",
+  }
   listed[3], listed[4] = "'head.weight' [19, 12] is only in the model", "'block2.norm1.weight' [12] is not in the model"
   t.fails(function()
     other:load(dir)
@@ -262,7 +265,7 @@ t.test("what no shape shows is announced, and adapters are not dropped from a re
   t.contains(support.notices(function()
     other:load(dir, { weights_only = true })
     other:prepare(batch(1))
-  end), "`rope_theta` is 10000", "but 50", "epsilon")
+  end), "'rope_theta' is 10000", "but 50", "epsilon")
 end)
 
 t.test("a copy in another dtype comes from the masters", { ranks = 2 }, function()

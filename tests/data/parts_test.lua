@@ -68,7 +68,7 @@ t.test("a split that is unclear, or that contradicts --split, is refused", funct
   for cause, words in pairs {
     ["all.jsonl' is not"] = { support.folder { ["train.jsonl"] = A, ["test.jsonl"] = C, ["all.jsonl"] = A .. C } },
     ["has no train file"] = { support.folder { ["test.jsonl"] = C } },
-    ["--split has nothing to cut"] = { folder, "--split", "9,1" },
+    ["--split has no effect"] = { folder, "--split", "9,1" },
     ["would train on"] = { folder .. "/test.jsonl", folder .. "/train.jsonl" },
     ["--json-keys says how to read"] = { support.FIXTURES .. "wide", "--json-keys", "a" },
     ["--long-pairs is for prompts"] = { t.file "text", "--long-pairs", "cut" },
@@ -121,7 +121,7 @@ t.test("the default split takes a small file", function()
   t.equal(members(parse("--seq-length 50 --data-path", t.file(("a"):rep(200)))), { train = { a = 3 } })
   t.fails(function()
     members(parse("--split 99,1 --data-path", t.file(A)))
-  end, "gives the validation part none of its 5 pairs")
+  end, "gives the validation split none of its 5 pairs")
 end)
 
 local function with_limit(limit, flags, ...)

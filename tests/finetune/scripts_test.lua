@@ -124,8 +124,8 @@ t.test("a resume that would not do what its command says is refused", function()
     t.contains(result.stderr, reason)
   end
   run(1, "finetune", first, text, base, saves, saves)
-  refused("would not train on this other data", "--epochs 0.001 --data-path %s", other)
-  refused("part of --epochs on other data", "--epochs 1 --data-path %s", other)
+  refused("would not train on this new data", "--epochs 0.001 --data-path %s", other)
+  refused("partway through --epochs on different data", "--epochs 1 --data-path %s", other)
   refused("--lora-targets was value, and is now query", "--lora-targets query")
   refused("would not be read", "--pretrained-checkpoint %s", published())
   refused("could never reach its --export", "--exit-interval 5")
@@ -209,7 +209,7 @@ t.test("mistakes are reported before any training", function()
     { "finetune", "--data-path %s --load %s --export " .. base, base, "empty" },
     { "finetune", "--data-path %s --load %s --export out/ --metrics out/steps.jsonl", "a folder to itself" },
     { "finetune", "--data-path %s --load %s --export " .. path .. "/out", "cannot" },
-    { "evaluate", "--data-path %s --load %s --tokenizer tests/tokenizer/fixtures/gpt2.json", "has other ids" },
+    { "evaluate", "--data-path %s --load %s --tokenizer tests/tokenizer/fixtures/gpt2.json", "ids differ" },
     { "evaluate", "--data-path %s", "give --load a model's folder" },
     { "evaluate", "--data-path %s --load %s --split 9,1", "unknown option '--split'" },
   } do

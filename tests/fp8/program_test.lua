@@ -101,7 +101,7 @@ t.test("the flags choose the precision, and those of Megatron that cannot be obe
   for flags, message in pairs {
     ["--fp8-margin 2"] = "--fp8-margin has no effect without --fp8",
     ["--fp8 --fp8-recipe tensorwise"] = "delayed",
-    ["--fp8 --no-fp8-wgrad"] = "all three products",
+    ["--fp8 --no-fp8-wgrad"] = "forward and backward",
     ["--fp8 --fp8-dot-product-attention"] = "and nothing else",
   } do
     t.fails(function()

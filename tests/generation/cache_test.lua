@@ -94,7 +94,7 @@ t.test("a cache that would give wrong results is refused", function()
     end, message)
   end
   refuses(trainer, { tokens = tokens:slice(2, 1, 4) }, "feed `positions`")
-  refuses(trainer, feeds(tokens:rows(1, 1), 1, 4), "other rows")
+  refuses(trainer, feeds(tokens:rows(1, 1), 1, 4), "rows differ")
   refuses(small(), feeds(tokens, 1, 4), "must come from this Trainer")
   cache:close()
   refuses(trainer, feeds(tokens, 1, 4), "closed")

@@ -57,7 +57,7 @@ t.test("an end token that the tokenizer lacks is an error where one is needed", 
   end
   t.fails(function()
     flagged("--tokenizer", folders.FIXTURES .. "llama3.json", "--eod-id", "341")
-  end, "--eod-id 341 is no id of the tokenizer")
+  end, "--eod-id 341 is out of range")
   t.equal(flagged("--vocab-size", "50257", "--eod-id", "50256").eod, 50256, "files of tokens need no tokenizer")
 end)
 

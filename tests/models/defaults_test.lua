@@ -56,7 +56,8 @@ t.test("--help shows the defaults that a script uses", function()
   local function help(script)
     return (t.run({ "run", script, "--help" }).stdout:gsub("%s+", " "))
   end
-  t.contains(help "finetune", "The peak (5e-5, or 5e-4 with LoRA)", "Transformer layers (the model's)", "longest pair")
-  t.contains(help "finetune", "attention weights (the model's)")
-  t.contains(help "pretrain_bert", "(lamb; adam with --lr", "(64 for a new model; else 8)", "Transformer layers (2)")
+  local finetune, bert = help "finetune", help "pretrain_bert"
+  t.contains(finetune, "learning rate (default: 5e-5, or 5e-4 with LoRA)", "layers (default: the model's)")
+  t.contains(finetune, "longest record", "attention weights (default: the model's)", "records (default: text)")
+  t.contains(bert, "(default: lamb; adam with --lr", "(default: 64 for a new model; else 8)", "layers (default: 2)")
 end)

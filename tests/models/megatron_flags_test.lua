@@ -283,7 +283,7 @@ end)
 t.test("--profile covers the steps after its start, and the timeout is the deadline", function()
   local folder = t.path()
   local flags = text .. "--train-iters 7 --profile --profile-step-start 2 --profile-step-end 5 --tensorboard-dir "
-  t.contains(select(2, support.train(1, { flags .. folder })), "profile of rank 0: 2 runs, without each")
+  t.contains(select(2, support.train(1, { flags .. folder })), "profile of rank 0: 2 runs, not counting")
   assert(#json.read(folder .. "/trace.json").traceEvents > 100)
   training.init(parse "--distributed-timeout-minutes 1.5 --device cpu")
   t.equal(require("moonshard.core").process().deadline, 90)
@@ -302,7 +302,7 @@ t.test("flags that would have no effect, or cannot work, are refused", function(
     ["--decoupled-min-lr 0.1"] = "has no effect without --decoupled-lr",
     ["--decoupled-lr 1e-5 --min-lr 1e-4"] = "--min-lr 0.0001 is above --decoupled-lr 1e-05",
     ["--flash-attn-drop 0.1"] = "has no effect without --use-flash-attn",
-    ["--use-lf-gate"] = "--use-lf-gate needs Llama's parts",
+    ["--use-lf-gate"] = "--use-lf-gate needs Llama's layers",
     ["--lf-conv2d-group 2"] = "--lf-conv2d-group",
     ["--norm-dtype RMSNorm --normalization LayerNorm"] = "conflict",
     ["--model yuan --apply-layernorm-1p"] = "--apply-layernorm-1p asks for zero_centered",
@@ -311,7 +311,7 @@ t.test("flags that would have no effect, or cannot work, are refused", function(
     ["--num-experts 4 --moe-expert-capacity-factor=1.5"] = "is not implemented: experts have no capacity",
     ["--deterministic-mode"] = "give --reproducible",
     ["--mock-data" .. text] = "--mock-data takes the place of --data-path",
-    ["--tokenizer-type NullTokenizer --mock-data"] = "goes with --vocab-size",
+    ["--tokenizer-type NullTokenizer --mock-data"] = "needs --vocab-size",
     ["--tokenizer-type NullTokenizer --vocab-size 300" .. text] = "NullTokenizer reads no text",
     ["--fim-spm-rate 0.5"] = "has no effect without --fim-rate",
     ["--fim-rate 0.5" .. text] = "needs the token <FIM_PREFIX>",

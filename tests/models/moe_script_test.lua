@@ -41,7 +41,7 @@ end)
 t.test("flags that would have no effect, or cannot work, are refused", function()
   for flags, message in pairs {
     ["--moe-router-topk 2"] = "--moe-router-topk has no effect without experts; add --num-experts",
-    ["--ep 2"] = "--ep 2 shares out experts, and this model has none; use --ep 1, or give --num-experts",
+    ["--ep 2"] = "--ep 2 needs experts, and this model has none; use --ep 1, or give --num-experts",
     ["--num-experts 2 --moe-router-topk 3"] = "a token cannot choose 3 of 2 experts",
     ["--num-experts 2 --model yuan"] = "--num-experts asks for experts = 2, not none",
     ["--num-experts 2 --moe-router-bias-update-rate 0.1"] = "without --moe-router-enable-expert-bias",
@@ -69,7 +69,7 @@ t.test("a run reports its loads, and resumes exactly without the flags that shap
     "--global-batch-size 10 --micro-batch-size 3 --split 90,10 --eval-iters 1 --load " .. folder .. data,
   })
   t.contains(stdout, "model: gpt, with 2 of 6 experts for each token", " left  balance_loss 1.0000  load_max ")
-  t.contains(stderr, "aux_loss takes the experts' shares from the whole step before")
+  t.contains(stderr, "aux_loss uses the experts' loads of the previous step")
   for _, key in ipairs { "loss", "grad_norm", "balance_loss", "load_min" } do
     t.equal(column(runs[3], key), { table.unpack(column(runs[1], key), 3) }, key)
   end

@@ -190,7 +190,7 @@ t.test("flags and texts that do not fit a family are refused by name", function(
     { "bert", "--eod-mask-loss", "--eod-mask-loss has no meaning" },
     { "bert", "--vocab-size 258", "needs 4 special tokens" },
     { "bert", "--swiglu", "--swiglu" },
-    { "bert", "--pp 2 --pipeline-model-parallel-split-rank 1", "in t5 but not bert" },
+    { "bert", "--pp 2 --pipeline-model-parallel-split-rank 1", "such as t5, not bert" },
     { "bert", "--split 1 --data-cache-path " .. t.path() .. " --data-path " .. pairs_file, "trains on plain text" },
     { "t5", "--mask-prob 0.6", "--mask-prob must be at most 0.5" },
     { "t5", "--seq-length 64 --vocab-extra-ids 2", "4 spans, but there are 2 sentinels" },

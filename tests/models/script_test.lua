@@ -131,7 +131,7 @@ t.test("a bad flag is refused by name", function()
     ["--split 90;10"] = "--split '90;10'",
     ["--split 0,1"] = "--split '0,1'",
     ["--data-path a --metrics a"] = "would overwrite the data",
-    ["--bf16 true"] = "'true' belongs to no flag",
+    ["--bf16 true"] = "unexpected argument 'true'",
     ["--data-path="] = "--data-path is empty",
     ["--pp 8"] = "--num-layers 4 cannot fill --pp 8",
     ["--pp 2 --num-layers-per-virtual-pipeline-stage 3"] = "--num-layers 4 is not a multiple",

@@ -134,7 +134,7 @@ t.test("a wrong rule is an error that says what it should give", { ranks = 2 }, 
   refused(function(p)
     return p.weight - ms.rank() * p.grad
   end, {}, "every rank must have the same rule")
-  refused(print, { shard_optimizer = true }, "cannot be sharded")
+  refused(print, { shard_optimizer = true }, "can only be sharded with the parameters")
 end)
 
 t.test("Muon's flags mean what Megatron's do", function()

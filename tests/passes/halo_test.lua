@@ -231,10 +231,10 @@ t.test("a grid that cannot be cut so is refused with the line and the sizes", { 
   end)
   t.fails(function()
     trainer:predict { x = ms.from_block(field { 1, 1, 2 + ms.mesh().cp.rank, 4 }, GRID) }
-  end, "rank 0's block of 'x' has 2 positions along axis 3", "the 5 that its ranks bring (2 + 3) as 3 + 2")
+  end, "rank 0's block of 'x' has 2 positions along axis 3", "the total of 5 (given as 2 + 3) into 3 + 2")
   t.fails(function()
     trainer:predict({ x = field { 1, 1, 4, 4 } }, { blocks = true })
-  end, "a feed of ms.from_block")
+  end, "a feed from ms.from_block")
   t.fails(function()
     ms.from_block(field { 2, 2 }, { cp = ms.split(1) })
   end, "axis 1 is the batch")

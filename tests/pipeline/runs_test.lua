@@ -45,7 +45,7 @@ t.test("the script shows its stages, and gives each the layers that it is asked 
   t.contains(output, "ranks: 2 (tp 1 x pp 2 x dp 1)", "125,256 (per rank: 117,984 | 103,272)")
   t.contains(output, "125,256 (per rank: 110,760 | 110,496)")
   local result = t.run { "run", "pretrain_gpt", "--pipeline-model-parallel-split-rank", 1 }
-  t.contains(result.stderr, "pretrain_gpt.lua:", "says where a decoder follows an encoder, as in t5 but not gpt")
+  t.contains(result.stderr, "pretrain_gpt.lua:", "is for an encoder-decoder model such as t5, not gpt")
 end)
 
 -- `prefix` has the words that come before the program, if any.

@@ -252,5 +252,5 @@ t.test("cuts even out the stages' costs, unless the layers ask for stages", func
   end
   fails({ {}, {} }, "2 ms.layer marks, too few for 3 stages")
   fails({ {}, {}, { name = "top", stage = 3 } }, "'top' asks for stage 3")
-  fails({ {}, { stage = 2 }, { stage = 1 } }, "must rise")
+  fails({ {}, { stage = 2 }, { stage = 1 } }, "must increase")
 end)

@@ -125,5 +125,5 @@ t.test("Trainers that share a scope must shard it alike", { ranks = 2 }, functio
   local second <close> = ms.Trainer { model = model_of(1, 16), scope = first.scope }
   t.fails(function()
     second:evaluate(batch_of(2))
-  end, "is sharded otherwise", "shard_parameters")
+  end, "is sharded differently", "shard_parameters")
 end)

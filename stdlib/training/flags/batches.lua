@@ -9,16 +9,16 @@ local DEFAULT_ITERS = 500
 local group = {
   "Batches and length",
   DEFAULT_ITERS = DEFAULT_ITERS,
-  { "--micro-batch-size", count(8), "Samples that a rank takes at a time", neutral = true },
+  { "--micro-batch-size", count(8), "Samples in one forward and backward pass on a rank", neutral = true },
   { "--global-batch-size", count(), "Samples in a step (micro batch size x dp)", derive = rules.from_save },
-  { "--reproducible", rules.SWITCH, "The same bits on any dp, pp, sharding and threads", derive = rules.from_save },
-  { "--rampup-batch-size", count(nil, 0), "Grow the batch: START INCREMENT SAMPLES", args = 3 },
-  { "--step-batch-size-schedule", rules.TEXT, "Or in stages of TOKENS:SIZE, as in 0:16 2.4B:320", args = "+" },
+  { "--reproducible", rules.SWITCH, "Bitwise equal on any dp, pp, sharding or threads", derive = rules.from_save },
+  { "--rampup-batch-size", count(nil, 0), "Ramp up the batch size: START INCREMENT SAMPLES", args = 3 },
+  { "--step-batch-size-schedule", rules.TEXT, "Batch sizes in stages of TOKENS:SIZE, as in 0:16 2.4B:320", args = "+" },
   { "--train-iters", count(), ("Steps to train for (%d)"):format(DEFAULT_ITERS) },
-  { "--train-samples", count(), "Samples to train on, in place of --train-iters" },
-  { "--epochs", rules.positive(), "Passes over the training data, in place of either" },
-  { "--calculate-per-token-loss", rules.SWITCH, "Weigh a step's scored tokens alike, as always", neutral = true },
-  { "--seed", count(1234, 0), "Keys the weights, the dropout masks and the order of samples" },
+  { "--train-samples", count(), "Samples to train on, instead of --train-iters" },
+  { "--epochs", rules.positive(), "Passes over the training data, instead of --train-iters" },
+  { "--calculate-per-token-loss", rules.SWITCH, "Average the loss over tokens; always on", neutral = true },
+  { "--seed", count(1234, 0), "Random seed for the weights, dropout and the order of samples" },
 }
 
 local UNITS = { [""] = 1, K = 1e3, M = 1e6, B = 1e9, T = 1e12 }

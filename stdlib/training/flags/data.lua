@@ -44,27 +44,27 @@ local FORMAT, LONG = { "string", choices = formats.CHOICES }, { "string", choice
 
 local group = {
   "Data",
-  { "--data-path", TEXT, "Text, records, a folder, tokens, or a blend WEIGHT PATH... (built-in text)", args = "+" },
-  { "--mock-data", SWITCH, "In place of that: documents that count up, for timing a job", derive = rules.from_save },
-  { "--split", { "string", "969,30,1" }, "Shares of training, validation and test" },
-  { "--train-data-path", TEXT, "In place of those two: the data to train on, which may be a blend", args = "+" },
-  { "--valid-data-path", TEXT, "With it: the data to validate on", args = "+" },
-  { "--test-data-path", TEXT, "With it: the data to score at the end", args = "+" },
-  { "--data-format", FORMAT, "What the files hold, if not what they seem to", derive = former_format },
+  { "--data-path", rules.PATH, "Text, records, tokens, a folder, or WEIGHT PATH... (built-in text)", args = "+" },
+  { "--mock-data", SWITCH, "Use synthetic data, to time a job", derive = rules.from_save },
+  { "--split", { "string", "969,30,1" }, "Proportions of training, validation and test data" },
+  { "--train-data-path", rules.PATH, "Training data or a blend, instead of --data-path and --split", args = "+" },
+  { "--valid-data-path", rules.PATH, "Validation data, with --train-data-path", args = "+" },
+  { "--test-data-path", rules.PATH, "Test data, evaluated at the end, with --train-data-path", args = "+" },
+  { "--data-format", FORMAT, "Format of the data files (detected)", derive = former_format },
   { "--no-shuffle", SWITCH, "Take samples in file order" },
-  { "--json-keys --json-key", TEXT, "The key of the text in records (text)" },
-  { "--pair-keys", TEXT, "In place of that: the keys of an unscored prompt, then of its completion", args = "2+" },
-  { "--ignore-keys", TEXT, "Keys such as system, context or input that are to stay out of the prompt", args = "+" },
-  { "--pair-format", PAIR_FORMAT, "Whether the chat template renders strings (by their keys)", derive = by_template },
-  { "--long-pairs", LONG, "For records above --seq-length; by default a few are dropped", derive = former_cut },
-  { "--pack", SWITCH, "Fill each sample with whole records, which do not see each other", fixed = true },
-  { "--skip-bad-records", { "integer", min = 0 }, "Leave out and list up to so many a path (0)", neutral = true },
-  { "--data-cache-path", TEXT, "The folder for the tokens of texts (~/.cache/moonshard/tokens)", neutral = true },
+  { "--json-keys --json-key", TEXT, "Key of the text in JSON records (text)" },
+  { "--pair-keys", TEXT, "Keys of a prompt, which gets no loss, and then of its completion", args = "2+" },
+  { "--ignore-keys", TEXT, "Keys to leave out of the prompt, such as system, context or input", args = "+" },
+  { "--pair-format", PAIR_FORMAT, "Apply the chat template to prompts or not (by their keys)", derive = by_template },
+  { "--long-pairs", LONG, "For records longer than --seq-length (drop, if they are few)", derive = former_cut },
+  { "--pack", SWITCH, "Pack whole records into each sample, with no attention between them", fixed = true },
+  { "--skip-bad-records", { "integer", min = 0 }, "Bad records that each path may skip (0)", neutral = true },
+  { "--data-cache-path", rules.PATH, "Cache of tokenized text (~/.cache/moonshard/tokens)", neutral = true },
   { "--reset-attention-mask", SWITCH, "Attend only within a document" },
-  { "--reset-position-ids", SWITCH, "Start the positions again in each document" },
-  { "--eod-mask-loss", SWITCH, "Do not score the token after the end of a document" },
-  { "--fim-rate", { "number", 0, min = 0, max = 1 }, "The share of the documents whose middle is moved to their end" },
-  { "--fim-spm-rate", { "number", 0.5, min = 0, max = 1 }, "The share of those that have their suffix first" },
+  { "--reset-position-ids", SWITCH, "Restart the positions in each document" },
+  { "--eod-mask-loss", SWITCH, "No loss on the token that follows the end of a document" },
+  { "--fim-rate", { "number", 0, min = 0, max = 1 }, "Fraction of the documents used for fill-in-the-middle" },
+  { "--fim-spm-rate", { "number", 0.5, min = 0, max = 1 }, "Fraction of those in suffix-prefix-middle order" },
   table.unpack(tokenizers, 2),
 }
 
@@ -78,7 +78,7 @@ local function parse_split(text)
     i = i + 1
     local weight = tonumber(word)
     if i > 3 or not weight or weight < 0 or weight == math.huge or i == 1 and weight == 0 then
-      check.fail("--split '%s' is not up to three shares, the first above 0; write it like 90,10 or 969,30,1", text)
+      check.fail("--split '%s' must be one to three numbers, the first above 0; write it like 90,10 or 969,30,1", text)
     end
     weights[i] = weight
   end
@@ -120,7 +120,7 @@ local function settle_paths(args)
   for part, word in sorted.pairs { train = "train", validation = "valid", test = "test" } do
     local flag, words = ("--%s-data-path"):format(word), args[word .. "_data_path"]
     if words and not args.train_data_path then
-      check.fail("%s goes with --train-data-path, and not with --data-path; name the training data so", flag)
+      check.fail("%s goes with --train-data-path, and not with --data-path; use that for the training data", flag)
     end
     parts[part] = words and parse_blend(flag, words)
   end
@@ -151,7 +151,7 @@ local function check_reading(args)
   if args.json_keys and args.pair_keys then
     check.fail "--json-keys and --pair-keys conflict; give one of them"
   elseif args.data_format == "bytes" and next(tokenizers.tokenizer(args).files) then
-    check.fail "--data-format bytes makes each byte a token, but there is a tokenizer; leave either out"
+    check.fail "--data-format bytes makes each byte a token, but there is a tokenizer; leave one of them out"
   end
 end
 

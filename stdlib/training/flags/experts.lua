@@ -60,31 +60,31 @@ local SCORES = { "string", choices = { "softmax", "sigmoid" } }
 
 local group = {
   "Mixture of experts",
-  { "--num-experts", { "integer", min = 1, max = 1 << 16 }, "MLPs in each layer, behind a router", sets = "experts" },
-  { "--moe-router-topk", rules.count(), "How many of them a token runs through (2)", sets = "top_k" },
-  { "--moe-ffn-hidden-size", rules.count(), "Width of each (the MLP's)", sets = "expert_hidden" },
-  { "--moe-shared-expert-intermediate-size", rules.count(), "Width of one for all tokens", sets = "shared_hidden" },
+  { "--num-experts", { "integer", min = 1, max = 1 << 16 }, "Experts in each MoE layer", sets = "experts" },
+  { "--moe-router-topk", rules.count(), "Experts that each token is routed to (2)", sets = "top_k" },
+  { "--moe-ffn-hidden-size", rules.count(), "Hidden size of each expert (--ffn-hidden-size)", sets = "expert_hidden" },
+  { "--moe-shared-expert-intermediate-size", rules.count(), "Size of a shared expert", sets = "shared_hidden" },
   {
     "--moe-layer-freq",
     rules.TEXT,
-    "Every N-th layer has experts, or those with a 1 in a list such as '[0]*2+[1]*6' (1)",
+    "Experts in every N-th layer, or in those marked 1 in a list such as '[0]*2+[1]*6' (1)",
     sets = "dense_layers",
     to = dense_layers,
   },
-  { "--moe-router-score-function", SCORES, "The router's scores (the first)", sets = "router_score" },
-  { "--moe-router-pre-softmax", SWITCH, "Do not scale the chosen ones to sum to 1", sets = "renormalize", to = false },
-  { "--moe-router-dtype", { "string", choices = { "fp32" } }, "What routing runs in", neutral = true },
+  { "--moe-router-score-function", SCORES, "Score function of the router (softmax)", sets = "router_score" },
+  { "--moe-router-pre-softmax", SWITCH, "Do not renormalize the top-k scores", sets = "renormalize", to = false },
+  { "--moe-router-dtype", { "string", choices = { "fp32" } }, "Data type of the router", neutral = true },
   {
     "--moe-router-load-balancing-type",
     BALANCING,
-    "A loss evens the loads of a step (the first two), or of each sample",
+    "Load-balancing loss; seq_aux_loss balances each sample, the others each step",
     sets = "balance",
     to = balance_of,
   },
-  { "--moe-aux-loss-coeff", rules.amount(), "Its coefficient (0.001; 0.01 by sample)", sets = "balance_loss" },
-  { "--moe-z-loss-coeff", rules.amount(), "That of a loss on the size of the router's logits (0)", sets = "z_loss" },
-  { "--moe-router-enable-expert-bias", SWITCH, "Even the loads with a bias on the choice, by default alone" },
-  { "--moe-router-bias-update-rate", rules.amount(), "How far each step moves it (0.001)", sets = "bias_rate" },
+  { "--moe-aux-loss-coeff", rules.amount(), "Weight of that loss (0.001; 0.01 per sample)", sets = "balance_loss" },
+  { "--moe-z-loss-coeff", rules.amount(), "Coefficient of the router's z-loss (0)", sets = "z_loss" },
+  { "--moe-router-enable-expert-bias", SWITCH, "Balance with a routing bias, by default in place of the loss" },
+  { "--moe-router-bias-update-rate", rules.amount(), "Update rate of the routing bias (0.001)", sets = "bias_rate" },
 }
 
 ---Gives a flag the value that a typed one implies.
@@ -114,8 +114,8 @@ local function settle_balancing(args, loaded)
     imply(args, "moe_aux_loss_coeff", is_kept and loaded.balance_loss or mixture.BALANCE_LOSS[balance])
   end
   if (args.moe_aux_loss_coeff or 0) > 0 and balance == "batch" then
-    local message = "%s takes the experts' shares from the whole step before, so that no layout changes it. A "
-      .. "coefficient above %g may then slow the first steps; seq_aux_loss is exactly Megatron's"
+    local message = "%s uses the experts' loads of the previous step, so that it is the same on any layout. A "
+      .. "coefficient above %g may slow the first steps; seq_aux_loss is exactly Megatron's"
     core.notice(message:format(kind or "aux_loss", mixture.BALANCE_LOSS.batch))
   end
 end

@@ -5,12 +5,12 @@ local rules = require "moonshard.training.flags.rules"
 
 local group = {
   "fp8",
-  { "--fp8", rules.SWITCH, "Run the linear layers in fp8, and the rest as --bf16 does unless --fp16 is given" },
-  { "--fp8-format", { "string", choices = { "hybrid", "e4m3" } }, "Only the first part; hybrid has e5m2 gradients" },
-  { "--fp8-margin", { "integer", 1, min = 0, max = 16 }, "Scales leave room for maxima that grow by 2^N" },
-  { "--fp8-amax-history-len", { "integer", 1024, min = 1, max = 1 << 14 }, "Updates whose maxima give a scale" },
-  { "--fp8-amax-compute-algo", rules.choice("max", "most_recent"), "Which of those it takes" },
-  { "--fp8-recipe", rules.choice "delayed", "How scales are found" },
+  { "--fp8", rules.SWITCH, "Run the linear layers in fp8, and the rest in bfloat16 unless --fp16 is given" },
+  { "--fp8-format", { "string", choices = { "hybrid", "e4m3" } }, "Turns on fp8 alone; hybrid has e5m2 gradients" },
+  { "--fp8-margin", { "integer", 1, min = 0, max = 16 }, "Scales leave room for amax to grow by 2^N" },
+  { "--fp8-amax-history-len", { "integer", 1024, min = 1, max = 1 << 14 }, "Steps of amax history for each scale" },
+  { "--fp8-amax-compute-algo", rules.choice("max", "most_recent"), "Which amax of the history gives the scale" },
+  { "--fp8-recipe", rules.choice "delayed", "Scaling recipe" },
 }
 
 ---@param args table

@@ -83,7 +83,7 @@ function groups.with_defaults(list, defaults)
     end
   end
   if next(unused) then
-    local message = "training.parse: defaults has '%s', which is no flag's key; --train-iters has train_iters"
+    local message = "training.parse: defaults has '%s', which is not a flag's key, such as train_iters"
     check.fail(message, sorted.keys(unused)[1])
   end
   return changed

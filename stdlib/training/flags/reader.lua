@@ -12,6 +12,8 @@ local key_of = require("moonshard.training.flags.groups").key_of
 ---@field refused? table<string, string> flags that are not implemented, and the reasons
 ---@field elsewhere? fun(flag: string): string? says where an unknown flag may belong
 
+local PLACEHOLDERS = { string = "TEXT", integer = "N" }
+
 ---@param word string
 ---@return number|string
 local function to_number(word)
@@ -19,23 +21,27 @@ local function to_number(word)
   return number and (math.tointeger(number) or number) or word
 end
 
+---Parentheses at the end of a flag's help hold its default, where the rule has none.
 ---@param parser table
 ---@param flag table
 ---@return table option
 local function declare(parser, flag)
   local names, rule, help = table.unpack(flag)
+  local default = flag.shown or rule[2]
+  if not default and help:find " %b()$" then
+    help, default = help:gsub(" %b()$", ""), help:match(" (%b())$"):sub(2, -2)
+  end
   if rule.choices then
     help = ("%s: %s"):format(help, table.concat(rule.choices, ", "))
   end
-  local default = flag.shown or rule[2]
-  help = default and ("%s (%s)"):format(help, default) or help
+  help = default and ("%s (default: %s)"):format(help, default) or help
   if rule[1] == "boolean" then
     return parser:flag(names):description(help)
   end
   return parser
     :option(names)
     :description(help)
-    :argname(({ string = "TEXT", integer = "N" })[rule[1]] or "X")
+    :argname(rule.placeholder or rule.choices and "NAME" or PLACEHOLDERS[rule[1]] or "X")
     :args(flag.args or 1)
     :convert(rule[1] == "string" and tostring or to_number)
 end
@@ -67,7 +73,7 @@ end
 local function check_each(args, command)
   local operands = command.operands or {}
   if #args.strays > #operands then
-    check.fail("command line: '%s' belongs to no flag (--help lists the flags)", args.strays[#operands + 1])
+    check.fail("command line: unexpected argument '%s' (--help lists the flags)", args.strays[#operands + 1])
   elseif #args.strays < #operands then
     check.fail("command line: %s is missing; the usage is %s", operands[#args.strays + 1], command.usage)
   end

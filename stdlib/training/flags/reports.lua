@@ -6,15 +6,15 @@ local rules = require "moonshard.training.flags.rules"
 local group = {
   "Reports",
   neutral = true,
-  { "--log-interval", rules.count(), "Steps between progress lines (100, or those of 30 seconds if fewer)" },
-  { "--eval-interval", rules.count(1000), "Steps between validations; one also ends the run" },
-  { "--eval-iters", rules.count(100, 0), "Batches in a validation, up to the whole split; 0 is none" },
-  { "--metrics", rules.TEXT, "Write a line of JSON for each step and validation to this file" },
-  { "--tensorboard-dir", rules.TEXT, "Write the same numbers as TensorBoard's events in this folder" },
-  { "--timing-log-level", { "integer", 0, min = 0, max = 2 }, "Above 0, follow each progress line with the timers" },
-  { "--profile", rules.SWITCH, "Time each op of some steps; --tensorboard-dir gets trace.json" },
-  { "--profile-step-start", rules.count(10, 0), "The step after which that begins" },
-  { "--profile-step-end", rules.count(12), "The last step that it covers" },
+  { "--log-interval", rules.count(), "Steps between progress lines (100, or every 30 seconds if sooner)" },
+  { "--eval-interval", rules.count(1000), "Steps between validations; the last step is validated too" },
+  { "--eval-iters", rules.count(100, 0), "Batches in a validation, at most the whole split; 0 turns it off" },
+  { "--metrics", rules.PATH, "Write a line of JSON for each step and validation to this file" },
+  { "--tensorboard-dir", rules.PATH, "Write the metrics for TensorBoard to this folder" },
+  { "--timing-log-level", { "integer", 0, min = 0, max = 2 }, "Above 0, print timers after each progress line" },
+  { "--profile", rules.SWITCH, "Time each op in some steps; trace.json goes to --tensorboard-dir" },
+  { "--profile-step-start", rules.count(10, 0), "Start profiling after this step" },
+  { "--profile-step-end", rules.count(12), "Last step to profile" },
 }
 
 ---@param args table

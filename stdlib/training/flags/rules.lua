@@ -1,5 +1,5 @@
 -- The kinds of value that flags take, as rules of moonshard.check.
-local rules = { SWITCH = { "boolean", false }, TEXT = { "string" } }
+local rules = { SWITCH = { "boolean", false }, TEXT = { "string" }, PATH = { "string", placeholder = "PATH" } }
 
 ---@param default? integer
 ---@param min? integer 1 by default

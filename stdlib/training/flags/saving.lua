@@ -12,25 +12,25 @@ local restart = require "moonshard.restart"
 local rules = require "moonshard.training.flags.rules"
 local tokenizer_files = require "moonshard.tokenizer.files"
 
-local SWITCH, TEXT = rules.SWITCH, rules.TEXT
+local SWITCH = rules.SWITCH
 
 local group = {
-  "Saving",
+  "Checkpoints",
   neutral = true,
-  { "--save", TEXT, "A folder for checkpoints: one at the end, and on SIGUSR1, SIGTERM, SIGHUP or Ctrl-C" },
-  { "--save-interval", rules.count(), "Steps between saves" },
-  { "--async-save", SWITCH, "Write those in the background, from a copy of the state in the host's memory" },
-  { "--keep-last", rules.count(), "Remove all but this many of the run's saves (keep all)" },
-  { "--load", TEXT, "A Moonshard checkpoint to resume, or a model to start from: a folder, or a downloaded ORG/NAME" },
-  { "--adapter", TEXT, "A folder with PEFT's adapter, to merge into the model that the run starts from" },
-  { "--finetune", SWITCH, "Take only the weights from --load, and start at step 1" },
+  { "--save", rules.PATH, "Folder for checkpoints, saved at the end and on SIGUSR1, SIGTERM, SIGHUP or Ctrl-C" },
+  { "--save-interval", rules.count(), "Steps between checkpoints" },
+  { "--async-save", SWITCH, "Write periodic checkpoints in the background, from a copy in host memory" },
+  { "--keep-last", rules.count(), "Keep only this many of the run's newest checkpoints (all)" },
+  { "--load", rules.PATH, "Checkpoint to resume, or model to start from: a folder, or a downloaded ORG/NAME" },
+  { "--adapter", rules.PATH, "Folder with a PEFT adapter to merge into the loaded model before it is used" },
+  { "--finetune", SWITCH, "Load only the weights from --load, and start at step 1" },
   { "--no-load-optim", SWITCH, "Resume at the saved step and sample, with a new optimizer and schedule" },
-  { "--pretrained-checkpoint", TEXT, "The weights to start from while --load has no checkpoint" },
-  { "--exit-on-missing-checkpoint", SWITCH, "Never start afresh when --load is an empty --save" },
+  { "--pretrained-checkpoint", rules.PATH, "Weights to start from if --load has no checkpoint yet" },
+  { "--exit-on-missing-checkpoint", SWITCH, "Fail if --load is the --save folder and has no checkpoint yet" },
   { "--exit-interval", rules.count(), "Save and stop at each multiple of this step" },
   { "--exit-duration-in-mins", rules.positive(), "Save and stop after this long" },
-  { "--override-opt-param-scheduler --override-opt_param-scheduler", SWITCH, "Resume with the flags' schedule" },
-  { "--use-checkpoint-opt-param-scheduler --use-checkpoint-opt_param-scheduler", SWITCH, "Or with the saved one" },
+  { "--override-opt-param-scheduler --override-opt_param-scheduler", SWITCH, "Resume with the flags' LR schedule" },
+  { "--use-checkpoint-opt-param-scheduler --use-checkpoint-opt_param-scheduler", SWITCH, "Use the saved LR schedule" },
 }
 
 ---@param a? string
@@ -70,7 +70,7 @@ local function binary_file(args, path, depth)
   end
 end
 
-local REQUEUED = "for a command that starts from a model and then resumes, give --pretrained-checkpoint MODEL, and "
+local REQUEUED = "to start from a model and resume on later launches, give --pretrained-checkpoint MODEL, and "
   .. "one new folder as both --save and --load"
 
 ---@param args table
@@ -80,7 +80,7 @@ local function published(args, path)
   local place = cache.resolve(path)
   local needs_tokenizer = not (args.tokenizer or args.vocab_file or paths.are_optional())
   if place ~= path and needs_tokenizer and not tokenizer_files.in_folder(place) then
-    core.notice(("the cache has no tokenizer for '%s'; `moonshard download %s` fetches any"):format(path, path))
+    core.notice(("the cache has no tokenizer for '%s'; `moonshard download %s` may get one"):format(path, path))
   end
   return place
 end
@@ -98,7 +98,7 @@ local function choose_start(args)
   if args.finetune and not pretrained and not args.load then
     check.fail "--finetune needs the weights to start from; give --load"
   elseif args.finetune and not pretrained and saves_there then
-    check.fail("--finetune would start again from its own saves at each launch, since --load is --save; %s", REQUEUED)
+    check.fail("--finetune would start over at each launch, since --load and --save are the same; %s", REQUEUED)
   elseif found then
     args.finetune = args.finetune and not pretrained
   elseif args.load and not saves_there then
@@ -126,7 +126,7 @@ local function settle_adapter(args)
   if not args.load then
     check.fail "--adapter needs the model that it was trained on; give --load"
   elseif not args.pretrained_checkpoint and same_path(args.save, args.load) then
-    check.fail("--adapter would be merged again at each launch, since --load is --save; %s", REQUEUED)
+    check.fail("--adapter would be merged again at each launch, since --load and --save are the same; %s", REQUEUED)
   end
   args.first_adapter, args.adapter, args.finetune = args.adapter, not resumes and args.adapter or nil, not resumes
 end
@@ -178,7 +178,7 @@ function group.settle(args)
   end
   for _, key in ipairs(args.save and {} or { "exit_interval", "exit_duration_in_mins" }) do
     if args[key] then
-      core.notice(("%s has no --save, so this run will stop without being saved"):format(groups.spelled(key)))
+      core.notice(("%s is given without --save, so this run will stop without being saved"):format(groups.spelled(key)))
     end
   end
   if args.override_opt_param_scheduler and args.use_checkpoint_opt_param_scheduler then
@@ -202,7 +202,7 @@ function group.settle(args)
     kind, saves = folder.kind(args.save)
   end
   if kind and not saves then
-    check.fail("--save '%s' holds another program's model, which saves there would hide; %s", args.save, REQUEUED)
+    check.fail("--save '%s' holds another program's model, so it cannot take checkpoints; %s", args.save, REQUEUED)
   end
 end
 

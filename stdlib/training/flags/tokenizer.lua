@@ -20,13 +20,13 @@ local group = {
   "Tokenizer",
   naming(
     "--tokenizer --tokenizer-model --tokenizer-model-path",
-    "A model's folder or name, tokenizer.json, vocab.txt or a .model (a token is a byte)"
+    "A model's folder or name, tokenizer.json, vocab.txt or a .model file (one token per byte)"
   ),
-  naming("--vocab-file", "In place of that: GPT-2's vocab.json, or BERT's vocab.txt"),
+  naming("--vocab-file", "GPT-2's vocab.json or BERT's vocab.txt, instead of --tokenizer"),
   naming("--merge-file", "GPT-2's merges.txt"),
-  naming("--tokenizer-type", "Megatron's name for it; BERT's two say whether to lower-case"),
-  naming("--chat-template", "A Jinja file that writes conversations, which saves and exports keep (the model's)"),
-  { "--eod-id", rules.count(nil, 0), "The id that ends a document (the model's)", derive = rules.from_save },
+  naming("--tokenizer-type", "Megatron's tokenizer type; for BERT it sets the lower-casing"),
+  naming("--chat-template", "Jinja file with a chat template, which checkpoints and exports keep (the model's)"),
+  { "--eod-id", rules.count(nil, 0), "Token id that ends a document (the model's)", derive = rules.from_save },
 }
 
 -- Which of the files each type needs.
@@ -51,14 +51,14 @@ local function check_flags(args)
     given = TYPES.GPT2BPETokenizer
   end
   if args.tokenizer and (args.vocab_file or args.merge_file) then
-    check.fail "--tokenizer conflicts with --vocab-file and --merge-file; give it or them"
+    check.fail "--tokenizer conflicts with --vocab-file and --merge-file; give only one kind"
   elseif args.merge_file and not args.vocab_file then
     check.fail "--merge-file needs --vocab-file; add it"
   elseif kind and not TYPES[kind] then
     local message = "--tokenizer-type %s is not supported; leave it out, and give --tokenizer with a tokenizer.json"
     check.fail(message, kind)
   elseif kind and (TYPES[kind] ~= given or not (args.tokenizer or args.vocab_file)) then
-    check.fail("--tokenizer-type %s goes with %s, and no other of those flags", kind, TYPES[kind])
+    check.fail("--tokenizer-type %s needs %s, and takes no other tokenizer file", kind, TYPES[kind])
   elseif args.vocab_file and not args.merge_file and args.vocab_file:find "%.json$" then
     check.fail("--vocab-file %s needs --merge-file; add it, or give a tokenizer.json to --tokenizer", args.vocab_file)
   end
@@ -91,7 +91,7 @@ end
 ---@param args table
 local function settle_null(args)
   if args.tokenizer or args.vocab_file or args.merge_file or not (args.given.vocab_size or args.loaded) then
-    check.fail "--tokenizer-type NullTokenizer goes with --vocab-size, and with no tokenizer's files"
+    check.fail "--tokenizer-type NullTokenizer needs --vocab-size, and takes no tokenizer file"
   end
   args.eod_id = args.eod_id or args.vocab_size - 1
 end
@@ -120,7 +120,7 @@ local function load(args)
   end
   claims.typed = args.eod_id
   if args.eod_id and next(tokenizer.files) and not tokenizer:token(args.eod_id) then
-    local message = "--eod-id %d is no id of the tokenizer, whose ids are 0 to %d; give one of them"
+    local message = "--eod-id %d is out of range; the tokenizer's ids are 0 to %d"
     check.fail(message, args.eod_id, tokenizer.size - 1)
   end
   ends.settle(tokenizer, claims)
@@ -158,9 +158,7 @@ end
 ---@return integer
 function group.eod(args, flag)
   local tokenizer = group.tokenizer(args)
-  if tokenizer.bad_eod then
-    check.fail("%s needs the id that ends a document, but %s; mend that, or give --eod-id", flag, tokenizer.bad_eod)
-  end
+  ends.check(tokenizer, flag)
   local message = "%s needs the id that ends a document; give a --tokenizer that has one, or --eod-id"
   return tokenizer.end_tokens[1] or error(check.fail(message, flag))
 end
