@@ -62,7 +62,7 @@ static ms_status lay_out(const ms_interp *interp, const ms_array *array, layout 
         int64_t stride = array->strides && array->shape[d] > 1 ? array->strides[d] : dense[d], reach;
         if (__builtin_mul_overflow(stride, array->shape[d] - 1, &reach) || reach > MS_MAX_ELEMENTS ||
             reach < -MS_MAX_ELEMENTS)
-            return ms_fail(err, MS_EINVAL, "an array's stride of %" PRId64 " reaches beyond any memory", stride);
+            return ms_fail(err, MS_EINVAL, "an array's stride of %" PRId64 " is too large", stride);
         out->dense &= stride == dense[d];
         out->strides[d] = stride * size;
         out->lowest += reach < 0 ? reach * size : 0;
@@ -243,7 +243,7 @@ ms_status ms_interp_check_tensor(const ms_interp *interp, const ms_tensor *tenso
     if (!tensor)
         return ms_fail(err, MS_EINVAL, "the host gave NULL for a tensor");
     if (tensor->device->ledger.user != interp)
-        return ms_fail(err, MS_EINVAL, "this %s is another interpreter's; pass it on with ms_view and ms_copy_in",
+        return ms_fail(err, MS_EINVAL, "this %s belongs to another interpreter; copy it with ms_view and ms_copy_in",
                        ms_desc_str(&tensor->desc).text);
     return ms_tensor_check_loan(tensor, err);
 }

@@ -201,7 +201,7 @@ ms_status ms_call(ms_interp *interp, const char *function, const ms_any *args, i
                        MOST_VALUES, n_args, n_results);
     call c = {.text = function, .args = args, .n_args = n_args, .results = results, .n_results = n_results};
     if (!read_call(&c))
-        return ms_fail(err, MS_EINVAL, "a call is like 'train', or 'trainer:step{x, y} -> loss, lr', not '%s'",
+        return ms_fail(err, MS_EINVAL, "a call must look like 'train', or 'trainer:step{x, y} -> loss, lr', not '%s'",
                        function);
     if (c.keys.count > n_args)
         return ms_fail(err, MS_EINVAL, "%s: it names %d arguments, but has %d", function, c.keys.count, n_args);
@@ -246,7 +246,7 @@ static int l_call_host(lua_State *L) {
 static int register_callback(lua_State *L) {
     const callback *given = lua_touserdata(L, 1);
     if (!*given->name || strchr(given->name, ':'))
-        ms_lua_error(L, "a C function's name is like 'residual' or 'solver.residual', not '%s'", given->name);
+        ms_lua_error(L, "a C function's name must look like 'residual' or 'solver.residual', not '%s'", given->name);
     const char *last = push_holder(L, given->name, true);
     callback *own = ms_lua_scratch(L, 1, sizeof *own);
     *own = (callback){given->function, given->user, lua_pushstring(L, given->name)};
@@ -266,6 +266,7 @@ static int push_result(lua_State *L) {
 
 ms_status ms_return(ms_interp *interp, ms_any value, ms_error *err) {
     if (!interp->caller)
-        return ms_fail(err, MS_EINVAL, "ms_return is for a function given to ms_register, while Lua is calling it");
+        return ms_fail(err, MS_EINVAL,
+                       "ms_return can only be called from a function given to ms_register, while Lua is calling it");
     return ms_interp_push(interp, interp->caller, push_result, &value, 1, err);
 }

@@ -130,7 +130,7 @@ static ms_status read_options(const ms_options *given, ms_options *options, ms_e
     if (given)
         MS_TRY(ms_copy_sized(given, options, sizeof *options, "ms_options", err));
     if (options->threads < 0 || options->threads > MAX_THREADS)
-        return ms_fail(err, MS_EINVAL, "%d threads were asked for; use 1 to %d", options->threads, MAX_THREADS);
+        return ms_fail(err, MS_EINVAL, "%d threads were requested; use 1 to %d", options->threads, MAX_THREADS);
     if (!options->lua)
         return MS_OK;
     if (options->restricted || options->exit)
@@ -139,7 +139,8 @@ static ms_status read_options(const ms_options *given, ms_options *options, ms_e
     if (!lua_checkstack(options->lua, LUA_MINSTACK))
         return ms_no_memory(err);
     if (ms_interp_of(options->lua))
-        return ms_fail(err, MS_EINVAL, "this Lua state has an interpreter already; open one before any require");
+        return ms_fail(err, MS_EINVAL,
+                       "this Lua state already has an interpreter; call ms_open once, and before require 'moonshard'");
     return MS_OK;
 }
 

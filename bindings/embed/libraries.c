@@ -57,7 +57,7 @@ static int l_load_text(lua_State *L) {
     luaL_argcheck(L,
                   strncmp(luaL_optstring(L, 2, lua_type(L, 1) == LUA_TSTRING ? lua_tostring(L, 1) : ""),
                           MS_LUA_CHUNK_PREFIX, strlen(MS_LUA_CHUNK_PREFIX)) != 0,
-                  2, "that name is the standard library's");
+                  2, "that chunk name is reserved for the standard library");
     lua_settop(L, lua_isnone(L, 4) ? 3 : 4);
     lua_pushliteral(L, "t");
     lua_replace(L, 3);

@@ -30,7 +30,7 @@ static ms_status own_name(ms_pool *pool, const char **name, ms_error *err) {
     for (const char *c = *name; *c; c++)
         valid &= isalnum((unsigned char)*c) || *c == '_';
     if (!valid)
-        return ms_fail(err, MS_EINVAL, "'%s' is not a name; use letters, digits and underscores", *name);
+        return ms_fail(err, MS_EINVAL, "'%s' is not a valid name; use letters, digits and underscores", *name);
     *name = ms_pool_string(pool, *name);
     return *name ? MS_OK : ms_no_memory(err);
 }
@@ -136,7 +136,7 @@ static ms_status add_defs(ms_custom_ops *ops, const ms_host_op *op, ms_error *er
     int count = ops->registry.count;
     for (int i = 0; i < (op->given.gradient ? 2 : 1); i++) {
         if (ms_find_op(&ops->registry, defs[i]->name, &existing, err) == MS_OK)
-            return ms_fail(err, MS_EINVAL, "there is an op '%s' already; use another name", defs[i]->name);
+            return ms_fail(err, MS_EINVAL, "an op named '%s' already exists; use another name", defs[i]->name);
         if (!MS_PUSH(&ops->pool, ops->defs, count, defs[i]))
             return ms_no_memory(err);
     }

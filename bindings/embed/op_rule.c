@@ -23,7 +23,7 @@ static bool take(parser *p, const char *word) {
 static ms_status parse_pattern(parser *p, bool is_output, ms_pattern *out, ms_error *err) {
     out->leading = take(p, "...");
     if (out->leading && is_output && !p->leading)
-        return ms_fail(err, MS_EINVAL, "an output has '...', but no input has");
+        return ms_fail(err, MS_EINVAL, "an output has '...', but no input does");
     p->leading |= out->leading;
     for (; take(p, ""), isalpha((unsigned char)*p->at) || *p->at == '_'; p->at++) {
         char letter = *p->at;

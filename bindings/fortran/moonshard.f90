@@ -27,8 +27,9 @@ module moonshard
 
     integer(c_int64_t), parameter :: ARRAY_TAG = transfer("ms_array", 0_c_int64_t)
     integer(c_int), parameter :: USABLE = 0, UNSET = 1, ABSENT = 2, TOO_DEEP = 3, PACKED = 4
-    character(*), parameter :: PROBLEMS(4) = [character(40) :: "it was not made by ms_array()", &
-        "it is not allocated or associated", "it has more than 8 dimensions", "its elements lie in a packed type"]
+    character(*), parameter :: PROBLEMS(4) = [character(48) :: "it was not made by ms_array()", &
+        "it is not allocated or associated", "it has more than 8 dimensions", &
+        "its stride is not a whole number of elements"]
 
     ! Describes the host's memory, and owns none. The axes are reversed: a(nx, ny, c, b) is [b, c, ny, nx].
     type, bind(c) :: ms_array
@@ -473,8 +474,8 @@ contains
                       tensor=value%tensor%handle)
             if (value%kind == MS_IS_TEXT .and. allocated(value%text)) call hold_text(value%text)
         class default
-            call fail(err, MS_EDTYPE, "a value for Lua is a logical, an integer or real of 32 or 64 bits, a string, " &
-                      // "an ms_array, an ms_tensor or an ms_any")
+            call fail(err, MS_EDTYPE, "a value for Lua must be a logical, an integer or real of 32 or 64 bits, " &
+                      // "a string, an ms_array, an ms_tensor or an ms_any")
         end select
     contains
         subroutine hold_text(text)
@@ -528,7 +529,7 @@ contains
         type is (ms_any)
             call from_c(c, result)
         class default
-            call fail(err, MS_EDTYPE, "`result` is a logical, an integer or real of 32 or 64 bits, or an ms_any")
+            call fail(err, MS_EDTYPE, "`result` must be a logical, an integer or real of 32 or 64 bits, or an ms_any")
         end select
     contains
         logical function fits(condition, wanted)

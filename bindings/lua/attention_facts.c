@@ -48,8 +48,7 @@ void ms_lua_set_attention(lua_State *L, const ms_job *job, int at) {
     ms_lua_set_integer(L, "queries", a->q_length);
     ms_lua_set_integer(L, "keys", a->k_length);
     ms_lua_set_integer(L, "queries_before", a->queries_before);
-    lua_pushnumber(L, l.pairs);
-    lua_setfield(L, -2, "pairs");
+    ms_lua_set_number(L, "pairs", l.pairs);
     ms_lua_set_integer(L, "heads", a->heads);
     ms_lua_set_integer(L, "kv_heads", a->kv_heads);
     ms_lua_set_integer(L, "head_size", a->head_size);

@@ -33,12 +33,14 @@ void ms_lua_need_files(lua_State *L, const char *what);
 /* Registers a metatable. `methods` (may be NULL) become its __index; `release` serves as __gc and __close. */
 void ms_lua_define(lua_State *L, const char *type, const luaL_Reg *methods, lua_CFunction release);
 
-/* Adds metamethods to such a type, and stores its metatable in the module's table for the standard library to extend.
- */
+/* Adds metamethods to such a type, and stores its metatable in the module's table for the stdlib to extend. */
 void ms_lua_export_type(lua_State *L, const char *type, const char *field, const luaL_Reg *metamethods);
 
 /* Pushes a zeroed userdata of such a type, with one user value. */
 void *ms_lua_new(lua_State *L, const char *type, size_t bytes);
+
+/* For a userdata that is one pointer, which closing clears: that pointer. `what` is for "this ... is closed". */
+void *ms_lua_check_open(lua_State *L, int index, const char *type, const char *what);
 
 /* Zeroed memory that lives while the userdata that this pushes does. */
 void *ms_lua_scratch(lua_State *L, size_t count, size_t item_bytes);
@@ -56,17 +58,26 @@ double ms_lua_check_number(lua_State *L, int index, const char *what);
 const char *ms_lua_check_string(lua_State *L, int index, const char *what);
 ms_dtype ms_lua_check_dtype(lua_State *L, int index, const char *what);
 ms_desc ms_lua_check_shape(lua_State *L, int index, ms_dtype dtype, const char *what);
+int *ms_lua_check_ints(lua_State *L, int index, const char *each, int *count); /* pushes the scratch memory */
 void ms_lua_push_shape(lua_State *L, const ms_desc *desc);
 void ms_lua_push_integers(lua_State *L, const int64_t *values, int count);
 
+void ms_lua_append(lua_State *L); /* pops a value onto the end of the list below it */
+
 /* Fields of the table on top of the stack. */
 void ms_lua_set_integer(lua_State *L, const char *key, int64_t value);
+void ms_lua_set_integers(lua_State *L, const char *key, const int64_t *values, int count);
+void ms_lua_set_strings(lua_State *L, const char *key, const char *const *values, int count);
+void ms_lua_set_number(lua_State *L, const char *key, double value);
 void ms_lua_set_boolean(lua_State *L, const char *key, bool value);
 void ms_lua_set_string(lua_State *L, const char *key, const char *value); /* NULL is nil */
 void ms_lua_set_desc(lua_State *L, const ms_desc *desc);                  /* `dtype` and `shape` */
 
 bool ms_lua_get_boolean(lua_State *L, int table, const char *key);
 int64_t ms_lua_get_integer(lua_State *L, int table, const char *key, int64_t fallback);
+double ms_lua_get_number(lua_State *L, int table, const char *key, double fallback);
+ms_dtype ms_lua_get_dtype(lua_State *L, int table, const char *key);
+int ms_lua_get_choice(lua_State *L, int table, const char *key, const char *const choices[]); /* nil is the first */
 
 /* Tensors. A userdata owns one reference. These give tensors on the host, except where they say otherwise. */
 ms_tensor *ms_lua_peek_tensor(lua_State *L, int index);            /* ms_lua_test_tensor, but it may be on a GPU */

@@ -58,10 +58,8 @@ static int l_describe_part(lua_State *L) {
     ms_local_shard part = ms_lua_check_part(L, 1, false);
     lua_newtable(L);
     ms_lua_set_desc(L, &part.region.slice);
-    ms_lua_push_shape(L, &part.whole);
-    lua_setfield(L, -2, "whole");
-    ms_lua_push_integers(L, part.region.offset, part.whole.ndim);
-    lua_setfield(L, -2, "offset");
+    ms_lua_set_integers(L, "whole", part.whole.dims, part.whole.ndim);
+    ms_lua_set_integers(L, "offset", part.region.offset, part.whole.ndim);
     ms_lua_set_integer(L, "first", part.region.first);
     ms_lua_set_integer(L, "count", part.region.count);
     ms_lua_set_integer(L, "copy", part.copy);
@@ -76,8 +74,8 @@ static int l_fill_part(lua_State *L) {
     const ms_tensor *slice = lua_isnoneornil(L, 2) ? NULL : ms_lua_check_tensor(L, 2);
     ms_local_shard part = ms_lua_check_part(L, 1, true);
     if (slice && !ms_same_shape(&slice->desc, &part.region.slice))
-        ms_lua_error(L, "load: the source gave %s for a slice of %s", ms_shape_str(&slice->desc).text,
-                     ms_shape_str(&part.region.slice).text);
+        ms_lua_error(L, "load: read a tensor of shape %s, but this rank needs one of shape %s",
+                     ms_shape_str(&slice->desc).text, ms_shape_str(&part.region.slice).text);
     ms_dtype dtype = slice ? slice->desc.dtype : part.whole.dtype;
     const char *data = slice ? (char *)slice->data + (size_t)part.region.first * ms_dtype_size(dtype) : NULL;
     ms_error err;
@@ -224,8 +222,8 @@ static ms_status load_staged(ms_context *ctx, ms_checkpoint *c, const ms_logical
 static ms_status load(ms_context *ctx, ms_checkpoint *c, const ms_logical_tensor *t, const ms_local_shard *part,
                       ms_error *err) {
     if (!ms_same_shape(&t->desc, &part->whole))
-        return ms_fail(err, MS_ESHAPE, "a tensor of %s in '%s' cannot fill one of %s", ms_shape_str(&t->desc).text,
-                       c->folder, ms_shape_str(&part->whole).text);
+        return ms_fail(err, MS_ESHAPE, "a tensor in '%s' has shape %s, but is being loaded into one of shape %s",
+                       c->folder, ms_shape_str(&t->desc).text, ms_shape_str(&part->whole).text);
     if (part->device->is_host && t->desc.dtype == part->whole.dtype)
         return ms_checkpoint_read(c, t, &part->region, part->data, err);
     ms_tensor *staged = NULL;

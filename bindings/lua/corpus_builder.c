@@ -17,16 +17,13 @@ static int l_close(lua_State *L) {
 }
 
 static ms_corpus_builder *check_builder(lua_State *L) {
-    ms_corpus_builder *builder = *(ms_corpus_builder **)luaL_checkudata(L, 1, BUILDER);
-    if (!builder)
-        ms_lua_error(L, "this corpus builder has been closed");
-    return builder;
+    return ms_lua_check_open(L, 1, BUILDER, "corpus builder");
 }
 
 static void get_fields(lua_State *L, int options, ms_corpus_recipe *recipe) {
     lua_getfield(L, options, "fields");
     if (lua_rawlen(L, -1) > MS_MOST_FIELDS)
-        ms_lua_error(L, "a record is read from at most %d keys; name fewer", MS_MOST_FIELDS);
+        ms_lua_error(L, "at most %d keys can be read from each record; name fewer", MS_MOST_FIELDS);
     recipe->field_count = (int)lua_rawlen(L, -1);
     for (int i = 0; i < recipe->field_count; i++) {
         lua_geti(L, -1, i + 1);
@@ -38,17 +35,11 @@ static void get_fields(lua_State *L, int options, ms_corpus_recipe *recipe) {
     lua_pop(L, 1);
 }
 
-/* Pushes the memory of recipe->ends. */
+/* Pushes the memory of recipe->ends, or nil. */
 static void get_ends(lua_State *L, int options, ms_corpus_recipe *recipe) {
-    lua_getfield(L, options, "ends");
-    recipe->end_count = (int)lua_rawlen(L, -1);
-    int32_t *ends = ms_lua_scratch(L, (size_t)recipe->end_count, sizeof *ends);
-    for (int i = 0; i < recipe->end_count; i++) {
-        lua_geti(L, -2, i + 1);
-        ends[i] = ms_lua_check_int(L, -1, "an end token");
-        lua_pop(L, 1);
-    }
-    recipe->ends = ends;
+    if (lua_getfield(L, options, "ends") == LUA_TNIL)
+        return;
+    recipe->ends = ms_lua_check_ints(L, -1, "an end token", &recipe->end_count);
     lua_remove(L, -2);
 }
 
@@ -111,7 +102,7 @@ static int l_step(lua_State *L) {
     size_t cursor = 0;
     for (const char *fault; (fault = ms_corpus_builder_fault(check_builder(L), &cursor));) {
         lua_pushstring(L, fault);
-        lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+        ms_lua_append(L);
     }
     return 2;
 }

@@ -26,21 +26,20 @@ ms_corpus_input *ms_lua_new_inputs(lua_State *L, int count) {
 static ms_corpus_input *check_reader(lua_State *L, int index) {
     ms_corpus_input *input = luaL_checkudata(L, index, INPUTS);
     if (lua_rawlen(L, index) != sizeof *input || !input->text.file)
-        ms_lua_error(L, "this file of data has been closed");
+        ms_lua_error(L, "this data file is closed");
     return input;
 }
 
 static void get_format(lua_State *L, int table, ms_corpus_input *out) {
     static const char *const formats[] = {"text", "bytes", "jsonl", "json", "table", NULL};
-    lua_getfield(L, table, "format");
     lua_getfield(L, table, "separator");
-    int format = luaL_checkoption(L, -2, "text", formats);
+    int format = ms_lua_get_choice(L, table, "format", formats);
     out->content = format < MS_RECORDS ? (ms_content)format : MS_RECORDS;
     out->records.container = format < MS_RECORDS ? MS_JSON_LINES : (ms_container)(format - MS_RECORDS);
     const char *separator = luaL_optstring(L, -1, ",");
     out->records.dialect = (ms_csv_dialect){separator[0], separator[0] && separator[1] == ' '};
     out->records.title_lines = ms_lua_get_integer(L, table, "title_lines", 0);
-    lua_pop(L, 2);
+    lua_pop(L, 1);
 }
 
 void ms_lua_get_input(lua_State *L, int table, ms_corpus_input *out) {
@@ -56,8 +55,7 @@ void ms_lua_get_input(lua_State *L, int table, ms_corpus_input *out) {
     get_format(L, table, out);
 }
 
-/* open_text(path): a reader, the start of the text, and what it is packed as: "gzip", "zstd", "xz", "Parquet" or nil.
- */
+/* open_text(path): a reader, the start of the text, and its packing: "gzip", "zstd", "xz", "Parquet" or nil. */
 static int l_open_text(lua_State *L) {
     const char *path = ms_lua_check_path(L, 1, "reading data");
     ms_text_input *text = &ms_lua_new_inputs(L, 1)->text;
@@ -103,7 +101,7 @@ static int push_record(lua_State *L) {
         lua_newtable(L);
         ms_lua_set_string(L, "key", json_object_iter_key(at));
         ms_lua_set_string(L, "text", json_string_value(value));
-        lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+        ms_lua_append(L);
     }
     return 2;
 }

@@ -17,10 +17,8 @@ static int l_release(lua_State *L) {
 }
 
 static const ms_corpus *check_corpus(lua_State *L, int checked) {
-    const ms_corpus *corpus = *(ms_corpus **)luaL_checkudata(L, 1, MAPPED);
+    const ms_corpus *corpus = ms_lua_check_open(L, 1, MAPPED, "data file");
     ms_error err;
-    if (!corpus)
-        ms_lua_error(L, "this data file has been closed");
     if (!lua_toboolean(L, checked))
         ms_lua_try(L, ms_corpus_check(corpus, &err), &err);
     return corpus;
@@ -37,8 +35,7 @@ static int l_map_file(lua_State *L) {
     const ms_array *array = ms_corpus_array(*slot);
     lua_newtable(L);
     ms_lua_set_string(L, "stored", array->stored);
-    ms_lua_push_integers(L, array->dims, array->ndim);
-    lua_setfield(L, -2, "shape");
+    ms_lua_set_integers(L, "shape", array->dims, array->ndim);
     if (ms_corpus_index(*slot))
         ms_lua_set_integer(L, "documents", ms_corpus_index(*slot)->documents);
     return 2;
@@ -50,8 +47,8 @@ static int l_read(lua_State *L) {
     const ms_array *array = ms_corpus_array(corpus);
     int64_t first = ms_lua_check_integer(L, 2, "read: the offset"), count = ms_lua_check_integer(L, 3, "read: count");
     if (first < 0 || count < 0 || count > array->dims[0] - first)
-        ms_lua_error(L, "read: %" PRId64 " from offset %" PRId64 " are not within the %" PRId64 " of the file", count,
-                     first, array->dims[0]);
+        ms_lua_error(L, "read: cannot read %" PRId64 " items from offset %" PRId64 ", since the file has %" PRId64,
+                     count, first, array->dims[0]);
     size_t bytes = (size_t)count * ms_array_row_bytes(array);
     luaL_Buffer rows;
     ms_corpus_read(corpus, first, count, (uint8_t *)luaL_buffinitsize(L, &rows, bytes));

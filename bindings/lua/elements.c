@@ -1,9 +1,9 @@
 /* Moves elements between tensors and Lua's tables and strings. */
 #include "bindings/lua/binding.h"
+#include "kernels/formulas/convert.h"
 
 #include <inttypes.h>
 #include <limits.h>
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -33,8 +33,9 @@ static _Noreturn void refuse_element(lua_State *L, const filler *f, int depth, c
     for (int d = 0; d < depth; d++)
         snprintf(where + strlen(where), sizeof where - strlen(where), "[%" PRId64 "]", f->path[d]);
     if (lua_istable(L, -1))
-        ms_lua_error(L, "tensor: %s has %llu elements, but the first ones give the shape %s", where, lua_rawlen(L, -1),
-                     ms_shape_str(&f->tensor->desc).text);
+        ms_lua_error(
+            L, "tensor: %s has %llu elements, but the first elements imply the shape %s; make the lists equally long",
+            where, lua_rawlen(L, -1), ms_shape_str(&f->tensor->desc).text);
     ms_lua_error(L, "tensor: %s must be %s, not %s", where, wanted, ms_lua_describe(L, -1).text);
 }
 
@@ -55,7 +56,7 @@ static void store_element(lua_State *L, filler *f) {
         break;
     case MS_I32:
         if (!ms_lua_test_integer(L, -1, &whole) || whole < INT32_MIN || whole > INT32_MAX)
-            refuse_element(L, f, depth, "an integer within 32 bits");
+            refuse_element(L, f, depth, "a 32-bit integer");
         ((int32_t *)data)[f->next++] = (int32_t)whole;
         break;
     default:
@@ -196,10 +197,7 @@ static void read_float64_whole(void *to, const char *from, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         double value;
         memcpy(&value, from + (size_t)i * sizeof value, sizeof value);
-        ((int64_t *)to)[i] = isnan(value)       ? 0
-                             : value >= 0x1p63  ? INT64_MAX
-                             : value <= -0x1p63 ? INT64_MIN
-                                                : (int64_t)value;
+        ((int64_t *)to)[i] = ms_saturate_i64(value);
     }
 }
 
@@ -257,12 +255,9 @@ static void push_dtypes(lua_State *L) {
     lua_createtable(L, MS_DTYPE_COUNT, 0);
     for (ms_dtype dtype = 0; dtype < MS_DTYPE_COUNT; dtype++) {
         lua_createtable(L, 0, 3);
-        lua_pushstring(L, ms_dtype_name(dtype));
-        lua_setfield(L, -2, "name");
-        lua_pushinteger(L, (lua_Integer)ms_dtype_size(dtype));
-        lua_setfield(L, -2, "bytes");
-        lua_pushboolean(L, ms_is_float(dtype));
-        lua_setfield(L, -2, "is_float");
+        ms_lua_set_string(L, "name", ms_dtype_name(dtype));
+        ms_lua_set_integer(L, "bytes", (int64_t)ms_dtype_size(dtype));
+        ms_lua_set_boolean(L, "is_float", ms_is_float(dtype));
         lua_rawseti(L, -2, dtype + 1);
     }
 }

@@ -3,7 +3,7 @@
 
 void ms_lua_need_files(lua_State *L, const char *what) {
     if (ms_lua_context(L)->restricted)
-        ms_lua_error(L, "%s touches files, which the host does not allow this script", what);
+        ms_lua_error(L, "%s needs file access, which the host does not allow this script", what);
 }
 
 /* need_files(what), for the standard library to call before it uses `io` or `os`. */

@@ -13,10 +13,7 @@ static int l_close(lua_State *L) {
 }
 
 static ms_index_writer *check_writer(lua_State *L) {
-    ms_index_writer *writer = *(ms_index_writer **)luaL_checkudata(L, 1, WRITER);
-    if (!writer)
-        ms_lua_error(L, "this index writer has been closed");
-    return writer;
+    return ms_lua_check_open(L, 1, WRITER, "index writer");
 }
 
 /* new_index_writer(prefix, vocabulary) */

@@ -48,13 +48,6 @@ static void read_name(lua_State *L, int table, const char *key, char name[MS_AXI
     lua_pop(L, 1);
 }
 
-static int read_choice(lua_State *L, int table, const char *key, const char *const choices[]) {
-    lua_getfield(L, table, key);
-    int choice = luaL_checkoption(L, -1, choices[0], choices);
-    lua_pop(L, 1);
-    return choice;
-}
-
 void ms_lua_read_mesh(lua_State *L, int list, ms_mesh *out) {
     luaL_checktype(L, list, LUA_TTABLE);
     *out = (ms_mesh){.count = (int)lua_rawlen(L, list)};
@@ -66,10 +59,10 @@ void ms_lua_read_mesh(lua_State *L, int list, ms_mesh *out) {
         int table = lua_gettop(L);
         read_name(L, table, "name", axis->name);
         read_name(L, table, "factor_of", axis->factor_of);
-        axis->kind = (ms_axis_kind)read_choice(L, table, "kind",
-                                               (const char *const[]){"model", "batch", "time", "storage", NULL});
-        axis->gradient = (ms_gradient_form)read_choice(L, table, "gradient",
-                                                       (const char *const[]){"whole", "partial", "either", NULL});
+        axis->kind = (ms_axis_kind)ms_lua_get_choice(L, table, "kind",
+                                                     (const char *const[]){"model", "batch", "time", "storage", NULL});
+        axis->gradient = (ms_gradient_form)ms_lua_get_choice(L, table, "gradient",
+                                                             (const char *const[]){"whole", "partial", "either", NULL});
         axis->size = (int)ms_lua_get_integer(L, table, "size", 1);
         axis->rank = (int)ms_lua_get_integer(L, table, "rank", 0);
         axis->ring_id = (int)ms_lua_get_integer(L, table, "ring_id", 0);
@@ -123,13 +116,12 @@ static const ms_fp8_request *read_fp8(lua_State *L, ms_fp8_request *out) {
     if (lua_getfield(L, 2, "fp8") != LUA_TTABLE)
         return NULL;
     int table = lua_gettop(L);
-    bool is_hybrid = read_choice(L, table, "format", (const char *const[]){"hybrid", "e4m3", NULL}) == 0;
+    bool is_hybrid = ms_lua_get_choice(L, table, "format", (const char *const[]){"hybrid", "e4m3", NULL}) == 0;
     *out = (ms_fp8_request){.gradient_dtype = is_hybrid ? MS_E5M2 : MS_E4M3,
                             .margin = (int)ms_lua_get_integer(L, table, "margin", 0),
                             .history = (int)ms_lua_get_integer(L, table, "history", 1),
                             .measures = ms_lua_get_boolean(L, table, "measures")};
-    lua_getfield(L, table, "dtype");
-    out->dtype = ms_lua_check_dtype(L, -1, "dtype");
+    out->dtype = ms_lua_get_dtype(L, table, "dtype");
     lua_getfield(L, table, "weights");
     out->weights = ms_lua_check_variables(L, 1, -1, &out->n_weights);
     return out;
@@ -169,9 +161,8 @@ static int l_compile(lua_State *L) {
     request.scored = request_variable(L, "scored");
     lua_getfield(L, 2, "held");
     request.held = read_booleans(L, lua_gettop(L), request.n_trainable);
-    lua_getfield(L, 2, "recompute");
     request.recompute =
-        (ms_recompute)luaL_checkoption(L, -1, "none", (const char *const[]){"none", "selective", "full", NULL});
+        (ms_recompute)ms_lua_get_choice(L, 2, "recompute", (const char *const[]){"none", "selective", "full", NULL});
     request.recompute_layers = (int)ms_lua_get_integer(L, 2, "recompute_layers", 1);
     request.logit_bytes = ms_lua_get_integer(L, 2, "logit_bytes", 0);
     request.gather_again = ms_lua_get_boolean(L, 2, "gather_again");
@@ -340,6 +331,6 @@ void ms_lua_open_job(lua_State *L) {
                                          {NULL, NULL}};
     ms_lua_define(L, JOB, job, l_close_job);
     ms_lua_define(L, ARENA, arena, l_close_arena);
-    ms_lua_define(L, SHARED, (const luaL_Reg[]){{NULL, NULL}}, l_close_shared);
+    ms_lua_define(L, SHARED, NULL, l_close_shared);
     luaL_setfuncs(L, functions, 0);
 }

@@ -6,7 +6,7 @@
 
 static void append_integer(lua_State *L, size_t value) {
     lua_pushinteger(L, (lua_Integer)value);
-    lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+    ms_lua_append(L);
 }
 
 static void set_pipeline_sizes(lua_State *L, const ms_lowered *lowered, const ms_memory_map *memory) {
@@ -42,12 +42,7 @@ static void set_fp8_tensors(lua_State *L, const ms_fp8_tensors *tensors) {
         return;
     lua_createtable(L, 0, 2);
     ms_lua_set_string(L, "history", tensors->history->name);
-    lua_createtable(L, tensors->count, 0);
-    for (int i = 0; i < tensors->count; i++) {
-        lua_pushstring(L, tensors->names[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_setfield(L, -2, "names");
+    ms_lua_set_strings(L, "names", tensors->names, tensors->count);
     lua_setfield(L, -2, "fp8");
 }
 
@@ -64,12 +59,7 @@ int ms_lua_job_summary(lua_State *L) {
     set_pipeline_sizes(L, lowered, ms_job_memory(job));
     set_extra_sizes(L, lowered->program);
     set_fp8_tensors(L, &lowered->fp8);
-    lua_createtable(L, lowered->n_warnings, 0);
-    for (int i = 0; i < lowered->n_warnings; i++) {
-        lua_pushstring(L, lowered->warnings[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_setfield(L, -2, "warnings");
+    ms_lua_set_strings(L, "warnings", lowered->warnings, lowered->n_warnings);
     return 1;
 }
 
@@ -130,8 +120,7 @@ int ms_lua_job_costs(lua_State *L) {
         ms_lua_set_boolean(L, "backward", op->source.role & MS_BACKWARD);
         ms_lua_set_integer(L, "layer", op->source.layer);
         ms_lua_set_integer(L, "part", op->phase == MS_BEFORE ? -1 : op->phase == MS_AFTER ? -2 : op->segment);
-        lua_pushnumber(L, cost.flops);
-        lua_setfield(L, -2, "flops");
+        ms_lua_set_number(L, "flops", cost.flops);
         ms_lua_set_integer(L, "bytes", (int64_t)cost.bytes);
         ms_lua_set_integer(L, "batched_bytes",
                            op->start ? 0 : batched_bytes(op->in, op->n_in) + batched_bytes(op->out, op->n_out));

@@ -32,31 +32,20 @@ ms_quantity ms_lua_check_quantity(lua_State *L, int index) {
     return (ms_quantity)luaL_checkoption(L, index, NULL, quantities);
 }
 
-static double number_field(lua_State *L, int table, const char *name, double fallback) {
-    double value = lua_getfield(L, table, name) == LUA_TNIL ? fallback : ms_lua_check_number(L, -1, name);
-    lua_pop(L, 1);
-    return value;
-}
-
-static void set_number(lua_State *L, const char *name, double value) {
-    lua_pushnumber(L, value);
-    lua_setfield(L, -2, name);
-}
-
 void ms_lua_read_hyper(lua_State *L, int index, ms_hyper *out) {
     luaL_checktype(L, index, LUA_TTABLE);
     *out = (ms_hyper){
-        .lr = number_field(L, index, "lr", 0),
-        .weight_decay = number_field(L, index, "weight_decay", 0),
+        .lr = ms_lua_get_number(L, index, "lr", 0),
+        .weight_decay = ms_lua_get_number(L, index, "weight_decay", 0),
         .update = ms_lua_get_boolean(L, index, "update"),
     };
 }
 
 void ms_lua_push_update_result(lua_State *L, const ms_update_result *result) {
     lua_createtable(L, 0, 12);
-    set_number(L, "grad_norm", result->grad_norm);
-    set_number(L, "lr", result->lr);
-    set_number(L, "loss_scale", result->loss_scale);
+    ms_lua_set_number(L, "grad_norm", result->grad_norm);
+    ms_lua_set_number(L, "lr", result->lr);
+    ms_lua_set_number(L, "loss_scale", result->loss_scale);
     ms_lua_set_integer(L, "updates", result->updates);
     ms_lua_set_boolean(L, "skipped", result->skipped);
     ms_lua_set_boolean(L, "found_inf", result->found_inf);
@@ -71,8 +60,8 @@ static void read_parameters(lua_State *L, int table, ms_optimizer_config *config
     ms_parameter *parameters = ms_lua_scratch(L, (size_t)config->count + 1, sizeof *parameters);
     for (int i = 0; i < config->count; i++) {
         luaL_argexpected(L, lua_rawgeti(L, table, i + 1) == LUA_TTABLE, table, "a list of parameters");
-        parameters[i].lr_mult = number_field(L, -1, "lr_mult", 1);
-        parameters[i].decay_mult = number_field(L, -1, "decay_mult", 1);
+        parameters[i].lr_mult = ms_lua_get_number(L, -1, "lr_mult", 1);
+        parameters[i].decay_mult = ms_lua_get_number(L, -1, "decay_mult", 1);
         parameters[i].team = (int)ms_lua_get_integer(L, lua_gettop(L), "team", 1) - 1;
         parameters[i].experts = (int)ms_lua_get_integer(L, lua_gettop(L), "experts", 0);
         lua_getfield(L, -1, "name");
@@ -118,15 +107,14 @@ static void read_settings(lua_State *L, int table, ms_optimizer_config *config) 
     static const char *const methods[] = {
         [MS_LAMB] = "lamb", [MS_ADAMW] = "adamw", [MS_SGD] = "sgd", [MS_CUSTOM] = "custom", NULL};
     luaL_checktype(L, table, LUA_TTABLE);
-    lua_getfield(L, table, "method");
     config->rule = (ms_update_rule){
-        .method = (ms_method)luaL_checkoption(L, -1, NULL, methods),
-        .beta1 = number_field(L, table, "beta1", 0),
-        .beta2 = number_field(L, table, "beta2", 0),
-        .epsilon = number_field(L, table, "epsilon", 0),
-        .clip = number_field(L, table, "clip", 0),
+        .method = (ms_method)ms_lua_get_choice(L, table, "method", methods),
+        .beta1 = ms_lua_get_number(L, table, "beta1", 0),
+        .beta2 = ms_lua_get_number(L, table, "beta2", 0),
+        .epsilon = ms_lua_get_number(L, table, "epsilon", 0),
+        .clip = ms_lua_get_number(L, table, "clip", 0),
         .divisor = 1,
-        .rank_weight = number_field(L, table, "rank_weight", 1),
+        .rank_weight = ms_lua_get_number(L, table, "rank_weight", 1),
         .clip_each_rank = ms_lua_get_boolean(L, table, "clip_each_rank"),
         .always_adapt = ms_lua_get_boolean(L, table, "always_adapt"),
         .rounded_norm = ms_lua_get_boolean(L, table, "rounded_norm"),
@@ -136,20 +124,18 @@ static void read_settings(lua_State *L, int table, ms_optimizer_config *config) 
     read_teams(L, table, &config->rings);
     config->alignment = ms_lua_get_integer(L, table, "alignment", MS_ALIGNMENT);
     config->bucket_size = ms_lua_get_integer(L, table, "bucket_size", 0);
-    lua_getfield(L, table, "reduce_dtype");
-    config->reduce_dtype = ms_lua_check_dtype(L, -1, "reduce_dtype");
+    config->reduce_dtype = ms_lua_get_dtype(L, table, "reduce_dtype");
     if (ms_lua_get_boolean(L, table, "reproducible"))
         config->reduce_dtype = MS_BINS;
-    lua_pop(L, 2);
 }
 
 static void read_scaler(lua_State *L, int table, ms_optimizer_config *config) {
     luaL_checktype(L, table, LUA_TTABLE);
-    config->loss_scale = number_field(L, table, "initial", 1);
+    config->loss_scale = ms_lua_get_number(L, table, "initial", 1);
     config->scaler = (ms_scaler){
-        .growth = (float)number_field(L, table, "growth", 1),
-        .backoff = (float)number_field(L, table, "backoff", 1),
-        .minimum = (float)number_field(L, table, "minimum", 1),
+        .growth = (float)ms_lua_get_number(L, table, "growth", 1),
+        .backoff = (float)ms_lua_get_number(L, table, "backoff", 1),
+        .minimum = (float)ms_lua_get_number(L, table, "minimum", 1),
         .interval = (int32_t)ms_lua_get_integer(L, table, "interval", 0),
         .hysteresis = (int32_t)ms_lua_get_integer(L, table, "hysteresis", 1),
     };
@@ -229,16 +215,15 @@ static int l_outline(lua_State *L) {
     for (int i = 0; i < l.n_tensors; i++) {
         lua_geti(L, 1, i + 1);
         int table = lua_gettop(L);
-        lua_getfield(L, table, "dtype");
         l.tensors[i] = (ms_flat_tensor){.count = ms_lua_get_integer(L, table, "count", 0),
                                         .mean_count = ms_lua_get_integer(L, table, "mean_count", 0),
-                                        .dtype = ms_lua_check_dtype(L, table + 1, "dtype"),
+                                        .dtype = ms_lua_get_dtype(L, table, "dtype"),
                                         .split = ms_lua_get_boolean(L, table, "split"),
                                         .decayed = ms_lua_get_boolean(L, table, "decayed"),
                                         .holders = (uint64_t)ms_lua_get_integer(L, table, "holders", 0),
                                         .team = (int)ms_lua_get_integer(L, table, "team", 1) - 1,
                                         .experts = (int)ms_lua_get_integer(L, table, "experts", 0)};
-        lua_pop(L, 2);
+        lua_pop(L, 1);
     }
     l.buckets = ms_lua_scratch(L, (size_t)l.n_tensors + 1, sizeof *l.buckets);
     ms_lay_out(&l);
@@ -333,15 +318,14 @@ static int l_counters(lua_State *L) {
     const ms_update_state *state = ms_optimizer_latest(ms_lua_check_optimizer(L, 1));
     lua_newtable(L);
     ms_lua_set_integer(L, "updates", state->updates);
-    set_number(L, "beta1_power", state->power1);
-    set_number(L, "beta2_power", state->power2);
-    set_number(L, "loss_scale", state->loss_scale);
+    ms_lua_set_number(L, "beta1_power", state->power1);
+    ms_lua_set_number(L, "beta2_power", state->power2);
+    ms_lua_set_number(L, "loss_scale", state->loss_scale);
     ms_lua_set_integer(L, "clean_steps", state->clean_steps);
     ms_lua_set_integer(L, "overflows", state->overflows);
     return 1;
 }
 
-/* set_counters(counters): those that are absent stay as they are. */
 static int l_set_lr_mults(lua_State *L) {
     ms_optimizer *o = ms_lua_check_optimizer(L, 1);
     luaL_checktype(L, 2, LUA_TTABLE);
@@ -357,15 +341,16 @@ static int l_set_lr_mults(lua_State *L) {
     return 0;
 }
 
+/* set_counters(counters): those that are absent stay as they are. */
 static int l_set_counters(lua_State *L) {
     ms_optimizer *o = ms_lua_check_optimizer(L, 1);
     luaL_checktype(L, 2, LUA_TTABLE);
     const ms_update_state *old = ms_optimizer_latest(o);
     ms_update_state state = {
         .updates = ms_lua_get_integer(L, 2, "updates", old->updates),
-        .power1 = number_field(L, 2, "beta1_power", old->power1),
-        .power2 = number_field(L, 2, "beta2_power", old->power2),
-        .loss_scale = (float)number_field(L, 2, "loss_scale", old->loss_scale),
+        .power1 = ms_lua_get_number(L, 2, "beta1_power", old->power1),
+        .power2 = ms_lua_get_number(L, 2, "beta2_power", old->power2),
+        .loss_scale = (float)ms_lua_get_number(L, 2, "loss_scale", old->loss_scale),
         .clean_steps = (int32_t)ms_lua_get_integer(L, 2, "clean_steps", old->clean_steps),
         .overflows = (int32_t)ms_lua_get_integer(L, 2, "overflows", old->overflows),
         .culprit = -1,
@@ -392,8 +377,7 @@ static int l_lend(lua_State *L) {
     if (lua_isnoneornil(L, 4)) {
         ms_lua_try(L, ms_optimizer_multiplier(o, &view, &err), &err);
     } else {
-        int i = ms_optimizer_find(o, luaL_checkstring(L, 5));
-        luaL_argcheck(L, i >= 0, 5, "no such parameter");
+        int i = check_parameter(L, o, 5);
         ms_lua_try(L, ms_optimizer_view(o, i, ms_lua_check_quantity(L, 4), &view, &err), &err);
     }
     ms_entry_bind(entry, view);

@@ -15,7 +15,7 @@ ms_quantity ms_lua_check_quantity(lua_State *L, int index);
 /* From { lr =, weight_decay =, update = }. */
 void ms_lua_read_hyper(lua_State *L, int index, ms_hyper *out);
 
-/* As { grad_norm =, lr =, loss_scale =, skipped =, found_inf =, empty =, updates = }. */
+/* As { grad_norm =, lr =, loss_scale =, skipped =, found_inf =, empty =, updates =, culprit = }. */
 void ms_lua_push_update_result(lua_State *L, const ms_update_result *result);
 
 /* These add their functions to the module's table, on top of the stack. The first calls the second. */

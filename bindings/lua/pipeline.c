@@ -5,23 +5,12 @@
 #include "vm/run/scope.h"
 #include "vm/run/shard.h"
 
-/* The list table[key]. Leaves it, and the scratch memory of the result, on the stack. */
-static const int *read_ints(lua_State *L, int table, const char *key, int *count) {
-    lua_getfield(L, table, key);
-    luaL_checktype(L, -1, LUA_TTABLE);
-    *count = (int)lua_rawlen(L, -1);
-    int *ints = ms_lua_scratch(L, (size_t)*count, sizeof *ints);
-    for (int i = 0; i < *count; i++) {
-        lua_rawgeti(L, -2, i + 1);
-        ints[i] = ms_lua_check_int(L, -1, key);
-        lua_pop(L, 1);
-    }
-    return ints;
-}
-
+/* Leaves scratch memory on the stack. */
 static void read_stages(lua_State *L, int table, ms_pipeline *out) {
-    out->stage_rank = read_ints(L, table, "owners", &out->n_stages);
-    out->layer_stage = read_ints(L, table, "cuts", &out->n_layers);
+    lua_getfield(L, table, "owners");
+    out->stage_rank = ms_lua_check_ints(L, -1, "a stage's rank", &out->n_stages);
+    lua_getfield(L, table, "cuts");
+    out->layer_stage = ms_lua_check_ints(L, -1, "a layer's stage", &out->n_layers);
 }
 
 void ms_lua_read_pipeline(lua_State *L, int table, ms_pipeline *out) {

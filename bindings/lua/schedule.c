@@ -59,12 +59,11 @@ static int l_add_transfers(lua_State *L) {
     return 0;
 }
 
-static void set_number(lua_State *L, const char *key, double value) {
+static void set_time(lua_State *L, const char *key, double value) {
     if (value == floor(value) && fabs(value) < INT32_MAX) /* as times with unit costs are */
-        lua_pushinteger(L, (lua_Integer)value);
+        ms_lua_set_integer(L, key, (int64_t)value);
     else
-        lua_pushnumber(L, value);
-    lua_setfield(L, -2, key);
+        ms_lua_set_number(L, key, value);
 }
 
 /* An ms.Action. */
@@ -77,8 +76,8 @@ static void push_action(lua_State *L, const ms_timed_action *a) {
     ms_lua_set_integer(L, "frame", a->action.frame);
     ms_lua_set_integer(L, "inbox", a->action.inbox);
     ms_lua_set_integer(L, "outbox", a->action.outbox);
-    set_number(L, "start", a->start);
-    set_number(L, "finish", a->finish);
+    set_time(L, "start", a->start);
+    set_time(L, "finish", a->finish);
 }
 
 /* schedule:actions(rank): its list, with the times of the latest play. */
@@ -130,7 +129,7 @@ static void push_circle(lua_State *L, const ms_schedule *s, int rank) {
         lua_setfield(L, -2, "action");
         push_action(L, ms_awaited(s, rank));
         lua_setfield(L, -2, "awaited");
-        lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+        ms_lua_append(L);
         rank = ms_awaited(s, rank)->rank;
     } while (rank != lowest);
 }

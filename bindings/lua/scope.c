@@ -151,7 +151,7 @@ static int l_write(lua_State *L) {
     ms_context *ctx = ms_lua_context(L);
     ms_error err;
     if (entry->state)
-        ms_lua_error(L, "'%s' holds an op's own state, which cannot be set", entry->name);
+        ms_lua_error(L, "'%s' holds the internal state of an op, and cannot be set", entry->name);
     if (!entry->tensor) {
         ms_tensor *copy;
         ms_lua_try(L, ms_tensor_clone(whole, ctx->device, &copy, &err), &err);

@@ -131,14 +131,11 @@ static int l_encode(lua_State *L) {
 
 /* (text, spelled) -> ids, found; as in ms_encode_options, but counted from 1 and with each token's last byte */
 static int l_locate(lua_State *L) {
-    luaL_checktype(L, 3, LUA_TTABLE);
-    ms_ids spelled = {.count = lua_rawlen(L, 3)};
-    spelled.data = ms_lua_scratch(L, spelled.count, sizeof *spelled.data);
-    for (size_t i = 0; i < spelled.count; i++) {
-        lua_rawgeti(L, 3, (lua_Integer)i + 1);
-        spelled.data[i] = ms_lua_check_int(L, -1, "locate: each byte") - 1;
-        lua_pop(L, 1);
-    }
+    int count;
+    ms_ids spelled = {.data = ms_lua_check_ints(L, 3, "locate: each byte", &count)};
+    spelled.count = (size_t)count;
+    for (int i = 0; i < count; i++)
+        spelled.data[i]--;
     handle *h = check_handle(L, 1);
     push_encoded(L, h, (ms_encode_options){.spelled = &spelled, .found = &h->found});
     for (size_t i = 0; i < h->found.count; i += 3)
@@ -150,18 +147,12 @@ static int l_locate(lua_State *L) {
 /* (ids, skip_special) -> text */
 static int l_decode(lua_State *L) {
     bool skip_special = lua_toboolean(L, 3);
-    luaL_checktype(L, 2, LUA_TTABLE);
-    size_t count = lua_rawlen(L, 2);
-    int32_t *ids = ms_lua_scratch(L, count, sizeof *ids);
-    for (size_t i = 0; i < count; i++) {
-        lua_rawgeti(L, 2, (lua_Integer)i + 1);
-        ids[i] = ms_lua_check_int(L, -1, "decode: each id");
-        lua_pop(L, 1);
-    }
+    int count;
+    const int32_t *ids = ms_lua_check_ints(L, 2, "decode: each id", &count);
     handle *h = check_handle(L, 1);
     ms_error err;
     h->text.count = 0;
-    try_named(L, ms_decode(h->tokenizer, ids, count, skip_special, &h->text, &err), "decode", &err);
+    try_named(L, ms_decode(h->tokenizer, ids, (size_t)count, skip_special, &h->text, &err), "decode", &err);
     lua_pushlstring(L, h->text.data, h->text.count);
     return 1;
 }
@@ -194,11 +185,10 @@ static int l_before(lua_State *L) {
 }
 
 void ms_lua_open_tokenizer(lua_State *L) {
-    static const luaL_Reg METHODS[] = {{"encode", l_encode}, {"decode", l_decode}, {"id", l_id}, {"token", l_token},
+    static const luaL_Reg methods[] = {{"encode", l_encode}, {"decode", l_decode}, {"id", l_id}, {"token", l_token},
                                        {"before", l_before}, {"locate", l_locate}, {NULL, NULL}};
-    ms_lua_define(L, TYPE, METHODS, l_release);
-    lua_pushcfunction(L, l_new_tokenizer);
-    lua_setfield(L, -2, "new_tokenizer");
-    lua_pushcfunction(L, l_parse_sentencepiece);
-    lua_setfield(L, -2, "parse_sentencepiece");
+    static const luaL_Reg functions[] = {
+        {"new_tokenizer", l_new_tokenizer}, {"parse_sentencepiece", l_parse_sentencepiece}, {NULL, NULL}};
+    ms_lua_define(L, TYPE, methods, l_release);
+    luaL_setfuncs(L, functions, 0);
 }

@@ -1,6 +1,6 @@
 /* Files of torch.save, for stdlib/formats/torch.lua. */
 #include "vm/files/torch.h"
-#include "bindings/lua/binding.h"
+#include "bindings/lua/files.h"
 #include "vm/files/torch_index.h"
 
 #include <string.h>
@@ -11,10 +11,7 @@
 enum { SHORT_LIST = 8 };
 
 static ms_torch *check_file(lua_State *L, int index) {
-    ms_torch *file = *(ms_torch **)luaL_checkudata(L, index, TORCH);
-    if (!file)
-        ms_lua_error(L, "this file has been closed");
-    return file;
+    return ms_lua_check_open(L, index, TORCH, "PyTorch file");
 }
 
 static int l_close(lua_State *L) {
@@ -31,10 +28,8 @@ static void push_view(lua_State *L, int file, const ms_torch_entry *entry) {
     ms_lua_set_string(L, "dtype", entry->dtype);
     ms_lua_set_integer(L, "storage", entry->view.storage);
     ms_lua_set_integer(L, "offset", entry->view.offset);
-    ms_lua_push_integers(L, entry->view.dims, entry->view.ndim);
-    lua_setfield(L, -2, "shape");
-    ms_lua_push_integers(L, entry->view.strides, entry->view.ndim);
-    lua_setfield(L, -2, "strides");
+    ms_lua_set_integers(L, "shape", entry->view.dims, entry->view.ndim);
+    ms_lua_set_integers(L, "strides", entry->view.strides, entry->view.ndim);
 }
 
 static void push_setting(lua_State *L, const ms_pickle_value *value);
@@ -78,8 +73,7 @@ static void push_setting(lua_State *L, const ms_pickle_value *value) {
 
 /* torch_open(path, start?, bytes?) gives the file, its tensors' views by name, and its other values by name. */
 static int l_open(lua_State *L) {
-    ms_lua_need_files(L, "reading a PyTorch file");
-    const char *path = ms_lua_check_string(L, 1, "the path");
+    const char *path = ms_lua_check_path(L, 1, "reading a PyTorch file");
     int64_t start = luaL_optinteger(L, 2, 0), bytes = luaL_optinteger(L, 3, 0);
     lua_settop(L, 1);
     ms_torch **slot = (ms_torch **)ms_lua_new(L, TORCH, sizeof(ms_torch *));
@@ -106,23 +100,18 @@ static int l_close_index(lua_State *L) {
     return 0;
 }
 
-static void set_sizes(lua_State *L, const char *key, const ms_torch_sizes *sizes) {
-    ms_lua_push_integers(L, sizes->items, sizes->count);
-    lua_setfield(L, -2, key);
-}
-
 static void push_item(lua_State *L, const ms_torch_index_item *item) {
     lua_createtable(L, 0, 4);
     ms_lua_set_string(L, "dtype", item->dtype);
-    set_sizes(L, "shape", &item->shape);
+    ms_lua_set_integers(L, "shape", item->shape.items, item->shape.count);
     if (item->unflattened.count > 0)
-        set_sizes(L, "unflattened", &item->unflattened);
+        ms_lua_set_integers(L, "unflattened", item->unflattened.items, item->unflattened.count);
     lua_createtable(L, item->chunk_count, 0);
     for (int i = 0; i < item->chunk_count; i++) {
         const ms_torch_chunk *chunk = &item->chunks[i];
         lua_createtable(L, 0, 5);
-        set_sizes(L, "at", &chunk->at);
-        set_sizes(L, "shape", &chunk->shape);
+        ms_lua_set_integers(L, "at", chunk->at.items, chunk->at.count);
+        ms_lua_set_integers(L, "shape", chunk->shape.items, chunk->shape.count);
         ms_lua_set_string(L, "file", chunk->file);
         ms_lua_set_integer(L, "start", chunk->start);
         ms_lua_set_integer(L, "bytes", chunk->bytes);
@@ -133,8 +122,7 @@ static void push_item(lua_State *L, const ms_torch_index_item *item) {
 
 /* torch_index(path) gives the items of a distributed checkpoint by name. */
 static int l_index(lua_State *L) {
-    ms_lua_need_files(L, "reading a PyTorch file");
-    const char *path = ms_lua_check_string(L, 1, "the path");
+    const char *path = ms_lua_check_path(L, 1, "reading a PyTorch file");
     ms_torch_index *index = ms_lua_new(L, INDEX, sizeof *index);
     lua_toclose(L, -1);
     ms_error err;

@@ -33,6 +33,13 @@ void *ms_lua_new(lua_State *L, const char *type, size_t bytes) {
     return memory;
 }
 
+void *ms_lua_check_open(lua_State *L, int index, const char *type, const char *what) {
+    void *resource = *(void **)luaL_checkudata(L, index, type);
+    if (!resource)
+        ms_lua_error(L, "this %s is closed", what);
+    return resource;
+}
+
 void *ms_lua_scratch(lua_State *L, size_t count, size_t item_bytes) {
     size_t bytes;
     if (__builtin_mul_overflow(count, item_bytes, &bytes))
@@ -90,7 +97,7 @@ int64_t ms_lua_check_integer(lua_State *L, int index, const char *what) {
 int ms_lua_check_int(lua_State *L, int index, const char *what) {
     int64_t value = ms_lua_check_integer(L, index, what);
     if (value < INT_MIN || value > INT_MAX)
-        ms_lua_wrong_value(L, index, what, "within 32 bits");
+        ms_lua_wrong_value(L, index, what, "a 32-bit integer");
     return (int)value;
 }
 
@@ -128,7 +135,8 @@ ms_desc ms_lua_check_shape(lua_State *L, int index, ms_dtype dtype, const char *
     for (int d = 0; d < desc.ndim; d++) {
         lua_rawgeti(L, index, d + 1);
         if (!ms_lua_test_integer(L, -1, &desc.dims[d]))
-            ms_lua_error(L, "%s must hold integers, but its size %d is %s", what, d + 1, ms_lua_describe(L, -1).text);
+            ms_lua_error(L, "%s must hold integers, but its element %d is %s", what, d + 1,
+                         ms_lua_describe(L, -1).text);
         lua_pop(L, 1);
     }
     ms_error err;
@@ -137,6 +145,19 @@ ms_desc ms_lua_check_shape(lua_State *L, int index, ms_dtype dtype, const char *
         ms_lua_raise(L, &err);
     }
     return desc;
+}
+
+int *ms_lua_check_ints(lua_State *L, int index, const char *each, int *count) {
+    index = lua_absindex(L, index);
+    luaL_checktype(L, index, LUA_TTABLE);
+    *count = (int)lua_rawlen(L, index);
+    int *values = ms_lua_scratch(L, (size_t)*count, sizeof *values);
+    for (int i = 0; i < *count; i++) {
+        lua_rawgeti(L, index, i + 1);
+        values[i] = ms_lua_check_int(L, -1, each);
+        lua_pop(L, 1);
+    }
+    return values;
 }
 
 void ms_lua_push_integers(lua_State *L, const int64_t *values, int count) {
@@ -151,8 +172,31 @@ void ms_lua_push_shape(lua_State *L, const ms_desc *desc) {
     ms_lua_push_integers(L, desc->dims, desc->ndim);
 }
 
+void ms_lua_append(lua_State *L) {
+    lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+}
+
 void ms_lua_set_integer(lua_State *L, const char *key, int64_t value) {
     lua_pushinteger(L, value);
+    lua_setfield(L, -2, key);
+}
+
+void ms_lua_set_integers(lua_State *L, const char *key, const int64_t *values, int count) {
+    ms_lua_push_integers(L, values, count);
+    lua_setfield(L, -2, key);
+}
+
+void ms_lua_set_strings(lua_State *L, const char *key, const char *const *values, int count) {
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        lua_pushstring(L, values[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_setfield(L, -2, key);
+}
+
+void ms_lua_set_number(lua_State *L, const char *key, double value) {
+    lua_pushnumber(L, value);
     lua_setfield(L, -2, key);
 }
 
@@ -168,8 +212,7 @@ void ms_lua_set_string(lua_State *L, const char *key, const char *value) {
 
 void ms_lua_set_desc(lua_State *L, const ms_desc *desc) {
     ms_lua_set_string(L, "dtype", ms_dtype_name(desc->dtype));
-    ms_lua_push_shape(L, desc);
-    lua_setfield(L, -2, "shape");
+    ms_lua_set_integers(L, "shape", desc->dims, desc->ndim);
 }
 
 bool ms_lua_get_boolean(lua_State *L, int table, const char *key) {
@@ -183,4 +226,24 @@ int64_t ms_lua_get_integer(lua_State *L, int table, const char *key, int64_t fal
     int64_t value = lua_getfield(L, table, key) == LUA_TNIL ? fallback : ms_lua_check_integer(L, -1, key);
     lua_pop(L, 1);
     return value;
+}
+
+double ms_lua_get_number(lua_State *L, int table, const char *key, double fallback) {
+    double value = lua_getfield(L, table, key) == LUA_TNIL ? fallback : ms_lua_check_number(L, -1, key);
+    lua_pop(L, 1);
+    return value;
+}
+
+ms_dtype ms_lua_get_dtype(lua_State *L, int table, const char *key) {
+    lua_getfield(L, table, key);
+    ms_dtype dtype = ms_lua_check_dtype(L, -1, key);
+    lua_pop(L, 1);
+    return dtype;
+}
+
+int ms_lua_get_choice(lua_State *L, int table, const char *key, const char *const choices[]) {
+    lua_getfield(L, table, key);
+    int choice = luaL_checkoption(L, -1, choices[0], choices);
+    lua_pop(L, 1);
+    return choice;
 }

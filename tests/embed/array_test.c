@@ -199,7 +199,7 @@ Test(array, a_bad_description_or_a_strangers_tensor_is_refused) {
     FAILS(ms_lend(h.interp, &(ms_array){.data = &value, .on_gpu = true}, &t, &err), MS_EDEVICE, "ms.init");
     cr_assert_null(t);
     FAILS(ms_call(h.interp, "print", (ms_any[]){ms_any_tensor(evaluate(&other, "ms.ones { 2 }"))}, 1, NULL, 0, &err),
-          MS_EINVAL, "another interpreter's");
+          MS_EINVAL, "belongs to another interpreter");
     ms_close(h.interp);
     ms_close(other.interp);
 }

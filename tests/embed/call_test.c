@@ -137,7 +137,7 @@ Test(call, packs_arguments_into_a_table_and_gives_a_tables_fields) {
     FAILS(ms_call(h.interp, "f{a, b} -> sum", args, 3, got, 2, &err), MS_EINVAL, "names 1 fields, but has room for 2");
     const char *malformed[] = {"f{a", "f{}", "f{a,}", "f{a b}", "f{a}x", "f ->", "f -> a b", "f -> a{b}", "f{a->b}"};
     for (size_t i = 0; i < sizeof malformed / sizeof *malformed; i++)
-        FAILS(ms_call(h.interp, malformed[i], args, 3, got, 1, &err), MS_EINVAL, "a call is like");
+        FAILS(ms_call(h.interp, malformed[i], args, 3, got, 1, &err), MS_EINVAL, "a call must look like");
     RUN(h, "assert(calls == 0)");
     ms_close(h.interp);
 }

@@ -54,9 +54,9 @@ Test(op, a_bad_definition_is_refused_and_leaves_its_name_free) {
     open_host(&h);
     REFUSED(size, 0, "sizeof(ms_custom_op)");
     REFUSED(name, NULL, "needs a name");
-    REFUSED(name, "my op", "'my op' is not a name");
+    REFUSED(name, "my op", "'my op' is not a valid name");
     REFUSED(name, "softmax", "there is an ms.softmax already");
-    REFUSED(name, "fill_constant", "there is an op 'fill_constant' already");
+    REFUSED(name, "fill_constant", "an op named 'fill_constant' already exists");
     REFUSED(inputs[1], "x", "'x' is used twice");
     REFUSED(outputs[0], NULL, "needs an input, an output and a kernel");
     REFUSED(kernel, NULL, "needs an input, an output and a kernel");
@@ -66,7 +66,7 @@ Test(op, a_bad_definition_is_refused_and_leaves_its_name_free) {
     REFUSED(placement, "...i, i -> ...i, i", "must describe");
     REFUSED(placement, "i..., i -> i", "must describe");
     REFUSED(placement, "i, i -> j", "'j' is in no input");
-    REFUSED(placement, "i, i -> ...i", "no input has");
+    REFUSED(placement, "i, i -> ...i", "no input does");
     REFUSED(placement, "ii, i -> i", "'i' twice");
     REFUSED(placement, "abcde, fghi -> a", "more than 8");
     OK(ms_register_op(h.interp, &gate_op, &err));

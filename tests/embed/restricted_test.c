@@ -19,7 +19,7 @@ Test(restricted, has_no_io_os_native_modules_or_bytecode) {
            "== 2)");
     RUN_FAILS(h, "require 'io'", MS_ELUA, "the host does not allow");
     RUN_FAILS(h, "package.path = './?.lua' require 'tests.shell'", MS_ELUA, "the host does not allow");
-    RUN_FAILS(h, "load('', '@stdlib/init.lua')", MS_ELUA, "the standard library's");
+    RUN_FAILS(h, "load('', '@stdlib/init.lua')", MS_ELUA, "reserved for the standard library");
 
     open_host(&trusted);
     ms_any bytecode, results[2];

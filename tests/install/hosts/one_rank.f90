@@ -219,7 +219,7 @@ contains
         call fails(MS_EDTYPE, "of 32 bits")
         call check(n == 5, "a refused result is not written")
         call ms_call(interp, "echo", (1, 2), stat=stat, errmsg=errmsg)
-        call fails(MS_EDTYPE, "a value for Lua is")
+        call fails(MS_EDTYPE, "a value for Lua must be")
         call ms_call(interp, "echo", result=n, results=got, stat=stat, errmsg=errmsg)
         call fails(MS_EINVAL, "only one of")
         call ms_run_script(interp, "no such file.lua", stat=stat, errmsg=errmsg)
