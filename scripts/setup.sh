@@ -103,6 +103,7 @@ fi
 if [ "$goal" = test-full ]; then
     need_program gfortran gfortran
     need_program cmake cmake
+    need_program zsh zsh
 elif [ "$goal" = lint ]; then
     need_program clang-format clang-format
     need_program clang-tidy 'clang-tidy libomp-dev'

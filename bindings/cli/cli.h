@@ -42,6 +42,7 @@ typedef struct cli_command {
 extern const cli_command cli_commands[]; /* ends with a NULL name */
 
 const cli_command *cli_find_command(const char *name); /* NULL if there is none */
+bool cli_is_script(const char *word);                  /* by its name alone: a built-in one, or NAME.lua */
 void cli_help(void);
 int cli_refuse(int code, const char *format, ...) MS_PRINTF(2, 3); /* prints once per job; returns `code` */
 

@@ -50,7 +50,7 @@ static int await_entry(lua_State *L, cli_console *c, const char *label, int comp
             lua_pop(L, 1);
         }
     }
-    cli_server_dismiss(c, "the job has had a signal, and goes on");
+    cli_server_dismiss(c, "the job received a signal, so it has resumed");
     return -1;
 }
 
@@ -179,12 +179,12 @@ ms_status cli_console_open(cli_session *session, const cli_flags *flags, cli_rol
     c->resumed = !c->is_prompt;
     ms_status status = cli_relay_open(c, err);
     MS_TRY(ms_agree_group(ctx, world, status == MS_OK ? cli_server_open(c, flags->listen, err) : status, err));
-    for (double since = cli_now(); role == CLI_OWN_PROMPT && ctx->rank == 0 && c->server.client < 0;
+    for (double since = ms_now(); role == CLI_OWN_PROMPT && ctx->rank == 0 && c->server.client < 0;
          cli_server_wait(c, GLANCE))
-        if (cli_now() - since > FIRST_WAIT)
+        if (ms_now() - since > FIRST_WAIT)
             return ms_fail(err, MS_EIO,
-                           "the front end has not attached; rank 0 must be on its host. Across hosts, start "
-                           "'moonshard repl --listen SOCKET' with mpirun or srun, and attach on that host");
+                           "the prompt cannot reach rank 0, which must be on the same host. Across hosts, start "
+                           "'moonshard repl --listen SOCKET' with mpirun or srun, and attach on rank 0's host");
     return ms_interp_protect(session->interp, start, &(start_call){c, flags}, err);
 }
 

@@ -109,8 +109,9 @@ static void check_blas_core(void) {
     const char *(*core)(void);
     *(void **)&core = dlsym(RTLD_DEFAULT, "openblas_get_corename");
     if (core && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && !strcasestr(WITH_FMA, core()))
-        say("BLAS", "slow", "OpenBLAS takes this processor for a %s, without AVX2; set OPENBLAS_CORETYPE=Haswell. %s",
-            core(), "Only MOONSHARD_CPU=portable uses it here");
+        say("BLAS", "slow",
+            "OpenBLAS mistakes this processor for a %s, without AVX2; set OPENBLAS_CORETYPE=Haswell. %s", core(),
+            "Only MOONSHARD_CPU=portable uses it here");
 #endif
 }
 

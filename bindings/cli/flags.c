@@ -27,6 +27,10 @@ const cli_flag cli_known_flags[FLAG_COUNT + 1] = {
 static ms_status set(cli_flags *flags, int flag, const char *text, ms_error *err) {
     const char *name = cli_known_flags[flag].name;
     if (flag == LISTEN || flag == PROFILE) {
+        if (cli_is_script(text)) /* scripts have a --profile too, with no value; the trace would replace this one */
+            return ms_fail(err, MS_EINVAL,
+                           "%s takes the path of a new file, not the script '%s'; a script's flags go after its name",
+                           name, text);
         *(flag == LISTEN ? &flags->listen : &flags->profile) = text;
         return *text ? MS_OK : ms_fail(err, MS_EINVAL, "%s takes a path", name);
     }

@@ -1,6 +1,6 @@
 /* The hosts of --hosts, and which of them answer. */
 #include "bindings/cli/restart.h"
-#include "bindings/cli/wire.h"
+#include "vm/ranks/wait.h"
 
 #include <fcntl.h>
 #include <math.h>
@@ -77,9 +77,9 @@ static void probe_together(const cli_host *hosts, int count, const cli_flags *fl
     double patience = flags->deadline ? fmin(fmax(flags->deadline, LEAST_PATIENCE), MOST_PATIENCE) : MOST_PATIENCE;
     pid_t probes[AT_ONCE] = {0};
     int tries[AT_ONCE] = {0};
-    double since = cli_now();
+    double since = ms_now();
     for (bool busy = true; busy; usleep(10000)) {
-        bool too_late = cli_now() - since > patience || cli_pending_stop() != 0;
+        bool too_late = ms_now() - since > patience || cli_pending_stop() != 0;
         busy = false;
         for (int i = 0; i < count; i++) {
             int status;

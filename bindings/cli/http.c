@@ -78,7 +78,7 @@ static int l_close(lua_State *L) {
 
 static void set_text(lua_State *L, CURL *easy, CURLoption option, const char *key) {
     if (lua_getfield(L, 2, key) == LUA_TSTRING && curl.easy_setopt(easy, option, lua_tostring(L, -1)) != CURLE_OK)
-        ms_lua_error(L, "libcurl cannot take the request's %s", key);
+        ms_lua_error(L, "libcurl rejects the request's %s", key);
     lua_pop(L, 1);
 }
 
@@ -131,7 +131,7 @@ static int l_read(lua_State *L) {
     if (!c->done) {
         if (curl.multi_wait(c->multi, NULL, 0, POLL_MS, NULL) != CURLM_OK ||
             curl.multi_perform(c->multi, &count) != CURLM_OK)
-            ms_lua_error(L, "libcurl cannot go on with a request");
+            ms_lua_error(L, "libcurl cannot continue a request");
         const CURLMsg *message = curl.multi_info_read(c->multi, &count);
         c->done = message != NULL;
         c->result = message ? message->data.result : CURLE_OK;

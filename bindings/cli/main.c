@@ -65,7 +65,7 @@ int cli_refuse(int code, const char *format, ...) {
     return code;
 }
 
-static bool is_script(const char *word) {
+bool cli_is_script(const char *word) {
     for (int i = 0; ms_script_name(i); i++)
         if (strcmp(word, ms_script_name(i)) == 0)
             return true;
@@ -78,7 +78,7 @@ static int refuse_command(const char *word) {
     for (int i = 0; i < MS_COUNT(names); i++)
         names[i] = cli_commands[i].name;
     ms_text hint = ms_suggest(word, names, MS_COUNT(names));
-    if (*hint.text && !is_script(word))
+    if (*hint.text && !cli_is_script(word))
         return cli_refuse(EXIT_USAGE, "unknown command '%s'%s", word, hint.text);
     return cli_refuse(EXIT_USAGE, "unknown command '%s'; for a script use 'moonshard run %s', or see --help", word,
                       word);
@@ -87,7 +87,7 @@ static int refuse_command(const char *word) {
 /* Those of the prompt, unless a command follows them. */
 static int start_with_flags(int argc, char **argv) {
     bool wants_help = argc > 0 && (strcmp(argv[0], "--help") == 0 || strcmp(argv[0], "-h") == 0);
-    for (int i = 1; i < argc && !wants_help && !is_script(argv[i]); i++)
+    for (int i = 1; i < argc && !wants_help && !cli_is_script(argv[i]); i++)
         if (cli_find_command(argv[i]))
             return cli_refuse(EXIT_USAGE, "flags go after the command, as in 'moonshard %s %s ...'", argv[i], argv[0]);
     return cli_repl(argc, argv);

@@ -25,7 +25,7 @@ enum { BACKLOG_BYTES = 1 << 16 }; /* of output, beyond which a rank waits for th
 static void deliver(cli_console *c, cli_header header, const char *text) {
     cli_relay *r = &c->relay;
     if (header.kind == CLI_FAILURE && r->failed_at == 0)
-        r->failed_at = cli_now();
+        r->failed_at = ms_now();
     if (!cli_server_tell(c, header, text) && header.kind != CLI_VALUES)
         dprintf(r->captures[0].original, "%.*s", (int)header.length, text);
 }
@@ -116,7 +116,7 @@ static void lead(cli_console *c) {
     cli_relay *r = &c->relay;
     receive_output(c);
     bool asked = cli_server_wait(c, 0).kind == CLI_INTERRUPT || cli_must_resume(c);
-    if (r->doomed == r->entry || !(asked || (r->failed_at > 0 && cli_now() - r->failed_at > GRACE)))
+    if (r->doomed == r->entry || !(asked || (r->failed_at > 0 && ms_now() - r->failed_at > GRACE)))
         return;
     r->doomed = r->entry;
     for (int rank = 1; rank < c->ctx->size; rank++)
@@ -133,7 +133,7 @@ static bool follow(cli_relay *r) {
 static void attend(void *user) {
     cli_console *c = user;
     cli_relay *r = &c->relay;
-    double now = cli_now();
+    double now = ms_now();
     if (now - r->attended_at < TICK / 10)
         return;
     r->attended_at = now;

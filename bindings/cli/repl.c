@@ -2,6 +2,7 @@
  * starts that job in a session of its own, out of reach of the terminal's signals, so it outlives the terminal. */
 #include "bindings/cli/cli.h"
 #include "bindings/cli/wire.h"
+#include "vm/ranks/wait.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -142,9 +143,9 @@ static int front_own_job(job *j, const char *path) {
         parting.fate = CLI_JOB_UNWANTED;
     if (parting.fate == CLI_JOB_UNWANTED)
         kill(j->pid, SIGTERM);
-    for (double since = cli_now(); parting.fate != CLI_JOB_LIVES && !has_ended(j, 2);)
-        if (parting.fate == CLI_JOB_LOST && cli_now() - since > DYING)
-            return cli_refuse(EXIT_FAILURE, "the job has dropped this front end; use 'moonshard attach %s'", path);
+    for (double since = ms_now(); parting.fate != CLI_JOB_LIVES && !has_ended(j, 2);)
+        if (parting.fate == CLI_JOB_LOST && ms_now() - since > DYING)
+            return cli_refuse(EXIT_FAILURE, "the job has disconnected this prompt; use 'moonshard attach %s'", path);
     if (j->pid == 0)
         clean_up(j);
     return j->code && parting.fate != CLI_JOB_UNWANTED ? j->code : parting.code;

@@ -1,6 +1,6 @@
 /* When a job starts again, and on how many ranks. stdlib/restart.lua finds the save that it goes on from. */
 #include "bindings/cli/restart.h"
-#include "bindings/cli/wire.h"
+#include "vm/ranks/wait.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -39,9 +39,9 @@ static int choose_ranks(const history *h) {
 static int run_once(history *h, cli_start *start) {
     cli_news *news = &h->news;
     memset(news, 0, offsetof(cli_news, unit));
-    news->start_by = cli_now() + (h->flags->deadline ? fmax(h->flags->deadline, LEAST_START) : USUAL_START);
+    news->start_by = ms_now() + (h->flags->deadline ? fmax(h->flags->deadline, LEAST_START) : USUAL_START);
     snprintf(h->brief, sizeof h->brief, "%c%d %d %.0f%s", CLI_BRIEF_MARK, start->ranks, h->flags->ranks,
-             cli_now() - h->began, news->memos);
+             ms_now() - h->began, news->memos);
     start->brief = h->flags->restarts ? h->brief : NULL;
     int code;
     if (cli_fork_mpirun(true, h->flags->restarts ? news : NULL, &code))
@@ -68,7 +68,7 @@ static void report_failure(const cli_news *news, int code) {
     else if (news->end == CLI_LATE_START)
         cli_refuse(0, "the ranks did not all start within the deadline");
     else
-        cli_refuse(0, "the launcher ended with code %d, and no rank has said why", code);
+        cli_refuse(0, "the launcher exited with code %d, and no rank reported an error", code);
 }
 
 /* After SIGUSR1, whoever sent it will want to give the command again. */
@@ -131,7 +131,7 @@ int cli_run_on_hosts(cli_start start, const cli_flags *flags) {
     history *h = calloc(1, sizeof *h);
     if (!h)
         return cli_refuse(EXIT_FAILURE, "out of memory");
-    h->flags = flags, h->began = cli_now(), h->news.unit = 1;
+    h->flags = flags, h->began = ms_now(), h->news.unit = 1;
     ms_error err;
     if (flags->hosts)
         cli_parse_hosts(flags->hosts, &h->hosts, &err); /* cli_parse_flags has checked them */

@@ -35,7 +35,7 @@ struct cli_news {
     int rank, signal;                           /* the rank is -1 if it is not known */
     long step;                                  /* 0 before the first */
     bool has_started;                           /* some rank has */
-    double start_by;                            /* by cli_now, MPI must have joined them all; 0 once it has */
+    double start_by;                            /* by ms_now, MPI must have joined them all; 0 once it has */
     int asked_by;                               /* a signal with which the user asked for a stop, or 0 */
     char hosts[CLI_MOST_RANKS][CLI_NAME_BYTES]; /* by rank */
 

@@ -79,7 +79,7 @@ static bool admit(cli_console *c) {
         turn_away(visitor, "the job runs another version of Moonshard");
         return false;
     }
-    cli_server_dismiss(c, "another front end has attached");
+    cli_server_dismiss(c, "another prompt has attached");
     server->client = visitor;
     server->wanted = true;
     char answer[32];

@@ -1,6 +1,6 @@
 /* Stands between the user and the mpirun of -n: passes signals on, and gives the job's exit code. */
 #include "bindings/cli/restart.h"
-#include "bindings/cli/wire.h"
+#include "vm/ranks/wait.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -85,7 +85,7 @@ static bool relay(job *j, int stream) {
  * as SIGPIPE. */
 static int next_signal(job *j, int milliseconds, bool *from_terminal) {
     struct pollfd *watched = j->watched;
-    for (double since = cli_now(); poll(watched, WATCHED, milliseconds) > 0;) {
+    for (double since = ms_now(); poll(watched, WATCHED, milliseconds) > 0;) {
         struct signalfd_siginfo info;
         if (watched[SIGNALS].revents && read(watched[SIGNALS].fd, &info, sizeof info) == sizeof info) {
             *from_terminal = info.ssi_code == SI_KERNEL;
@@ -99,7 +99,7 @@ static int next_signal(job *j, int milliseconds, bool *from_terminal) {
         for (int stream = OUTPUT; stream <= ERRORS; stream++)
             if (watched[stream].revents && !relay(j, stream))
                 watched[stream].fd = -1;
-        if (milliseconds >= 0 && cli_now() - since > 1e-3 * milliseconds)
+        if (milliseconds >= 0 && ms_now() - since > 1e-3 * milliseconds)
             break;
     }
     return 0;
@@ -111,11 +111,11 @@ static void pass_on(job *j, int number, bool from_terminal) {
     if (j->news && number != 0 && (j->news->asked_by == 0 || number != SIGUSR1))
         j->news->asked_by = number;
     if (j->failed_at != 0) { /* srun leaves its step running if it is killed, and ends it on SIGTERM */
-        double waited = cli_now() - j->failed_at;
+        double waited = ms_now() - j->failed_at;
         if (waited > ENDING_SECONDS)
             kill(j->mpirun, cli_launches_with_srun() && waited < 2 * ENDING_SECONDS ? SIGTERM : SIGKILL);
     } else if (j->ended_by != 0) {
-        if (cli_now() - j->ended_at > ENDING_SECONDS)
+        if (ms_now() - j->ended_at > ENDING_SECONDS)
             kill(j->mpirun, SIGKILL);
         else if (j->ending_signal == CLI_RELAYED_INT)
             kill(j->mpirun, CLI_RELAYED_INT);
@@ -130,7 +130,7 @@ static void pass_on(job *j, int number, bool from_terminal) {
         kill(j->mpirun, stop_signal());
     } else if (number != 0) {
         j->ended_by = number;
-        j->ended_at = cli_now();
+        j->ended_at = ms_now();
         kill(j->mpirun, j->ending_signal);
     }
 }
@@ -160,10 +160,10 @@ static int exit_code(const job *j, int status) {
 
 /* MPI's own start has no deadline, and waits for a lost host for ever. */
 static void watch_news(job *j) {
-    if (j->news->end == CLI_UNEXPLAINED && j->news->start_by != 0 && cli_now() > j->news->start_by)
+    if (j->news->end == CLI_UNEXPLAINED && j->news->start_by != 0 && ms_now() > j->news->start_by)
         j->news->end = CLI_LATE_START;
     if (j->failed_at == 0 && cli_has_failed(j->news))
-        j->failed_at = cli_now();
+        j->failed_at = ms_now();
 }
 
 static int supervise(job *j, int signals) {

@@ -1,4 +1,5 @@
 #include "bindings/cli/wire.h"
+#include "vm/ranks/wait.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,7 +11,6 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
-#include <time.h>
 #include <unistd.h>
 
 enum { BACKLOG = 16 };
@@ -18,12 +18,6 @@ enum { BACKLOG = 16 };
 const char *const cli_kind_names[] = {"hello",   "entry",   "complete", "interrupt", "quit",   "ready",
                                       "resumed", "goodbye", "ended",    "stdout",    "stderr", "print",
                                       "values",  "failure", "once",     "notice",    NULL};
-
-double cli_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 /* A new socket that is bound or connected to `path`, or -1 and errno. An address holds only 107 bytes, so it names the
  * folder by a descriptor. */
@@ -63,7 +57,7 @@ ms_status cli_check_vacant(const char *path, ms_error *err) {
         else if (errno == ECONNREFUSED)
             unlink(path);
         if (taken)
-            return ms_fail(err, MS_EIO, "cannot listen on '%s': another job does; name another socket", path);
+            return ms_fail(err, MS_EIO, "cannot listen on '%s': another job is using it; name another socket", path);
     }
     return MS_OK;
 }
@@ -96,13 +90,13 @@ bool cli_peer_is_owner(int socket) {
 }
 
 static bool transfer(int socket, short direction, char *bytes, size_t count, double patience) {
-    for (double since = cli_now(); count > 0;) {
+    for (double since = ms_now(); count > 0;) {
         ssize_t moved = direction == POLLOUT ? send(socket, bytes, count, MSG_NOSIGNAL | MSG_DONTWAIT)
                                              : recv(socket, bytes, count, MSG_DONTWAIT);
         if (moved > 0) {
             bytes += moved, count -= (size_t)moved;
-            since = cli_now();
-        } else if (moved == 0 || errno != EAGAIN || cli_now() - since > patience) {
+            since = ms_now();
+        } else if (moved == 0 || errno != EAGAIN || ms_now() - since > patience) {
             return false;
         } else {
             poll(&(struct pollfd){.fd = socket, .events = direction}, 1, 100);

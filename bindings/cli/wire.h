@@ -50,6 +50,4 @@ bool cli_peer_is_owner(int socket);
 bool cli_send(int socket, cli_header header, const char *text, double patience);
 bool cli_receive(int socket, cli_header *header, char **text, double patience); /* reallocates *text; adds a NUL */
 
-double cli_now(void); /* seconds */
-
 #endif

@@ -102,6 +102,8 @@ for name in MoonshardConfig.cmake MoonshardConfigVersion.cmake; do
     cmake_file $name | put 644 /dev/stdin "$cmake/$name"
 done
 put_all "$DATADIR/man/man1" docs/moonshard.1
+put 644 scripts/packaging/bash-completion.sh "$DATADIR/bash-completion/completions/moonshard"
+put 644 scripts/packaging/zsh-completion.zsh "$DATADIR/zsh/site-functions/_moonshard"
 put_all "$DATADIR/doc/moonshard" docs/*.md docs/*.svg
 put_all "$data/scripts" scripts/*.lua scripts/*.sbatch
 put_all "$data/examples" scripts/examples/*

@@ -26,15 +26,15 @@ local COMMAND = {
     {
       "Writing",
       { "--to", { "string", choices = FORMATS }, "The format; peft has only adapters, and safetensors is one file" },
-      { "--model", rules.TEXT, "Which model, of a save whose script loaded several" },
+      { "--model", rules.TEXT, "The model's name, if the checkpoint holds several" },
       { "--adapter", rules.TEXT, "A folder with PEFT's adapter, to merge into FROM" },
-      { "--dtype", { "string", choices = check.FLOAT_NAMES }, "In place of the stored one" },
-      { "--max-shard-size", rules.TEXT, "Of each safetensors file, for hf (5GB)" },
+      { "--dtype", { "string", choices = check.FLOAT_NAMES }, "Cast the weights to this dtype" },
+      { "--max-shard-size", rules.TEXT, "The largest safetensors file, for hf (5GB)" },
       { "--vocab-size", rules.count(), "Keep this many tokens, to drop Megatron's padding" },
       { "--tokenizer", rules.TEXT, "A folder, tokenizer.json or .model for the model, which grows to fit it" },
       { "--tokenizer-type", rules.TEXT, "Megatron's or Yuan's name for it, if it is a SentencePiece model" },
-      { "--vocab-file", rules.TEXT, "Or BERT's vocab.txt, or GPT-2's vocab.json" },
-      { "--merge-file", rules.TEXT, "And GPT-2's merges.txt" },
+      { "--vocab-file", rules.TEXT, "In place of --tokenizer: BERT's vocab.txt, or GPT-2's vocab.json" },
+      { "--merge-file", rules.TEXT, "GPT-2's merges.txt, with --vocab-file" },
     },
     stored.FLAGS,
   },
@@ -93,8 +93,8 @@ local function check_same_ids(source, tokenizer, rows)
   local own = own_tokenizer(source)
   local id = own and specials.first_changed(own, tokenizer, (source.model or {}).family)
   if own and id and id < (rows or math.huge) then
-    local message = "the tokenizer has other ids than that of '%s', where %d is '%s', so the model would make nonsense "
-      .. "of them; leave it out, or teach the model the new ids with finetune --tokenizer"
+    local message = "the tokenizer's ids differ from those that '%s' was trained with, where %d is '%s'; "
+      .. "leave it out, or train the model on the new ids with finetune --tokenizer"
     check.fail(message, source.path, id, own:token(id))
   end
 end
@@ -135,7 +135,7 @@ local function resized(source, rows, tokenizer)
   elseif not rows then
     return source
   elseif not before then
-    check.fail "--vocab-size needs a model of ms.models"
+    check.fail "--vocab-size needs one of the architectures of ms.models, and this model is a custom one"
   end
   check_rows(source, rows, tokenizer)
   return rows > before and grown(source, rows) or shrunk(source, rows)

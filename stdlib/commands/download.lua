@@ -16,7 +16,7 @@ local weights = require "moonshard.formats.hf.weights"
 local COMMAND = {
   usage = "moonshard download ORG/NAME[@REVISION] [FLAGS...]",
   description = "Fetches a model into Hugging Face's cache, where --load ORG/NAME finds it, and prints its folder. "
-    .. "It heeds HF_TOKEN, HF_ENDPOINT, HF_HOME and HF_HUB_CACHE.",
+    .. "It uses HF_TOKEN, HF_ENDPOINT, HF_HOME and HF_HUB_CACHE.",
   operands = { "ORG/NAME" },
   ignored = "",
   groups = {
@@ -112,6 +112,6 @@ return function(words, native)
   if not snapshot then
     check.fail("%s forbids downloading '%s', and %s; unset it", offline, name.text, problem)
   end
-  ms.notice(("%s is set, so this is the copy in the cache, unchecked"):format(offline))
+  ms.notice(("%s is set, so the cached copy is used without checking for updates"):format(offline))
   ms.print(snapshot)
 end

@@ -10,8 +10,8 @@ local stored = {}
 
 stored.FLAGS = {
   "Reading",
-  { "--trainer", rules.TEXT, "Which Trainer, of a save that holds several" },
-  { "--ema", rules.SWITCH, "The save's moving average of the weights, in their place" },
+  { "--trainer", rules.TEXT, "The Trainer's name, if the checkpoint holds several" },
+  { "--ema", rules.SWITCH, "Use the checkpoint's moving average of the weights" },
   { "--num-attention-heads", rules.count(), "For a Megatron checkpoint that lacks its args" },
   { "--help -h", rules.SWITCH, "Show this text" },
 }

@@ -19,17 +19,17 @@ local COMMAND = {
     {
       "Files",
       { "--input", TEXT, "Records (JSON Lines, JSON, CSV, TSV, Parquet), text, or folders of either", args = "+" },
-      { "--output-prefix", TEXT, "The start of the results' paths" },
-      { "--data-format", { "string", choices = formats.CHOICES }, "What the files hold, if not what they seem to" },
+      { "--output-prefix", TEXT, "The path prefix of the output files" },
+      { "--data-format", { "string", choices = formats.CHOICES }, "The input's format, in place of detection" },
       { "--json-keys", TEXT, "Read every input as records, and make a dataset of each key (text)", args = "+" },
-      { "--skip-bad-records", { "integer", min = 0 }, "Leave out and list up to so many (0)" },
+      { "--skip-bad-records", { "integer", min = 0 }, "Skip and list up to this many bad records (0)" },
       { "--append-eod", rules.SWITCH, "End each document with the tokenizer's end-of-document id" },
     },
     tokenizers,
     {
       "Running",
       { "--workers", rules.count(), "Threads (one for each core)" },
-      { "--log-interval", rules.count(), "Documents between lines of progress (those of 5 seconds)" },
+      { "--log-interval", rules.count(), "Documents between progress lines (a line every 5 seconds)" },
       { "--help -h", rules.SWITCH, "Show this text" },
     },
   },
@@ -40,7 +40,7 @@ local function check_flags(args)
   local seen = {}
   for _, key in ipairs(args.json_keys or {}) do
     if key:find "/" or seen[key] then
-      check.fail("--json-keys: '%s' is to be part of a file's name, so it can neither repeat nor have a slash", key)
+      check.fail("--json-keys: '%s' becomes part of a file name, so it must be unique and have no slash", key)
     end
     seen[key] = true
   end
@@ -49,7 +49,7 @@ local function check_flags(args)
   elseif args.json_keys and (args.data_format or "records") ~= "records" then
     check.fail("--json-keys names the fields of records, and conflicts with --data-format %s", args.data_format)
   elseif args.data_format == "bytes" and next(tokenizers.tokenizer(args).files) then
-    check.fail "--data-format bytes makes each byte a token, but there is a tokenizer; leave either out"
+    check.fail "--data-format bytes makes each byte a token, but there is a tokenizer; leave one of them out"
   end
 end
 
@@ -79,13 +79,13 @@ end
 local function fields_of(args, source, key)
   for _, input in ipairs(source.list) do
     if not input.size and args.json_keys and args.json_keys[2] then
-      check.fail("'%s' is a pipe, and each of --json-keys reads the input anew; give one key, or a file", input.path)
+      check.fail("'%s' is a pipe, which cannot be reread for each of --json-keys; give one key or a file", input.path)
     end
   end
   local leader = source.leader
   local fields = leader and inputs.fields(leader, args.skip_bad_records, { key = key }) or {}
   if leader and fields.kind then
-    local message = "'%s' holds %s, and a file of tokens cannot say what is scored; give it to --data-path as it is, "
+    local message = "'%s' holds %s, and a token file cannot store a loss mask; give it to --data-path as it is, "
       .. "or name a key to take as text with --json-keys"
     check.fail(message, leader.path, fields.kind == "pair" and "prompts and completions" or fields.kind .. "s")
   end
@@ -99,7 +99,7 @@ local function outputs_of(args)
   local outputs, files, others = {}, files_by_part(args)
   local is_split, name = files.validation or files.test, ("'%s'"):format(check.listed(args.input, "', '"))
   for _, part in ipairs(folder.PARTS) do
-    local source = { name = is_split and ("the %s part of %s"):format(part, name) or name, others = others }
+    local source = { name = is_split and folder.split_name(part, name) or name, others = others }
     source.list, source.leader = inputs.list(files[part] or {}, args.data_format, args.json_keys, args.skip_bad_records)
     for _, key in ipairs(files[part] and (args.json_keys or { "text" }) or {}) do
       local prefix = ("%s_%s%s_document"):format(args.output_prefix, is_split and part .. "_" or "", key)

@@ -70,7 +70,7 @@ function Front:part(fate, complaint)
     write(true, "moonshard: " .. complaint .. "\n")
   end
   if fate == "lives" and self.merge then
-    self:hint("The job goes on. To come back: moonshard attach %s", self.terminal.path)
+    self:hint("The job is still running. To come back: moonshard attach %s", self.terminal.path)
   end
 end
 
@@ -84,7 +84,7 @@ function Front:greet(text)
   if terminal.owns_job then
     self:hint("Ctrl-D ends the job. If this terminal drops: moonshard attach %s", terminal.path)
   elseif role == "script" then
-    self:hint "The job is paused: see 'trainer'. step(n) and resume() let it go on; so does Ctrl-D, which detaches."
+    self:hint "The job is paused: see 'trainer'. step(n) and resume() continue it; so does Ctrl-D, which detaches."
   else
     self:hint "Ctrl-D detaches, and os.exit() ends the job."
   end
@@ -100,7 +100,7 @@ function Front:on_signal(signal)
   if signal == "interrupt" and can_interrupt then
     self.interrupts = self.interrupts + 1
     terminal.send "interrupt"
-    self:hint(self.interrupts == 3 and " Waiting for a step or a call to end. Ctrl-\\ leaves the job to itself." or "")
+    self:hint(self.interrupts == 3 and " Waiting for a step or a call to end. Ctrl-\\ detaches." or "")
   else
     self:part(terminal.owns_job and not (signal == "leave" and terminal.interactive) and "unwanted" or "lives")
   end
@@ -127,7 +127,7 @@ function Front:listen(seconds)
       self:hint "The job has ended."
     end
   elseif kind == "lost" then
-    self:part("lost", not self.terminal.owns_job and "the job has ended, or has dropped this front end" or nil)
+    self:part("lost", not self.terminal.owns_job and "the job has ended, or has disconnected this prompt" or nil)
   elseif kind ~= "timeout" and kind ~= "complete" then
     self.merge:add(kind, text, rank)
   end

@@ -27,7 +27,7 @@ return function(notify)
       local now = rawget(was.holder, was.key)
       if not rawequal(now, was.own) and not (type(now) == "function" and type(was.own) == "function") then
         rawset(was.holder, was.key, was.own)
-        notify("Lua's own " .. was.title .. " has been put back; use another name, or a local\n")
+        notify("Lua's own " .. was.title .. " has been restored; use another name, or a local\n")
       end
     end
   end

@@ -65,7 +65,7 @@ function revision.review(trainer, before, model)
   local reason = obstacle(trainer)
   if reason and trainer.options.model == model then
     before:restore()
-    core.notice("what the model reads has been put back, since this would end the job: " .. reason)
+    core.notice("the change to variables that the model uses was undone, since it would end the job: " .. reason)
   end
 end
 

@@ -35,7 +35,7 @@ end
 ---@param code string
 ---@return string? block
 ---@return string? problem
----@return boolean? incomplete whether more lines could mend it
+---@return boolean? incomplete whether more lines could complete it
 function syntax.block(code)
   -- The <close> variable keeps `return f()` from being a tail call, whose errors could not name the line.
   local expression = "local _no_tail_call <close>; return " .. code

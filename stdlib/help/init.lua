@@ -221,7 +221,7 @@ local function about(subject)
   end
   local class = type(meta) == "table" and index.types[meta.__name]
   if not class and type(subject) ~= "function" then
-    check.fail("help: there is none for %s; give a name, a function, a library or an object", check.describe(subject))
+    check.fail("help: cannot describe %s; give a name, a function, a library or an object", check.describe(subject))
   end
   return class and page(class) or about_function(subject)
 end

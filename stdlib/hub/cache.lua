@@ -99,7 +99,7 @@ end
 function cache.look_up(name, need)
   local root = settings.cache()
   if not root then
-    return nil, "Hugging Face's cache has no place, since neither HF_HOME nor HOME is set"
+    return nil, "Hugging Face's cache cannot be found, since neither HF_HOME nor HOME is set"
   end
   local folder, where = root .. "/" .. name.folder, ("Hugging Face's cache ('%s')"):format(root)
   if not core.stat(folder) then

@@ -154,7 +154,7 @@ end
 ---@param url string
 function Client:check_next(from, url)
   if not (url:find "^https://" or url:find "^http://" and from:find "^http://") then
-    local message = "%s leads on to an address that starts with '%s', where only https is safe"
+    local message = "%s redirects to an address that starts with '%s', and only https is allowed"
     check.fail(message, self:shown(host_of(from)), self:shown(url:match "^[^:/]*"))
   end
 end
@@ -209,7 +209,7 @@ function Client:refuse(response, what)
   elseif status == 401 or status == 403 then
     check.fail("access to %s of '%s' is denied (%s); %s", what, id, answer, self:token_advice())
   end
-  check.fail("cannot get %s: %s; give the command again later", what, answer)
+  check.fail("cannot get %s: %s; try again later", what, answer)
 end
 
 ---Gives a body to a sink, or raises. It tries again if the server is busy or a transfer breaks off, until five

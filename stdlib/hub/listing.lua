@@ -55,7 +55,7 @@ end
 function listing.file(client, found, name)
   local entry = found.entries[name]
   if not entry or name:find "[%c\\]" or ("/" .. name .. "/"):find "/%.?%.?/" then
-    check.fail("the model needs '%s', which is not a file that it has", client:shown(name))
+    check.fail("the model needs '%s', which is not among its files", client:shown(name))
   end
   local is_large = type(entry.lfs) == "table"
   local about = is_large and entry.lfs or entry

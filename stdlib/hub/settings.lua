@@ -76,7 +76,7 @@ function settings.token()
   end
   local token = (text or ""):gsub("^\u{FEFF}", ""):match "^%s*(.-)%s*$"
   if token:find "[^!-~]" then
-    check.fail("%s holds more than a token: there are spaces, lines or other than ASCII in it", origin)
+    check.fail("%s holds more than a token: it has spaces, line breaks or non-ASCII characters", origin)
   end
   return token ~= "" and token or nil, origin
 end

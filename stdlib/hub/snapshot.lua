@@ -18,7 +18,7 @@ local Snapshot = {}
 Snapshot.__index = Snapshot
 
 local CHUNK_BYTES, LOCK_PAUSE, LOG_SECONDS = 1 << 20, 0.2, 10
-local ELSEWHERE = "make room, or set HF_HUB_CACHE to a folder on another disk, and give the command again"
+local ELSEWHERE = "make room, or set HF_HUB_CACHE to a folder on another disk, and run the command again"
 
 ---@param name ms.hub.Name
 ---@param commit string
@@ -26,7 +26,7 @@ local ELSEWHERE = "make room, or set HF_HUB_CACHE to a folder on another disk, a
 ---@param native ms.hub.Native
 ---@return ms.hub.Snapshot
 function Snapshot.new(name, commit, client, native)
-  local root = settings.cache() or check.fail "the cache has no place; set HF_HOME or HOME"
+  local root = settings.cache() or check.fail "there is no folder for Hugging Face's cache; set HF_HOME or HOME"
   local self = { name = name, commit = commit, client = client, native = native }
   self.folder, self.locks = ("%s/%s"):format(root, name.folder), ("%s/.locks/%s"):format(root, name.folder)
   self.path = ("%s/snapshots/%s"):format(self.folder, commit)
@@ -124,7 +124,7 @@ function Snapshot:transfer(file, draft)
       core.truncate(draft, 0)
       done = 0
     elseif tonumber((response.headers["content-range"] or ""):match "^bytes (%d+)%-") ~= done then
-      check.fail("%s sends another part of '%s' than was asked for; check HF_ENDPOINT", response.host, file.name)
+      check.fail("%s sent the wrong byte range of '%s'; check HF_ENDPOINT", response.host, file.name)
     end
   end
   function sink.write(bytes)
@@ -157,7 +157,7 @@ function Snapshot:fetch(file)
   end
   core.remove(draft)
   if before == 0 then
-    check.fail("'%s' arrived with a wrong checksum, and was dropped; give the command again", file.name)
+    check.fail("'%s' arrived with a wrong checksum, and was deleted; run the command again", file.name)
   end
   return self:fetch(file) -- the fault may be in the part that was there
 end
@@ -169,7 +169,7 @@ function Snapshot:lock(file)
   local has_waited = false
   while true do
     local lock, state = core.lock_file(("%s/%s.lock"):format(self.locks, file.sum))
-    if state ~= "busy" then -- without locks, the checksum still keeps a spoiled file out
+    if state ~= "busy" then -- without locks, the checksum still keeps a corrupt file out
       return lock
     elseif not has_waited then
       core.notice(file.name .. ": waiting for another download of it")

@@ -176,7 +176,7 @@ local function saver(trainer, plan)
   return save, announce
 end
 
----A feed that is not finite spoils every step that it is in, and the user would never know what was left out.
+---A feed that is not finite ruins every step that it is in, and the user would never know what was left out.
 ---@param trainer ms.Trainer
 ---@param feed ms.BadFeed
 ---@param dataset ms.data.Samples
@@ -192,7 +192,7 @@ end
 
 local DIVERGED = "the run has diverged by step %d: %s; lower the learning rate"
 
----Raises rather than let a spoiled model be saved or handed back.
+---Raises rather than let a diverged model be saved or handed back.
 ---@param trainer ms.Trainer
 ---@param batch? table one whose loss has been finite
 ---@param plan ms.training.Plan
@@ -235,7 +235,7 @@ end
 ---@field test_outputs? table<string, number>
 ---@field stopped? boolean
 
----Trains from where the trainer stands to the end of the plan. It is an error if the model then is spoiled, or has had
+---Trains from where the trainer stands to the end of the plan. It is an error if the model has diverged, or has had
 ---no update. Every rank calls it.
 ---@param trainer ms.Trainer
 ---@param datasets ms.training.Datasets

@@ -41,6 +41,7 @@ t.test("a wrong command line gets one line with a way out", function()
   refuses({ "run", "-np", "2", "x" }, 2, "did you mean '-n'?")
   refuses({ "doctor", "--tp", "2" }, 2, "doctor does not take --tp; see --help")
   refuses({ "-n", "2", "run", "x" }, 2, "flags go after the command, as in 'moonshard run -n ...'")
+  refuses({ "run", "--profile", "train.lua", "x" }, 2, "not the script 'train.lua'; a script's flags go after its name")
   refuses({ "gan" }, 2, "use 'moonshard run gan'")
   refuses({ "run", "-n" }, 2, "-n needs a value")
   for _, value in ipairs { "0", "-1", "1.5", "two", "", "nan", "1e9" } do

@@ -147,7 +147,7 @@ t.test("piped entries reach a job under a launcher, slips are refused, and a sig
   term:start "print 'going' while true do end"
   term:await "\ngoing\n"
   job:signal "USR1"
-  t.contains(select(2, term:finish()), "the job has had a signal")
+  t.contains(select(2, term:finish()), "the job received a signal")
   local code, log = job:finish()
   t.contains(log, "\nstopped\n")
   t.equal(code, 0)
@@ -173,7 +173,7 @@ t.test("a paused script's model sees what an entry assigns, unless that would en
     "width = 2", "deeper = true", "beta, width, deeper", "done = true" }
   local result = t.run({ "attach", socket }, { stdin = table.concat(entries, "\n") })
   t.equal(result.stdout, "100.0\n100\t1\tnil\n")
-  t.equal(select(2, result.stderr:gsub("has been put back", "")), 4, result.stderr)
+  t.equal(select(2, result.stderr:gsub("was undone", "")), 4, result.stderr)
   local code, log = job:finish()
   t.contains(log, "last\t100.0\n")
   t.equal(code, 0)
@@ -201,8 +201,8 @@ t.test("the socket is its owner's alone, and never takes another file's place", 
   local job <close> = Process.piped { "run", "--listen", socket, script }
   job:await "started\n"
   t.equal(t.run({ "-c", "%a", socket }, { program = "stat" }).stdout, "600\n")
-  t.contains(t.run({ "run", "-n", "2", "--listen", socket, script }).stderr, "another job does")
-  t.contains(t.run({ "repl", "--listen", socket }).stderr, "another job does")
+  t.contains(t.run({ "run", "-n", "2", "--listen", socket, script }).stderr, "another job is using it")
+  t.contains(t.run({ "repl", "--listen", socket }).stderr, "another job is using it")
   t.contains(t.run({ "run", "--listen", script, script }).stderr, "is not a socket")
   t.contains(t.run({ "run", "--listen", folder .. "/no/job", script }).stderr, "No such file")
 

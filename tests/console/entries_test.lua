@@ -124,7 +124,7 @@ t.test("a slip with Lua's own globals is undone", function()
     "ms.ones({ 2 }):totable()",
     "error 'last'",
   }
-  t.contains(result.stderr, "global 'table' has been put back", "global 'pairs'", "stdin:1: too", "string.match has")
+  t.contains(result.stderr, "global 'table' has been restored", "global 'pairs'", "stdin:1: too", "string.match has")
   t.contains(result.stderr, "stdin:1: last")
   t.equal(result.stdout, "{1.0, 1.0}\n")
 end)

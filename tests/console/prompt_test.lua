@@ -146,7 +146,7 @@ t.test("a dropped terminal leaves the ranks, their entry and the history for the
   local third <close> = Process.terminal { "attach", socket }
   third:prompt()
   t.equal(t.run({ "attach", socket }, { stdin = "#kept" }), { code = 0, stdout = "5\n", stderr = "" })
-  t.contains(select(2, third:finish()), "another front end has attached")
+  t.contains(select(2, third:finish()), "another prompt has attached")
   t.equal(t.run({ "attach", socket }, { stdin = "os.exit()" }).code, 0)
   t.contains(t.run({ "attach", socket }).stderr, "No such file")
 end)

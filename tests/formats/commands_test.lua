@@ -91,7 +91,7 @@ t.test("convert refuses a tokenizer with other ids, and a size that drops a toke
     os.remove(path)
   end
   for _, to in ipairs { "hf", "moonshard" } do
-    fails({ "convert", from, folder, "--to", to, "--tokenizer", FIXTURES .. "hf-bert" }, "has other ids", "finetune")
+    fails({ "convert", from, folder, "--to", to, "--tokenizer", FIXTURES .. "hf-bert" }, "ids differ", "finetune")
     fails({ "convert", from, folder, "--to", to, "--vocab-size", 22 }, "below the tokenizer's 23 tokens")
     fails({ "convert", bare, folder, "--to", to, "--vocab-size", 21 }, "the model's end token, 21")
   end

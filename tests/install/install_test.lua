@@ -25,6 +25,8 @@ t.test("DESTDIR stages an installation, and uninstall leaves only what is not ou
   t.contains(t.read(root .. "lib64/pkgconfig/moonshard.pc"), "\nlibdir=/opt/ms/lib64\n", "Version: " .. version)
   t.equal(t.read(root .. "share/moonshard/scripts/pretrain_gpt.lua"), t.read "scripts/pretrain_gpt.lua")
   t.contains(t.read(root .. "share/man/man1/moonshard.1"), ".TH MOONSHARD 1")
+  t.contains(t.read(root .. "share/bash-completion/completions/moonshard"), "\ncomplete -F _moonshard moonshard\n")
+  t.equal(t.read(root .. "share/zsh/site-functions/_moonshard"):match "[^\n]*", "#compdef moonshard")
   t.contains(t.read(root .. "share/moonshard/definitions/moonshard.lua"), "function ms.nn.linear(name, x, outputs")
   local library = root .. "lib64/libmoonshard.so"
   t.contains(sh('readelf -d "$1"', library .. "." .. version).stdout, "[libmoonshard.so." .. version:match "%d+" .. "]")
