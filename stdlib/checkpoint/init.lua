@@ -7,7 +7,6 @@ local Writer = require "moonshard.checkpoint.writer"
 local background = require "moonshard.checkpoint.background"
 local cache = require "moonshard.hub.cache"
 local check = require "moonshard.check"
-local copied = require "moonshard.copy"
 local core = require "moonshard.core"
 local finite = require "moonshard.engine.finite"
 local folder = require "moonshard.checkpoint.folder"
@@ -22,6 +21,7 @@ local parts = require "moonshard.formats.parts"
 local paths = require "moonshard.paths"
 local scopes = require "moonshard.checkpoint.scopes"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 local together = require "moonshard.together"
 
 local checkpoint = {}
@@ -470,7 +470,7 @@ function checkpoint.load(from, given, options)
     end
     state = weights == source and state or nil
     if state and not o.optimizer then
-      state = copied(state)
+      state = tables.merged(state)
       state.optimizer, state.rates = nil, nil
     elseif state and state.optimizer and not o.loss_scale then
       state.optimizer.loss_scale = nil

@@ -2,7 +2,7 @@
 -- also knows its own line: how many of each launch's saves led to where it stands. Only rank 0's view counts.
 local background = require "moonshard.checkpoint.background"
 local check = require "moonshard.check"
-local copy = require "moonshard.copy"
+local copy = require("moonshard.tables").merged
 local core = require "moonshard.core"
 local folder = require "moonshard.checkpoint.folder"
 local frozen = require "moonshard.checkpoint.frozen"

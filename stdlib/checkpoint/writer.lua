@@ -12,6 +12,7 @@ local mesh = require "moonshard.mesh"
 local parts = require "moonshard.formats.parts"
 local paths = require "moonshard.paths"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 local together = require "moonshard.together"
 
 ---@class ms.Item a tensor to save
@@ -381,19 +382,6 @@ local function commit(dir, draft, options, discard)
   end
 end
 
----@param value any
----@return any
-local function deep_copy(value)
-  if type(value) ~= "table" then
-    return value
-  end
-  local same = {}
-  for key, item in pairs(value) do
-    same[key] = deep_copy(item)
-  end
-  return setmetatable(same, getmetatable(value))
-end
-
 ---Copies all that may change, and leaves the rest to the background. Every rank calls it.
 ---@private
 ---@param dir string
@@ -424,7 +412,7 @@ function Writer:start(dir, draft, what, options)
   end
   reports = background.start(save, function(receipt)
     json.encode(self.manifest) -- what JSON cannot hold is an error now, as in any save
-    self.manifest = deep_copy(self.manifest)
+    self.manifest = tables.deep_copy(self.manifest)
     return self:write_shard(draft, worker, receipt)
   end)
 end

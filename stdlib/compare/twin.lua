@@ -4,7 +4,6 @@ local Trainer = require "moonshard.engine"
 local blocks = require "moonshard.engine.blocks"
 local boundary = require "moonshard.engine.boundary"
 local check = require "moonshard.check"
-local compiling = require "moonshard.engine.compiling"
 local core = require "moonshard.core"
 local draws = require "moonshard.compare.draws"
 local feeds = require "moonshard.engine.feeds"
@@ -35,7 +34,7 @@ end
 ---@return ms.StartingPoint
 function Twin:before(given)
   local trainer, weights = self.trainer, {}
-  local batch = feeds.read("step", given, trainer.mesh, false, compiling.unit(trainer.options))
+  local batch = feeds.read("step", given, trainer.mesh, false, feeds.unit(trainer.options))
   trainer:prepare(given)
   for _, parameter in ipairs(trainer:params()) do
     weights[parameter.name] = trainer:param(parameter.name)
@@ -115,7 +114,7 @@ function Twin:repeat_step(start, loss_scale)
     alone.fp8:restore(start.maxima)
   end
   alone.steps = start.step -- which keys dropout
-  local batch = feeds.read("step", whole, alone.mesh, false, compiling.unit(alone.options))
+  local batch = feeds.read("step", whole, alone.mesh, false, feeds.unit(alone.options))
   local side = { trainer = alone, graph = alone.graphs.training:get(batch.key), batch = batch, step = start.step }
   return alone:step(whole, { update = false }), side
 end

@@ -1,7 +1,7 @@
 -- Gradients of a model's outputs that come from outside, as from a solver's adjoint. Each travels as a feed, and a step
 -- minimizes its product with the output, whose gradient in the output is that feed.
 local check = require "moonshard.check"
-local copy = require "moonshard.copy"
+local copy = require("moonshard.tables").merged
 local functions = require "moonshard.functions"
 local sorted = require "moonshard.sorted"
 

@@ -98,13 +98,6 @@ local function compile(self, graph, batch, use, outputs, measures)
   return executable
 end
 
----The rows that ranks take whole, if a reproducible run asks for that.
----@param options ms.TrainerOptions
----@return integer?
-function compiling.unit(options)
-  return options.reproducible and options.micro_batch_size or nil
-end
-
 ---@param batch ms.Batch
 ---@return string
 local function sharing_of(batch)
@@ -127,7 +120,7 @@ function compiling.executable_for(self, what, given, use, outputs, cache, in_blo
   end
   mesh.settle_device(what)
   self.loads:advance()
-  local unit, predicts = not cache and compiling.unit(self.options) or nil, use == "predict"
+  local unit, predicts = not cache and feeds.unit(self.options) or nil, use == "predict"
   local batch = feeds.read(what, given, self.mesh, predicts and not self.store.sharding, unit, predicts)
   if cache then
     History.attach(cache, self, batch)
@@ -164,7 +157,7 @@ function compiling.prepare(self, given)
     compiling.executable_for(self, "prepare", given, "step")
   else
     mesh.settle_device "prepare"
-    local batch = feeds.read("prepare", given, self.mesh, false, compiling.unit(self.options))
+    local batch = feeds.read("prepare", given, self.mesh, false, feeds.unit(self.options))
     initialise(self, graphs.find(self, batch, false), batch)
   end
 end

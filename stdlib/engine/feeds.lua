@@ -168,6 +168,13 @@ function feeds.share_rows(rows, ranks, unit, ep)
   return first_row
 end
 
+---The rows that ranks take whole, if a reproducible run asks for that.
+---@param options ms.TrainerOptions
+---@return integer?
+function feeds.unit(options)
+  return options.reproducible and options.micro_batch_size or nil
+end
+
 ---A reproducible run cannot move rows between ranks, so those that they bring must be whole microbatches.
 ---@param what string
 ---@param first_row integer[]

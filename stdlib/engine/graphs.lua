@@ -2,7 +2,7 @@
 local Graph = require "moonshard.engine.graph"
 local Reads = require "moonshard.engine.reads"
 local check = require "moonshard.check"
-local copy = require "moonshard.copy"
+local copy = require("moonshard.tables").merged
 local core = require "moonshard.core"
 local sorted = require "moonshard.sorted"
 

@@ -151,7 +151,7 @@ end
 function Trainer:own_rows(rows)
   check_open(self, "own_rows")
   check.argument("own_rows", "the rows", rows, { "integer", min = 0 })
-  local dp, unit = self.mesh.dp, compiling.unit(self.options)
+  local dp, unit = self.mesh.dp, feeds.unit(self.options)
   if unit and self.mesh.ep.size > 1 then
     return nil
   end

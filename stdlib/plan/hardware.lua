@@ -1,6 +1,7 @@
 -- What a plan knows of a machine. Sizes are bytes, rates are per second, and both are one rank's.
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local tables = require "moonshard.tables"
 
 local hardware = {}
 
@@ -177,12 +178,7 @@ function hardware.choose(choice, measure)
   end
   return function(ranks, dtype)
     local preset = PRESETS[fields.base]
-    local machine = {} ---@type table<string, any>
-    for _, part in ipairs { preset and GPU or {}, preset or assert(measure)(ranks, dtype), fields } do
-      for key, value in pairs(part) do
-        machine[key] = value
-      end
-    end
+    local machine = tables.merged(preset and GPU or {}, preset or assert(measure)(ranks, dtype), fields)
     machine.name, machine.base = fields.name or fields.base, nil
     if machine.memory <= machine.reserved then
       local message = "--hardware: memory (%s) must be more than reserved (%s); both are in bytes, as in 40 * 2^30"

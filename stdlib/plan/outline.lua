@@ -9,8 +9,7 @@ local Store = require "moonshard.engine.store"
 local attention = require "moonshard.plan.attention"
 local building = require "moonshard.building"
 local check = require "moonshard.check"
-local compiling = require "moonshard.engine.compiling"
-local copy = require "moonshard.copy"
+local copy = require("moonshard.tables").merged
 local core = require "moonshard.core"
 local feeds = require "moonshard.engine.feeds"
 local frozen = require "moonshard.checkpoint.frozen"
@@ -129,7 +128,7 @@ end
 ---@param options ms.TrainerOptions
 ---@return ms.Batch
 local function shared_over(batch, groups, options)
-  local dp, unit = groups.dp.size, compiling.unit(options)
+  local dp, unit = groups.dp.size, feeds.unit(options)
   if not unit and (not batch.rows or #batch.first_row == dp + 1) then
     return batch
   end

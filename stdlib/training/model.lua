@@ -1,13 +1,13 @@
 -- From parsed flags to the model that they describe.
 local check = require "moonshard.check"
 local config = require "moonshard.models.config"
-local copy = require "moonshard.copy"
 local core = require "moonshard.core"
 local experts = require "moonshard.training.flags.experts"
 local groups = require "moonshard.training.flags.groups"
 local kinds = require "moonshard.training.flags.model"
 local models = require "moonshard.models"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 local tokenizers = require "moonshard.training.flags.tokenizer"
 
 local model = {}
@@ -287,11 +287,9 @@ function model.load(args, given)
   if not (args.loaded and args.loaded.model) then
     check.fail "this script needs a model of ms.models; give --load its folder"
   end
-  local options, changes = copy(check.argument("training.load", "the options", given or {}, "table")), config_of(args)
-  for key, value in pairs(options.config or {}) do
-    changes[key] = value
-  end
-  options.config, options.adapter, args.brings_weights = changes, args.adapter, true
+  local options = tables.merged(check.argument("training.load", "the options", given or {}, "table"))
+  options.config = tables.merged(config_of(args), options.config or {})
+  options.adapter, args.brings_weights = args.adapter, true
   return models.load(args.loaded.path, options)
 end
 

@@ -5,6 +5,7 @@ local duration = require "moonshard.training.duration"
 local recipe = require "moonshard.training.recipe"
 local schedules = require "moonshard.schedules"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 
 local schedule = {}
 
@@ -48,13 +49,8 @@ end
 ---@param ignored? string a key
 ---@return string[]
 local function differences(saved, wanted, ignored)
-  local keys, lines = {}, {}
-  for _, settings in ipairs { saved, wanted } do
-    for key in pairs(settings) do
-      keys[key] = true
-    end
-  end
-  for key in sorted.pairs(keys) do
+  local lines = {}
+  for key in sorted.pairs(tables.merged(saved, wanted)) do
     if saved[key] ~= wanted[key] and key ~= ignored then
       lines[#lines + 1] = recipe.change(key, saved[key], wanted[key])
     end

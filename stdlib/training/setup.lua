@@ -4,7 +4,6 @@ local Run = require "moonshard.checkpoint.run"
 local Trainer = require "moonshard.engine"
 local Writer = require "moonshard.checkpoint.writer"
 local check = require "moonshard.check"
-local copy = require "moonshard.copy"
 local duration = require "moonshard.training.duration"
 local fp8_flags = require "moonshard.training.flags.fp8"
 local loop = require "moonshard.training.loop"
@@ -13,6 +12,7 @@ local recipe = require "moonshard.training.recipe"
 local restart = require "moonshard.restart"
 local saving = require "moonshard.training.flags.saving"
 local schedule = require "moonshard.training.schedule"
+local tables = require "moonshard.tables"
 
 local setup = {}
 
@@ -124,7 +124,7 @@ end
 ---@param lora ms.LoraOptions
 ---@return ms.LoraOptions
 local function with_token_tables(lora)
-  local options = copy(lora)
+  local options = tables.merged(lora)
   function options.trainable(name)
     return name:find "^tokens%." or name:find "^head%." or lora.trainable and lora.trainable(name)
   end
@@ -186,9 +186,7 @@ function setup.trainer(args, model, more)
     end_tokens = args.end_tokens,
     recipe = recipe.of(args),
   }
-  for name, value in pairs(more or {}) do
-    options[name] = value
-  end
+  options = tables.merged(options, more or {})
   if options.lora and args.grown then
     options.lora = with_token_tables(options.lora)
   end

@@ -2,6 +2,7 @@
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local rules = require "moonshard.training.flags.rules"
+local tables = require "moonshard.tables"
 
 local tuning = {}
 
@@ -21,8 +22,7 @@ local FLAGS = {
 ---@param own? table[]
 ---@return table[] flags
 function tuning.flags(own)
-  local all = { table.unpack(check.argument("training.tuning_flags", "the flags", own or {}, "table")) }
-  return table.move(FLAGS, 1, #FLAGS, #all + 1, all)
+  return tables.joined(check.argument("training.tuning_flags", "the flags", own or {}, "table"), FLAGS)
 end
 
 ---Checks those flags together, and gives the Trainer's option `lora`.

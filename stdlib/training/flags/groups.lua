@@ -1,6 +1,6 @@
 -- Groups of flags. A group is a title and its flags, and a flag is its names, a rule of moonshard.check and its help.
 local check = require "moonshard.check"
-local copy = require "moonshard.copy"
+local copy = require("moonshard.tables").merged
 local sorted = require "moonshard.sorted"
 
 ---@class ms.training.Flag

@@ -14,6 +14,7 @@ local saving = require "moonshard.training.flags.saving"
 local schedules = require "moonshard.pipeline.schedules"
 local skipped = require "moonshard.training.flags.skipped"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 
 local flags = {}
 
@@ -313,8 +314,7 @@ function flags.parse(words, given)
   })
   local kind = about.model or "gpt"
   local own = { "This script", { "--help -h", SWITCH, "Show this text", neutral = true }, table.unpack(about.flags) }
-  local built_in = { saving, table.unpack(kinds[kind]) }
-  built_in = groups.with_defaults(table.move(GROUPS, 1, #GROUPS, #built_in + 1, built_in), about.defaults)
+  local built_in = groups.with_defaults(tables.joined({ saving }, kinds[kind], GROUPS), about.defaults)
   local taken = about.only and groups.narrowed(built_in, about.only) or { table.unpack(built_in) }
   taken[#taken + 1], built_in[#built_in + 1] = own, own
   local args = reader(words, {
