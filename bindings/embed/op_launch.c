@@ -32,13 +32,12 @@ static ms_status invoke(const ms_host_op *op, ms_op_function *function, ms_op_ca
 }
 
 static ms_status check_alike(const ms_host_op *op, const ms_desc *const *in, ms_error *err) {
-    for (int i = 0; i < op->n_in; i++)
-        if (!ms_is_float(in[i]->dtype))
-            return ms_fail(err, MS_EDTYPE, "%s must hold floats, but it is %s", op->given.inputs[i],
-                           ms_desc_str(in[i]).text);
-        else if (!ms_same_shape(in[i], in[0]) || seen_dtype(op, in[i]->dtype) != seen_dtype(op, in[0]->dtype))
-            return ms_fail(err, MS_ESHAPE, "%s is %s, but must be like %s, which is %s", op->given.inputs[i],
+    for (int i = 0; i < op->n_in; i++) {
+        MS_TRY(ms_need_float(op->given.inputs[i], in[i], err));
+        if (!ms_same_shape(in[i], in[0]) || seen_dtype(op, in[i]->dtype) != seen_dtype(op, in[0]->dtype))
+            return ms_fail(err, MS_ESHAPE, "%s is %s, but must match %s, which is %s", op->given.inputs[i],
                            ms_desc_str(in[i]).text, op->given.inputs[0], ms_desc_str(in[0]).text);
+    }
     return MS_OK;
 }
 

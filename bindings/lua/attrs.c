@@ -97,7 +97,8 @@ const ms_attr *ms_lua_check_attrs(lua_State *L, int index, const ms_op_def *def,
     lua_rawseti(L, keeper, 1);
     for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
         if (lua_type(L, -2) != LUA_TSTRING)
-            ms_lua_error(L, "%s: attributes have names, but one has the key %s", title, ms_lua_describe(L, -2).text);
+            ms_lua_error(L, "%s: the name of an attribute must be a string, not %s", title,
+                         ms_lua_describe(L, -2).text);
         if (count == MS_MAX_ATTRS)
             ms_lua_error(L, "%s: more than %d attributes", title, MS_MAX_ATTRS);
         int found;

@@ -6,7 +6,6 @@
 #include "bindings/lua/module.h"
 
 #include <string.h>
-#include <time.h>
 
 #define WORKER "ms.SaveWorker"
 
@@ -152,20 +151,6 @@ static int l_wait(lua_State *L) {
     return 2;
 }
 
-/* host_room(): the bytes of this host's memory that are free. */
-static int l_host_room(lua_State *L) {
-    ms_device *host = ms_lua_context(L)->host;
-    lua_pushnumber(L, (lua_Number)host->ops->free_bytes(host));
-    return 1;
-}
-
-/* nap(): sleeps between two looks at a folder. */
-static int l_nap(lua_State *L) {
-    (void)L;
-    nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
-    return 0;
-}
-
 int ms_lua_settle_saves(lua_State *L) {
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     if (lua_getfield(L, -1, "moonshard.checkpoint.background") == LUA_TTABLE) {
@@ -179,8 +164,7 @@ void ms_lua_open_background(lua_State *L) {
     static const luaL_Reg methods[] = {
         {"capacity", l_capacity}, {"reserve", l_reserve}, {"stage", l_stage}, {"remove", l_remove}, {"start", l_start},
         {"is_busy", l_is_busy},   {"wait", l_wait},       {"reset", l_reset}, {"close", l_close},   {NULL, NULL}};
-    static const luaL_Reg functions[] = {
-        {"new_save_worker", l_new}, {"host_room", l_host_room}, {"nap", l_nap}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"new_save_worker", l_new}, {NULL, NULL}};
     ms_lua_define(L, WORKER, methods, l_close);
     luaL_setfuncs(L, functions, 0);
     ms_lua_set_integer(L, "STAGING_ALIGNMENT", STAGING_ALIGNMENT);

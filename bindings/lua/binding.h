@@ -113,13 +113,14 @@ void ms_lua_open_ops(lua_State *L);
 void ms_lua_open_job(lua_State *L);
 void ms_lua_open_pipeline(lua_State *L);
 void ms_lua_open_mesh(lua_State *L);
+void ms_lua_open_device(lua_State *L);
 void ms_lua_open_files(lua_State *L);
 void ms_lua_open_torch(lua_State *L);
 void ms_lua_open_tokenizer(lua_State *L);
 void ms_lua_open_dataset(lua_State *L);
-void ms_lua_open_console(lua_State *L);
+void ms_lua_open_stop(lua_State *L);
 void ms_lua_open_host(lua_State *L);
 void ms_lua_open_random(lua_State *L);
-void ms_lua_open_reports(lua_State *L);
+void ms_lua_open_system(lua_State *L);
 
 #endif

@@ -130,6 +130,14 @@ static int l_write_file(lua_State *L) {
     return 0;
 }
 
+/* truncate(path, bytes) */
+static int l_truncate(lua_State *L) {
+    const char *path = ms_lua_check_path(L, 1, "truncate");
+    if (truncate(path, (off_t)luaL_checkinteger(L, 2)) != 0)
+        raise_errno(L, "shorten", path);
+    return 0;
+}
+
 static int l_copy_file(lua_State *L) {
     ms_error err;
     ms_lua_try(L, ms_copy_file(ms_lua_check_path(L, 1, "copy_file"), ms_lua_check_path(L, 2, "copy_file"), &err), &err);
@@ -181,6 +189,7 @@ void ms_lua_open_files(lua_State *L) {
         {"read_file", l_read_file},
         {"lock_file", l_lock_file},
         {"write_file", l_write_file},
+        {"truncate", l_truncate},
         {"copy_file", l_copy_file},
         {"rename", l_rename},
         {"make_folders", l_make_folders},

@@ -1,12 +1,8 @@
-/* The context as Lua sees it: ranks, groups, the device, and checks that ranks agree. */
+/* The context as Lua sees it: ranks, groups, their traffic, and checks that ranks agree. */
 #include "bindings/lua/binding.h"
-#include "kernels/cuda_loader.h"
 #include "vm/base/hash.h"
-#include "vm/base/interrupt.h"
 #include "vm/ranks/lockstep.h"
 #include "vm/ranks/network.h"
-
-#include <sys/utsname.h>
 
 static ms_group *check_group(lua_State *L, int index) {
     ms_group *group;
@@ -46,12 +42,7 @@ static int l_new_group(lua_State *L) {
     int ring_id = ms_lua_check_int(L, 1, "new_group: the ring's id");
     if (!lua_istable(L, 2))
         ms_lua_wrong_value(L, 2, "new_group: the ranks", "a list");
-    int size = (int)lua_rawlen(L, 2), *ranks = ms_lua_scratch(L, (size_t)size, sizeof *ranks);
-    for (int i = 0; i < size; i++) {
-        lua_rawgeti(L, 2, i + 1);
-        ranks[i] = ms_lua_check_int(L, -1, "new_group: each rank");
-        lua_pop(L, 1);
-    }
+    int size, *ranks = ms_lua_check_ints(L, 2, "new_group: each rank", &size);
     ms_group *group;
     ms_error err;
     ms_lua_try(L, ms_make_group(ms_lua_context(L), ring_id, ranks, size, &group, &err), &err);
@@ -66,8 +57,7 @@ static int l_process(lua_State *L) {
     ms_lua_set_integer(L, "local_rank", ctx->local_rank);
     ms_lua_set_integer(L, "local_size", ctx->local_size);
     ms_lua_set_integer(L, "seed", (int64_t)ctx->seed);
-    lua_pushnumber(L, ctx->deadline);
-    lua_setfield(L, -2, "deadline");
+    ms_lua_set_number(L, "deadline", ctx->deadline);
     return 1;
 }
 
@@ -110,77 +100,6 @@ static int l_init_mesh(lua_State *L) {
     return 0;
 }
 
-/* A GPU on every rank, or else the CPU on every rank. */
-static ms_status open_best(ms_context *ctx, const ms_group *world, const ms_device_options *options, ms_device **out,
-                           ms_error *err) {
-    ms_status status = ms_agree_group(ctx, world, ms_open_cuda(options, out, err), err);
-    if (status != MS_EDEVICE)
-        return status;
-    ms_error reason = *err;
-    bool any_gpu = *out != ctx->host;
-    MS_TRY(ms_vote(ctx, "choosing device 'auto'", &any_gpu, err));
-    if (any_gpu)
-        return ms_fail(err, MS_EDEVICE, "only some ranks have a GPU; give each one, or use the device 'cpu': %s",
-                       reason.message);
-    if (ms_has_cuda_back_end())
-        ms_notice(ctx, "device 'auto' is the CPU: %s", reason.message);
-    return MS_OK;
-}
-
-static ms_status use_device(ms_context *ctx, const char *name, const ms_device_options *options, ms_error *err) {
-    ms_group *world;
-    MS_TRY(ms_find_group(ctx, MS_RING_WORLD, &world, err));
-    ms_device *device = ctx->host;
-    ms_status status = strcmp(name, "auto") == 0
-                           ? open_best(ctx, world, options, &device, err)
-                           : ms_agree_group(ctx, world, ms_open_device(name, ctx->host, options, &device, err), err);
-    if (status == MS_OK)
-        return ms_context_use_device(ctx, device, err);
-    if (device != ctx->host)
-        device->ops->close(device);
-    return status;
-}
-
-/* use_device(name, tf32, attention, replay, deadline) */
-static int l_use_device(lua_State *L) {
-    static const char *const paths[] = {[MS_ATTENTION_AUTO] = "auto",
-                                        [MS_ATTENTION_PLAIN] = "plain",
-                                        [MS_ATTENTION_FUSED] = "fused",
-                                        [MS_ATTENTION_TILED] = "tiled",
-                                        NULL};
-    ms_context *ctx = ms_lua_context(L);
-    ms_device_options options = {.local_rank = ctx->local_rank,
-                                 .tf32 = lua_toboolean(L, 2),
-                                 .attention = (ms_attention_path)luaL_checkoption(L, 3, NULL, paths),
-                                 .plain_launches = !lua_toboolean(L, 4),
-                                 .stream = ctx->gpu_stream};
-    ms_error err;
-    ms_lua_try(L, ms_context_set_deadline(ctx, luaL_optnumber(L, 5, ctx->deadline), &err), &err);
-    ms_lua_try(L, use_device(ctx, luaL_checkstring(L, 1), &options, &err), &err);
-    return 0;
-}
-
-static int l_device(lua_State *L) {
-    const ms_device *device = ms_lua_context(L)->device;
-    lua_pushstring(L, device->name);
-    lua_pushstring(L, device->description);
-    return 2;
-}
-
-static int l_host_name(lua_State *L) {
-    struct utsname system;
-    uname(&system);
-    lua_pushstring(L, system.nodename);
-    return 1;
-}
-
-static int l_free_memory(lua_State *L) {
-    ms_device *device = ms_lua_context(L)->device;
-    size_t bytes = device->ops->free_bytes(device);
-    lua_pushinteger(L, bytes > (size_t)LUA_MAXINTEGER ? LUA_MAXINTEGER : (lua_Integer)bytes);
-    return 1;
-}
-
 /* usage(): the bytes of the device's tensors, a list of each ring's { ring_id, calls, bytes }, and the replays. */
 static int l_usage(lua_State *L) {
     const ms_context *ctx = ms_lua_context(L);
@@ -193,7 +112,7 @@ static int l_usage(lua_State *L) {
             ms_lua_set_integer(L, "calls", group->device->calls);
             ms_lua_set_integer(L, "starts", group->device->starts);
             ms_lua_set_integer(L, "bytes", group->device->bytes);
-            lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+            ms_lua_append(L);
         }
     lua_pushinteger(L, ctx->replays);
     return 3;
@@ -266,13 +185,6 @@ static int l_gather_strings(lua_State *L) {
     return 1;
 }
 
-/* check_interrupt(): for long loops in the stdlib, which the interpreter's hook leaves alone. */
-static int l_check_interrupt(lua_State *L) {
-    ms_error err;
-    ms_lua_try(L, ms_check_interrupt(&ms_lua_context(L)->interrupt, &err), &err);
-    return 0;
-}
-
 void ms_lua_open_mesh(lua_State *L) {
     static const luaL_Reg functions[] = {{"group", l_group},
                                          {"new_group", l_new_group},
@@ -280,16 +192,11 @@ void ms_lua_open_mesh(lua_State *L) {
                                          {"mesh_rings", l_mesh_rings},
                                          {"ring_members", l_ring_members},
                                          {"init_mesh", l_init_mesh},
-                                         {"use_device", l_use_device},
-                                         {"device", l_device},
-                                         {"host_name", l_host_name},
-                                         {"free_memory", l_free_memory},
                                          {"usage", l_usage},
                                          {"waits", l_waits},
                                          {"hash", l_hash},
                                          {"handshake", l_handshake},
                                          {"gather_strings", l_gather_strings},
-                                         {"check_interrupt", l_check_interrupt},
                                          {NULL, NULL}};
     luaL_setfuncs(L, functions, 0);
 }

@@ -4,7 +4,6 @@
 #include "bindings/lua/binding.h"
 #include "bindings/lua/optimizer.h"
 #include "bindings/lua/sources.h"
-#include "vm/ranks/wait.h"
 
 #include <lualib.h>
 
@@ -64,11 +63,6 @@ static int l_sources(lua_State *L) {
     return 1;
 }
 
-static int l_time(lua_State *L) {
-    lua_pushnumber(L, ms_now());
-    return 1;
-}
-
 /* write(text) */
 static int l_write(lua_State *L) {
     size_t length;
@@ -106,13 +100,9 @@ static int l_set_alone(lua_State *L) {
 }
 
 static void open_core(lua_State *L) {
-    static const luaL_Reg functions[] = {{"sources", l_sources},
-                                         {"time", l_time},
-                                         {"write", l_write},
-                                         {"notice", l_notice},
-                                         {"count_bytes", l_count_bytes},
-                                         {"bytes_text", l_bytes_text},
-                                         {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"sources", l_sources},       {"write", l_write},
+                                         {"notice", l_notice},         {"count_bytes", l_count_bytes},
+                                         {"bytes_text", l_bytes_text}, {NULL, NULL}};
     lua_newtable(L);
     luaL_setfuncs(L, functions, 0);
     lua_pushlightuserdata(L, ms_lua_context(L));
@@ -128,15 +118,16 @@ static void open_core(lua_State *L) {
     ms_lua_open_job(L);
     ms_lua_open_pipeline(L);
     ms_lua_open_mesh(L);
+    ms_lua_open_device(L);
     ms_lua_open_optimizer(L);
     ms_lua_open_files(L);
     ms_lua_open_torch(L);
     ms_lua_open_tokenizer(L);
     ms_lua_open_dataset(L);
-    ms_lua_open_console(L);
+    ms_lua_open_stop(L);
     ms_lua_open_host(L);
     ms_lua_open_random(L);
-    ms_lua_open_reports(L);
+    ms_lua_open_system(L);
 }
 
 /* Second, after package.preload, so that a file on the path cannot stand in for a part of the library. */

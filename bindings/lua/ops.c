@@ -35,14 +35,11 @@ static void push_attr_schema(lua_State *L, const ms_attr_def *def) {
         ms_lua_push_attr(L, def, &def->fallback);
         lua_setfield(L, -2, "default");
     }
-    if (def->choices) {
-        lua_newtable(L);
-        for (int i = 0; def->choices[i]; i++) {
-            lua_pushstring(L, def->choices[i]);
-            lua_rawseti(L, -2, i + 1);
-        }
-        lua_setfield(L, -2, "choices");
-    }
+    int count = 0;
+    while (def->choices && def->choices[count])
+        count++;
+    if (count > 0)
+        ms_lua_set_strings(L, "choices", def->choices, count);
 }
 
 /* op_schema(type) */
@@ -60,12 +57,7 @@ static int l_schema(lua_State *L) {
     lua_setfield(L, -2, "attrs");
     ms_lua_set_boolean(L, "internal", def->flags & MS_OP_INTERNAL);
     ms_lua_set_boolean(L, "random", def->flags & MS_OP_RANDOM);
-    ms_lua_set_boolean(L, "communicates", def->flags & MS_OP_COMMUNICATES);
-    ms_lua_set_boolean(L, "view", def->flags & MS_OP_VIEW);
     ms_lua_set_boolean(L, "constant", def->flags & MS_OP_CONSTANT);
-    ms_lua_set_boolean(L, "faults", def->flags & MS_OP_FAULTS);
-    ms_lua_set_boolean(L, "differentiable", def->grad != NULL);
-    ms_lua_set_boolean(L, "placed", def->place != NULL);
     return 1;
 }
 

@@ -37,7 +37,7 @@ Test(op, gets_its_attributes_and_16_bits_only_if_it_takes_them) {
     cr_assert_str_eq(seen, "0 -1 2 odd, type 2");
     RUN_FAILS(h, "ms.show(x)", MS_EINVAL, "show: the attribute 'count' is missing");
     RUN_FAILS(h, "ms.show(x, { cuont = 1 })", MS_EINVAL, "did you mean 'count'?");
-    RUN_FAILS(h, "ms.show(1, { count = 1 })", MS_EDTYPE, "x must hold floats, but it is int64[]");
+    RUN_FAILS(h, "ms.show(1, { count = 1 })", MS_EDTYPE, "x must hold floats, but is int64[]");
     RUN_FAILS(h, "ms.show()", MS_EINVAL, "the input 'x' is missing");
     ms_close(h.interp);
 }

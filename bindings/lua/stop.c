@@ -1,5 +1,6 @@
-/* Requests from outside the script that a training loop should stop. */
+/* Requests from outside the script that it should stop. */
 #include "bindings/lua/binding.h"
+#include "vm/base/interrupt.h"
 #include "vm/ranks/lockstep.h"
 
 #define GUARD "ms.StopGuard"
@@ -37,9 +38,18 @@ static int l_stop_requested(lua_State *L) {
     return 1;
 }
 
-void ms_lua_open_console(lua_State *L) {
-    static const luaL_Reg functions[] = {
-        {"stoppable", l_stoppable}, {"stop_requested", l_stop_requested}, {NULL, NULL}};
+/* check_interrupt(): for long loops in the stdlib, which the interpreter's hook leaves alone. */
+static int l_check_interrupt(lua_State *L) {
+    ms_error err;
+    ms_lua_try(L, ms_check_interrupt(&ms_lua_context(L)->interrupt, &err), &err);
+    return 0;
+}
+
+void ms_lua_open_stop(lua_State *L) {
+    static const luaL_Reg functions[] = {{"stoppable", l_stoppable},
+                                         {"stop_requested", l_stop_requested},
+                                         {"check_interrupt", l_check_interrupt},
+                                         {NULL, NULL}};
     ms_lua_define(L, GUARD, NULL, l_close_guard);
     luaL_setfuncs(L, functions, 0);
 }
