@@ -130,14 +130,16 @@ static ms_status infer_random(const ms_op_def *def, ms_infer *c, ms_error *err) 
     double limit = dtype == MS_I32 ? 0x1p31 : 0x1p53;
     const char *rule = !isfinite(a) || !isfinite(b)            ? "both must be finite"
                        : def->variant == MS_NORMAL             ? (b < 0 ? "std must be at least 0" : NULL)
-                       : integers && a >= b                    ? "max is excluded, so it must be above min"
-                       : integers && (a < -limit || b > limit) ? "they must be within 2^31 for int32, 2^53 for int64"
-                       : a > b                                 ? "min must not be above max"
+                       : integers && a >= b                    ? "its end is excluded, so that must be above its start"
+                       : integers && (a < -limit || b > limit) ? "both must be within 2^31 for int32, 2^53 for int64"
+                       : a > b                                 ? "its start must not be above its end"
                                                                : NULL;
-    if (rule)
-        return ms_fail(err, MS_EINVAL, "%s = %g and %s = %g, but %s", c->attrs[FIRST].name, a, c->attrs[SECOND].name, b,
-                       rule);
-    return MS_OK;
+    if (!rule)
+        return MS_OK;
+    if (def->variant == MS_NORMAL)
+        return ms_fail(err, MS_EINVAL, "mean = %g and std = %g, but %s", a, b, rule);
+    /* The ops call the bounds min and max, and ms.rand calls them low and high. */
+    return ms_fail(err, MS_EINVAL, "the range is from %g to %g, but %s", a, b, rule);
 }
 
 static ms_status launch_random(const ms_launch *c, ms_error *err) {

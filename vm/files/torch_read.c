@@ -48,7 +48,7 @@ static int compare_steps(const void *a, const void *b) {
 }
 
 /* Sorts the axes and joins those that continue each other on both sides, so that a dense view is one read. */
-static void plan(copy *c, const ms_torch_view *view, const int64_t *to_strides) {
+static void describe_copy(copy *c, const ms_torch_view *view, const int64_t *to_strides) {
     axis axes[MS_MAX_DIMS];
     int count = 0;
     for (int d = 0; d < view->ndim; d++)
@@ -94,7 +94,7 @@ static ms_status read_view(copy *c, const ms_torch_view *view, void *to, const i
     MS_TRY(ms_torch_check_view(c->file, view, c->element, err));
     if (is_empty(view))
         return MS_OK;
-    plan(c, view, to_strides);
+    describe_copy(c, view, to_strides);
     MS_TRY(ms_torch_select(c->file, c->storage, err));
     return copy_axis(c, c->count - 1, view->offset * c->element, to, err);
 }
