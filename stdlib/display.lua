@@ -1,7 +1,13 @@
--- Tensors and variables as text.
+-- Numbers, tensors and variables as text.
 local check = require "moonshard.check"
 
 local display = {}
+
+---@param n number
+---@return string text such as "1,234,567"
+function display.grouped(n)
+  return (("%.0f"):format(n):reverse():gsub("%d%d%d", "%0,"):reverse():gsub("^,", ""))
+end
 
 local MOST_SHOWN, EDGE = 256, 3 -- a larger tensor shows this many rows at each end of each axis
 local DIGITS = { float32 = "%.6g", bfloat16 = "%.3g", float16 = "%.4g" }

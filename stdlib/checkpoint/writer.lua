@@ -11,6 +11,7 @@ local lock = require "moonshard.checkpoint.lock"
 local mesh = require "moonshard.mesh"
 local parts = require "moonshard.formats.parts"
 local paths = require "moonshard.paths"
+local progress = require "moonshard.progress"
 local sorted = require "moonshard.sorted"
 local tables = require "moonshard.tables"
 local together = require "moonshard.together"
@@ -200,9 +201,15 @@ function Writer:write_shard(draft, worker, receipt)
   local own, header = self:share()
   local path, pieces = paths.join(draft, shard_name(mesh.process.rank)), {}
   local file <close> = #header > 0 and core.create_safetensors(path, header) or nil
+  local total = 0
+  for _, tensor in ipairs(header) do
+    total = total + parts.bytes(tensor)
+  end
+  local task <close> = progress.start { title = "saving", unit = "bytes", total = total }
   for _, item in ipairs(self.items) do
     local about, checksums = item.about, item.write(own[item] and file, worker)
     if checksums then
+      task:advance(about.count * check.DTYPE_BYTES[about.dtype])
       pieces[item.key] = {
         offset = array(about.offset),
         shape = array(about.shape),

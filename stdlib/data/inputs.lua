@@ -3,6 +3,7 @@ local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local formats = require "moonshard.data.formats"
+local progress = require "moonshard.progress"
 local records = require "moonshard.data.records"
 local new_skipped = require "moonshard.data.skipped"
 
@@ -25,6 +26,7 @@ local inputs = {}
 ---@field faults? string[] of the bad records that were left out
 
 local MOST_VERIFIED_BYTES = 256 << 20
+local LOG_SECONDS = 5
 
 ---An archive's checksum comes after its text, so damage first shows as a bad record or as bad text. When an error that
 ---names such a file closes this, the archive's own error takes its place.
@@ -149,7 +151,17 @@ function inputs.fields(leader, most_bad, ...)
   error(fields, 0)
 end
 
----Takes a builder of these files to its end, with a line of progress now and then.
+---@param list ms.data.Input[]
+---@return integer? bytes nil if one is a pipe
+function inputs.size(list)
+  local total = 0 ---@type integer?
+  for _, input in ipairs(list) do
+    total = total and input.size and total + input.size
+  end
+  return total
+end
+
+---Takes a builder of these files to its end, with a progress bar, or else a line for the log now and then.
 ---@param builder table from core.build_corpus
 ---@param list ms.data.Input[]
 ---@param options { name: string, most_bad?: integer, interval?: integer, after_step?: function } interval: documents
@@ -158,23 +170,23 @@ end
 function inputs.tokenize(builder, list, options)
   local _ <close> = damage_guard(list)
   local skipped = new_skipped(options.most_bad)
-  local total = 0 ---@type integer?
   for _, input in ipairs(list) do
     skipped:add_all(input.faults)
-    total = total and input.size and total + input.size
   end
-  local start, told = ms.time(), 0
+  local total, start, intervals = inputs.size(list), ms.time(), 0
+  local task <close> = progress.start { title = "tokenizing", unit = "bytes", total = total, log_seconds = LOG_SECONDS }
   local now, faults
   repeat
     now, faults = builder:step()
     skipped:add_all(faults)
-    local seconds = ms.time() - start
-    local mark = options.interval and now.documents // options.interval or seconds // 5
-    if mark > told and not now.done then
+    local logs = task:update(now.bytes)
+    if options.interval then
+      logs, intervals = now.documents // options.interval > intervals, now.documents // options.interval
+    end
+    if logs and not now.done then
       local share = total and (" (%d%%)"):format(100 * now.bytes // math.max(total, now.bytes)) or ""
-      local read, speed = core.bytes_text(now.bytes), core.bytes_text(now.bytes / seconds)
+      local read, speed = core.bytes_text(now.bytes), core.bytes_text(now.bytes / (ms.time() - start))
       ms.notice(("read %s%s at %s/s: %d documents, %d tokens"):format(read, share, speed, now.documents, now.tokens))
-      told = mark
     end
     if options.after_step then
       options.after_step()

@@ -6,6 +6,7 @@ local formats = require "moonshard.data.formats"
 local inputs = require "moonshard.data.inputs"
 local json = require "moonshard.json"
 local new_skipped = require "moonshard.data.skipped"
+local progress = require "moonshard.progress"
 local quoted = require("moonshard.data.records").quoted
 
 -- The usual columns, the likeliest first.
@@ -111,8 +112,11 @@ end
 ---@return ms.data.Skipped
 function Labelled:each(visit)
   local skipped = new_skipped(self.most_bad)
+  local task <close> = progress.start { title = "reading records", unit = "bytes", total = inputs.size(self.list) }
+  local before = 0 -- the bytes of the earlier files
   for _, input in ipairs(self.list) do
-    for text, place in inputs.records(input, skipped) do
+    for text, place, bytes in inputs.records(input, skipped) do
+      task:update(before + bytes)
       local is_json, record = pcall(json.decode, text)
       local texts, label, problem
       if is_json then
@@ -128,6 +132,7 @@ function Labelled:each(visit)
         skipped:add(("%s: %s"):format(place, problem))
       end
     end
+    before = before + (input.size or 0)
   end
   return skipped
 end

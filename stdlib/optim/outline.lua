@@ -3,7 +3,7 @@ local Rule = require "moonshard.optim.rule"
 local core = require "moonshard.core"
 local mesh = require "moonshard.mesh"
 
----@class ms.UpdateOp see vm/run/update_ops.h
+---@class ms.UpdateOp one op of the optimizer's update
 ---@field type string a collective or a fused kernel
 ---@field when "ready"|"early"|"late"|"updating"
 ---@field bytes integer

@@ -8,7 +8,7 @@ local COST = { forward = 1, backward = 2, backward_input = 1, backward_weight = 
 
 ---One entry of a rank's list: a pass over a stage, or its end of a transfer.
 ---@class ms.Action
----@field kind string one of KINDS, or "send_forward", "recv_forward", "send_backward" or "recv_backward"
+---@field kind string forward, backward, backward_input, backward_weight, or send_ or recv_ before the first two
 ---@field rank integer
 ---@field stage integer from 0
 ---@field microbatch integer from 1

@@ -1,17 +1,12 @@
 -- A plan in words and tables, for a terminal or a page.
 local core = require "moonshard.core"
+local grouped = require("moonshard.display").grouped
 local layouts = require "moonshard.layouts"
 
 local text = { MEMORY = { "parameters", "gradients", "optimizer", "activations", "workspace" } }
 
 ---A heading and rows of cells. `numbers` says which columns are set to the right.
 ---@alias ms.plan.Table { [integer]: string[], numbers: table<integer, boolean> }
-
----@param count integer
----@return string text such as "1,024"
-function text.count(count)
-  return (tostring(count):reverse():gsub("%d%d%d", "%0,"):reverse():gsub("^,", ""))
-end
 
 ---@param ms number
 ---@return string
@@ -23,7 +18,7 @@ end
 ---@param noun string
 ---@param plural? string
 local function counted(count, noun, plural)
-  return ("%s %s"):format(text.count(count), count == 1 and noun or plural or noun .. "s")
+  return ("%s %s"):format(grouped(count), count == 1 and noun or plural or noun .. "s")
 end
 
 local UNITS = { { "days", 86400 }, { "hours", 3600 }, { "minutes", 60 } }
@@ -46,7 +41,7 @@ local function speed(plan)
   if not rate then
     return nil
   end
-  return ("%s %s/s"):format(rate < 100 and ("%.3g"):format(rate) or text.count(math.floor(rate + 0.5)), unit)
+  return ("%s %s/s"):format(rate < 100 and ("%.3g"):format(rate) or grouped(rate), unit)
 end
 
 ---@param plan ms.plan.Prediction
@@ -125,7 +120,7 @@ function text.traffic(plan)
   for _, stage in ipairs(plan.stages) do
     local own, key = {}, ""
     for i, call in ipairs(stage.collectives) do
-      own[i] = { "", call.ring, call.kind, text.count(call.calls), core.bytes_text(call.bytes) }
+      own[i] = { "", call.ring, call.kind, grouped(call.calls), core.bytes_text(call.bytes) }
       key = key .. table.concat(own[i], " ")
     end
     if key ~= before then
@@ -170,7 +165,7 @@ function text.search(result)
   local found = result.search
   if found and found.layouts[1] then
     local line = "the fastest layouts that fit (%s candidates, of which the %d most promising were planned in full):"
-    return line:format(text.count(found.estimated), found.planned)
+    return line:format(grouped(found.estimated), found.planned)
   elseif found then
     return "no layout fits on these ranks" .. (found.problem and "; one was refused: " .. found.problem or "")
   end

@@ -4,6 +4,7 @@ local models = require "moonshard.models"
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
+local grouped = require("moonshard.display").grouped
 local outputs = require "moonshard.training.outputs"
 local paths = require "moonshard.paths"
 local progress = require "moonshard.progress"
@@ -11,12 +12,6 @@ local tensorboard = require "moonshard.tensorboard"
 local timers = require "moonshard.timers"
 
 local report = {}
-
----@param n number
----@return string such as "1,234,567"
-local function grouped(n)
-  return (("%.0f"):format(n):reverse():gsub("%d%d%d", "%0,"):reverse():gsub("^,", ""))
-end
 
 ---Prints the device, the layout, the model, the optimizer and the parameter counts. Every rank calls it.
 ---@param trainer ms.Trainer prepared

@@ -114,6 +114,32 @@ t.test("training has a bar across a restart, and Ctrl-C leaves only lines", { sl
   t.equal({ text:find "1000000 steps" or false, text:find "moonshard-note" or false }, { false, false })
 end)
 
+t.test("tokenizing, converting and evaluating each have a bar, and leave their lines", { slow = true }, function()
+  local text, model = t.file(("abc "):rep(512), ".txt"), "tests/formats/fixtures/hf-gpt2"
+  local evaluate = "run evaluate --load %s --data-path %s --data-cache-path %s --eval-iters 1 --micro-batch-size 2"
+  for line, pattern in pairs {
+    [("tokenize --input %s --output-prefix %s"):format(text, t.path())] = "tokenizing   0%% %[ +%] 0 bytes/2.0 KiB",
+    [("convert %s %s --to hf"):format(model, t.path())] = "writing .*  0%% %[ +%] 0 bytes/[%d.]+ KiB",
+    [("convert %s %s --to moonshard"):format(model, t.path())] = "saving   0%% %[ +%] 0 bytes/[%d.]+ KiB",
+    [evaluate:format(model, text, t.path())] = "evaluating   0%% %[ +%] 0/2 samples",
+  } do
+    local left, bars, code = on_terminal("%s %s", PROGRAM, line)
+    assert(code == 0 and table.concat(bars, "\n"):find(pattern), left .. table.concat(bars, "\n"))
+    t.equal({ left:find "%% %[" or false, left:sub(-1) }, { false, "\n" }, left)
+  end
+end)
+
+t.test("without a terminal, a line for the log is due after each interval", function()
+  local task <close> = require("moonshard.progress").start { title = "work", unit = "bytes", log_seconds = 0.2 }
+  local clock, due = require("moonshard").time, 0
+  local since = clock()
+  while due < 2 do
+    due = due + (task:update(1000) and 1 or 0)
+  end
+  local seconds = clock() - since
+  assert(seconds > 0.3 and task:rate() <= 1000 / seconds, seconds)
+end)
+
 t.test("the prompt has no bar", function()
   local term <close> = Process.terminal { "repl", WORK }
   term:prompt()

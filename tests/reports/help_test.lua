@@ -113,6 +113,9 @@ t.test("no page and no definition shows what is internal, or names a type that h
     for _, word in ipairs { "last_graph", "bytes_before", "journal", "in_series", "inbox", "blames_scale", "core%." } do
       table.insert(found, text:find("%f[%w_]" .. word) and name .. ": " .. word or nil)
     end
+    for path in text:gmatch "%w+/[%w_/]+%.[ch]%f[%W]" do
+      table.insert(found, name .. ": " .. path)
+    end
     for class in text:gmatch "ms%.[%l_.]*%u[%w_]*%f[^%w_(]" do
       table.insert(found, not (index.types[class] or texts[class]) and name .. ": " .. class or nil)
     end

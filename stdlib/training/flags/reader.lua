@@ -130,7 +130,8 @@ return function(words, command)
       check.fail("Megatron's %s is not implemented: %s", unknown, command.refused[unknown])
     end
     local hint = unknown and command.elsewhere and command.elsewhere(unknown)
-    check.fail("%s (--help lists the flags)%s", args:gsub("\n", ". "), hint and "; " .. hint or "")
+    local problem = args:gsub("\nDid you mean '%-%a'%?", ""):gsub("\n", ". ") -- any two single letters look alike
+    check.fail("%s (--help lists the flags)%s", problem, hint and "; " .. hint or "")
   elseif args.help then
     ms.print(parser:get_help())
     return nil
