@@ -136,7 +136,7 @@ return function(words)
     local builder <close> = core.build_corpus(output.prefix, tokenizer.native, source.list, recipe)
     local options = { name = source.name, most_bad = args.skip_bad_records, interval = args.log_interval }
     local counts = inputs.tokenize(builder, source.list, options)
-    local amount = inputs.counted(counts.tokens, "token") .. " in " .. inputs.counted(counts.documents, "document")
+    local amount = check.counted(counts.tokens, "token") .. " in " .. check.counted(counts.documents, "document")
     local seconds = ms.time() - start
     inputs.report(source, output.fields, counts)
     if number < #outputs then

@@ -202,17 +202,10 @@ function inputs.tokenize(builder, list, options)
 end
 
 ---@param count integer
----@param noun string
----@return string
-function inputs.counted(count, noun)
-  return ("%d %s%s"):format(count, noun, count == 1 and "" or "s")
-end
-
----@param count integer
 ---@param first string
 ---@return string
 local function some_files(count, first)
-  return count == 1 and ("'%s'"):format(first) or ("'%s' and %s"):format(first, inputs.counted(count - 1, "more file"))
+  return count == 1 and ("'%s'"):format(first) or ("'%s' and %s"):format(first, check.counted(count - 1, "more file"))
 end
 
 ---Says in one line how some files were read, after a line for each record that was skipped.
@@ -241,7 +234,7 @@ function inputs.report(source, fields, counts)
   if source.others and source.others[1] then
     scored = ("%s; ignored: %s"):format(scored, some_files(#source.others, source.others[1]))
   end
-  local amount = inputs.counted(counts.documents, noun) .. empty .. ", " .. inputs.counted(counts.tokens, "token")
+  local amount = check.counted(counts.documents, noun) .. empty .. ", " .. check.counted(counts.tokens, "token")
   amount = counts.scored and ("%s (%d in the loss)"):format(amount, counts.scored) or amount
   ms.notice(("read %s as %s%s: %s; %s"):format(source.name, table.concat(names, " and "), files, amount, scored))
 end

@@ -152,7 +152,7 @@ function Labelled:report(count, skipped)
   ms.notice(("read %s as %s: %s%s; the %s %s%s%s"):format(
     self.name,
     formats.name(self.list[1]),
-    inputs.counted(count, "record"),
+    check.counted(count, "record"),
     skipped.faults[1] and (" (and %d bad, skipped)"):format(#skipped.faults) or "",
     self.text_keys[2] and "texts are" or "text is",
     quoted(self.text_keys, " and "),

@@ -5,7 +5,6 @@ local core = require "moonshard.core"
 local corpus = require "moonshard.data.corpus"
 local folder = require "moonshard.data.folder"
 local formats = require "moonshard.data.formats"
-local inputs = require "moonshard.data.inputs"
 
 local tokens = {}
 
@@ -163,8 +162,8 @@ function tokens.open(path, options)
       opened, name = open_bare(mapped, opened, head, options)
     end
   end
-  local documents = opened.documents and inputs.counted(opened.documents, "document") .. ", " or ""
-  local amount = inputs.counted(opened.size, opened.row and "row" or "token")
+  local documents = opened.documents and check.counted(opened.documents, "document") .. ", " or ""
+  local amount = check.counted(opened.size, opened.row and "row" or "token")
   local message = "read %s as %s: %s%s of %s; the loss covers all tokens"
   ms.notice(message:format(opened.name, name, documents, amount, opened.stored))
   opened.pretokenized = true
