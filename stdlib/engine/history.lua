@@ -6,6 +6,7 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local creation = require "moonshard.creation"
 local functions = require "moonshard.functions"
+local parameters = require "moonshard.parameters"
 
 ---@class ms.History
 ---@field capacity integer positions
@@ -77,6 +78,8 @@ function History.remember(name, x, positions, given)
   if unit then
     spec.split, spec.parts = 3, width // unit
     core.split_variable(all, "tp", spec.split, spec.parts)
+  else -- every tp rank keeps all of it
+    x = parameters.place(x, { tp = "replicated" }) --[[@as ms.Variable]]
   end
   table.insert(graph.cached, spec)
 

@@ -32,6 +32,7 @@ local function agrees(family, layout, options, tolerance)
     t.close(got, want:slice(2, range[1], range[2]), { atol = tolerance or 2e-5 }, family .. " from " .. range[1])
   end
   t.equal(trainer:lowered({ tokens = tokens }, "predict").warnings, {})
+  t.equal(trainer.warned, {}, family .. " with a cache")
 end
 
 t.test("a sequence fed in pieces gives the logits of the whole", { ranks = { 1, 2 } }, function()
