@@ -1,6 +1,6 @@
 -- The public surface: `local ms = require "moonshard"`.
+local advice = require "moonshard.advice"
 local check = require "moonshard.check"
-local missing = require "moonshard.missing"
 local ms = require "moonshard.base"
 
 ms.Trainer = require "moonshard.engine"
@@ -18,6 +18,6 @@ return setmetatable(check.entries(ms), {
       ms[name] = require("moonshard." .. name)
       return ms[name]
     end
-    missing.note(ms, name)
+    advice.note(ms, name)
   end,
 })

@@ -1,8 +1,8 @@
 -- Gives tensors and variables their methods and Lua's operators.
+local advice = require "moonshard.advice"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local display = require "moonshard.display"
-local missing = require "moonshard.missing"
 
 ---What tensors and variables share. Every function of `ms` over values is also a method.
 ---@class ms.Array
@@ -69,7 +69,7 @@ end
 ---@param functions table<string, function> those that become methods
 return function(functions)
   for _, class in ipairs { core.Tensor, core.Variable } do
-    class.methods = setmetatable({}, { __index = missing.note })
+    class.methods = setmetatable({}, { __index = advice.note })
     for name, f in pairs(functions) do
       class.methods[name] = f
     end

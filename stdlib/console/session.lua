@@ -1,10 +1,10 @@
 -- Runs entries, on every rank together.
 local Locals = require "moonshard.console.locals"
+local advice = require "moonshard.advice"
 local boundary = require "moonshard.engine.boundary"
 local complete = require "moonshard.console.complete"
 local core = require "moonshard.core"
 local guard = require "moonshard.console.guard"
-local missing = require "moonshard.missing"
 local process = require("moonshard.mesh").process
 local show = require "moonshard.console.show"
 local streams = require "moonshard.streams"
@@ -90,7 +90,7 @@ local function message_of(raised)
   if type(raised) ~= "string" then
     message = show(raised):gsub("%z.-%z", "local"):sub(1, -2)
   end
-  message = missing.advise(message)
+  message = advice.add_to(message)
   if line ~= "" and (message:find "^stdlib/" or not message:find "^[^\n]-:%d+:") then
     message = line .. ": " .. message
   end

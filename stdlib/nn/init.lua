@@ -1,9 +1,9 @@
 -- Layers. Each is a function of a name, which scopes its parameters, and an input. Gradients and collectives are
 -- derived.
+local advice = require "moonshard.advice"
 local check = require "moonshard.check"
 local convolution = require "moonshard.nn.convolution"
 local grid_norms = require "moonshard.nn.grid_norms"
-local missing = require "moonshard.missing"
 local relative = require "moonshard.nn.relative"
 
 local nn = check.entries {
@@ -28,4 +28,4 @@ local nn = check.entries {
   vocab_embedding = require "moonshard.nn.vocab_embedding",
 }
 
-return setmetatable(nn, { __index = missing.note })
+return setmetatable(nn, { __index = advice.note })

@@ -4,6 +4,7 @@ local components = require "moonshard.tokenizer.components"
 local json = require "moonshard.json"
 local pieces = require "moonshard.tokenizer.pieces"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 
 local MARK = components.MARK
 local NEVER = -1e9 -- the score of a piece that no text is cut into
@@ -111,10 +112,7 @@ return function(tokenizer, listed)
   local steps, added = tokenizer.sentencepiece, {} ---@cast steps -nil
   local model, whole = model_of(pieces.parse(tokenizer.files[steps.name]).model)
   for id, token in pairs(listed) do
-    local entry = { id = math.tointeger(id) }
-    for key, value in pairs(token) do
-      entry[key] = value
-    end
+    local entry = tables.merged({ id = math.tointeger(id) }, token)
     added[entry.id] = entry
   end
   local added_tokens, cuts = json.array(), json.array { steps.pre_tokenizer }

@@ -8,6 +8,7 @@ local json = require "moonshard.json"
 local megatron = require "moonshard.tokenizer.megatron"
 local read = require "moonshard.tokenizer.read"
 local sorted = require "moonshard.sorted"
+local tables = require "moonshard.tables"
 local templates = require "moonshard.tokenizer.templates"
 local turns = require "moonshard.tokenizer.turns"
 
@@ -100,10 +101,7 @@ local CHAT = {
   variables = { "table" },
 }
 
-local ENCODE_CHAT = { score_from = { "integer", 1, min = 1 } }
-for name, rule in pairs(CHAT) do
-  ENCODE_CHAT[name] = rule
-end
+local ENCODE_CHAT = tables.merged(CHAT, { score_from = { "integer", 1, min = 1 } })
 
 ---The text of a conversation, as the model's chat template writes it.
 ---@param messages table[] each with a `role` and a `content`
@@ -156,10 +154,7 @@ function Tokenizer:with_chat_template(path)
       .. "recognize; give --tokenizer a folder that also has its tokenizer_config.json"
     check.fail(message, path)
   end
-  local copy = setmetatable({}, Tokenizer)
-  for key, value in pairs(self) do
-    copy[key] = value
-  end
+  local copy = setmetatable(tables.merged(self), Tokenizer)
   copy.files = files.with_template(self.files, path)
   templates.verify(copy)
   ends.settle(copy, self.claims)

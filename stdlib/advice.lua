@@ -4,7 +4,7 @@ local check = require "moonshard.check"
 local core = require "moonshard.core"
 local sorted = require "moonshard.sorted"
 
-local missing = {}
+local advice = {}
 
 -- PyTorch's and NumPy's names, by what to use in their place. A name is in one entry only.
 local SPELLINGS = {
@@ -88,7 +88,7 @@ local sought = {}
 ---To be called by the `__index` of a table of functions.
 ---@param functions table<string, any>
 ---@param name any
-function missing.note(functions, name)
+function advice.note(functions, name)
   if type(name) == "string" then
     sought[name] = functions
   end
@@ -96,7 +96,7 @@ end
 
 ---@param message string
 ---@return string message with advice, if it is Lua's error for calling a noted name, or indexing a package
-function missing.advise(message)
+function advice.add_to(message)
   local verb, name = message:match "attempt to (%a+) a nil value %(%a+ '([%w_]+)'%)$"
   if not sought[name] or verb == "index" and not PACKAGES[name] then
     return message
@@ -111,6 +111,6 @@ function missing.advise(message)
   return message .. check.nearest(name:lower(), names, "; help(ms) at the prompt lists the functions")
 end
 
-core.set_adviser(missing.advise)
+core.set_adviser(advice.add_to)
 
-return missing
+return advice
