@@ -7,6 +7,7 @@ local check = require "moonshard.check"
 local compiling = require "moonshard.engine.compiling"
 local finite = require "moonshard.engine.finite"
 local flops = require "moonshard.plan.flops"
+local open_metrics = require "moonshard.training.metrics"
 local outputs = require "moonshard.training.outputs"
 local pace = require "moonshard.plan.pace"
 local profile = require "moonshard.profile"
@@ -117,7 +118,7 @@ end
 ---@return integer samples
 ---@return table<string, number> outputs the means of the model's scalar outputs
 function loop.evaluate(trainer, dataset, size, batches)
-  trainer = trainer.average and trainer:averaged() or trainer
+  trainer = trainer.options.ema and trainer:averaged() or trainer
   size = rawget(dataset, "rows") or size
   trainer:reset_state "evaluate"
   local samples = batches and batches <= dataset.count // size and batches * size or dataset.count
@@ -223,7 +224,7 @@ local function check_experts(trainer)
     end
   end
   if trainer.mesh.ep.size > 1 then
-    check.fail("ep = %d shares out experts, and this model has none; use ep = 1, or nn.moe", trainer.mesh.ep.size)
+    check.fail("ep = %d needs experts, and this model has none; use ep = 1, or nn.moe", trainer.mesh.ep.size)
   end
 end
 
@@ -278,7 +279,7 @@ function loop.run(trainer, datasets, given)
   if plan.save and plan.async_save and plan.save_interval and trainer.steps < steps then
     checkpoint.reserve(trainer)
   end
-  local metrics <close> = report.metrics(plan.metrics, trainer.steps, plan.tensorboard)
+  local metrics <close> = open_metrics(plan.metrics, trainer.steps, plan.tensorboard)
   report.heading(trainer)
   local device, description = ms.device()
   local mfu = device ~= "cpu" and (plan.metrics or plan.tensorboard) and flops.meter(trainer, description)

@@ -1,14 +1,9 @@
--- What a run tells its user: a heading, progress lines, timers, the metrics file and TensorBoard's events.
-local json = require "moonshard.json"
+-- What a run tells its user: a heading, progress lines and timers.
 local models = require "moonshard.models"
 local ms = require "moonshard.base"
-local check = require "moonshard.check"
-local core = require "moonshard.core"
 local grouped = require("moonshard.display").grouped
 local outputs = require "moonshard.training.outputs"
-local paths = require "moonshard.paths"
 local progress = require "moonshard.progress"
-local tensorboard = require "moonshard.tensorboard"
 local timers = require "moonshard.timers"
 
 local report = {}
@@ -93,108 +88,6 @@ function report.progress(steps, timing, patience)
     end
     taken, loss, tokens, time, skipped = 0, 0, 0, 0, 0
   end
-end
-
-local START, FIRST_FIELDS = '{"step": ', '^{"step": (%d+), "[%a_]*loss": '
-
----Cuts a metrics file after the lines of a step, since a resumed run takes the later steps again. A file with any other
----line is left as it is, and is an error.
----@param path string
----@param step integer
-local function keep_until(path, step)
-  local is_stream = path:find "^/dev/std" or path:find "^/dev/fd/" -- which may lead to a log
-  if is_stream or (core.stat(path) or {}).kind ~= "file" then
-    return
-  end
-  local file <close> = io.open(path, "rb")
-  if not file then
-    return -- opening it to write will say why
-  end
-  local function refuse()
-    check.fail("the metrics would replace '%s', which holds something else; name another file", path)
-  end
-  if (file:read(#START) or START) ~= START then -- before lines of any length are read
-    refuse()
-  end
-  file:seek "set"
-  local bytes, is_cut = 0, false
-  for line in file:lines "L" do
-    local at, is_whole = tonumber(line:match(FIRST_FIELDS)), line:sub(-1) == "\n"
-    if not at and (is_whole or file:seek() == #line) then -- a kill may have cut the last of several anywhere
-      refuse()
-    end
-    is_cut = is_cut or not is_whole or at > step
-    bytes = is_cut and bytes or bytes + #line
-  end
-  core.truncate(path, bytes)
-end
-
----@param record table[] { key, value } pairs
----@return string
-local function json_line(record)
-  local fields = {}
-  for i, pair in ipairs(record) do
-    local key, value = table.unpack(pair, 1, 2)
-    local finite = math.type(value) ~= "float" or value - value == 0
-    fields[i] = ("%s: %s"):format(json.encode(key), finite and value ~= nil and json.encode(value) or "null")
-  end
-  return "{" .. table.concat(fields, ", ") .. "}\n"
-end
-
----TensorBoard takes only numbers, so a table's get names such as "expert_counts/block1.mlp/0".
----@param values table<string, any>
----@param name string
----@param value any
-local function flatten(values, name, value)
-  if type(value) ~= "table" then
-    values[name] = value
-    return
-  end
-  for key, inner in pairs(value) do
-    flatten(values, ("%s/%s"):format(name, math.type(key) and key - 1 or key), inner)
-  end
-end
-
----Where rank 0 records each step: a file of JSON lines, and TensorBoard's events. Both can be followed as they grow.
----@param path? string
----@param steps_done? integer by a run that this one resumes; what was recorded of later steps is dropped
----@param events_dir? string for TensorBoard
----@return { write: fun(pairs: table[]) } metrics for <close>; `write` takes { key, value } pairs, the step first
-function report.metrics(path, steps_done, events_dir)
-  steps_done = steps_done or 0
-  local function need(result, reason)
-    if not result then
-      check.fail("cannot write the metrics file '%s': %s; name another", path, (reason:gsub("^.*: ", "")))
-    end
-    return result
-  end
-  local file
-  if path and ms.rank() == 0 and not paths.spared(path) then
-    keep_until(path, steps_done)
-    file = need(io.open(path, "a"))
-  end
-  local events = events_dir and tensorboard.open(events_dir, { first_step = steps_done + 1 })
-
-  local function write(record)
-    if file then
-      need(file:write(json_line(record)))
-      need(file:flush())
-    end
-    if events then
-      local values = {}
-      for i = 2, #record do
-        flatten(values, record[i][1], record[i][2])
-      end
-      events:scalars(record[1][2], values)
-    end
-  end
-  local function close()
-    if events then
-      events:close()
-    end
-    return file and file:close()
-  end
-  return setmetatable({ write = write }, { __close = close })
 end
 
 return report

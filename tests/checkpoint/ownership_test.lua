@@ -183,6 +183,22 @@ t.test("metrics replace no other kind of file, however its path is spelled", fun
   t.equal(ms.json.decode(t.read(folder .. "/mine")).samples, 1)
 end)
 
+t.test("metrics that a run would overwrite move to a numbered file", function()
+  local folder, earlier = t.path(), '{"step": 1, "loss": 2}\n{"step": 1, "val_loss": 2}\n{"step": 2, "loss": 3}\n'
+  local paths = { LOG = folder .. "/m.jsonl", DIR = t.path() }
+  local flags = SIZES .. "--train-iters 2 --exit-interval 1 --metrics LOG --save DIR --load DIR"
+  core.make_folders(folder)
+  core.write_file(paths.LOG, earlier)
+  t.contains(select(3, launch(flags, paths)), "held earlier metrics", "/m.1.jsonl'")
+  local own, later = t.read(paths.LOG), '{"step": 2, "loss": 4}\n'
+  core.write_file(paths.LOG, own .. later)
+  t.contains(select(3, launch(flags, paths)), "after step 1", "/m.2.jsonl'")
+  t.equal({ t.read(folder .. "/m.1.jsonl"), t.read(folder .. "/m.2.jsonl") }, { earlier, later })
+  t.equal({ ms.json.decode(own).samples, t.read(paths.LOG):sub(1, #own) }, { 1, own })
+  launch(flags, paths)
+  t.equal(#core.list_folder(folder), 3, "a resume that takes no step again moves nothing")
+end)
+
 t.test("a trace replaces neither a pipe nor what the run has written there", function()
   local pipe, path = t.path(), t.path()
   os.execute(("mkfifo '%s'"):format(pipe))

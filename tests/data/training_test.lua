@@ -74,7 +74,7 @@ t.test("each member of a blend is split by itself, and the weights hold in every
   t.equal(training.dataset(parse(flags)).count, 249 + 24)
   t.fails(function()
     training.datasets(parse(flags .. " --seq-length 30"))
-  end, b .. "' is too short", "validation part 20 of its 100 bytes")
+  end, b .. "' is too short", "validation split 20 of its 100 bytes")
 end)
 
 t.test("a path that could be a weight is refused", function()

@@ -81,7 +81,7 @@ end)
 t.test("a data file that is too short", function()
   local path = t.file(("x"):rep(100))
   local flags = "--split 969,30,1 --data-path " .. path
-  gpt_refuses(flags, "validation part 3 of its 100 bytes", path, "needs 14", "use more data")
+  gpt_refuses(flags, "validation split 3 of its 100 bytes", path, "needs 14", "use more data")
 end)
 
 t.test("a byte outside the vocabulary", function()

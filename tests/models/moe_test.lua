@@ -329,7 +329,7 @@ t.test("bad options are refused with what would work", { ranks = 2 }, function()
       return oracle.batch(1)
     end
     ms.training.run(trainer, { train = train }, { batch_size = oracle.BATCH, steps = 1 })
-  end, "ep = 2 shares out experts, and this model has none")
+  end, "ep = 2 needs experts, and this model has none")
   t.fails(function()
     ms.models.llama(merged(SIZES, { top_k = 1 }))
   end, "`top_k` is for a mixture of experts; give `experts` too")
