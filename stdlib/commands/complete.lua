@@ -32,7 +32,8 @@ end
 local function flags_in_lua(start)
   declared = nil
   local flags, _, problem = {}, pcall(start)
-  for _, group in ipairs((declared or error(problem, 0)).groups) do
+  local command = assert(declared, problem) --[[@as ms.training.Command]]
+  for _, group in ipairs(command.groups) do
     for i = 2, #group do
       local names, rule, help = table.unpack(group[i])
       local values = rule[1] == "boolean" and 0 or tonumber(group[i].args or 1) or math.huge
