@@ -190,7 +190,7 @@ t.test("a folder is its JSON Lines in the order of their paths, or else its text
   t.equal(documents_of(folder, "--append-eod", "--eod-id", "0"), { { 97, 10, 0 }, { 98, 0 } })
   for path, part in pairs {
     [support.folder { ["a.md"] = "" }] = "has no .jsonl, .parquet, .json, .txt, .csv or .tsv files",
-    [t.file("", ".jsonl.bz2")] = "unpack it",
+    [t.file("", ".jsonl.bz2")] = "unpack or convert it",
     [t.file('\n{"text": ""}', ".jsonl")] = "is empty",
     [folder .. "/none"] = "No such file",
   } do
