@@ -11,6 +11,7 @@
 #include <execinfo.h>
 #include <fcntl.h>
 #include <moonshard_mpi.h>
+#include <omp.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <sys/stat.h>
@@ -153,8 +154,12 @@ static const char *judge(int stage, long trial) {
 /* The child's wait status. */
 static int try_failing(int stage, long trial) {
     fflush(NULL);
+    size_t before = heap_bytes();
     pid_t child = fork();
     if (child == 0) {
+#pragma omp parallel num_threads(1)
+        (void)omp_get_max_threads(); /* Clang's OpenMP starts again in a child, and abandons what it had */
+        idle_bytes += heap_bytes() - before;
         alarm(TRIAL_SECONDS);
         const char *fault = judge(stage, trial);
         if (fault) {

@@ -163,6 +163,10 @@ static ms_status read_zip(ms_torch *file, ms_error *err) {
     return MS_OK;
 }
 
+#ifndef ZIP_ER_TRUNCATED_ZIP /* before libzip 1.11 */
+#define ZIP_ER_TRUNCATED_ZIP 35
+#endif
+
 static ms_status open_zip(ms_torch *file, ms_error *err) {
     zip_error_t why;
     zip_error_init(&why);
@@ -174,7 +178,8 @@ static ms_status open_zip(ms_torch *file, ms_error *err) {
     if (file->zip)
         return read_zip(file, err);
     zip_source_free(source);
-    if (zip_error_code_zip(&why) == ZIP_ER_NOZIP) /* it starts as one, so the directory at its end is what is missing */
+    int code = zip_error_code_zip(&why);
+    if (code == ZIP_ER_NOZIP || code == ZIP_ER_TRUNCATED_ZIP) /* it starts as one, so its directory is cut off */
         return cut_short(err);
     ms_error_set(err, MS_EIO, "%s", zip_error_strerror(&why));
     zip_error_fini(&why);
