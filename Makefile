@@ -40,6 +40,11 @@ PACKAGES := $(LUA) libxxhash jansson libzip libpcre2-8 libutf8proc zlib libzstd 
 PACKAGE_FLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -I. -Ibindings/embed $(PACKAGE_FLAGS) -fopenmp -Wall -Wextra $(CPPFLAGS)
+MACHINE := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine 2>/dev/null)))
+# As on x86-64, where char has a sign and only the kernels can fuse a multiplication with an addition.
+ifeq ($(MACHINE),aarch64)
+SOURCE_FLAGS += -fsigned-char -ffp-contract=off
+endif
 ALL_CFLAGS = $(SOURCE_FLAGS) -fPIC -fno-semantic-interposition $(CFLAGS) $(SANITIZE_FLAGS) $(EXTRA_CFLAGS)
 ALL_LDFLAGS = -fopenmp -Wl,--as-needed $(SANITIZE_FLAGS) $(LDFLAGS)
 LIBS := $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -lm -ldl
@@ -72,7 +77,10 @@ SOURCES := $(call find,vm kernels ops bindings,*.c)
 LUA_SOURCES := $(call find,stdlib,*.lua) $(sort $(wildcard scripts/*.lua))
 
 # The CPU kernels are compiled once for each instruction set, and device.c picks one at run time.
-ISAS := portable $(if $(filter x86_64-%,$(shell $(CC) -dumpmachine 2>/dev/null)),avx2 avx512)
+ISAS_x86_64 := avx2 avx512
+ISAS_aarch64 := neon
+ISAS := portable $(ISAS_$(MACHINE))
+ISA_FLAGS_neon := -DMS_NEON
 ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
 ISA_FLAGS_avx512 := -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mprefer-vector-width=512
 VECTOR_SOURCES := $(filter-out kernels/cpu/device.c,$(filter kernels/cpu/%,$(SOURCES)))

@@ -54,7 +54,7 @@ static ms_status make_plan(ms_fftw_plan *p, ms_error *err) {
         p->handle = ((complex_planner *)planner)(
             (int)p->size, in, in + floats, p->kind == MS_FFT_FORWARD ? FORWARD : BACKWARD, ESTIMATE | DESTROY_INPUT);
     free(in);
-    return p->handle ? MS_OK : ms_fail(err, MS_EDEVICE, "FFTW has no plan for %d points", (int)p->size);
+    return p->handle ? MS_OK : ms_fail(err, MS_EDEVICE, "FFTW cannot plan a transform of length %d", (int)p->size);
 }
 
 static ms_status find(ms_fft_kind kind, int64_t size, const ms_fftw_plan **out, ms_error *err) {

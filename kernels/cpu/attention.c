@@ -150,7 +150,7 @@ static int64_t block_size(const ms_attention_args *a) {
     return a->causal || a->window > 0 || ms_has_key_bounds(a) ? 16 : 32;
 }
 
-/* A head is many short runs, which processors do not foresee. So the products of the one before ask for them, if they
+/* A head is many short runs, which hardware prefetchers miss. So the products of the one before ask for them, if they
  * take long enough and the cache has room for both. `index` counts through the batch's query heads. */
 static void look_at_head(const head *h, int64_t index, bool gradient) {
     enum { FEWEST_QUERIES = 16, MOST_FLOATS = 1 << 15 };

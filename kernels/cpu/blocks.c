@@ -1,6 +1,6 @@
 /* A thread takes the depth of a block in slabs: the right factor's slab is packed to stay in the second-level cache,
  * and the left factor's rows pass by it once, in strips. Cores seldom run equally fast, so a thread that has no block
- * left takes strips from the others. With vectors under 256 bits, CBLAS multiplies the slabs. */
+ * left takes strips from the others. In the portable build, CBLAS multiplies the slabs. */
 #include "kernels/cpu/blocks.h"
 
 #include "kernels/cpu/gelu.h"
@@ -32,12 +32,13 @@ typedef struct slab {
     ms_cpu_part part; /* of the thread that owns the block */
 } slab;
 
-/* Intel's cores read their caches more slowly than AMD's, and gain about 5% from taller tiles and wider slabs. */
+/* Intel's cores read their caches more slowly than AMD's, and gain about 5% from taller tiles and wider slabs.
+ * Arm's server cores have the registers for those tiles, and 1 MiB or more of second-level cache for those slabs. */
 static bool reuses_more(void) {
 #if MS_LANES == 16 && defined(__x86_64__)
     return __builtin_cpu_is("intel");
 #else
-    return false;
+    return MS_NEON;
 #endif
 }
 
@@ -70,6 +71,11 @@ static void finish_rows(const ms_matmul_args *a, const slab *s, int64_t first, i
         finish_row(a, s, i, spare);
 }
 
+/* A first-level cache of Arm's has four ways of 16 KiB, too few for a tile's rows if they are whole 4 KiB apart. */
+static bool rows_collide(int64_t pitch) {
+    return MS_NEON && pitch % 1024 == 0;
+}
+
 /* Points `p` at the rows of the left factor that start at `offset`. A transposed strip is copied because its steps, a
  * pitch apart, would compete for a few cache sets. */
 static void read_strip(const ms_matrix *a, ms_dtype dtype, int64_t offset, ms_product *p, float *buffer) {
@@ -77,10 +83,10 @@ static void read_strip(const ms_matrix *a, ms_dtype dtype, int64_t offset, ms_pr
     p->left = buffer;
     p->left_row = a->transposed ? 1 : depth;
     p->left_step = a->transposed ? MS_STRIP : 1;
-    if (dtype == MS_F32 && !a->transposed) {
+    if (dtype == MS_F32 && !a->transposed && !rows_collide(pitch)) {
         p->left = (const float *)a->data + offset;
         p->left_row = pitch;
-    } else if (dtype == MS_F32 && p->rows == MS_STRIP) {
+    } else if (dtype == MS_F32 && a->transposed && p->rows == MS_STRIP) {
         const float *from = (const float *)a->data + offset;
         for (int64_t k = 0; k < depth; k++)
             for (int i = 0; i < MS_STRIP; i += 8)
@@ -288,9 +294,9 @@ void ms_cpu_multiply_block(const void *context, ms_cpu_part part) {
     }
 }
 
-/* Each block reads its own copy of both factors, which costs about as
- * much as multiplying EDGE more rows and columns. Other kernels share out rows, so threads that share out columns
- * instead must fetch each other's part of the left factor and of the result. */
+/* Each block reads its own copy of both factors, which costs about as much as multiplying EDGE more rows and columns.
+ * Other kernels share out rows, so threads that share out columns instead must fetch each other's part of the left
+ * factor and of the result. */
 ms_blocks ms_cpu_cut_blocks(ms_device *d, const ms_matmul_args *a, int threads) {
     enum { EDGE = 12, SHALLOWEST = 128 };
     bool paired = a->dtype == MS_BF16 && ms_cpu_has_pairs(d);

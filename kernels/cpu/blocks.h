@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/product.h"
 
-enum { MS_USES_BLAS = MS_LANES < 8 };
+enum { MS_USES_BLAS = MS_LANES < 8 && !MS_NEON };
 
 typedef struct ms_blocks {
     ms_device *device;

@@ -350,8 +350,7 @@ ms_status MS_CPU_KERNEL(conv)(ms_device *d, const ms_conv_args *a, ms_error *err
     return a->batch * a->groups * a->out == 0 ? MS_OK : gather(d, a, false, err);
 }
 
-/* A circular transpose wraps y if that has x's period. Otherwise it computes all that the taps reach, and wraps that.
- */
+/* A circular transpose wraps y if that has x's period. Otherwise it computes all that the taps reach, and wraps it. */
 typedef struct wrapping {
     const ms_conv_args *a;
     ms_conv_args unwrapped;

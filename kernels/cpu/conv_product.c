@@ -1,16 +1,15 @@
 #include "kernels/cpu/conv_product.h"
 
-enum { TALLEST = MS_LANES == 16 ? 8 : 4, WIDE = 3, WIDEST = 8 }; /* a tile's rows and vectors; a single row's vectors */
+/* A tile's rows and vectors, and a single row's vectors. */
+enum { TALLEST = MS_REGISTERS == 32 ? 8 : 4, WIDE = 3, WIDEST = 8 };
 
 /* `rows` and `vectors` are constants, so the loops over them unroll and the sums are registers. */
 MS_FORMULA void multiply_tile(const ms_conv_product *p, int64_t row, int64_t column, int rows, int vectors) {
     if (p->ahead->per_tile > 0)
         ms_fetch_ahead(p->ahead);
     ms_vector sums[TALLEST][WIDEST];
-#pragma GCC unroll 8
-    for (int i = 0; i < rows; i++)
-#pragma GCC unroll 8
-        for (int j = 0; j < vectors; j++)
+    MS_UNROLLED_FOR (int i = 0; i < rows; i++)
+        MS_UNROLLED_FOR (int j = 0; j < vectors; j++)
             sums[i][j] = (ms_vector){0};
     int64_t left_row = p->left_row;
     const float *lefts = p->left + row * left_row, *rights = p->right + column;
@@ -19,22 +18,19 @@ MS_FORMULA void multiply_tile(const ms_conv_product *p, int64_t row, int64_t col
         const float *left = lefts + step->left, *right = rights + step->right;
         __asm__("" : "+r"(left), "+r"(right)); /* or compilers add the step to a pointer for each row */
         ms_vector x[WIDEST];
-#pragma GCC unroll 8
-        for (int64_t j = 0; j < vectors; j++)
+        MS_UNROLLED_FOR (int64_t j = 0; j < vectors; j++)
             x[j] = ms_load(right + j * MS_LANES);
-#pragma GCC unroll 8
-        for (int i = 0; i < rows; i++)
-#pragma GCC unroll 8
-            for (int j = 0; j < vectors; j++)
-                sums[i][j] = ms_multiply_add(left[i * left_row], x[j], sums[i][j]);
+        MS_UNROLLED_FOR (int i = 0; i < rows; i++) {
+            MS_UNROLLED_FOR (int j = 0; j < vectors; j++)
+                sums[i][j] = ms_add_scaled(left[i * left_row], x[j], sums[i][j]);
+            ms_end_row();
+        }
     }
     const float *start = p->start;
     int64_t pitch = p->pitch;
     float *out = p->out + row * pitch + column;
-#pragma GCC unroll 8
-    for (int i = 0; i < rows; i++, out += pitch)
-#pragma GCC unroll 8
-        for (int64_t j = 0; j < vectors; j++)
+    MS_UNROLLED_FOR (int i = 0; i < rows; i++, out += pitch)
+        MS_UNROLLED_FOR (int64_t j = 0; j < vectors; j++)
             ms_store(out + j * MS_LANES, sums[i][j] + (start ? ms_splat(start[row + i]) : ms_load(out + j * MS_LANES)));
 }
 

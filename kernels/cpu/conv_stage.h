@@ -10,8 +10,7 @@
 enum { MS_DEEP, MS_DOWN, MS_ACROSS }; /* the axes */
 enum { MS_BUNDLED_CHANNELS = 16 };    /* small groups share the planning of a stage, up to so many outputs */
 
-/* A sheet is a batch row at one position of the first axis. A block's positions are in the order [row, sheet, column].
- */
+/* A sheet is a batch row at one position of the first axis. A block's positions are ordered [row, sheet, column]. */
 typedef struct ms_conv_extent {
     int64_t sheets, rows, columns;
 } ms_conv_extent;

@@ -1,10 +1,10 @@
 /* The CPU device: its memory, its threads, and the choice among the vector builds. */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/launch.h"
+#include "kernels/host_memory.h"
 #include "vm/base/placement.h"
 
 #include <fenv.h>
-#include <limits.h>
 #include <omp.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -40,69 +40,9 @@ typedef struct cpu {
     size_t capacity, shared_bytes, part_bytes;
 } cpu;
 
-/* The number after `label` on the first line that starts with it, or `otherwise`. */
-static size_t read_number(const char *folder, const char *name, const char *label, size_t otherwise) {
-    char path[PATH_MAX + 64], line[256];
-    (void)snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return otherwise;
-    size_t number = otherwise;
-    while (fgets(line, sizeof line, file))
-        if (strncmp(line, label, strlen(label)) == 0) {
-            char *digits = line + strlen(label), *end;
-            size_t value = strtoull(digits, &end, 10);
-            number = end == digits ? otherwise : value;
-            break;
-        }
-    (void)fclose(file);
-    return number;
-}
-
-typedef struct cgroup_version {
-    const char *controller, *root, *limit, *usage, *inactive_cache, *active_cache;
-} cgroup_version;
-
-static const cgroup_version cgroup_versions[] = {
-    {"::", "/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file ", "active_file "},
-    {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file ",
-     "total_active_file "},
-};
-
-/* `room`, or less where the group or one above it has a limit. Cached files give way, so they count as free. */
-static size_t room_in_cgroup(const cgroup_version *v, const char *group, size_t room) {
-    char folder[PATH_MAX];
-    (void)snprintf(folder, sizeof folder, "%s%.*s", v->root, (int)strcspn(group, "\n"), group);
-    for (; strlen(folder) >= strlen(v->root); *strrchr(folder, '/') = '\0') {
-        size_t limit = read_number(folder, v->limit, "", SIZE_MAX);
-        if (limit == SIZE_MAX)
-            continue;
-        size_t used = read_number(folder, v->usage, "", 0);
-        size_t cached = read_number(folder, "memory.stat", v->inactive_cache, 0) +
-                        read_number(folder, "memory.stat", v->active_cache, 0);
-        used = used > cached ? used - cached : 0;
-        size_t left = limit > used ? limit - used : 0;
-        room = left < room ? left : room;
-    }
-    return room;
-}
-
 static size_t free_bytes(ms_device *d) {
     (void)d;
-    size_t room = read_number("/proc", "meminfo", "MemAvailable:", SIZE_MAX / 1024) * 1024;
-    FILE *groups = fopen("/proc/self/cgroup", "re");
-    if (!groups)
-        return room;
-    char line[PATH_MAX / 2];
-    while (fgets(line, sizeof line, groups))
-        for (int i = 0; i < MS_COUNT(cgroup_versions); i++) {
-            const cgroup_version *v = &cgroup_versions[i];
-            const char *found = strstr(line, v->controller);
-            if (found && found == strchr(line, ':'))
-                room = room_in_cgroup(v, found + strlen(v->controller), room);
-        }
-    (void)fclose(groups);
-    return room;
+    return ms_free_host_memory();
 }
 
 /* Linux lends memory that it does not have and kills the process later, so a large request is checked first. */
@@ -193,8 +133,10 @@ static void run_one(ms_cpu_body *body, const void *context, int64_t item, ms_cpu
 }
 
 static bool spin_until(double deadline) {
-#ifdef __x86_64__
+#if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb"); /* `yield` does not pause a core that runs one thread */
 #endif
     return omp_get_wtime() < deadline;
 }
@@ -298,7 +240,7 @@ static const ms_device_ops ops = {
     .close = close_device,
 };
 
-extern const ms_kernels ms_cpu_kernels_portable, ms_cpu_kernels_avx2, ms_cpu_kernels_avx512;
+extern const ms_kernels ms_cpu_kernels_portable, ms_cpu_kernels_avx2, ms_cpu_kernels_avx512, ms_cpu_kernels_neon;
 
 typedef struct build {
     const char *name, *title;
@@ -312,7 +254,9 @@ enum { MAX_BUILDS = 4 };
 static int list_builds(build builds[MAX_BUILDS]) {
     int count = 0;
     builds[count++] = (build){"portable", "portable vectors", .kernels = &ms_cpu_kernels_portable};
-#ifdef __x86_64__
+#if defined(__aarch64__)
+    builds[count++] = (build){"neon", "NEON", .kernels = &ms_cpu_kernels_neon};
+#elif defined(__x86_64__)
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
         return count;
     builds[count++] = (build){"avx2", "AVX2", .kernels = &ms_cpu_kernels_avx2};
@@ -336,9 +280,11 @@ static ms_status choose_build(build *out, ms_error *err) {
             *out = builds[i];
             return MS_OK;
         }
-    return ms_fail(err, MS_EDEVICE,
-                   "MOONSHARD_CPU is '%s', but this processor runs portable%s%s%s; use one or unset it", wanted,
-                   count > 1 ? ", avx2" : "", count > 2 ? ", avx512" : "", count > 3 ? ", avx512bf16" : "");
+    char names[64];
+    for (int i = 0, length = 0; i < count; i++)
+        length += snprintf(names + length, sizeof names - (size_t)length, "%s%s", i > 0 ? ", " : "", builds[i].name);
+    return ms_fail(err, MS_EDEVICE, "MOONSHARD_CPU is '%s', but this processor runs %s; use one or unset it", wanted,
+                   names);
 }
 
 ms_status ms_cpu_open(const ms_device_options *options, ms_device **out, ms_error *err) {

@@ -77,11 +77,8 @@ static void compute(const casting *c, int64_t row, int64_t column, int64_t count
     }
     if (c->out->kept)
         ms_cpu_narrow(c->out->kept, a->dtype, at, count, in[0]);
-    if (a->dtype != MS_F32 && a->source != MS_FP8_PLAIN) {
-        uint16_t rounded[TILE_COLUMNS];
-        ms_cpu_narrow(rounded, a->dtype, 0, count, in[0]);
-        ms_cpu_widen(rounded, a->dtype, 0, count, in[0]);
-    }
+    if (a->source != MS_FP8_PLAIN)
+        ms_cpu_round(a->dtype, count, in[0]);
 }
 
 /* Gives the largest finite magnitude. */

@@ -5,7 +5,7 @@
 #include "kernels/formulas/fp8.h"
 
 /* A tile of the result. The operands' padding covers its rows. */
-enum { ROWS = 4, VECTORS = MS_LANES == 16 ? 4 : 2, COLUMNS = VECTORS * MS_LANES };
+enum { ROWS = 4, VECTORS = MS_REGISTERS == 32 ? 4 : 2, COLUMNS = VECTORS * MS_LANES };
 
 typedef struct product {
     const ms_fp8_matmul_args *args;

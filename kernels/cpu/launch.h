@@ -82,6 +82,16 @@ static inline const float *ms_cpu_read(const void *data, ms_dtype dtype, int64_t
     return buffer;
 }
 
+/* Rounds fp32 values in place to `dtype`, a float type. */
+static inline void ms_cpu_round(ms_dtype dtype, int64_t count, float *values) {
+    enum { PIECE = 512 };
+    _Alignas(64) uint16_t narrow[PIECE];
+    for (int64_t i = 0; dtype != MS_F32 && i < count; i += PIECE) {
+        ms_cpu_narrow(narrow, dtype, 0, ms_lesser(PIECE, count - i), values + i);
+        ms_cpu_widen(narrow, dtype, 0, ms_lesser(PIECE, count - i), values + i);
+    }
+}
+
 /* Where to compute elements that ms_cpu_write will then store. */
 static inline float *ms_cpu_target(void *data, ms_dtype dtype, int64_t offset, float *buffer) {
     return dtype == MS_F32 ? (float *)data + offset : buffer;
@@ -90,6 +100,14 @@ static inline float *ms_cpu_target(void *data, ms_dtype dtype, int64_t offset, f
 static inline void ms_cpu_write(void *data, ms_dtype dtype, int64_t offset, int64_t count, const float *values) {
     if (dtype != MS_F32 || values != (float *)data + offset)
         ms_cpu_narrow(data, dtype, offset, count, values);
+}
+
+enum { MS_CACHE_LINE = 64 };
+
+/* Asks for a run that is too short for the hardware prefetcher. */
+MS_FORMULA void ms_fetch_run(const void *data, ms_dtype dtype, int64_t offset, int64_t count) {
+    for (int64_t at = 0, size = (int64_t)ms_dtype_size(dtype); at < count * size; at += MS_CACHE_LINE)
+        __builtin_prefetch((const char *)data + offset * size + at);
 }
 
 static inline void ms_cpu_raise(ms_guard guard, int64_t value, int64_t limit) {

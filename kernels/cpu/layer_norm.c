@@ -28,11 +28,8 @@ static const float *add_residual(const ms_layer_norm_args *a, int64_t row, const
 #pragma omp simd
         for (int64_t i = 0; i < width; i++)
             buffer[i] = x[i] + offset[i];
+        ms_cpu_round(a->dtype, width, buffer);
         x = buffer;
-    }
-    if (offset && a->dtype != MS_F32) {
-        ms_cpu_narrow(other, a->dtype, 0, width, buffer);
-        ms_cpu_widen(other, a->dtype, 0, width, buffer);
     }
     const float *residual = ms_cpu_read(a->residual, a->dtype, first, width, other);
     float *sum = ms_cpu_target(a->sum, a->dtype, first, buffer);

@@ -221,7 +221,7 @@ typedef struct block {
     int64_t first, end, begin, stop;
 } block;
 
-/* Asks for one gate's share of what a cell reads and writes, since processors do not foresee the next row. */
+/* Asks for one gate's share of what a cell reads and writes, since hardware prefetchers miss the next row. */
 static void fetch_gate(const sequence *s, units u, int64_t k) {
     const ms_lstm_args *a = s->args;
     int64_t step = s->gradient ? ms_greater(s->step - 1, 0) : s->step, at = at_step(s, u, step, 1);

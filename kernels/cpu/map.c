@@ -217,12 +217,6 @@ ms_status MS_CPU_KERNEL(map)(ms_device *d, const ms_map_args *a, ms_error *err) 
 
 /* ---- A chain ---- */
 
-static void round_to(ms_dtype dtype, int64_t count, float *values) {
-    _Alignas(ms_vector) uint16_t narrow[PIECE];
-    ms_cpu_narrow(narrow, dtype, 0, count, values);
-    ms_cpu_widen(narrow, dtype, 0, count, values);
-}
-
 /* A register is where its array lies if that is dense fp32, and otherwise a piece of scratch. */
 static void run_chain(const void *args, const piece *p) {
     const ms_chain_args *a = args;
@@ -239,8 +233,8 @@ static void run_chain(const void *args, const piece *p) {
         if (s->output >= 0)
             result = target(&a->arrays[array], a->arrays[array].strides[last], p->offsets[array], result);
         apply((ms_function)s->fn, in, s->a, s->b, p->count, result);
-        if (s->dtype != MS_F32 && s + 1 < chain->steps + chain->count)
-            round_to((ms_dtype)s->dtype, p->count, result);
+        if (s + 1 < chain->steps + chain->count)
+            ms_cpu_round((ms_dtype)s->dtype, p->count, result);
         if (s->output >= 0)
             scatter(&a->arrays[array], a->arrays[array].strides[last], p->offsets[array], p->count, result);
         registers[s->to] = result;

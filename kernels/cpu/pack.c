@@ -92,6 +92,17 @@ static void transpose_runs(const float *const from[RUNS], int64_t depth, float *
         for (int i = 0; i < 4; i++)
             _mm256_storeu_ps(to + (k + i) * MS_PANEL, out[i]);
     }
+#elif MS_NEON
+    for (; k + 4 <= depth; k += 4)
+        for (int j = 0; j < RUNS; j += 4) {
+            float32x4x2_t even = vzipq_f32(ms_load(from[j] + k), ms_load(from[j + 2] + k));
+            float32x4x2_t odd = vzipq_f32(ms_load(from[j + 1] + k), ms_load(from[j + 3] + k));
+            for (int64_t half = 0; half < 2; half++) {
+                float *row = to + (k + 2 * half) * MS_PANEL + j;
+                ms_store(row, vzip1q_f32(even.val[half], odd.val[half]));
+                ms_store(row + MS_PANEL, vzip2q_f32(even.val[half], odd.val[half]));
+            }
+        }
 #endif
     for (; k < depth; k++)
         for (int j = 0; j < RUNS; j++)

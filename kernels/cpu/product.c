@@ -7,10 +7,10 @@ typedef struct tile {
 /* `rows` is a constant here and below, so the loops over it unroll and a tile is registers. */
 MS_FORMULA void add_step(tile *t, int rows, const float *left, int64_t left_row, const float *right) {
     ms_vector low = ms_load(right), high = ms_load(right + MS_LANES);
-#pragma GCC unroll 12
-    for (int i = 0; i < rows; i++) {
-        t->low[i] = ms_multiply_add(left[i * left_row], low, t->low[i]);
-        t->high[i] = ms_multiply_add(left[i * left_row], high, t->high[i]);
+    MS_UNROLLED_FOR (int i = 0; i < rows; i++) {
+        t->low[i] = ms_add_scaled(left[i * left_row], low, t->low[i]);
+        t->high[i] = ms_add_scaled(left[i * left_row], high, t->high[i]);
+        ms_end_row();
     }
 }
 
@@ -18,8 +18,7 @@ MS_FORMULA void add_step(tile *t, int rows, const float *left, int64_t left_row,
 MS_FORMULA void add_paired_step(tile *t, int rows, const float *left, int64_t left_row, const float *right) {
 #if MS_LANES == 16 && defined(__AVX512F__)
     ms_vector low = ms_load(right), high = ms_load(right + MS_LANES);
-#pragma GCC unroll 12
-    for (int i = 0; i < rows; i++) {
+    MS_UNROLLED_FOR (int i = 0; i < rows; i++) {
         ms_vector pair = _mm512_set1_ps(left[i * left_row]), low_sum = t->low[i], high_sum = t->high[i];
         __asm__("vdpbf16ps %2, %1, %0" : "+v"(low_sum) : "v"(pair), "v"(low));
         __asm__("vdpbf16ps %2, %1, %0" : "+v"(high_sum) : "v"(pair), "v"(high));
@@ -31,6 +30,7 @@ MS_FORMULA void add_paired_step(tile *t, int rows, const float *left, int64_t le
 #endif
 }
 
+/* start_tile starts a tile with as many of the steps as it has a faster way for, and returns their number. */
 #if MS_LANES == 8 && defined(__FMA__)
 /* add_step, four at a time. A core that also runs another thread is short of instructions, not of
  * multipliers, and compilers spill the sums when they unroll this. */
@@ -65,7 +65,6 @@ MS_FORMULA void add_paired_step(tile *t, int rows, const float *left, int64_t le
 #define ACROSS(rows) FOURS(rows, "add %[step], %[left]\n", "", 0)
 /* clang-format on */
 
-/* Starts a tile with as many of the steps as it can, and returns their number. */
 MS_FORMULA int64_t start_tile(tile *t, int rows, const ms_product *p, const float *left, const float *right) {
     int64_t steps = p->depth & ~(int64_t)3, left_row = p->left_row, left_step = p->left_step;
     if (rows < 4 || steps == 0) {
@@ -81,6 +80,52 @@ MS_FORMULA int64_t start_tile(tile *t, int rows, const ms_product *p, const floa
     else
         ACROSS(6);
     return steps;
+}
+#elif MS_NEON
+/* A multiplication takes its factor from any lane of a register, so one load of the left factor serves several.
+ * Given intrinsics, compilers copy each lane out first, and spill the sums to make room. */
+#define FMLA(sum, right, lane) "fmla %[" #sum "].4s, %[" #right "].4s, %[factors].s[" #lane "]\n"
+
+/* Two steps, which are neighbours in each row. Four would leave a tall tile no register for the left factor. */
+MS_FORMULA void add_steps_along(tile *t, int rows, const float *left, int64_t left_row, const float *right) {
+    ms_vector low = ms_load(right), high = ms_load(right + MS_LANES), factors;
+    ms_vector low2 = ms_load(right + MS_PANEL), high2 = ms_load(right + MS_PANEL + MS_LANES);
+    __asm__("" : "+r"(left)); /* or compilers advance a pointer for each row */
+    MS_UNROLLED_FOR (int i = 0; i < rows; i++)
+        __asm__("ldr %d[factors], %[left]\n" FMLA(a, low, 0) FMLA(b, high, 0) FMLA(a, low2, 1) FMLA(b, high2, 1)
+                : [a] "+&w"(t->low[i]), [b] "+&w"(t->high[i]), [factors] "=&w"(factors)
+                : [left] "m"(*(const float(*)[2])(left + i * left_row)), [low] "w"(low), [high] "w"(high),
+                  [low2] "w"(low2), [high2] "w"(high2));
+}
+
+MS_FORMULA void add_to_four_rows(ms_vector sums[4], ms_vector right, ms_vector factors) {
+    __asm__(FMLA(a, right, 0) FMLA(b, right, 1) FMLA(c, right, 2) FMLA(d, right, 3)
+            : [a] "+&w"(sums[0]), [b] "+&w"(sums[1]), [c] "+&w"(sums[2]), [d] "+&w"(sums[3])
+            : [right] "w"(right), [factors] "w"(factors));
+}
+
+/* One step, whose rows are neighbours. */
+MS_FORMULA void add_step_across(tile *t, int rows, const float *left, const float *right) {
+    ms_vector low = ms_load(right), high = ms_load(right + MS_LANES);
+    MS_UNROLLED_FOR (int i = 0; i < rows; i += 4) {
+        add_to_four_rows(t->low + i, low, ms_load(left + i));
+        add_to_four_rows(t->high + i, high, ms_load(left + i));
+    }
+}
+
+MS_FORMULA int64_t start_tile(tile *t, int rows, const ms_product *p, const float *left, const float *right) {
+    int64_t k = 0, depth = p->depth, left_row = p->left_row, left_step = p->left_step;
+    *t = (tile){0};
+    if (left_step == 1) {
+#pragma GCC unroll 1
+        for (; k + 2 <= depth; k += 2)
+            add_steps_along(t, rows, left + k, left_row, right + k * MS_PANEL);
+    } else if (left_row == 1 && rows % 4 == 0) {
+#pragma GCC unroll 1
+        for (; k < depth; k++)
+            add_step_across(t, rows, left + k * left_step, right + k * MS_PANEL);
+    }
+    return k;
 }
 #else
 MS_FORMULA int64_t start_tile(tile *t, int rows, const ms_product *p, const float *left, const float *right) {
@@ -102,8 +147,7 @@ static void store_ragged(const ms_product *p, int64_t row, int64_t column, int r
 MS_FORMULA void store_tile(const ms_product *p, int64_t row, int64_t column, int rows, tile *t) {
     if (column + MS_PANEL > p->columns) {
         float sums[MS_TALL_ROWS][MS_PANEL];
-#pragma GCC unroll 12
-        for (int i = 0; i < rows; i++) {
+        MS_UNROLLED_FOR (int i = 0; i < rows; i++) {
             ms_store(sums[i], t->low[i]);
             ms_store(sums[i] + MS_LANES, t->high[i]);
         }
@@ -113,23 +157,20 @@ MS_FORMULA void store_tile(const ms_product *p, int64_t row, int64_t column, int
     int64_t pitch = p->pitch, at = row * pitch + column;
     if (p->bias) {
         ms_vector low = ms_load(p->bias + column), high = ms_load(p->bias + column + MS_LANES);
-#pragma GCC unroll 12
-        for (int i = 0; i < rows; i++) {
+        MS_UNROLLED_FOR (int i = 0; i < rows; i++) {
             t->low[i] += low;
             t->high[i] += high;
         }
     }
     if (p->addend) {
         const float *addend = p->addend + at;
-#pragma GCC unroll 12
-        for (int i = 0; i < rows; i++) {
+        MS_UNROLLED_FOR (int i = 0; i < rows; i++) {
             t->low[i] += ms_load(addend + i * pitch);
             t->high[i] += ms_load(addend + i * pitch + MS_LANES);
         }
     }
     float *out = p->out + at;
-#pragma GCC unroll 12
-    for (int i = 0; i < rows; i++) {
+    MS_UNROLLED_FOR (int i = 0; i < rows; i++) {
         ms_store(out + i * pitch, t->low[i]);
         ms_store(out + i * pitch + MS_LANES, t->high[i]);
     }
@@ -166,7 +207,7 @@ MS_FORMULA void multiply_rows(const ms_product *p, int64_t row, int rows) {
 
 void ms_cpu_multiply(const ms_product *p) {
     int64_t row = 0;
-    for (; MS_LANES == 16 && p->tall && row + MS_TALL_ROWS <= p->rows; row += MS_TALL_ROWS)
+    for (; MS_REGISTERS == 32 && p->tall && row + MS_TALL_ROWS <= p->rows; row += MS_TALL_ROWS)
         multiply_rows(p, row, MS_TALL_ROWS);
     /* Two tiles of four rows keep the multipliers busy, where one of six and one of two would not. */
     for (; row + MS_TILE_ROWS <= p->rows && p->rows - row != MS_TILE_ROWS + 2; row += MS_TILE_ROWS)

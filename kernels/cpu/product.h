@@ -9,18 +9,27 @@
 #include "kernels/cpu/vector.h"
 
 enum {
-    MS_TILE_ROWS = MS_LANES == 16 ? 8 : 6,
-    MS_TALL_ROWS = MS_LANES == 16 ? 12 : MS_TILE_ROWS,
+    MS_TILE_ROWS = MS_REGISTERS == 32 ? 8 : 6,
+    MS_TALL_ROWS = MS_REGISTERS == 32 ? 12 : MS_TILE_ROWS,
     MS_PANEL = 2 * MS_LANES,
     MS_STRIP = 24, /* rows of the left factor that are copied at a time, where they cannot be read in place */
 };
 
 /* Fused at every level of optimization, as product.c's assembly is, so that a row's bits do not depend on its tile. */
-MS_FORMULA ms_vector ms_multiply_add(float factor, ms_vector x, ms_vector sum) {
+MS_FORMULA ms_vector ms_add_scaled(float factor, ms_vector x, ms_vector sum) {
 #if MS_LANES == 8 && defined(__FMA__)
     return _mm256_fmadd_ps(_mm256_set1_ps(factor), x, sum);
+#elif MS_NEON
+    return vfmaq_n_f32(sum, x, factor);
 #else
     return sum + factor * x;
+#endif
+}
+
+/* After a tile's row. GCC for Arm would load the factors of all rows first, and spill the sums to make room. */
+MS_FORMULA void ms_end_row(void) {
+#if MS_NEON
+    __asm__ volatile("");
 #endif
 }
 
@@ -39,14 +48,6 @@ typedef struct ms_lookahead {
     int64_t per_tile; /* 0 once there is no more */
     ms_runs runs[8];
 } ms_lookahead;
-
-enum { MS_CACHE_LINE = 64 };
-
-/* Asks for a run that is too short for the processor to foresee. */
-MS_FORMULA void ms_fetch_run(const void *data, ms_dtype dtype, int64_t offset, int64_t count) {
-    for (int64_t at = 0, size = (int64_t)ms_dtype_size(dtype); at < count * size; at += MS_CACHE_LINE)
-        __builtin_prefetch((const char *)data + offset * size + at);
-}
 
 /* Adds `count` runs of `length` elements, from element `offset`. */
 static inline void ms_look_at(ms_lookahead *ahead, const void *data, ms_dtype dtype, int64_t offset, int64_t pitch,

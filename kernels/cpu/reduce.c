@@ -2,6 +2,7 @@
 #include "kernels/cpu/table.h"
 #include "kernels/cpu/vector.h"
 #include "kernels/formulas/functions.h"
+#include "kernels/formulas/lines.h"
 
 enum {
     PIECE = 1024, /* elements that are widened at a time */
@@ -90,15 +91,11 @@ static bool gives_index(ms_reduction how) {
     return how == MS_ARGMAX || how == MS_ARGMIN;
 }
 
-static int64_t first_term(const ms_reduce_args *a, int64_t at) {
-    return at / a->inner * a->count * a->inner + at % a->inner;
-}
-
 static void reduce_floats(const void *context, ms_cpu_part part) {
     const ms_reduce_args *a = context;
     float sign = seeks_largest(a->how) ? 1 : -1;
     for (int64_t at = part.begin; at < part.end; at++) {
-        int64_t first = first_term(a, at), index = 0;
+        int64_t first = ms_line_start(at, a->count, a->inner), index = 0;
         float best = -INFINITY;
         double product = 1;
         for (int64_t i = 0; i < a->count; i++) {
@@ -127,7 +124,7 @@ static int64_t integer_identity(ms_reduction how, ms_dtype dtype) {
 static void reduce_integers(const void *context, ms_cpu_part part) {
     const ms_reduce_args *a = context;
     for (int64_t at = part.begin; at < part.end; at++) {
-        int64_t first = first_term(a, at), index = 0, result = integer_identity(a->how, a->dtype);
+        int64_t first = ms_line_start(at, a->count, a->inner), index = 0, result = integer_identity(a->how, a->dtype);
         for (int64_t i = 0; i < a->count; i++) {
             int64_t x = ms_load_integer(a->x, a->dtype, first + i * a->inner);
             if (a->how == MS_SUM) {

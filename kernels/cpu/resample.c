@@ -83,8 +83,7 @@ MS_FORMULA void take(ms_resampling how, const float *restrict x, const int32_t *
     }
 }
 
-/* Of `size` elements of 4 bytes. Neighbours mostly lie within two vectors, and a permutation is faster than a gather.
- */
+/* Of `size` elements of 4 bytes. Neighbours mostly lie within two vectors, where a permutation beats a gather. */
 MS_FORMULA void gather(const void *source, int64_t size, const int32_t *from, int64_t count, void *gathered) {
     (void)size;
     for (int64_t i = 0; i < count; i += MS_LANES) {

@@ -1,11 +1,11 @@
 /* Taking tokens to their experts' rows, and back. */
-#include "kernels/cpu/product.h"
 #include "kernels/cpu/table.h"
+#include "kernels/cpu/vector.h"
 #include "vm/device/expert_kernels.h"
 
 enum { AHEAD = 4 /* rows */, FETCHED = 256 /* elements */ };
 
-/* Rows lie far apart, so the start of each is asked for early. The processor foresees the rest. */
+/* Rows lie far apart, so the start of each is prefetched. The hardware prefetcher finds the rest. */
 MS_FORMULA void fetch_row(const void *data, ms_dtype dtype, int64_t row, int64_t width) {
     if (data && row >= 0)
         ms_fetch_run(data, dtype, row * width, ms_lesser(width, FETCHED));

@@ -1,9 +1,6 @@
 /* Runs of elements, to and from fp32. */
 #include "kernels/cpu/launch.h"
-
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
+#include "kernels/cpu/vector.h"
 
 /* The cases give the formulas a constant type, so that their loops vectorise. */
 MS_FORMULA void widen_as(const void *data, ms_dtype dtype, int64_t offset, int64_t count, float *values) {
@@ -16,6 +13,9 @@ void ms_cpu_widen(const void *data, ms_dtype dtype, int64_t offset, int64_t coun
 #ifdef __F16C__
     for (; dtype == MS_F16 && count >= 8; count -= 8, offset += 8, values += 8)
         _mm256_storeu_ps(values, _mm256_cvtph_ps(_mm_loadu_si128((const void *)((const uint16_t *)data + offset))));
+#elif MS_NEON
+    for (; dtype == MS_F16 && count >= 4; count -= 4, offset += 4, values += 4)
+        ms_store(values, vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)data + offset))));
 #endif
     switch (dtype) {
     case MS_F32: widen_as(data, MS_F32, offset, count, values); break;
@@ -37,6 +37,9 @@ void ms_cpu_narrow(void *data, ms_dtype dtype, int64_t offset, int64_t count, co
     for (; dtype == MS_F16 && count >= 8; count -= 8, offset += 8, values += 8)
         _mm_storeu_si128((void *)((uint16_t *)data + offset),
                          _mm256_cvtps_ph(_mm256_loadu_ps(values), _MM_FROUND_TO_NEAREST_INT));
+#elif MS_NEON
+    for (; dtype == MS_F16 && count >= 4; count -= 4, offset += 4, values += 4)
+        vst1_u16((uint16_t *)data + offset, vreinterpret_u16_f16(vcvt_f16_f32(ms_load(values))));
 #endif
     switch (dtype) {
     case MS_F32: narrow_as(data, MS_F32, offset, count, values); break;

@@ -1,10 +1,7 @@
 /* Softmax and its logarithm, a line of `count` elements at a time. */
 #include "kernels/cpu/table.h"
 #include "kernels/cpu/vector.h"
-
-static int64_t line_start(const ms_softmax_args *a, int64_t line) {
-    return line / a->inner * a->count * a->inner + line % a->inner;
-}
+#include "kernels/formulas/lines.h"
 
 static const float *read_line(const ms_softmax_args *a, const void *data, int64_t start, float *buffer) {
     if (a->inner == 1)
@@ -31,7 +28,7 @@ static void forward(const void *context, ms_cpu_part part) {
     int64_t count = a->count;
     float *powers = part.scratch + count;
     for (int64_t line = part.begin; line < part.end; line++) {
-        int64_t start = line_start(a, line);
+        int64_t start = ms_line_start(line, count, a->inner);
         const float *x = read_line(a, a->x, start, part.scratch);
         float *y = line_target(a, a->y, start, powers), shift = ms_exp_shift(ms_largest(x, count));
         ms_exp_row(x, shift, count, powers);
@@ -52,7 +49,7 @@ static void backward(const void *context, ms_cpu_part part) {
     const ms_softmax_args *a = context;
     int64_t count = a->count;
     for (int64_t line = part.begin; line < part.end; line++) {
-        int64_t start = line_start(a, line);
+        int64_t start = ms_line_start(line, count, a->inner);
         const float *y = read_line(a, a->y, start, part.scratch + count),
                     *dy = read_line(a, a->dy, start, part.scratch);
         float *dx = line_target(a, a->dx, start, part.scratch);

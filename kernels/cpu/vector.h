@@ -8,7 +8,13 @@
 #include <immintrin.h>
 #endif
 
-#ifndef MS_LANES
+/* Compilers for aarch64 assume NEON in the portable build too, so the Makefile says which build this is. */
+#ifndef MS_NEON
+#define MS_NEON 0
+#elif MS_NEON
+#include <arm_neon.h>
+#endif
+
 #if defined(__AVX512F__)
 #define MS_LANES 16
 #elif defined(__AVX2__)
@@ -16,6 +22,15 @@
 #else
 #define MS_LANES 4
 #endif
+
+enum { MS_REGISTERS = MS_LANES == 16 || MS_NEON ? 32 : 16 }; /* that hold a vector, which bounds a product's tile */
+
+/* A loop of at most 12 turns, whose number is known once its function is inlined. Given a count, Clang would
+ * unroll before that, and leave the loop's arrays in memory. */
+#ifdef __clang__
+#define MS_UNROLLED_FOR(...) _Pragma("clang loop unroll(full)") for (__VA_ARGS__)
+#else
+#define MS_UNROLLED_FOR(...) _Pragma("GCC unroll 12") for (__VA_ARGS__)
 #endif
 
 typedef float ms_vector __attribute__((vector_size(MS_LANES * sizeof(float))));
@@ -115,6 +130,8 @@ MS_FORMULA float ms_largest_lane(ms_vector v) {
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
     half = _mm_max_ps(half, _mm_movehl_ps(half, half));
     return _mm_max_ss(half, _mm_movehdup_ps(half))[0];
+#elif MS_NEON
+    return vmaxvq_f32(v);
 #else
     float best = v[0];
     for (int lane = 1; lane < MS_LANES; lane++)

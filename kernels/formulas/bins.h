@@ -60,7 +60,7 @@ MS_FORMULA ms_bins ms_add_bins(ms_bins a, ms_bins b) {
                         (a.low & a_top) + (b.low & b_top) + (a.high & a_next) + (b.high & b_next));
 }
 
-MS_FORMULA double ms_power_of_two(int32_t exponent) {
+MS_FORMULA double ms_double_power_of_two(int32_t exponent) {
     const uint64_t bits = (uint64_t)(1023 + exponent) << 52;
     double x;
     memcpy(&x, &bits, sizeof x);
@@ -70,8 +70,8 @@ MS_FORMULA double ms_power_of_two(int32_t exponent) {
 /* The double is exact, so this rounds once. */
 MS_FORMULA float ms_bins_to_float(ms_bins s, int32_t width) {
     const int32_t bin = ms_bin_of(s), high = (int32_t)s.high >> 2, low = (int32_t)s.low >> 2;
-    const double units = (double)high * ms_power_of_two(width) + (double)low;
-    const float finite = (float)(units * ms_power_of_two(129 - width * (MS_TOP_BIN + 2 - bin)));
+    const double units = (double)high * ms_double_power_of_two(width) + (double)low;
+    const float finite = (float)(units * ms_double_power_of_two(129 - width * (MS_TOP_BIN + 2 - bin)));
     const uint32_t infinite =
         0x7f800000 | (ms_mask_of(high == 0) << 31) | (ms_mask_of(high != 0) & ms_mask_of(low != 0) & 0x400000);
     return ms_choose(bin == MS_INFINITE_BIN, ms_bits_float(infinite), finite);
@@ -102,7 +102,7 @@ MS_FORMULA uint64_t ms_share_of_place(const ms_segment *s, int place, uint64_t t
 MS_FORMULA float ms_round_exact_sum(const ms_exact_sum *s) {
     double sum = 0;
     for (int place = 0; place < MS_INFINITE_PLACE; place++)
-        sum += (double)s->places[place] * ms_power_of_two(8 * place - 150);
+        sum += (double)s->places[place] * ms_double_power_of_two(8 * place - 150);
     return s->places[MS_INFINITE_PLACE] ? INFINITY : (float)sum;
 }
 

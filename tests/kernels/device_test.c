@@ -85,6 +85,30 @@ Test(device, small_inputs_start_no_threads) {
     cr_assert_eq(thread_count(), before);
 }
 
+static void flush_subnormals_to_zero(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#elif defined(__aarch64__)
+    __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)1 << 24));
+#endif
+}
+
+Test(device, threads_keep_subnormals_that_a_host_would_flush) {
+    enum { COUNT = 50000 };
+#pragma omp parallel num_threads(3)
+    flush_subnormals_to_zero();
+    for (rig r = {0}; next_rig(&r);) {
+        uint32_t *bits = poison(&r, MS_F32, COUNT);
+        for (uint32_t i = 0; i < COUNT; i++)
+            bits[i] = i;
+        ms_strided x = {bits, MS_F32, {1}};
+        RUN(&r, map, (&(ms_map_args){MS_FN_ADD, 1, {COUNT}, .out = x, .in = {x, x}}));
+        for (uint32_t i = 0; i < COUNT; i++)
+            if (bits[i] != 2 * i)
+                cr_assert_fail("%s: twice subnormal %u is subnormal %u", r.device->description, i, bits[i]);
+    }
+}
+
 Test(device, a_host_keeps_its_thread_setting_and_may_call_from_its_own_region) {
     enum { SIZE = 150, COUNT = SIZE * SIZE };
     omp_set_num_threads(5);

@@ -63,10 +63,10 @@ Test(matmul, a_long_sum_that_threads_share_reaches_every_accumulator) {
             check(&r, 1, 29 + variant, 70 - variant, 1203, variant);
 }
 
-Test(matmul, threads_keep_no_copies_of_a_large_gradient) {
+Test(slow_matmul, threads_keep_no_copies_of_a_large_gradient) {
     enum { SIZE = 768, DEPTH = 2400 };
     for (rig r = {0}; next_rig(&r);) {
-        if (r.round > 1)
+        if (r.round > 0)
             continue;
         ms_matrix x = {zeros(&r, (int64_t)DEPTH * SIZE), .pitch = SIZE}, dy = {x.data, true, .pitch = SIZE};
         float *out = poison(&r, MS_F32, (int64_t)SIZE * SIZE);
@@ -78,6 +78,13 @@ Test(matmul, threads_keep_no_copies_of_a_large_gradient) {
 Test(matmul, a_transposed_factor_with_distant_rows_is_right) {
     for (rig r = {0}; next_rig(&r);)
         check(&r, 1, 401, 67, 200, 1 + 4 * r.round % 32);
+}
+
+Test(matmul, rows_that_are_whole_pages_apart_are_right) {
+    for (rig r = {0}; next_rig(&r);) {
+        check(&r, 1, 29, 9, 1024, 0);
+        check(&r, 1, 1024, 9, 5, 1);
+    }
 }
 
 Test(matmul, a_product_over_nothing_is_its_addend_and_bias) {

@@ -5,7 +5,11 @@
 #include <stdlib.h>
 
 bool next_rig(rig *r) {
+#ifdef __aarch64__
+    static const char *const builds[] = {"portable", "neon"};
+#else
     static const char *const builds[] = {"portable", "avx2", "avx512", "avx512bf16"};
+#endif
     static const ms_dtype dtypes[] = {MS_F32, MS_BF16, MS_F16};
     for (int i = 0; i < r->array_count; i++)
         free(r->arrays[i]);
