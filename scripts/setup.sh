@@ -1,6 +1,6 @@
 #!/bin/sh
 # Finds what is missing for a goal, and names it or installs it with apt.
-#   scripts/setup.sh check|install build|test|test-full|lint|dist|bench|fuzz|rock|published|bare
+#   scripts/setup.sh check|install build|test|test-full|lint|dist|bench|fuzz|rock|published|bare|aarch64
 #   scripts/setup.sh lua         the name of Lua 5.4's program and pkg-config file
 #   scripts/setup.sh argparse    the path of argparse.lua, or nothing
 # MPI and BLAS in the environment are the pkg-config names that the build uses.
@@ -88,6 +88,9 @@ elif [ "$goal" = rock ]; then
 elif [ "$goal" = bare ]; then
     need_program git git
     need_program debootstrap debootstrap
+elif [ "$goal" = aarch64 ]; then
+    need_program aarch64-linux-gnu-gcc 'gcc-aarch64-linux-gnu libc6-dev-arm64-cross'
+    need_program qemu-aarch64 qemu-user
 elif [ "$goal" != build ]; then
     need_library fftw3f libfftw3-dev
     need_program patchelf patchelf

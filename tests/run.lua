@@ -10,6 +10,7 @@ parser:flag("--slow", "the slow tests too")
 parser:flag("--no-quick", "only those")
 parser:flag("--exhaustive", "only the sweeps that are too long for --slow")
 parser:flag("--sanitized", "the build has sanitizers")
+parser:flag("--emulated", "its programs run under an emulator")
 parser:flag("--verbose", "a line for every test, with its time")
 parser:option("--jobs", "how many files run at once", "1"):convert(math.tointeger)
 parser:option("--tally", "as one of those jobs: the file that gets the verdicts"):hidden(true)
@@ -35,7 +36,7 @@ local function run(words, seconds)
   local folder = scratch .. "/" .. jobs
   assert(os.execute("mkdir " .. shell.quote(folder)))
   local result = shell.run(words, {
-    timeout = seconds * (options.sanitized and 5 or 1),
+    timeout = seconds * ((options.sanitized or options.emulated) and 5 or 1),
     env = {
       MOONSHARD_TEST_BUILD = options.build,
       MOONSHARD_TEST_FOLDER = folder,
@@ -192,7 +193,7 @@ local function run_side_by_side()
   local tally, list = shell.write(scratch .. "/tally", ""), scratch .. "/files"
   local words = { "xargs", "-d", "\n", "-a", shell.write(list, table.concat(options.files, "\n")), "-n", 1, "-P" }
   table.move({ options.jobs, arg[-1], arg[0], "--tally", tally }, 1, 5, #words + 1, words)
-  for _, name in ipairs { "build", "only", "slow", "no_quick", "exhaustive", "sanitized", "verbose" } do
+  for _, name in ipairs { "build", "only", "slow", "no_quick", "exhaustive", "sanitized", "emulated", "verbose" } do
     words[#words + 1] = options[name] and "--" .. name:gsub("_", "-") or nil
     words[#words + 1] = type(options[name]) == "string" and options[name] or nil
   end
