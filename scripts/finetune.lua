@@ -28,7 +28,7 @@ training.check_export(args, model, plan) -- before the training, not after it
 local trainer = training.trainer(args, model, { lora = lora })
 if not ms.mesh().pretended then -- `moonshard plan` reads no data
   local samples, count = plan.samples or plan.steps * plan.batch_size, datasets.train.count
-  ms.print(("the run takes %.2f passes over %d samples"):format(samples / count, count))
+  ms.print(("training for %.2f epochs over %d samples"):format(samples / count, count))
 end
 local last = training.run(trainer, datasets, plan)
 

@@ -79,7 +79,7 @@ t.test("LoRA on prompts and completions resumes on another layout and exports me
     .. "--lora-dropout 0.1 --lora-targets value down head --global-batch-size 8 --micro-batch-size 2 --data-path "
     .. path
   local whole, resumed = t.path(), t.path()
-  t.contains(run(1, "finetune", flags, base, whole), "20.00 passes over 8 samples", "of which 2,004 are trained")
+  t.contains(run(1, "finetune", flags, base, whole), "20.00 epochs over 8 samples", "of which 2,004 are trained")
   t.equal(start(2, "finetune", flags .. " --tp 2 --exit-interval 12 --save %s", base, resumed, saves).code, 75)
   t.equal(ms.checkpoint.exists(resumed), false, "a run that stopped early exported")
   run(2, "finetune", flags .. " --pp 2 --save %s", saves, resumed, saves)

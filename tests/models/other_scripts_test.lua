@@ -123,7 +123,7 @@ t.test("a save of each family can be scored, fine-tuned and, if it is causal, co
   end
   local result = t.run { "run", "--threads", "1", support.script_of(list) }
   assert(result.code == 0, result.stderr)
-  for part, count in pairs { ["(16 of"] = #ALL, perplexity = 4, ["the run takes"] = #ALL, Owls = 4 } do
+  for part, count in pairs { ["(16 of"] = #ALL, perplexity = 4, ["epochs over"] = #ALL, Owls = 4 } do
     t.equal(support.occurrences(result.stdout, part), count, part)
   end
   t.fails(function()

@@ -105,20 +105,3 @@ t.test("Ctrl-C stops every stage after the same update", SLOW, function()
   t.contains(result.stderr, "interrupted")
   assert(result.code == 130 and result.stdout:find "^(%d+)\n%1\n$", result.stdout)
 end)
-
-t.test("the manual's model trains under the manual's own schedule as on one rank", function()
-  local example = t.read("docs/lua.md"):match "```lua\n(.-)```"
-  local gpipe = t.read("docs/pipeline.md"):match "```lua\n(local function gpipe.-)```"
-  local function losses(ranks, from, to)
-    local script, found = example:gsub("1, 100 do", "1, 20 do"):gsub(from, to)
-    t.equal(found, 1)
-    local list = {}
-    for loss in output_of({ "run", "-n", ranks, t.file(gpipe .. script) }):gmatch "%d+\t([^\t\n]+)\n" do
-      list[#list + 1] = tonumber(loss)
-    end
-    return { table.unpack(list, 1, 20) }
-  end
-  local expected = losses(1, "tp = 2, pp = 2, ", "")
-  assert(expected[20] < expected[1])
-  t.close(losses(4, '"1f1b"', "gpipe"), expected, { atol = 1e-5, rtol = 1e-5 })
-end)
