@@ -46,7 +46,7 @@ t.test("flags for data that do not go together are refused by name", function()
     ["--tokenizer a --vocab-file b"] = "--tokenizer conflicts with --vocab-file",
     ["--merge-file a"] = "--merge-file needs --vocab-file",
     ["--vocab-file a.json"] = "needs --merge-file",
-    ["--tokenizer-type GPT2BPETokenizer"] = "goes with --vocab-file and --merge-file",
+    ["--tokenizer-type GPT2BPETokenizer"] = "needs --vocab-file and --merge-file",
     ["--tokenizer-type TikTokenizer"] = "TikTokenizer is not supported",
     ["--json-keys a --pair-keys b c"] = "conflict",
     ["--train-data-path a --split 9,1"] = "leave --split out",
