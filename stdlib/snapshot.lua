@@ -51,7 +51,7 @@ end
 
 ---@param value any
 ---@return boolean
-function Snapshot.is_script(value)
+local function is_script(value)
   if type(value) ~= "function" or not getinfo then -- a restricted script has no debug library
     return false
   end
@@ -145,7 +145,7 @@ end
 ---@param name string
 ---@param guess? ms.Slot
 function Snapshot:open(value, name, guess)
-  if (type(value) == "table" or Snapshot.is_script(value)) and not self.seen[value] then
+  if (type(value) == "table" or is_script(value)) and not self.seen[value] then
     self.seen[value] = true
     if type(value) == "table" then
       self:open_table(value, name, guess)

@@ -32,7 +32,7 @@ end
 
 ---@param value any
 ---@return boolean
-function turns.is_message(value)
+local function is_message(value)
   return type(value) == "table" and (value.role or value.from) ~= nil
 end
 
@@ -40,7 +40,7 @@ end
 ---@param value any
 ---@return boolean
 function turns.are_messages(value)
-  return turns.is_message(value) or type(value) == "table" and turns.is_message(value[1])
+  return is_message(value) or type(value) == "table" and is_message(value[1])
 end
 
 ---A list or an object, also if it comes as JSON text, as it does in a table's cell.
@@ -104,7 +104,7 @@ end
 ---@param what string
 ---@return table message with its other keys, for the template to read
 local function message_of(given, what)
-  if not turns.is_message(given) then
+  if not is_message(given) then
     check.fail("%s is not an object with a 'role' and a 'content'", what)
   end
   local message, role = {}, tostring(present(given.role) or present(given.from)):lower():match "^%s*(.-)%s*$"

@@ -123,7 +123,7 @@ end
 ---The axes that split the model's own tensors.
 ---@param groups ms.Mesh
 ---@return ms.Axis[]
-function axes.of_model(groups)
+local function of_model(groups)
   local list = { axes.over("tp", groups.tp, "model", "either") }
   list[#list + 1] = groups.cp.size > 1 and axes.over("cp", groups.cp, "model", "partial") or nil
   return list
@@ -144,7 +144,7 @@ end
 ---@param reproducible? boolean shards are then gathered, so that sums over a tensor do not depend on them
 ---@return table layout
 function axes.stored(groups, sharding, reproducible)
-  local list = axes.of_model(groups)
+  local list = of_model(groups)
   list[#list + 1] = groups.ep.size > 1 and axes.over("ep", groups.ep, "model", "whole") or nil
   add_shards(list, sharding, reproducible and "storage" or "model")
   return { axes = list, ring_id = groups.tp.ring_id, reproducible = reproducible }
@@ -169,7 +169,7 @@ end
 ---@param micro_batch_size? integer
 ---@return table layout
 function axes.batched(groups, sharding, batch, micro_batch_size)
-  local list = axes.of_model(groups)
+  local list = of_model(groups)
   if groups.ep.size > 1 then
     list[#list + 1] = axes.over("dp", groups.expert_dp, "batch", "partial")
     -- A reproducible run cuts the batch for ep first: see feeds.share_rows.

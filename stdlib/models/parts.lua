@@ -93,7 +93,7 @@ end
 ---@param o ms.models.Config
 ---@param i integer
 ---@return boolean
-function parts.has_experts(o, i)
+local function has_experts(o, i)
   return o.experts ~= nil and not lists(o.dense_layers, i)
 end
 
@@ -127,7 +127,7 @@ function parts.feed_forward(o, batch, options)
   end
   sparse.score, sparse.mask = o.router_score, o.experts and real_tokens(o, batch)
   return function(name, x, i)
-    if parts.has_experts(o, i) then
+    if has_experts(o, i) then
       return nn.moe(name, x, o.expert_hidden, sparse)
     end
     return nn.mlp(name, x, o.hidden, dense)

@@ -58,7 +58,7 @@ end
 
 ---@param share number
 ---@return string
-function text.percent(share)
+local function percent(share)
   return ("%.1f%%"):format(100 * share)
 end
 
@@ -82,8 +82,8 @@ function text.summary(plan, hardware)
       plan.fits and "fits in" or "does NOT fit in",
       core.bytes_text(math.max(room, 0))
     ),
-    time:format(text.time(plan.step_ms), text.percent(plan.mfu))
-      .. (l.pp > 1 and (", with the pipeline idle for %s"):format(text.percent(plan.idle)) or ""),
+    time:format(text.time(plan.step_ms), percent(plan.mfu))
+      .. (l.pp > 1 and (", with the pipeline idle for %s"):format(percent(plan.idle)) or ""),
     pace(plan),
   }
   if plan.staging_bytes > 0 then
@@ -106,7 +106,7 @@ function text.memory(plan)
     end
     local layers = table.concat(stage.layers, ", ", 1, math.min(#stage.layers, 3))
     layers = stage.layers[4] and layers .. ", ..." or layers
-    rows[r + 1] = table.move({ core.bytes_text(stage.bytes), text.percent(stage.idle), layers }, 1, 3, #row + 1, row)
+    rows[r + 1] = table.move({ core.bytes_text(stage.bytes), percent(stage.idle), layers }, 1, 3, #row + 1, row)
   end
   return rows
 end
@@ -140,7 +140,7 @@ function text.layouts(plans)
   local rows = { { "step", "MFU", "memory", "idle", "flags" }, numbers = { true, true, true, true } }
   for i, plan in ipairs(plans) do
     local memory = core.bytes_text(plan.peak_bytes)
-    rows[i + 1] = { text.time(plan.step_ms), text.percent(plan.mfu), memory, text.percent(plan.idle), plan.flags }
+    rows[i + 1] = { text.time(plan.step_ms), percent(plan.mfu), memory, percent(plan.idle), plan.flags }
   end
   return rows
 end

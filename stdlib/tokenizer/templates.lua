@@ -62,7 +62,7 @@ end
 ---@param template ms.tokenizer.Template
 ---@return ms.jinja.Template? compiled
 ---@return string? problem
-function templates.compile(template)
+local function compile(template)
   if not (template.compiled or template.problem) then
     template.compiled, template.problem = require("moonshard.jinja").compile(template.source)
   end
@@ -73,7 +73,7 @@ end
 ---@param tokenizer { files: ms.TokenizerFiles }
 function templates.verify(tokenizer)
   local template = templates.of(tokenizer).default
-  local compiled, problem = templates.compile(template)
+  local compiled, problem = compile(template)
   if not compiled then
     check.fail("%s", problem)
   elseif not template.source:find("messages", 1, true) or template.source:find '^%s*{%s*"' then
@@ -164,7 +164,7 @@ end
 ---@return ms.jinja.Output? output whose labels are ms.tokenizer.Origin
 ---@return string? problem
 function templates.render(conversation, add_generation_prompt, count)
-  local compiled, problem = templates.compile(conversation.template)
+  local compiled, problem = compile(conversation.template)
   if not compiled then
     return nil, problem
   end
