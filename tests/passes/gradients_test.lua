@@ -152,7 +152,7 @@ t.test("a derivative that vanishes is zeros, and one that is missing or misdirec
   end, "item 1 of the inputs is a tensor", "as a feed")
   t.fails(function()
     ms.gradients(points:sum(), { points })
-  end, "call this in a model")
+  end, "inside a model")
 end)
 
 local function without_loss(batch)
