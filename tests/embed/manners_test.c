@@ -128,6 +128,16 @@ static void compute(host *h) {
     ms_close(h->interp);
 }
 
+static void get_modes(femode_t of_thread[2]) {
+#pragma omp parallel for num_threads(2) schedule(static, 1)
+    for (int i = 0; i < 2; i++) {
+#ifdef __SSE__
+        __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() & ~0x3fU); /* a mode here also holds the six status flags */
+#endif
+        fegetmode(&of_thread[i]);
+    }
+}
+
 Test(manners, the_floating_point_mode_is_kept_and_changes_no_result) {
     host plain, odd;
     femode_t before[2], after[2];
@@ -137,16 +147,12 @@ Test(manners, the_floating_point_mode_is_kept_and_changes_no_result) {
 
 #pragma omp parallel num_threads(2)
     set_floating_point_environment();
-#pragma omp parallel for num_threads(2) schedule(static, 1)
-    for (int i = 0; i < 2; i++)
-        fegetmode(&before[i]);
+    set_floating_point_environment(); /* Clang's OpenMP undoes a region's changes to this thread's */
+    get_modes(before);
+    feclearexcept(FE_ALL_EXCEPT);
     compute(&odd);
     int raised = fetestexcept(FE_ALL_EXCEPT);
-#pragma omp parallel for num_threads(2) schedule(static, 1)
-    for (int i = 0; i < 2; i++) {
-        feclearexcept(FE_ALL_EXCEPT);
-        fegetmode(&after[i]);
-    }
+    get_modes(after);
     fesetenv(FE_DFL_ENV);
     cr_assert_str_eq(odd.output, plain.output);
     cr_assert_eq(raised, 0);
