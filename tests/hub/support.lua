@@ -10,7 +10,7 @@ local CLEARED = [[HF_TOKEN HUGGING_FACE_HUB_TOKEN HF_TOKEN_PATH HF_HUB_DISABLE_I
 ---@param home string where the cache goes
 ---@return table<string, string|false> env for t.run
 function support.environment(home)
-  local env = { HF_HOME = home }
+  local env = { HF_HOME = home } ---@type table<string, string|false>
   for name in CLEARED:gmatch "%S+" do
     env[name] = false
   end

@@ -24,7 +24,7 @@ guide("README.md", {
   end },
 })
 
-local STEP, alone = "step %d+: loss (%S+)", nil
+local STEP, alone = "step %d+: loss (%S+)", {} -- the losses on one rank
 
 guide("docs/tutorial.md", {
   { "mkdir -p build/tutorial", function(reader, commands)
