@@ -193,7 +193,7 @@ t.test("flags and texts that do not fit a family are refused by name", function(
     { "bert", "--pp 2 --pipeline-model-parallel-split-rank 1", "such as t5, not bert" },
     { "bert", "--split 1 --data-cache-path " .. t.path() .. " --data-path " .. pairs_file, "trains on plain text" },
     { "t5", "--mask-prob 0.6", "--mask-prob must be at most 0.5" },
-    { "t5", "--seq-length 64 --vocab-extra-ids 2", "4 spans, but there are 2 sentinels" },
+    { "t5", "--seq-length 64 --vocab-extra-ids 2", "4 spans, but there are only 2 sentinel tokens" },
     { "t5", "--decoder-seq-length 5", "above the decoder's limit of 5" },
     { "t5", "--pp 2 --pipeline-model-parallel-split-rank 2", "must leave the encoder's" },
     { "t5", "--seq-length 64 --split 1 --data-path " .. short, "too short" },
