@@ -20,6 +20,7 @@ local predict = require "moonshard.plan.predict"
 local reader = require "moonshard.training.flags.reader"
 local rules = require "moonshard.training.flags.rules"
 local spare_files = require "moonshard.compare.files"
+local tables = require "moonshard.tables"
 local text = require "moonshard.plan.text"
 
 local plan = {}
@@ -148,11 +149,12 @@ local function report(args, trainer, call, given, options)
   hardware.check(machine, trainer.options)
   local result, tracks = predict(work, layout, machine)
   ---@cast result ms.plan.Result
+  local own = tables.merged(result)
   result.script, result.hardware = ms.data.printable(args.script), machine
   machine.name = ms.data.printable(machine.name)
   if args.search then
     local search = Search.new(work, machine)
-    local layouts, estimated, planned = search:run(args.n, LAYOUTS)
+    local layouts, estimated, planned = search:run(args.n, LAYOUTS, own)
     result.search = { layouts = json.array(layouts), estimated = estimated, planned = planned }
     result.search.problem = not layouts[1] and search.problem and ms.data.printable(search.problem) or nil
   end

@@ -300,16 +300,47 @@ local function kind_of(layout)
   return table.concat(words, " ")
 end
 
+---Estimates flatter sharded parameters, so after such a variant, the best one without them is planned too.
+---@param queue table[] emptied of the others
+---@param fitting ms.plan.Layout
+local function keep_rival(queue, fitting)
+  local rival
+  for _, variant in ipairs(queue) do
+    if fitting.shard_parameters and not variant.shard_parameters and not rival then
+      rival = variant
+    end
+  end
+  table.move({ rival }, 1, #queue, 1, queue)
+end
+
+---@param best ms.plan.Prediction[] the fastest first
+---@param plan ms.plan.Prediction
+---@param most integer
+local function insert(best, plan, most)
+  local place = #best + 1
+  for i = #best, 1, -1 do
+    if best[i].flags == plan.flags then
+      return
+    elseif plan.step_ms < best[i].step_ms then
+      place = i
+    end
+  end
+  table.insert(best, place, plan)
+  best[most + 1] = nil
+end
+
 ---@param ranks integer
 ---@param wanted integer
----@return ms.plan.Prediction[] best at most `wanted`, the fastest first, each of another shape
+---@param given? ms.plan.Prediction the user's own layout, which the list must not be slower than
+---@return ms.plan.Prediction[] best at most `wanted`, the fastest first
 ---@return integer estimated how many layouts may fit
 ---@return integer planned how many of those were planned in full
-function Search:run(ranks, wanted)
+function Search:run(ranks, wanted, given)
   local queues, best, estimated, planned, compiles = self:shapes(ranks), {}, 0, 0, 0
   for _, queue in ipairs(queues) do
     estimated = estimated + #queue
   end
+  best[1] = given and given.fits and given or nil
   local too_large = {} -- by kind: a microbatch that did not fit, so that no larger one is planned
   while planned < MOST_PLANS and compiles < MOST_COMPILES do
     local first = fastest(queues)
@@ -325,13 +356,8 @@ function Search:run(ranks, wanted)
     if plan and not plan.fits then
       too_large[kind] = layout.micro_batch_size
     elseif plan then
-      table.move({}, 1, #first, 1, first)
-      local place = #best + 1
-      while place > 1 and plan.step_ms < best[place - 1].step_ms do
-        place = place - 1
-      end
-      table.insert(best, place, plan)
-      best[wanted + 1] = nil
+      keep_rival(first, layout)
+      insert(best, plan, wanted)
     end
   end
   return best, estimated, planned

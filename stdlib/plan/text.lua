@@ -68,7 +68,8 @@ end
 function text.summary(plan, hardware)
   local l, room = plan.layout, hardware.memory - hardware.reserved
   local batches = ("%s of %d"):format(counted(l.microbatches, "microbatch", "microbatches"), l.micro_batch_size)
-  local shape = ("%s on %s: %s"):format(counted(l.ranks, "rank"), hardware.name, layouts.text(l.ranks, l))
+  local machine = hardware.name == "here" and "machines like this one" or hardware.name
+  local shape = ("%s on %s: %s"):format(counted(l.ranks, "rank"), machine, layouts.text(l.ranks, l))
   local time = plan.use .. ": %s and %s MFU (predicted)"
   local lines = {
     ("%s, %s, %s"):format(counted(plan.parameters, "parameter"), shape, batches),

@@ -176,6 +176,16 @@ t.test("a search ranks layouts that fit, and their flags give the same plans", f
   t.equal({ again.step_ms, again.peak_bytes }, { layouts[1].step_ms, layouts[1].peak_bytes })
 end)
 
+t.test("a search's first layout is no slower than the given one, and sharding less is listed where it fits", function()
+  local result = plan(GPT .. " --tp 2", "-n", "4", "--hardware", "h100", "--search")
+  local seen, unsharded = {}, 0
+  for _, found in ipairs(result.search.layouts) do
+    assert(not seen[found.flags], found.flags)
+    seen[found.flags], unsharded = true, unsharded + (found.layout.shard_parameters and 0 or 1)
+  end
+  assert(result.fits and result.search.layouts[1].step_ms <= result.step_ms and unsharded > 1)
+end)
+
 t.test("each family's script is planned without its data, on this machine too", { slow = true }, function()
   for script in ("pretrain_bert pretrain_t5 pretrain_rnn"):gmatch "%S+" do
     local result = plan(script .. " --data-path nowhere --seq-length 128", "-n", "2")
