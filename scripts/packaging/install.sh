@@ -73,6 +73,15 @@ cmake_file() {
         "scripts/packaging/$1.in"
 }
 
+# A page's commands and links lead to what is installed. A link to other source becomes its text and its path.
+manual=$DATADIR/doc/moonshard
+installed_page() {
+    quoted=$(printf '%s\n' "$manual" | sed 's/[^[:alnum:]/._-]/\\&/g' | sed 's/[\\&|]/\\&/g')
+    sed -E "s|cat docs/|cat $quoted/|g
+        s|\]\(\.\./scripts/examples|](../../moonshard/examples|g; s|\]\(\.\./scripts|](../../moonshard/scripts|g
+        s|\[([^]]*)\]\(\.\./([^.][^)#]*)[^)]*\)|\1 (\`\2\` in the source)|g" "$1"
+}
+
 # The library and the program each look for the CUDA back end beside themselves.
 library=$LIBDIR/libmoonshard.so.$VERSION own=$LIBDIR/moonshard data=$DATADIR/moonshard cmake=$LIBDIR/cmake/Moonshard
 put 755 "$BUILD/libmoonshard.so" "$library"
@@ -104,7 +113,10 @@ done
 put_all "$DATADIR/man/man1" docs/moonshard.1
 put 644 scripts/packaging/bash-completion.sh "$DATADIR/bash-completion/completions/moonshard"
 put 644 scripts/packaging/zsh-completion.zsh "$DATADIR/zsh/site-functions/_moonshard"
-put_all "$DATADIR/doc/moonshard" docs/*.md docs/*.svg
+put_all "$manual" docs/*.svg
+for page in docs/*.md; do
+    installed_page "$page" | put 644 /dev/stdin "$manual/${page##*/}"
+done
 put_all "$data/scripts" scripts/*.lua scripts/*.sbatch
 put_all "$data/examples" scripts/examples/*
 put_all "$data/examples/advection" scripts/examples/advection/*
@@ -112,7 +124,7 @@ put 644 "$BUILD/definitions/moonshard.lua" "$data/definitions/moonshard.lua"
 
 if [ "$action" = uninstall ]; then
     for folder in "$own" "$cmake" "$data/scripts" "$data/examples/advection" "$data/examples" "$data/definitions" \
-        "$data" "$DATADIR/doc/moonshard"; do
+        "$data" "$manual"; do
         [ ! -d "$DESTDIR$folder" ] || rmdir --ignore-fail-on-non-empty "$DESTDIR$folder"
     done
 else

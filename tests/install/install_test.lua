@@ -28,6 +28,12 @@ t.test("DESTDIR stages an installation, and uninstall leaves only what is not ou
   t.contains(t.read(root .. "share/bash-completion/completions/moonshard"), "\ncomplete -F _moonshard moonshard\n")
   t.equal(t.read(root .. "share/zsh/site-functions/_moonshard"):match "[^\n]*", "#compdef moonshard")
   t.contains(t.read(root .. "share/moonshard/definitions/moonshard.lua"), "function ms.nn.linear(name, x, outputs")
+  local pages = root .. "share/doc/moonshard/"
+  t.contains(t.read(pages .. "own-loss.md"), "cat /opt/ms/share/doc/moonshard/*.md")
+  t.contains(t.read(pages .. "models.md"), "stdlib/models (`stdlib/models` in the source)")
+  for target in sh('cat "$1"*.md', pages).stdout:gmatch "%]%((%.%./[^)#]*)" do
+    t.equal(sh('test -e "$1"', pages .. target).code, 0, target)
+  end
   local library = root .. "lib64/libmoonshard.so"
   t.contains(sh('readelf -d "$1"', library .. "." .. version).stdout, "[libmoonshard.so." .. version:match "%d+" .. "]")
   local bytes = tonumber(sh('strip -o "$2" "$1" && wc -c <"$2"', library, t.path()).stdout)
