@@ -81,7 +81,7 @@ local function compare_step(watch, step, given)
     ms.print(("check: %s is not compared: %s"):format(title, comparison.skipped))
     return result
   end
-  local message = "check: %s on %s: the loss and %d gradients agree, within %.2g%% of the %s tolerances"
+  local message = "check: %s on %s: the loss and %d gradients agree, using at most %.2g%% of the %s tolerances"
   if comparison.dtype == "exact" then
     message = "check: %s on %s: the loss and %d gradients are equal, bit for bit"
   end

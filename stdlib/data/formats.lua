@@ -175,7 +175,7 @@ local function of_text(path, head, wanted)
   if wanted.format == "text" then
     return { format = "text" }
   end
-  local has_returns = head:find "^[^\r\n]*\r[^\r\n]"
+  local has_returns = head:find "^[^\r\n\0]*\r[^\r\n\0]" -- NULs are UTF-16's, which the reader names
   local extension = formats.extension(formats.unpacked(path))
   local format = guess(extension, has_returns and head:gsub("\r", "\n") or head, wanted)
   if has_returns and (format.format == "jsonl" or format.format == "table") then

@@ -173,8 +173,8 @@ local PLAIN_STEP = { update = true, retry = false }
 ---@field bad_feed? ms.BadFeed if the step is not finite, and a feed is not either
 
 ---One update from one global batch. With `update = false`, only the gradients. With `retry`, a batch that overflows a
----dynamic loss scale is run again at the lower one. `gradients` has feeds by output: the gradients in those of a cost
----that lies outside the model, which adds to its loss.
+---dynamic loss scale is run again at the lower one. `gradients` maps an output's name to the gradient of an outside
+---loss with respect to that output, as in PyTorch's `output.backward(gradient)`.
 ---@param batch table
 ---@param options? { update: boolean?, retry: boolean?, gradients: table? }
 ---@return ms.StepResult

@@ -113,6 +113,7 @@ t.test("records that cannot be read are refused with the cause, and never taken 
   for _, prose in ipairs { "Well, well\nsaid he, and left\n", "[1] A note\n", "{ x = 1 }\n", ("\tverse\n"):rep(9) } do
     t.equal(open(prose, ".txt").size, #prose)
   end
+  refused("\xFF\xFE" .. ("id,text\r\n1,a\r\n"):gsub(".", "%0\0"), ".csv", {}, "not UTF-8")
   refused("prose", ".txt", { format = "records" }, "is empty")
 end)
 
