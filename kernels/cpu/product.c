@@ -83,8 +83,9 @@ MS_FORMULA int64_t start_tile(tile *t, int rows, const ms_product *p, const floa
 }
 #elif MS_NEON
 /* A multiplication takes its factor from any lane of a register, so one load of the left factor serves several.
- * Given intrinsics, compilers copy each lane out first, and spill the sums to make room. */
+ * With intrinsics, or without `volatile`, compilers copy lanes and sums about, and spill to make room. */
 #define FMLA(sum, right, lane) "fmla %[" #sum "].4s, %[" #right "].4s, %[factors].s[" #lane "]\n"
+#define TWO_STEPS FMLA(a, low, 0) FMLA(b, high, 0) FMLA(a, low2, 1) FMLA(b, high2, 1)
 
 /* Two steps, which are neighbours in each row. Four would leave a tall tile no register for the left factor. */
 MS_FORMULA void add_steps_along(tile *t, int rows, const float *left, int64_t left_row, const float *right) {
@@ -92,16 +93,16 @@ MS_FORMULA void add_steps_along(tile *t, int rows, const float *left, int64_t le
     ms_vector low2 = ms_load(right + MS_PANEL), high2 = ms_load(right + MS_PANEL + MS_LANES);
     __asm__("" : "+r"(left)); /* or compilers advance a pointer for each row */
     MS_UNROLLED_FOR (int i = 0; i < rows; i++)
-        __asm__("ldr %d[factors], %[left]\n" FMLA(a, low, 0) FMLA(b, high, 0) FMLA(a, low2, 1) FMLA(b, high2, 1)
-                : [a] "+&w"(t->low[i]), [b] "+&w"(t->high[i]), [factors] "=&w"(factors)
-                : [left] "m"(*(const float(*)[2])(left + i * left_row)), [low] "w"(low), [high] "w"(high),
-                  [low2] "w"(low2), [high2] "w"(high2));
+        __asm__ volatile("ldr %d[factors], %[left]\n" TWO_STEPS
+                         : [a] "+&w"(t->low[i]), [b] "+&w"(t->high[i]), [factors] "=&w"(factors)
+                         : [left] "m"(*(const float(*)[2])(left + i * left_row)), [low] "w"(low), [high] "w"(high),
+                           [low2] "w"(low2), [high2] "w"(high2));
 }
 
 MS_FORMULA void add_to_four_rows(ms_vector sums[4], ms_vector right, ms_vector factors) {
-    __asm__(FMLA(a, right, 0) FMLA(b, right, 1) FMLA(c, right, 2) FMLA(d, right, 3)
-            : [a] "+&w"(sums[0]), [b] "+&w"(sums[1]), [c] "+&w"(sums[2]), [d] "+&w"(sums[3])
-            : [right] "w"(right), [factors] "w"(factors));
+    __asm__ volatile(FMLA(a, right, 0) FMLA(b, right, 1) FMLA(c, right, 2) FMLA(d, right, 3)
+                     : [a] "+&w"(sums[0]), [b] "+&w"(sums[1]), [c] "+&w"(sums[2]), [d] "+&w"(sums[3])
+                     : [right] "w"(right), [factors] "w"(factors));
 }
 
 /* One step, whose rows are neighbours. */
