@@ -18,7 +18,7 @@ template <int SIZE>
 using Forward = Shape<SIZE, SIZE <= 128 ? 32 : 16, SIZE == 64 ? 64 : 32>;
 
 /* The blocks with the narrowest heads that a multiprocessor's shared memory holds, and so its registers should. */
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+#if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000)
 constexpr int NARROW_BLOCKS = 3;
 #else
 constexpr int NARROW_BLOCKS = 2;

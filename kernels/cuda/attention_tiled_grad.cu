@@ -161,6 +161,15 @@ __global__ void __launch_bounds__(THREADS, 2) query_gradient(const __grid_consta
     write_rows<T, S>(p, block.rows(a, a.dq, a.q_pitch), block.first, 0, dq, q + own_rows);
 }
 
+/* The keys' kernel has no register to spare: it spills without this on sm_100, and with it on earlier GPUs. */
+__device__ inline int uniform_from_sm_100(int value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+    return uniform(value);
+#else
+    return value;
+#endif
+}
+
 /* A block of keys, which the queries that see them stream past, one head after another. */
 template <class S>
 struct KeyBlock {
@@ -207,8 +216,9 @@ struct KeyBlock {
         int share = (group * tiles + parts - 1) / parts, skipped = part * share, turn = greater(tiles, 1);
         uint32_t unmasked = unmasked_keys<S::ROWS>(a, row, first);
         stream_tiles<S>(
-            stages, greater(lesser(share, group * tiles - skipped), 0),
-            Corner{row, kv_head * group + skipped / turn, queries.begin + skipped % turn * S::TILE, first},
+            stages, uniform_from_sm_100(greater(lesser(share, group * tiles - skipped), 0)),
+            Corner{row, uniform_from_sm_100(kv_head * group + skipped / turn),
+                   uniform_from_sm_100(queries.begin + skipped % turn * S::TILE), first},
             [&](Corner at) {
                 bool is_last = at.query + S::TILE >= queries.end;
                 return Corner{row, at.head + is_last, is_last ? queries.begin : at.query + S::TILE, first};

@@ -1,11 +1,12 @@
 # The CUDA back end: $(BUILD)/libmoonshard_cuda.so, built when nvcc is found.
 #   make cuda                   the shared object
-#   make cuda CUDA_ARCHS=90     for one generation only, which compiles in half the time
+#   make cuda CUDA_ARCHS=90     for one generation only, which compiles in a third of the time
+#   make cuda NVCC_OPTIONS=-lineinfo
+#                               with source lines for profilers and compute-sanitizer, which makes it much larger
 #   make cudnn-frontend         fetches the headers that cuDNN needs; later builds then include it
 #   make cuda-spills            fails if any kernel spills registers
 
 NVCC ?= $(if $(filter no,$(CUDA)),,$(shell command -v nvcc))
-CUDA_ARCHS ?= 80 90
 CUDNN_FRONTEND_VERSION := 1.23.0
 CUDNN_FRONTEND ?= build/cudnn-frontend/include
 
@@ -28,6 +29,10 @@ NOT_TIDIED += kernels/cuda/%
 cuda cuda-spills:
 	@echo "$@: skipped, because nvcc was not found or CUDA is no"
 else
+# sm_100 needs CUDA 12.8.
+ifndef CUDA_ARCHS
+CUDA_ARCHS := 80 90 $(patsubst sm_%,%,$(filter sm_100,$(shell $(NVCC) --list-gpu-code)))
+endif
 CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
 CUDNN_HEADER ?= $(firstword $(wildcard $(addsuffix /cudnn.h,$(CUDA_HOME)/include /usr/include /usr/include/*-linux-gnu)))
 CUDA_OUT := $(BUILD)/cuda
@@ -43,7 +48,7 @@ CUDNN_NOTE := echo 'Built without cuDNN, so attention and convolution take our o
 endif
 CUDA_OBJECTS := $(CUDA_SOURCES:%=$(CUDA_OUT)/%.o)
 CUDA_NEWEST := $(lastword $(CUDA_ARCHS))
-NVCCFLAGS := -std=c++17 -O3 -lineinfo -I. -Xptxas -v -Werror all-warnings \
+NVCCFLAGS := -std=c++17 -O3 $(NVCC_OPTIONS) -I. -Xptxas -v -Werror all-warnings \
     -Xcompiler -fPIC,-fvisibility=hidden,-fno-strict-aliasing,-fno-exceptions,-Wall,-Wextra \
     $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
     -gencode arch=compute_$(CUDA_NEWEST),code=compute_$(CUDA_NEWEST)

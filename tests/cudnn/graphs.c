@@ -17,7 +17,8 @@ static const struct {
     int capability;
     const char *properties;
 } gpus[] = {{80, PROPERTIES("NVIDIA A100-SXM4-80GB", 800, 108, 166912)},
-            {90, PROPERTIES("NVIDIA H100 80GB HBM3", 900, 132, 232448)}};
+            {90, PROPERTIES("NVIDIA H100 80GB HBM3", 900, 132, 232448)},
+            {100, PROPERTIES("NVIDIA B200", 1000, 148, 232448)}};
 
 typedef struct problem {
     const char *name;
@@ -118,7 +119,7 @@ int main(void) {
             bool backward = i % 2;
             ms_attention_args a = args_of(p);
             ms_cudnn_form form = ms_cudnn_form_of(&a, backward, gpus[gpu].capability);
-            if (form == MS_CUDNN_NONE && gpus[gpu].capability < 90)
+            if (form == MS_CUDNN_NONE && gpus[gpu].capability != 90)
                 continue;
             asked++;
             if (form != p->form || ask(gpu, &a, backward, form, &err) != MS_OK) {
