@@ -4,6 +4,9 @@
 
 GPU_CHECK_PROGRAMS := $(addprefix $(BUILD)/tests/,node_comm gpu_check gpu_speed gpu_conv_speed embed_gpu)
 
+# These load no native module, and the rest of the library would add 1 MB each to the archive.
+$(BUILD)/tests/gpu_speed $(BUILD)/tests/gpu_conv_speed: private WHOLE_LIBRARY := $(STATIC_LIBRARY)
+
 gpu-check-programs: $(PROGRAM) $(GPU_CHECK_PROGRAMS) cuda
 
 # What cannot be fetched is left out, and a message says so when it is needed.
