@@ -111,6 +111,8 @@ $(BUILD)/modules: FORCE | packages
 	$(call record,$(LUA_SOURCES) $(ARGPARSE))
 
 VECTOR_FLAGS := $(if $(filter -O2,$(CFLAGS)),-O3) -fno-math-errno -fno-trapping-math -ffp-contract=fast
+# Clang warns of each `omp simd` loop that it leaves scalar, such as those over a dtype that is not constant.
+VECTOR_FLAGS += $(if $(findstring clang,$(shell $(CC) --version 2>/dev/null)),-Wno-pass-failed)
 isa = $(patsubst .%,%,$(suffix $*))
 
 $(VECTOR_OBJECTS): $(BUILD)/obj/%.o: $$(basename $$*).c $(BUILD)/flags

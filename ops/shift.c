@@ -1,5 +1,5 @@
 /* out[i] = x[i - by] along an axis, with zeros where that lies outside. */
-#include "kernels/formulas/resample.h"
+#include "kernels/formulas/formula.h"
 #include "ops/common.h"
 
 enum { AXIS, BY };

@@ -1,5 +1,5 @@
 /* Parts of a tensor along one axis: cutting one out, and joining several. */
-#include "kernels/formulas/resample.h"
+#include "kernels/formulas/formula.h"
 #include "ops/common.h"
 
 #include <inttypes.h>

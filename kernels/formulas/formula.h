@@ -68,4 +68,8 @@ MS_FORMULA float ms_clamp(float x, float low, float high) {
     return ms_at_most(ms_at_least(x, low), high);
 }
 
+MS_FORMULA int64_t ms_within(int64_t i, int64_t least, int64_t most) {
+    return i < least ? least : i > most ? most : i;
+}
+
 #endif

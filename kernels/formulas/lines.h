@@ -53,11 +53,12 @@ MS_FORMULA void ms_topk_store(const ms_topk_args *a, int64_t line, int64_t place
     ms_copy_element(a->values, at, a->x, ms_line_start(line, a->count, a->inner) + index * a->inner, a->dtype);
 }
 
-/* Takes that result's gradient back to its element. */
+/* Takes that result's gradient back to its element. A hand-built program may give any index. */
 MS_FORMULA void ms_topk_return(const ms_topk_args *a, int64_t line, int64_t place) {
     int64_t at = ms_line_start(line, a->k, a->inner) + place * a->inner;
-    ms_copy_element(a->dx, ms_line_start(line, a->count, a->inner) + a->indices[at] * a->inner, a->dvalues, at,
-                    a->dtype);
+    int64_t index = a->indices[at];
+    if (index >= 0 && index < a->count)
+        ms_copy_element(a->dx, ms_line_start(line, a->count, a->inner) + index * a->inner, a->dvalues, at, a->dtype);
 }
 
 #endif

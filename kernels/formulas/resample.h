@@ -19,10 +19,6 @@ MS_FORMULA int64_t ms_divide_down(int64_t a, int64_t b) {
     return a / b - (a % b < 0);
 }
 
-MS_FORMULA int64_t ms_within(int64_t i, int64_t least, int64_t most) {
-    return i < least ? least : i > most ? most : i;
-}
-
 MS_FORMULA ms_reach ms_reach_of(const ms_resampler *r) {
     int64_t n = r->sources, m = r->targets;
     ms_reach nearest = {1, n, 0, m}, linear = {2 * m + 1, 2 * n, m - n, 2 * m}, corners = {m, n - 1, 0, m - 1};

@@ -132,6 +132,10 @@ t.test("a gradient op appended by hand checks what it reads", function()
   refuses("embedding_grad", { x(3, 2), ids { 0, 1 } }, { rows = 4 }, "[3, 2]", "[2]")
 end)
 
+t.test("topk's gradient writes nothing for an index out of range", function()
+  t.equal(ms.op("topk_grad", { ms.ones { 3 }, ids { 1 << 40, 1, -1 } }, { axis = 1, size = 2 }), { 0, 1 })
+end)
+
 t.test("an op whose result only a pass can describe is refused", function()
   refuses("from_bins", { typed("bfloat16", 3) }, {}, "internal to the compiler")
 end)
