@@ -159,7 +159,11 @@ static int l_check(lua_State *L) {
     ms_error err;
     ms_lua_try(L, ms_text_input_fill(text, CHECKED_BYTES + 1, &err), &err);
     size_t length = text->length > CHECKED_BYTES ? ms_character_start(text->text, CHECKED_BYTES) : text->length;
-    ms_lua_try(L, ms_check_utf8(text->text, length, text->path, text->line, &err), &err);
+    if (ms_check_utf8(text->text, length, text->path, text->line, &err) != MS_OK) {
+        ms_error advised; /* only here, for text without a tokenizer, are bytes an alternative */
+        ms_error_set(&advised, err.code, "%s, or give --data-format bytes if it is binary", err.message);
+        ms_lua_raise(L, &advised);
+    }
     ms_text_input_take(text, length);
     lua_pushinteger(L, (lua_Integer)length);
     return 1;

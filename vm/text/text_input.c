@@ -89,7 +89,7 @@ ms_status ms_check_utf8(const char *text, size_t length, const char *path, int64
         if (step < 0 || *next == 0)
             return ms_fail(err, MS_EDATA,
                            "%s:%" PRId64 ": the text is not UTF-8 (it has the byte 0x%02X); convert it to UTF-8, for "
-                           "example with iconv, or give --data-format bytes if it is binary",
+                           "example with iconv",
                            path, line + ms_count_newlines(text, at), *next);
     }
     return MS_OK;
