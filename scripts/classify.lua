@@ -23,6 +23,10 @@ local args = training.parse(arg, {
     micro_batch_size = 16,
     split = "90,10",
   },
+  help = {
+    data_path = "Texts with their labels: CSV, JSON Lines or other records, or a folder",
+    seq_length = "Tokens in a record; a longer one loses its end (the model's limit, up to 1024)",
+  },
   flags = training.tuning_flags {
     { "--text-keys", { "string" }, "The text's column, or two for a text pair (detected)", args = "+" },
     { "--label-key", { "string" }, "The label's column (detected)" },

@@ -12,6 +12,11 @@ local args = training.parse(arg, {
   description = "Tunes the model of --load on pairs of a chosen and a rejected answer.",
   needs_model = true,
   defaults = { lr = 1e-6, weight_decay = 0, epochs = { epochs, "3" } },
+  help = {
+    data_path = "Records with `chosen` and `rejected`",
+    hidden_dropout = "Must be 0, since dpo trains without dropout (0)",
+    attention_dropout = "Must be 0 too (0)",
+  },
   flags = training.tuning_flags {
     { "--beta", { "number", 0.1, above = 0, below = math.huge }, "Higher keeps the model closer to its reference" },
     { "--loss-type", { "string", "sigmoid", choices = { "sigmoid", "hinge", "ipo" } }, "The loss, as in TRL" },

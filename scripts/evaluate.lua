@@ -5,6 +5,11 @@ local training = ms.training
 
 local args = training.parse(arg, {
   description = "Scores the model of --load on --data-path: all of it, or the first --eval-iters batches.",
+  needs_model = true,
+  help = {
+    eval_iters = "Score only this many batches (all)",
+    global_batch_size = "Samples in a batch (micro batch size x dp)",
+  },
   only = [[--load --adapter
     --data-path --data-format --json-keys --pair-keys --ignore-keys --long-pairs --data-cache-path
     --seq-length --mem-length --eval-iters --tokenizer --vocab-file --merge-file --tokenizer-type --eod-id
@@ -14,8 +19,10 @@ local args = training.parse(arg, {
 })
 if not args then
   return -- --help
-elseif not (args.loaded and args.data_path) then
-  error "give --load a model's folder, and --data-path the text or records to score"
+elseif args.loaded.model.task == "sequence" then
+  error "evaluate scores language models; for a classifier's accuracy, run label with --label-key COLUMN"
+elseif not args.data_path then
+  error "evaluate needs data; give --data-path the text or records to score"
 elseif args.data_weights then
   error "evaluate scores every sample once, so --data-path takes no blend weights; give only the paths"
 elseif args.given.eval_iters and args.eval_iters == 0 then

@@ -6,6 +6,7 @@ local training = ms.training
 
 local args = training.parse(arg, {
   description = "Continues a prompt with the model of --load, or holds a conversation with it.",
+  needs_model = true,
   only = [[--load --adapter --tokenizer --vocab-file --merge-file --tokenizer-type --eod-id --chat-template
     --tp --ep --pp --fsdp --fsdp-size --bf16 --fp16 --device --seed]],
   flags = {
@@ -22,8 +23,6 @@ local args = training.parse(arg, {
 })
 if not args then
   return -- --help
-elseif not args.loaded then
-  error "generate needs a model; give --load FOLDER"
 elseif args.greedy and args.given.temperature and args.temperature > 0 then
   error "--greedy and --temperature conflict; give one of them"
 elseif (args.greedy or args.temperature == 0) and (args.top_k or args.given.top_p) then
@@ -78,9 +77,13 @@ local function continue()
   elseif args.prompt and tokenizer:chat_hash() then
     ms.notice "the prompt is continued as plain text; to have it answered through the chat template, add --chat"
   end
-  show(args.model == "t5" and prompt .. "\n" or prompt)
+  local unshown = args.model == "t5" and prompt .. "\n" or prompt
+  function options.stream(text) -- the prompt waits for the first token, so that no error follows it on its line
+    show(unshown .. text)
+    unshown = ""
+  end
   ms.models.generate(trainer, prompt, options)
-  show "\n"
+  options.stream "\n"
 end
 
 local function converse()
@@ -115,8 +118,10 @@ local function converse()
   show(is_typed and "\n" or "")
 end
 
-if args.chat then
-  converse()
-else
-  continue()
+local has_ended, problem = pcall(args.chat and converse or continue)
+if not has_ended and ms.error_code(problem) == "interrupt" then -- Ctrl-C is a usual way to stop, and no fault
+  show "\n"
+  os.exit(130)
+elseif not has_ended then
+  error(problem, 0)
 end

@@ -56,8 +56,8 @@ function Load:compare(specs)
   end
   if #lines > 0 and self.strict then
     self.refused = true
-    local message = "load: %s does not fit the model:\n  %s\nbuild the model as it was saved, or load what fits with "
-      .. "{ strict = false }"
+    local message = "load: %s does not fit the model:\n  %s\nbuild the model as it was saved; in a script, "
+      .. "trainer:load(FOLDER, { strict = false }) loads what fits"
     check.fail(message, self:title(), check.listed(lines, "\n  "))
   elseif #lines > 0 and not self.quiet then
     core.notice(("load: taking only what fits from %s:\n  %s"):format(self:title(), check.listed(lines, "\n  ")))

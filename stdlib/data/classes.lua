@@ -180,6 +180,13 @@ function Classes:settle(where, typed, model)
   self:check_and_report(where)
 end
 
+---Takes a trained classifier's problem and classes, in place of counting any labels.
+---@param model ms.models.Config
+function Classes:adopt(model)
+  self.problem_type = tasks.problem(model)
+  self:use(model.labels, not number_of(model.labels[1]))
+end
+
 ---@param label ms.data.Label
 ---@return number[]? target a class, or a number, or the classes that apply
 ---@return string? problem

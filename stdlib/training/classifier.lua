@@ -289,7 +289,32 @@ local function prediction_of(model, logits)
   return { prediction = names, probability = probabilities }
 end
 
----Labels `args.text`, or the records of --data-path in their order, with the classifier of --load. Every rank calls it.
+---@param problem string
+---@param logits ms.Tensor [classes]
+---@param labels ms.Tensor the record's row of the feed
+---@return number score 1 if the prediction is right and 0 if not, or a regression's squared error
+local function score_of(problem, logits, labels)
+  if problem == tasks.SINGLE then
+    return logits:argmax():item() == labels:item() and 1 or 0
+  elseif problem == tasks.MULTIPLE then
+    return logits:gt(0):eq(labels:gt(0.5)):cast("float32"):min():item()
+  end
+  return (logits:item() - labels:item()) ^ 2
+end
+
+---@param problem string
+---@param sum number of the records' scores
+---@param count integer
+local function report_score(problem, sum, count)
+  if problem == "regression" then
+    ms.notice(("mean squared error %.6g over %s"):format(sum / count, check.counted(count, "record")))
+  else
+    ms.notice(("accuracy %.4f (%d of %s)"):format(sum / count, sum, check.counted(count, "record")))
+  end
+end
+
+---Labels `args.text` and any `args.text_pair`, or the records of --data-path in their order, with the loaded
+---classifier. With `args.label_key`, a notice gives the accuracy against that column. Every rank calls it.
 ---@param args table
 ---@param trainer ms.Trainer
 ---@param emit fun(record: table) gets each with its `prediction`, and for classes its `probability`
@@ -303,7 +328,12 @@ function classifier.label(args, trainer, emit)
   while #lengths < 8 and lengths[1] > 16 do -- the texts to come are not known
     table.insert(lengths, 1, lengths[1] * 3 // 5)
   end
-  local rows, firsts, records = {}, {}, {}
+  local classes, sum = new_classes(), 0
+  classes:adopt(model)
+  if args.label_key and classes.problem_type == "regression" and model.labels[2] then
+    check.fail("--label-key gives one number a record, but the model predicts %d; leave it out", #model.labels)
+  end
+  local rows, firsts, records, targets = {}, {}, {}, {}
   local function flush()
     local logits = rows[1] and trainer:predict(segments:batch(rows, firsts, lengths), { outputs = { "logits" } }).logits
     for i, record in ipairs(records) do
@@ -312,33 +342,47 @@ function classifier.label(args, trainer, emit)
           record[key], value, key = value, record[key], "given_" .. key
         end
       end
+      if targets[i] then
+        sum = sum + score_of(classes.problem_type, logits[i]:cast "float32", classes:feed({ targets[i] })[1])
+      end
       emit(record)
     end
-    rows, firsts, records = {}, {}, {}
+    rows, firsts, records, targets = {}, {}, {}, {}
   end
   local count = 0
-  local function add(texts, _, record)
+  local function add(texts, label, record)
     local ids, first = segments:encode(texts)
     if not ids[1] then
       return "its text has no tokens"
+    elseif label then
+      local target, problem = classes:target(label)
+      if not target then
+        return problem
+      end
+      targets[#rows + 1] = target
     end
     count, rows[#rows + 1], firsts[#rows + 1], records[#rows + 1] = count + 1, ids, first, record
     if #rows == duration.batch_size(args) then
       flush()
     end
   end
-  local problem = args.text and add(args.text, nil, { text = args.text[1], text_pair = args.text[2] })
+  local typed = { text = args.text, text_pair = args.text_pair }
+  local problem = args.text and add({ args.text, args.text_pair }, nil, typed)
   if problem then
     check.fail("--text: %s", problem)
   end
   for _, path in ipairs(args.data_path or {}) do
-    local options = { unlabelled = true, text_keys = args.text_keys, skip_bad_records = args.skip_bad_records }
+    local options = { text_keys = args.text_keys, skip_bad_records = args.skip_bad_records }
+    options.label_key, options.unlabelled = args.label_key, not args.label_key
     local source, before = open_labelled({ path }, ("'%s'"):format(path), options), count
     local skipped = source:each(add)
     source:report(count - before, skipped)
   end
   flush()
   report_cuts(args, segments)
+  if args.label_key and count > 0 then
+    report_score(classes.problem_type, sum, count)
+  end
 end
 
 return classifier

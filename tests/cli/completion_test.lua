@@ -62,6 +62,9 @@ t.test("the flags of each command and script in Lua are those of its --help", { 
         table.insert(flags, name)
       end
     end
+    for alias in help:gmatch ";%s+also%s+(%-[%w_-]+)" do
+      table.insert(flags, alias)
+    end
     table.sort(flags)
     t.equal(complete(line .. " -"), "nothing " .. table.concat(flags, " "), line)
   end

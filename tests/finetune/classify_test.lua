@@ -136,6 +136,39 @@ t.test("classify learns, reports accuracy and exports, and label applies the res
   t.equal(lines, { { "7", "down", true, "mine" }, { "8", "up", true, "too" } })
 end)
 
+t.test("label scores its predictions against --label-key, and takes a pair only by --text-pair", function()
+  local function label(model, ...)
+    return t.run { "run", "--threads", "1", "label", "--device", "cpu", "--load", model, ... }
+  end
+  local model = published { task = "sequence", labels = { "no", "yes" } }
+  local data = t.file("text,truth\na,yes\na,NO\na,0\n", ".csv") -- one text, so one prediction
+  local result = label(model, "--data-path", data, "--label-key", "truth")
+  t.contains(result.stderr, result.stdout:find '"prediction": ?"no"' and "0.6667 (2 of 3" or "0.3333 (1 of 3")
+  t.contains(label(model, "--text", "a", "b").stderr, "unexpected argument 'b'; put quotes")
+  t.equal(ms.json.decode(label(model, "--text", "a", "--text-pair", "b").stdout).text_pair, "b")
+  t.contains(t.run({ "run", "evaluate", "--load", model, "--data-path", data }).stderr, "label with --label-key")
+end)
+
+t.test("label scores several labels by exact matches, and a regression by its squared error", function()
+  local function scored(options, rows)
+    local words = { "--load", published(options), "--data-path", t.file(rows, ".jsonl"), "--label-key", "y" }
+    local result = t.run { "run", "--threads", "1", "label", "--device", "cpu", table.unpack(words) }
+    return ms.json.decode(result.stdout:match "[^\n]+").prediction, result.stderr
+  end
+  local value, report = scored({ task = "sequence", labels = { "score" } }, '{"text": "a", "y": 2.5}\n')
+  t.close(tonumber(report:match "squared error (%S+)"), (value - 2.5) ^ 2, { atol = 1e-4 })
+  local options = { task = "sequence", labels = { "p", "q" }, problem_type = "multi_label_classification" }
+  local rows = ('{"text": "a", "y": [%s]}\n'):rep(4):format("", '"p"', '"q"', '"p", "q"') -- exactly one is right
+  t.contains(select(2, scored(options, rows)), "accuracy 0.2500 (1 of 4 records)")
+end)
+
+t.test("a table that is not UTF-8 gets only advice that classify takes", function()
+  local message = t.fails(function()
+    read "text,label\na,x\ncaf\233,y\n"
+  end, "not UTF-8")
+  assert(not message:find "%-%-data%-format", message)
+end)
+
 t.test("classify with LoRA resumes on another layout with the losses of one rank", { slow = true }, function()
   local model, data, save, metrics = published(), reviews(), t.path(), { t.path(), t.path() }
   local flags = "--pretrained-checkpoint %s --data-path %s --lora-rank 2 --global-batch-size 20 --epochs 2 --metrics %s"

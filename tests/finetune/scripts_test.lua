@@ -201,6 +201,18 @@ t.test("--finetune with another rank or other targets merges the saved adapters,
   end
 end)
 
+t.test("a save of a script's own model is refused before anything is printed", function()
+  local function model(batch)
+    return ms.nn.linear("fit", batch.x, 1):mean()
+  end
+  local trainer <close>, save = ms.Trainer { model = model, optimizer = ms.optim.sgd { lr = 0.1 } }, t.path()
+  trainer:step { x = ms.zeros { 1, 2 } }
+  trainer:save(save)
+  local result = t.run { "run", "generate", "--load", save, "--prompt", "hi" }
+  t.equal({ result.code, result.stdout }, { 1, "" })
+  t.contains(result.stderr, "does not describe their model", "trainer:load(FOLDER)")
+end)
+
 t.test("mistakes are reported before any training", function()
   local base, path = published(), support.text_file()
   for _, case in ipairs {

@@ -112,6 +112,11 @@ end)
 t.test("a bad flag is refused by name", function()
   for flags, message in pairs {
     ["--num-layer 2"] = "--num-layers",
+    ["--batch-size 2"] = "Did you mean '--micro-batch-size'?",
+    ["--learning_rate=1e-4"] = "Did you mean '--lr'?",
+    ["--lr_warmup_iters 2"] = "Did you mean '--lr-warmup-iters'?",
+    ["--max-new-tokens 2"] = "'--max-new-tokens' (--help", -- this script has no --length
+    ["--model org/name"] = "give it to --load",
     ["--num-layers 0"] = "--num-layers",
     ["--num-layers 2.5"] = "2.5",
     ["--lr fast"] = "fast",

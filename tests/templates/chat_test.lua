@@ -196,6 +196,10 @@ t.test("generate --chat answers --prompt and each line, alike on one rank and on
     t.equal({ result.code, result.stdout }, { 0, table.concat(answers) }, result.stderr)
   end
   t.contains(run(1, "", "--prompt", "a").stderr, "add --chat")
+  local interrupting = [[mkfifo "$2" "$3"; exec 3<>"$2"
+    (read -r _; kill -INT $$; cat) <"$3" & exec "$0" run generate --load "$1" --chat --prompt a --length 1 <&3 >"$3"]]
+  local stopped = t.run({ "-c", interrupting, t.program, path, t.path(), t.path() }, { program = "sh" })
+  assert(stopped.code == 130 and not stopped.stderr:find "interrupted", stopped.stderr)
   for stdin, part in pairs { ["\n"] = "got no message", ["\233\n"] = "line 1 of standard input is not UTF-8" } do
     local result = run(1, stdin, "--chat")
     t.equal(result.code, 1)

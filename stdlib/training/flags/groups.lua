@@ -10,6 +10,8 @@ local sorted = require "moonshard.sorted"
 ---@field in_schedule? boolean a save's schedule has it, and that is compared by itself. Groups have this too
 ---@field derive? fun(args: table): any its default, where that is not the rule's. A resumed run takes the saved value
 ---@field shown? string what --help says of such a default
+---@field if_loaded? string what --help says of its default where the run starts from a loaded model
+---@field advice? string follows the error for a wrong value
 ---@field only_for? string the optimizers that read it
 ---@field sets? string the option of ms.models that it sets
 ---@field to? any what it sets that to, if not its own value: a value, or a function of the flag's and of all arguments
@@ -27,6 +29,12 @@ end
 ---@return string name such as "--train-iters"
 function groups.spelled(key)
   return "--" .. key:gsub("_", "-")
+end
+
+---@param help string a flag's
+---@return string help without the default in parentheses at its end
+function groups.bare_help(help)
+  return (help:gsub(" %b()$", ""))
 end
 
 ---@param list table[] groups
@@ -48,15 +56,15 @@ end
 ---@return ms.training.Flag changed
 local function with_default(flag, default)
   local changed = copy(flag)
-  changed[3] = flag[3]:gsub(" %b()$", "")
+  changed[3] = groups.bare_help(flag[3])
   if type(default) ~= "table" or type(default[1]) ~= "function" then
-    changed[2], changed.derive, changed.shown = copy(flag[2]), nil, nil
+    changed[2], changed.derive, changed.shown, changed.if_loaded = copy(flag[2]), nil, nil, nil
     changed[2][2] = default
     return changed
   end
-  changed.shown = default[2]
+  changed.shown, changed.if_loaded = default[2], nil
   if default.otherwise and (flag.shown or flag[2][2]) then
-    changed.shown = ("%s; else %s"):format(default[2], flag.shown or flag[2][2])
+    changed.shown = ("%s; else %s"):format(default[2], flag.if_loaded or flag.shown or flag[2][2])
   end
   function changed.derive(args)
     local value = default[1](args)
@@ -112,15 +120,17 @@ function groups.narrowed(list, only)
 end
 
 ---@param list table[] groups
----@return table[] groups whose help says that the model's flags default to a loaded model's values
-function groups.for_loaded_model(list)
+---@param help table<string, string> by key. Each replaces a flag's help, and may end in its default in parentheses
+---@return table[] groups
+function groups.reworded(list, help)
   local changed = {}
   for g, group in ipairs(list) do
     changed[g] = copy(group)
     for i = 2, #group do
-      if group[i].sets then
+      local text = help[groups.key_of(group[i][1])]
+      if text then
         changed[g][i] = copy(group[i])
-        changed[g][i][3], changed[g][i].shown = group[i][3]:gsub(" %b()$", ""), "the model's"
+        changed[g][i][3], changed[g][i].shown = groups.bare_help(text), text:match " %(([^()]*)%)$"
       end
     end
   end

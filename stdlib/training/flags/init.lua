@@ -3,6 +3,7 @@ local batches = require "moonshard.training.flags.batches"
 local check = require "moonshard.check"
 local core = require "moonshard.core"
 local groups = require "moonshard.training.flags.groups"
+local habits = require "moonshard.training.flags.habits"
 local kinds = require "moonshard.training.flags.model"
 local mesh = require "moonshard.mesh"
 local model = require "moonshard.training.model"
@@ -77,7 +78,14 @@ local GROUPS = {
   {
     "Learning rate",
     in_schedule = true,
-    { "--lr", amount(1e-3), "Peak learning rate", derive = gentle_rate, shown = "1e-3; 5e-5 for a loaded model" },
+    {
+      "--lr",
+      amount(1e-3),
+      "Peak learning rate",
+      derive = gentle_rate,
+      shown = "1e-3; 5e-5 for a loaded model",
+      if_loaded = "5e-5",
+    },
     { "--min-lr", amount(0), "Learning rate at the end of the decay" },
     { "--decoupled-lr", amount(), "Peak learning rate of the embedding and the output layer (--lr)" },
     { "--decoupled-min-lr", amount(), "Final learning rate of the embedding and the output layer (--min-lr)" },
@@ -288,11 +296,45 @@ function flags.for_new_model(value)
   return { default, ("%s for a new model"):format(value), otherwise = true }
 end
 
+---@param args table
+---@return boolean
+local function has_sizes(args)
+  return args.given.num_layers or args.given.hidden_size or false
+end
+
+---The built-in flags' help where the usual one, which is for training a new model, would be wrong for this script.
+---@param about ms.training.Script
+---@param list table[] groups
+---@param trains boolean
+---@return table<string, string> help by key
+local function help_for(about, list, trains)
+  local help, loads, defaults = {}, about.needs_model, about.defaults or {}
+  local shown = {
+    tokenizer = loads and "the model's",
+    train_iters = defaults.epochs and not defaults.train_iters and "by --epochs",
+    lr_warmup_iters = defaults.lr_warmup_fraction and "by --lr-warmup-fraction",
+  }
+  for key, flag in groups.each(list) do
+    local default = loads and (flag.sets and "the model's" or flag.if_loaded) or shown[key]
+    help[key] = default and ("%s (%s)"):format(groups.bare_help(flag[3]), default) or nil
+  end
+  if loads then
+    help.data_path = "Text, records, tokens or a folder" .. (trains and ", or WEIGHT PATH..." or "")
+  end
+  if not trains then
+    help.load = "The model: a folder, or a downloaded ORG/NAME"
+    help.bf16, help.fp16, help.seed = "Compute in bfloat16", "Compute in float16", "Random seed"
+    help.micro_batch_size = "Samples in one forward pass on a rank"
+  end
+  return tables.merged(help, about.help or {})
+end
+
 ---@class ms.training.Script
 ---@field name? string
 ---@field description? string
 ---@field model? "gpt"|"bert"|"t5"|"rnn" whose flags it takes. By default a GPT's, and --load may name any model
 ---@field defaults? table<string, any> by key: a value, or { function of the arguments, what --help says of it }
+---@field help? table<string, string> by key: a built-in flag's help, which may end in its default in parentheses
 ---@field needs_model? boolean it is an error if no model is loaded, and --help shows no sizes of its own
 ---@field flags? table[] its own, each { "--name", rule, "help" }
 ---@field only? string lists the built-in flags that it takes; the rest keep their defaults
@@ -309,18 +351,22 @@ function flags.parse(words, given)
     model = { "string", choices = sorted.keys(kinds) },
     defaults = { "table", {} },
     flags = { "table", {} },
+    help = { "table", {} },
     only = TEXT,
     needs_model = SWITCH,
   })
   local kind = about.model or "gpt"
   local own = { "This script", { "--help -h", SWITCH, "Show this text", neutral = true }, table.unpack(about.flags) }
   local built_in = groups.with_defaults(tables.joined({ saving }, kinds[kind], GROUPS), about.defaults)
-  local taken = about.only and groups.narrowed(built_in, about.only) or { table.unpack(built_in) }
-  taken[#taken + 1], built_in[#built_in + 1] = own, own
+  local trains = not about.only or (about.only .. " "):find "%-%-save%s" ~= nil
+  local taken = about.only and groups.narrowed(built_in, about.only) or built_in
+  taken = { own, table.unpack(groups.reworded(taken, help_for(about, taken, trains))) }
+  built_in[#built_in + 1] = own
   local args = reader(words, {
     usage = ("moonshard run [-n RANKS] %s [FLAGS...]"):format(about.name),
     description = about.description,
-    groups = about.needs_model and groups.for_loaded_model(taken) or taken,
+    groups = taken,
+    habits = habits,
     ignored = skipped,
     refused = refused,
     elsewhere = function(flag)
@@ -337,9 +383,12 @@ function flags.parse(words, given)
   end
   args.kind, args.device = kind, not args.given.device and mesh.preferred_device "command line" or args.device
   saving.settle(args) -- first, since what is loaded gives the model's shape
-  local trains = not about.only or (about.only .. " "):find "%-%-save%s"
   if about.needs_model and not args.loaded then
     check.fail("%s needs a model; give --load a model's folder", about.name)
+  elseif about.needs_model and not (args.loaded.model or has_sizes(args)) then
+    local message = "'%s' has weights but does not describe their model, as when a script defines its own; %s cannot "
+      .. "build that model, so load the weights in a script that does, with trainer:load(FOLDER)"
+    check.fail(message, args.load, about.name)
   elseif args.loaded and trains then
     args.resumed = args.loaded.steps ~= nil and not args.finetune
     args.pretrained = not args.resumed

@@ -40,7 +40,8 @@ end
 ---@return ms.training.Flag
 local function length(names, help)
   local shown = ("the longest record; for text 64, or a loaded model's limit up to %d"):format(LONGEST_DEFAULT)
-  return { names, rules.count(64), help, derive = loaded_length, shown = shown }
+  local if_loaded = ("the longest record; for text the model's limit, up to %d"):format(LONGEST_DEFAULT)
+  return { names, rules.count(64), help, derive = loaded_length, shown = shown, if_loaded = if_loaded }
 end
 
 ---@param names string
@@ -85,9 +86,11 @@ end
 local NORMS = { "string", choices = { "LayerNorm", "RMSNorm" } }
 local norm_of = named { LayerNorm = "layer", RMSNorm = "rms" }
 
+local NAMED_MODEL = "to start from a published or saved model, give it to --load"
+
 local GPT = {
   "GPT, Llama and Yuan",
-  sets("family", { "--model", rules.choice("gpt", "llama", "yuan"), "Model family" }),
+  sets("family", { "--model", rules.choice("gpt", "llama", "yuan"), "Model family", advice = NAMED_MODEL }),
   sets("family", { "--use-lf-gate", SWITCH, "With Llama's flags, the same as --model yuan" }, "yuan"),
   { "--lf-conv2d-group", { "integer", 1, min = 1, max = 1 }, "Groups of Yuan's convolution", neutral = true },
   sets("embedding_dropout", { "--no-embedding-dropout", SWITCH, "No dropout on the embeddings" }, 0),
@@ -177,7 +180,7 @@ local T5 = {
 
 local RNN = {
   "Model",
-  sets("cell", { "--cell --model", rules.choice("mlstm", "lstm"), "Recurrent cell" }),
+  sets("cell", { "--cell --model", rules.choice("mlstm", "lstm"), "Recurrent cell", advice = NAMED_MODEL }),
   sets("layers", { "--num-layers --nlayers", { "integer", 1, min = 1, max = 1024 }, "Recurrent layers" }),
   sets("width", { "--hidden-size --nhid", rules.count(256), "Width of the state" }),
   sets("embedding", { "--embedding-size --emsize", rules.count(), "Size of the token embedding (64)" }),

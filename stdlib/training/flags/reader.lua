@@ -1,7 +1,9 @@
 -- Reads a command line by tables of flags.
 local ms = require "moonshard.base"
 local check = require "moonshard.check"
-local key_of = require("moonshard.training.flags.groups").key_of
+local groups = require "moonshard.training.flags.groups"
+
+local key_of = groups.key_of
 
 ---@class ms.training.Command
 ---@field usage string
@@ -10,6 +12,7 @@ local key_of = require("moonshard.training.flags.groups").key_of
 ---@field operands? string[] names of the words that belong to no flag; each is required, and left in `args.strays`
 ---@field ignored string flags that are accepted, and listed in a notice
 ---@field refused? table<string, string> flags that are not implemented, and the reasons
+---@field habits? table<string, string> other programs' flags, and the flags to suggest for them
 ---@field elsewhere? fun(flag: string): string? says where an unknown flag may belong
 
 local PLACEHOLDERS = { string = "TEXT", integer = "N" }
@@ -29,18 +32,22 @@ local function declare(parser, flag)
   local names, rule, help = table.unpack(flag)
   local default = flag.shown or rule[2]
   if not default and help:find " %b()$" then
-    help, default = help:gsub(" %b()$", ""), help:match(" (%b())$"):sub(2, -2)
+    help, default = groups.bare_help(help), help:match(" (%b())$"):sub(2, -2)
   end
   if rule.choices then
     help = ("%s: %s"):format(help, table.concat(rule.choices, ", "))
   end
-  help = default and ("%s (default: %s)"):format(help, default) or help
+  local suffix = default and (" (default: %s)"):format(default) or ""
   if rule[1] == "boolean" then
-    return parser:flag(names):description(help)
+    return parser:flag(names):description(help .. suffix)
   end
-  return parser
-    :option(names)
-    :description(help)
+  local option = parser:option(names:match "%S+")
+  for alias in names:gmatch " (%S+)" do -- argparse would give each a line, aligned to the right
+    option:hidden_name(alias)
+    help = ("%s; also %s"):format(help, alias)
+  end
+  return option
+    :description(help .. suffix)
     :argname(rule.placeholder or rule.choices and "NAME" or PLACEHOLDERS[rule[1]] or "X")
     :args(flag.args or 1)
     :convert(rule[1] == "string" and tostring or to_number)
@@ -66,6 +73,18 @@ local function make_parser(command)
   return parser
 end
 
+---@param flag ms.training.Flag
+---@param value any
+local function check_value(flag, value)
+  local name = flag[1]:match "%S+"
+  local is_valid, problem = pcall(check.argument, "command line", name, value, flag[2])
+  if not is_valid then
+    check.fail("%s%s", problem, flag.advice and "; " .. flag.advice or "")
+  elseif value == "" then
+    check.fail("command line: %s is empty; give it a value or leave it out", name)
+  end
+end
+
 ---Checks each flag by itself, and fills in the defaults. `args.given` is the set of the other flags' keys.
 ---This follows the parse because argparse adds a traceback to its callbacks' errors.
 ---@param args table
@@ -73,25 +92,21 @@ end
 local function check_each(args, command)
   local operands = command.operands or {}
   if #args.strays > #operands then
-    check.fail("command line: unexpected argument '%s' (--help lists the flags)", args.strays[#operands + 1])
+    local message = "command line: unexpected argument '%s'; put quotes around a value of several words "
+      .. "(--help lists the flags)"
+    check.fail(message, args.strays[#operands + 1])
   elseif #args.strays < #operands then
     check.fail("command line: %s is missing; the usage is %s", operands[#args.strays + 1], command.usage)
   end
   args.given = {}
-  for _, group in ipairs(command.groups) do
-    for i = 2, #group do
-      local name, rule = group[i][1]:match "%S+", group[i][2]
-      local key = key_of(name)
-      local given = args[key]
-      args.given[key] = given ~= nil or nil
-      if given == nil then
-        args[key] = rule[2]
-      end
-      for _, value in ipairs(type(given) == "table" and given or { given }) do
-        if check.argument("command line", name, value, rule) == "" then
-          check.fail("command line: %s is empty; give it a value or leave it out", name)
-        end
-      end
+  for key, flag in groups.each(command.groups) do
+    local given = args[key]
+    args.given[key] = given ~= nil or nil
+    if given == nil then
+      args[key] = flag[2][2]
+    end
+    for _, value in ipairs(type(given) == "table" and given or { given }) do
+      check_value(flag, value)
     end
   end
   local skipped = {}
@@ -118,6 +133,19 @@ local function join_negatives(words)
   return joined
 end
 
+---@param unknown string
+---@param command ms.training.Command
+---@return string? name of the command's flag that it is with dashes for underscores, or that does its job
+local function meant_by(unknown, command)
+  local dashed, taken = unknown:gsub("_", "-"), {}
+  for _, flag in groups.each(command.groups) do
+    for name in flag[1]:gmatch "%S+" do
+      taken[name] = name
+    end
+  end
+  return taken[dashed] or taken[command.habits and command.habits[dashed]]
+end
+
 ---@param words string[]
 ---@param command ms.training.Command
 ---@return table? args nil once --help has been answered
@@ -128,6 +156,10 @@ return function(words, command)
     local unknown = args:match "^unknown option '(.-)'"
     if command.refused and command.refused[unknown] then
       check.fail("Megatron's %s is not implemented: %s", unknown, command.refused[unknown])
+    end
+    local meant = unknown and meant_by(unknown, command)
+    if meant then
+      check.fail("unknown option '%s'. Did you mean '%s'? (--help lists the flags)", unknown, meant)
     end
     local hint = unknown and command.elsewhere and command.elsewhere(unknown)
     local problem = args:gsub("\nDid you mean '%-%a'%?", ""):gsub("\n", ". ") -- any two single letters look alike
