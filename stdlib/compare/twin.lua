@@ -229,7 +229,7 @@ function Twin:after(start, result)
 
   for _, scalar in ipairs {
     { "loss", "loss", tolerance.loss, tolerance.floor },
-    { "count", "count of scored items", 0, 0 },
+    { "count", "count of items in the loss", 0, 0 },
     { "grad_norm", "gradient norm", tolerance.norm, 0 },
   } do
     local field, words, relative, absolute = table.unpack(scalar)

@@ -39,12 +39,6 @@ function support.llmc(magic, version, format, ids)
   return header .. ("\0"):rep(1024 - #header) .. string.pack("<" .. format:rep(#ids), table.unpack(ids))
 end
 
-function support.joined(...)
-  local all = {}
-  for _, list in ipairs { ... } do
-    table.move(list, 1, #list, #all + 1, all)
-  end
-  return all
-end
+support.joined = require("moonshard.tables").joined
 
 return support
