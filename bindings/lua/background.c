@@ -111,7 +111,9 @@ static int l_stage(lua_State *L) {
 /* remove(path): adds that task. */
 static int l_remove(lua_State *L) {
     ms_error err;
-    ms_lua_try(L, ms_background_add_removal(&check_idle(L)->background, ms_lua_check_path(L, 2, "remove"), &err), &err);
+    ms_lua_try(L,
+               ms_background_add_removal(&check_idle(L)->background, ms_lua_check_path(L, 2, "removing a file"), &err),
+               &err);
     return 0;
 }
 

@@ -30,7 +30,7 @@ static _Noreturn void raise_errno(lua_State *L, const char *verb, const char *pa
 
 /* stat(path): { kind = "file" | "folder" | "other", size }, or nil if nothing is there. It follows links. */
 static int l_stat(lua_State *L) {
-    const char *path = ms_lua_check_path(L, 1, "stat");
+    const char *path = ms_lua_check_path(L, 1, "finding a file");
     struct stat about;
     if (stat(path, &about) != 0) {
         if (errno != ENOENT && errno != ENOTDIR)
@@ -68,7 +68,7 @@ static int by_name(const struct dirent **a, const struct dirent **b) {
 
 /* list_folder(path): the names in it, sorted. */
 static int l_list_folder(lua_State *L) {
-    const char *path = ms_lua_check_path(L, 1, "list_folder");
+    const char *path = ms_lua_check_path(L, 1, "listing a folder");
     folder *f = ms_lua_new(L, FOLDER, sizeof *f);
     lua_toclose(L, -1);
     if ((f->count = scandir(path, &f->entries, is_member, by_name)) < 0)
@@ -84,7 +84,7 @@ static int l_list_folder(lua_State *L) {
 /* real_path(path): absolute and without links, or nil if it leads nowhere. */
 static int l_real_path(lua_State *L) {
     ms_path real;
-    lua_pushstring(L, realpath(ms_lua_check_path(L, 1, "real_path"), real.text));
+    lua_pushstring(L, realpath(ms_lua_check_path(L, 1, "finding a file"), real.text));
     return 1;
 }
 
@@ -95,7 +95,7 @@ static int l_close_file(lua_State *L) {
 
 /* read_file(path, limit) */
 static int l_read_file(lua_State *L) {
-    const char *path = ms_lua_check_path(L, 1, "read_file");
+    const char *path = ms_lua_check_path(L, 1, "reading a file");
     int64_t limit = luaL_optinteger(L, 2, MS_JSON_MOST_BYTES);
     ms_file *file = ms_lua_new(L, FILE_HANDLE, sizeof *file);
     lua_toclose(L, -1);
@@ -113,7 +113,7 @@ static int l_read_file(lua_State *L) {
 static int l_lock_file(lua_State *L) {
     static const char *const names[] = {
         [MS_LOCK_TAKEN] = "taken", [MS_LOCK_BUSY] = "busy", [MS_LOCK_UNSUPPORTED] = "unsupported"};
-    const char *path = ms_lua_check_path(L, 1, "lock_file");
+    const char *path = ms_lua_check_path(L, 1, "locking a file");
     ms_lock_result result = MS_LOCK_BUSY;
     ms_error err;
     ms_lua_try(L, ms_file_lock(path, ms_lua_new(L, FILE_HANDLE, sizeof(ms_file)), &result, &err), &err);
@@ -124,7 +124,7 @@ static int l_lock_file(lua_State *L) {
 /* write_file(path, text) */
 static int l_write_file(lua_State *L) {
     size_t length;
-    const char *path = ms_lua_check_path(L, 1, "write_file"), *text = luaL_checklstring(L, 2, &length);
+    const char *path = ms_lua_check_path(L, 1, "writing a file"), *text = luaL_checklstring(L, 2, &length);
     ms_error err;
     ms_lua_try(L, ms_write_file(path, text, length, &err), &err);
     return 0;
@@ -132,7 +132,7 @@ static int l_write_file(lua_State *L) {
 
 /* truncate(path, bytes) */
 static int l_truncate(lua_State *L) {
-    const char *path = ms_lua_check_path(L, 1, "truncate");
+    const char *path = ms_lua_check_path(L, 1, "writing a file");
     if (truncate(path, (off_t)luaL_checkinteger(L, 2)) != 0)
         raise_errno(L, "shorten", path);
     return 0;
@@ -140,25 +140,25 @@ static int l_truncate(lua_State *L) {
 
 static int l_copy_file(lua_State *L) {
     ms_error err;
-    ms_lua_try(L, ms_copy_file(ms_lua_check_path(L, 1, "copy_file"), ms_lua_check_path(L, 2, "copy_file"), &err), &err);
+    ms_lua_try(L, ms_copy_file(ms_lua_check_path(L, 1, "copying"), ms_lua_check_path(L, 2, "copying"), &err), &err);
     return 0;
 }
 
 static int l_rename(lua_State *L) {
     ms_error err;
-    ms_lua_try(L, ms_rename(ms_lua_check_path(L, 1, "rename"), ms_lua_check_path(L, 2, "rename"), &err), &err);
+    ms_lua_try(L, ms_rename(ms_lua_check_path(L, 1, "renaming"), ms_lua_check_path(L, 2, "renaming"), &err), &err);
     return 0;
 }
 
 static int l_make_folders(lua_State *L) {
     ms_error err;
-    ms_lua_try(L, ms_make_folders(ms_lua_check_path(L, 1, "make_folders"), &err), &err);
+    ms_lua_try(L, ms_make_folders(ms_lua_check_path(L, 1, "making a folder"), &err), &err);
     return 0;
 }
 
 static int l_remove(lua_State *L) {
     ms_error err;
-    ms_lua_try(L, ms_remove(ms_lua_check_path(L, 1, "remove"), &err), &err);
+    ms_lua_try(L, ms_remove(ms_lua_check_path(L, 1, "removing a file"), &err), &err);
     return 0;
 }
 

@@ -56,7 +56,7 @@ static void settle(lua_State *L, ms_safetensors *s, ms_status status, const ms_e
 }
 
 static int l_open(lua_State *L) {
-    const char *path = ms_lua_check_path(L, 1, "open_safetensors");
+    const char *path = ms_lua_check_path(L, 1, "reading a file");
     ms_safetensors *s = ms_lua_new(L, READER, sizeof *s);
     ms_error err;
     settle(L, s, ms_safetensors_open(path, s, &err), &err);
@@ -105,7 +105,7 @@ static int l_read(lua_State *L) {
 
 /* create_safetensors(path, { { name, shape, dtype }, ... }, metadata) */
 static int l_create(lua_State *L) {
-    const char *path = ms_lua_check_path(L, 1, "create_safetensors");
+    const char *path = ms_lua_check_path(L, 1, "writing a file");
     luaL_checktype(L, 2, LUA_TTABLE);
     json_t *metadata = lua_isnoneornil(L, 3) ? NULL : ms_lua_check_json(L, 3);
     int count = (int)lua_rawlen(L, 2);

@@ -72,6 +72,9 @@ Test(restricted, no_function_touches_a_file) {
                                 "ms.tensorboard.open(new)"};
     for (size_t i = 0; i < sizeof uses / sizeof *uses; i++)
         RUN_FAILS(h, uses[i], MS_EINVAL, "the host does not allow");
+    ms_error refusal;
+    cr_assert_eq(ms_run_script(h.interp, "pretrain_gpt", 2, (char *[]){"--data-path", file}, &refusal), MS_EINVAL);
+    cr_assert_not_null(strstr(refusal.message, "finding a file needs file access"), "%s", refusal.message);
 
     RUN(h,
         "local values = { file, folder, new, { file }, {}, 1 }\n" /* a script can reach the native functions too */
